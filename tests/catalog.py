@@ -1,0 +1,80 @@
+"""Every agent in the package, made small. A new agent joins the shared tests by being added to the package."""
+
+import importlib.util
+import inspect
+
+import gymnasium as gym
+from gymnasium.spaces import Box, Discrete
+
+import tfagents_lite as rl
+
+AGENTS = [
+    name
+    for name, module in rl._PUBLIC.items()
+    if module.startswith("agents.")
+    and importlib.util.find_spec(f"tfagents_lite.{module}")
+    and inspect.isclass(getattr(rl, name))
+    and issubclass(getattr(rl, name), rl.Agent)
+    and name != "Agent"
+]
+SMALL = {
+    "hidden_units": (8,),
+    "rollout_steps": 16,
+    "batch_size": 16,
+    "update_epochs": 1,
+    "warmup_steps": 16,
+    "replay_capacity": 256,
+}
+
+
+def takes(name, argument):
+    return argument in inspect.signature(getattr(rl, name)).parameters
+
+
+def accepts(name, action_space):
+    """Whether the agent is meant to take this action space."""
+    if takes(name, "dueling"):
+        return isinstance(action_space, Discrete)
+    if name in ("SAC", "TDL"):
+        return isinstance(action_space, Box)
+    return True
+
+
+def simple_actions(name):
+    return Discrete(2) if accepts(name, Discrete(2)) else Box(-1, 1, (1,))
+
+
+def random_demonstrations(env, steps=24):
+    observations, actions, episodes, episode = [], [], [], 0
+    observation, info = env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(steps):
+        mask = observation.get("action_mask") if isinstance(observation, dict) else info.get("action_mask")
+        mask = env.unwrapped.mask if hasattr(env.unwrapped, "mask") else mask
+        action = env.action_space.sample() if mask is None else env.action_space.sample(mask)
+        observations.append(observation), actions.append(action), episodes.append(episode)
+        observation, _, terminated, truncated, info = env.step(action)
+        if terminated or truncated:
+            (observation, info), episode = env.reset(), episode + 1
+    stack = gym.vector.utils.concatenate
+    empty = gym.vector.utils.create_empty_array
+    return rl.Demonstrations.from_arrays(
+        stack(env.observation_space, observations, empty(env.observation_space, steps)),
+        stack(env.action_space, actions, empty(env.action_space, steps)),
+        episodes=episodes,
+    )
+
+
+def small(name, make_env, **arguments):
+    """An unfitted agent that takes a few updates within 64 steps of the env that `make_env` makes."""
+    arguments = {"seed": 0} | {key: value for key, value in SMALL.items() if takes(name, key)} | arguments
+    if takes(name, "demonstrations"):
+        arguments.setdefault("demonstrations", random_demonstrations(make_env()))
+    return getattr(rl, name)(**arguments)
+
+
+def fitted(name, make_env, steps=64, num_envs=2, **arguments):
+    """Eager by default, which for so few steps is several times quicker than compiling."""
+    agent = small(name, make_env, **{"run_eagerly": True} | arguments)
+    agent.fit(make_env, steps, num_envs=num_envs, epochs=1, verbose=0)
+    return agent

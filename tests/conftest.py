@@ -1,0 +1,11 @@
+import os
+
+from hypothesis import settings
+
+# The tests run side by side, and their networks are too small to gain from threads.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+
+import tfagents_lite  # noqa: F401  It quiets TensorFlow, so it comes before any test imports that.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")

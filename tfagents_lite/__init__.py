@@ -1,0 +1,61 @@
+"""Reinforcement learning for TensorFlow and Keras: `agent.fit(env)`, then `agent.export(path)`.
+
+Names load on first use, so that importing the package does not import TensorFlow.
+"""
+
+import importlib
+import os
+from typing import Any
+
+__version__ = "0.1.0"
+
+# TensorFlow reads both when it is imported. oneDNN is its fastest CPU path for convolutions,
+# and is off by default on some processors.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+# Public name -> the module that defines it.
+_PUBLIC = {
+    "A2C": "agents.a2c",
+    "PPO": "agents.ppo",
+    "UNREAL": "agents.presets",
+    "RANDAL": "agents.presets",
+    "TDL": "agents.tdl",
+    "DQN": "agents.dqn",
+    "SyncDQN": "agents.sync_dqn",
+    "QRDQN": "agents.qrdqn",
+    "QUOTA": "agents.quota",
+    "SAC": "agents.sac",
+    "GAIL": "agents.gail",
+    "RND": "runners.rnd",
+    "PixelControl": "runners.unreal_tasks",
+    "RewardPrediction": "runners.unreal_tasks",
+    "ValueReplay": "runners.unreal_tasks",
+    "EpsilonGreedy": "runners.exploration",
+    "ParameterNoise": "runners.exploration",
+    "Demonstrations": "replay.demonstrations",
+    "StopAtReturn": "agents.callbacks",
+    "recipe": "agents.recipes",
+    "Agent": "agents.agent",
+    "load": "agents.saving",
+    "Evaluation": "runners.evaluation",
+    "AuxiliaryTask": "runners.auxiliary",
+    "RewardStream": "runners.streams",
+    "Trajectory": "trajectory",
+    "fold_batch": "trajectory",
+    "unfold_batch": "trajectory",
+}
+_SUBPACKAGES = ["envs", "losses", "models", "schedules", "serving"]
+
+__all__ = [*_PUBLIC, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_PUBLIC.get(name, name)}")
+    return getattr(module, name) if name in _PUBLIC else module
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

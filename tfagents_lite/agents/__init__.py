@@ -1,0 +1,1 @@
+"""`Agent`, which has the verbs, and one short module for each algorithm."""

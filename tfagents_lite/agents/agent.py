@@ -1,0 +1,295 @@
+"""`Agent`: the verbs that all algorithms share."""
+
+import dataclasses
+import inspect
+import os
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+
+from tfagents_lite import checks, spaces
+from tfagents_lite.agents import saving
+from tfagents_lite.agents.fitting import Fitting
+from tfagents_lite.agents.progress import Progress
+from tfagents_lite.envs import opening
+from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.runners import evaluation
+from tfagents_lite.runners.context import Context
+from tfagents_lite.runners.inference import Actor, Inference, first_action
+from tfagents_lite.runners.learner import Learner
+from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.runners.program import Program, make_runner
+from tfagents_lite.settings import Settings
+from tfagents_lite.spaces import EnvSpaces
+
+
+@dataclasses.dataclass
+class _Life:
+    """What an agent has beside its weights. It is a plain object, which Keras does not look into."""
+
+    arguments: dict[str, Any]
+    context: Context
+    episodes: EpisodeWindow = dataclasses.field(default_factory=EpisodeWindow)
+    inference: Inference | None = None
+    program: Program | None = None
+    saves_replay: bool = False
+
+    def counters(self) -> dict[str, Any]:
+        # Not weights, so that restoring the best weights does not turn back the clock.
+        context, episodes = self.context, self.episodes
+        clock = {"env_steps": context.env_steps, "draws": context.draws, "key": context.key}
+        return {**clock, "episode_count": episodes.count, "episodes": episodes.episodes}
+
+
+class Agent(keras.Model):
+    """The base of all agents. Arguments are keywords; the spaces come from the env at the first `fit`."""
+
+    _settings_type: ClassVar[type[Settings]] = Settings
+    _learner_type: ClassVar[Any]
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(name=type(self).__name__)
+        arguments = self._settings_type.check(type(self).__name__, arguments)
+        if arguments.get("optimizer") is not None:
+            arguments.setdefault("learning_rate", None)
+        self.settings = self._settings_type(**arguments)
+        """All arguments. Those that depend on the spaces are filled in at the first `fit`."""
+        seed = secrets.randbits(32) if self.settings.seed is None else self.settings.seed
+        self._life = _Life(arguments, Context(seed))
+        self.built = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.__signature__ = inspect.signature(cls._settings_type)
+
+    def fit(
+        self,
+        env: Any,
+        steps: int = 100_000,
+        *,
+        num_envs: int | None = None,
+        epochs: int = 20,
+        validation_env: Any = None,
+        validation_episodes: int = 10,
+        callbacks: list[keras.callbacks.Callback] | None = None,
+        workers: int = 0,
+        verbose: int | str = "auto",
+    ) -> keras.callbacks.History:
+        """Trains for `steps` more env steps, to within one rollout. A second call goes on from the first.
+
+        Args:
+            env: a Gymnasium id, a `gym.Env`, a function that makes one, a `VectorEnv` or a `GraphEnv`.
+                Envs that you made stay open.
+            steps: real transitions, summed over all envs.
+            num_envs: how many copies to run, for an id, a function or a `GraphEnv`.
+            epochs: how often logs, validation and epoch callbacks run; at most once for each rollout.
+            validation_env: an env of any of those kinds, on which the greedy policy is scored each epoch.
+            validation_episodes: how many episodes that takes.
+            callbacks: Keras callbacks.
+            workers: how many Ray actors collect the rollouts. 0 collects in this process.
+            verbose: 0 is silent, 1 a bar, 2 a line for each epoch, and "auto" a bar on a terminal.
+        """
+        steps, epochs = checks.integer()("steps", steps), checks.integer()("epochs", epochs)
+        num_envs = checks.optional(checks.integer())("num_envs", num_envs)
+        validation_episodes = checks.integer()("validation_episodes", validation_episodes)
+        workers, verbose = checks.integer(0)("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
+        a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
+        callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
+        if validation_env is env and isinstance(env, opening.STATEFUL):
+            raise ValueError("validation_env is the training env itself, whose episodes it would cut: pass another.")
+
+        with ExitStack() as cleanup:
+            envs = opening.open_batch(env, num_envs, self._default_num_envs, self.settings.action_mask)
+            cleanup.callback(envs.close)
+            self._build_for(envs.env_spaces)
+            validate = self._validator(validation_env, validation_episodes, cleanup)
+            if verbose:
+                headline = f"{self.name} on {opening.describe(env, envs)} for {steps:,} steps"
+                callbacks.append(Progress(verbose, headline))
+            return Fitting(self, self._program_for(envs), steps, epochs, callbacks).run(validate)
+
+    def evaluate(
+        self,
+        env: Any,
+        episodes: int = 10,
+        *,
+        seed: int | None = None,
+        deterministic: bool = True,
+        max_steps: int = evaluation.MAX_STEPS,
+    ) -> evaluation.Evaluation:
+        """Plays whole episodes and returns their raw scores. It changes nothing in the agent.
+
+        An id always means Gymnasium's own env here, never its twin. An episode is cut at `max_steps`,
+        with a warning.
+        """
+        inference = self._inference("evaluate")
+        episodes, max_steps = checks.integer()("episodes", episodes), checks.integer()("max_steps", max_steps)
+        seed = checks.optional(checks.integer(0))("seed", seed)
+        deterministic = checks.flag("deterministic", deterministic)
+        with closing(self._open_for_evaluation(env, episodes)) as envs:
+            return evaluation.evaluate(inference, envs, episodes, seed, deterministic, max_steps)
+
+    def predict(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one raw observation, or the actions for a batch, ready for `env.step`."""
+        inference = self._inference("predict")
+        if inference.policy.state_size:
+            raise ValueError("This agent has memory, which predict cannot carry between calls: use agent.actor().")
+        inputs, single = inference.read(observation, action_mask)
+        actions, _ = inference.act(inputs, deterministic)
+        return first_action(inference.policy.env_spaces.action, actions) if single else actions
+
+    def actor(self, *, deterministic: bool = True) -> Actor:
+        """A player of one episode at a time: call it with each observation, and `reset()` it in between."""
+        return Actor(self._inference("actor"), deterministic)
+
+    def estimates(self, observation: Any, *, action_mask: Any = None) -> dict[str, np.ndarray]:
+        """`value` in the env's reward units, and `probabilities` or `q_values` where they exist.
+
+        An agent with memory or `append_time` answers as at the start of an episode.
+        """
+        inference = self._inference("estimates")
+        inputs, single = inference.read(observation, action_mask, needs_mask=False)
+        return {name: value[0, ...] if single else value for name, value in inference.estimate(inputs).items()}
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = True, *, replay: bool = False) -> None:
+        """Writes one `.keras` file, atomically, from which `rl.load` can act and go on training."""
+        if not overwrite and os.path.exists(path):
+            raise FileExistsError(f"{path} exists, and overwrite is False.")
+        self._life.saves_replay = checks.flag("replay", replay)
+        try:
+            saving.save(self, path)
+        finally:
+            self._life.saves_replay = False
+
+    def export(self, directory: str | os.PathLike[str], format: str = "saved_model") -> str:
+        """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path."""
+        from tfagents_lite.serving.export import export
+
+        return export(self._inference("export"), directory, format)
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Prints the policy's layers, with the arguments of Keras's `summary`."""
+        self._inference("summary").policy.summary(*args, **kwargs)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"An agent compiles itself in fit. To choose the optimiser, use {self.name}(optimizer=...).")
+
+    @property
+    def env_steps(self) -> int:
+        """The env steps of all `fit` calls so far."""
+        return int(self._life.context.env_steps.numpy())
+
+    @property
+    def optimizer(self) -> keras.Optimizer | None:
+        return self._learner.optimizer if self.built else None
+
+    def get_config(self) -> dict[str, Any]:
+        # A built agent stores its defaults too, so that it loads the same after they change.
+        arguments = self.settings.as_dict() if self.built else self._life.arguments
+        return {"format_version": saving.FORMAT_VERSION, **keras.saving.serialize_keras_object(arguments)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Agent":
+        config = dict(config)
+        saving.check_version(config.pop("format_version", saving.FORMAT_VERSION))
+        return cls(**{k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()})
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return self._learner.policy.env_spaces.to_json() if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self._build_for(EnvSpaces.from_json(config))
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, variable in self._life.counters().items():
+            store[name] = variable.numpy()
+        if self._life.saves_replay and self.built:
+            for name, array in self._learner.replay_arrays().items():
+                store[f"replay.{name}"] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        for name, variable in self._life.counters().items():
+            variable.assign(store[name][()])
+        names = [name for name in store.keys() if name.startswith("replay.")]  # noqa: SIM118
+        if names:
+            self._learner.restore_replay({name.removeprefix("replay."): store[name][()] for name in names})
+
+    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        """The defaults that depend on the spaces, or on other arguments as `self.settings` has them."""
+        if env_spaces.has_screen:
+            return {"hidden_units": (), "activation": "relu", "clip_rewards": True}
+        return {}
+
+    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        return 8
+
+    def _build_for(self, env_spaces: EnvSpaces) -> None:
+        if self.built:
+            ours = self._learner.policy.env_spaces
+            ours.check_matches(env_spaces)
+            if getattr(self.settings, "append_time", False) and ours.time_limit != env_spaces.time_limit:
+                raise ValueError(
+                    f"The env's time limit is {env_spaces.time_limit}, but append_time was set up for {ours.time_limit}."
+                )
+            return
+        settings = self._settings_type(**self._defaults(env_spaces) | self._life.arguments)
+        if settings.action_mask and not spaces.mask_size(env_spaces.action):
+            raise ValueError(f"action_mask=True needs Discrete or MultiDiscrete actions, not {env_spaces.action}.")
+        seed = int(self._life.context.key.numpy())
+        with _seeded_initializers(seed):
+            self._learner: Learner = self._learner_type(settings, env_spaces, self._life.context)
+        self._life.inference = Inference(self._learner.policy, seed, settings.run_eagerly)
+        self.settings, self.built = settings, True
+
+    def _program_for(self, envs: EnvBatch) -> Program:
+        """Compiling takes seconds, so the last program is kept for envs of the same kind."""
+        program = self._life.program
+        if program is not None and program.runner.envs.key == envs.key:
+            program.runner.envs.take_over(envs)
+            return program
+        self._life.program = None
+        self._life.program = Program(self._learner, make_runner(self._learner, envs, self._life.episodes))
+        return self._life.program
+
+    def _validator(self, env: Any, episodes: int, cleanup: ExitStack) -> Any:
+        if env is None:
+            return dict
+        envs = cleanup.enter_context(closing(self._open_for_evaluation(env, episodes)))
+        inference = self._inference("fit")
+
+        def validate() -> dict[str, float]:
+            # The same episodes each time, so that epochs can be compared.
+            result = evaluation.evaluate(inference, envs, episodes, 0, True, evaluation.MAX_STEPS)
+            return {"val_episode_return": result.mean}
+
+        return validate
+
+    def _open_for_evaluation(self, env: Any, episodes: int) -> Any:
+        envs = opening.open_stepper(env, None, lambda _: min(episodes, 10), self.settings.action_mask)
+        try:
+            self._learner.policy.env_spaces.check_matches(envs.env_spaces)
+        except ValueError:
+            envs.close()
+            raise
+        return envs
+
+    def _inference(self, verb: str) -> Inference:
+        if self._life.inference is None:
+            raise ValueError(f"Call fit before {verb}: an agent learns its spaces from its first env.")
+        return self._life.inference
+
+
+@contextmanager
+def _seeded_initializers(seed: int) -> Iterator[None]:
+    """Keras's initialisers take their seeds from `random`. The user's own stream of numbers is left as it was."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)

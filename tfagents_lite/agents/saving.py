@@ -1,0 +1,63 @@
+"""The `.keras` file of an agent: Keras's own zip of JSON and HDF5, with a format version."""
+
+import json
+import os
+import re
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+import tfagents_lite
+
+FORMAT_VERSION = 1
+
+
+def save(agent: keras.Model, path: str | os.PathLike[str]) -> None:
+    """Writes beside `path` and renames, so that a crash or a full disk leaves the old file whole."""
+    path = Path(path)
+    if path.suffix != ".keras":
+        raise ValueError(f"An agent is saved as a .keras file, not as {path.name!r}. For serving, use export().")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
+        draft = Path(folder, path.name)
+        keras.saving.save_model(agent, draft)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> Any:
+    """Loads a saved agent, ready to act or to go on training.
+
+    Args:
+        path: a `.keras` file that `agent.save` wrote.
+        custom_objects: your own layers, streams, tasks and schedules by name, unless they are registered
+            with `keras.saving.register_keras_serializable`.
+    """
+    try:
+        with zipfile.ZipFile(path) as archive:
+            text = archive.read("config.json").decode()
+            description = json.loads(text)
+            damaged = archive.testzip()
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise ValueError(f"{path} is cut off, damaged or not a saved agent ({error}).") from None
+    if damaged:
+        raise ValueError(f"{path} is damaged: its {damaged} fails its checksum.")
+    version = description.get("config", {}).get("format_version")
+    if not isinstance(version, int):
+        raise ValueError(f"{path} is a Keras model, but not a tfagents_lite agent.")
+    check_version(version)
+    for name in set(re.findall(r'"tfagents_lite>(\w+)"', text)):  # Importing a class registers it with Keras.
+        getattr(tfagents_lite, name, None)
+    return keras.saving.load_model(path, custom_objects=custom_objects, compile=False)
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This agent was saved in format version {version}, which is newer than the {FORMAT_VERSION} that "
+            f"tfagents_lite {tfagents_lite.__version__} reads: upgrade tfagents-lite."
+        )

@@ -1,0 +1,1 @@
+"""The `tfagents-lite` command."""

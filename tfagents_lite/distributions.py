@@ -1,0 +1,234 @@
+"""Action spaces as TensorFlow Probability distributions.
+
+A *sample* is an action as the policy sees it: a nest like the action space, holding int32 indices from 0,
+float bits, and Box values for which -1 and 1 are the bounds. `ActionCodec.to_env` makes it an env action.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box, MultiBinary
+from tensorflow_probability import distributions as tfd
+
+from tfagents_lite import spaces
+from tfagents_lite.trajectory import Nest, shape_of
+
+ILLEGAL = -1e9
+"""The logit of a masked action. It is finite so that entropy and its gradient are."""
+
+
+def gumbel(uniform: tf.Tensor) -> tf.Tensor:
+    """Uniform noise as Gumbel noise: the argmax of logits plus this is a categorical sample."""
+    return -tf.math.log(-tf.math.log(tf.clip_by_value(uniform, 1e-20, 1 - 1e-7)))
+
+
+def normal(uniform: tf.Tensor) -> tf.Tensor:
+    """Uniform noise as standard normal noise."""
+    return tf.math.ndtri(tf.clip_by_value(uniform, 1e-7, 1 - 1e-7))
+
+
+def _split(tensor: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
+    return [tensor] if len(sizes) == 1 else tf.split(tensor, list(sizes), axis=-1)
+
+
+def join(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Concatenates along the last axis."""
+    return tensors[0] if len(tensors) == 1 else tf.concat(list(tensors), axis=-1)
+
+
+class _Choice:
+    """One categorical component. Like the other parts, it works on flat `[..., size]` samples."""
+
+    size, dtype, masked, continuous = 1, tf.int32, True, False
+
+    def __init__(self, values: int) -> None:
+        self.width = values
+
+    def distribution(self, logits: tf.Tensor, log_std: tf.Tensor) -> Any:
+        return tfd.Independent(tfd.Categorical(logits=logits[..., None, :]), 1)
+
+    def choose(self, logits: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor | None) -> tf.Tensor:
+        scores = logits if noise is None else logits + gumbel(noise)
+        return tf.argmax(scores, axis=-1, output_type=tf.int32)[..., None]
+
+    def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(logits)
+
+    def features(self, sample: tf.Tensor) -> tf.Tensor:
+        return tf.one_hot(sample[..., 0], self.width)
+
+
+class _Bits:
+    dtype, masked, continuous = tf.float32, False, False
+
+    def __init__(self, size: int) -> None:
+        self.size = self.width = size
+
+    def distribution(self, logits: tf.Tensor, log_std: tf.Tensor) -> Any:
+        return tfd.Independent(tfd.Bernoulli(logits=logits, dtype=tf.float32), 1)
+
+    def choose(self, logits: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor | None) -> tf.Tensor:
+        return tf.cast(logits > 0 if noise is None else noise < tf.sigmoid(logits), tf.float32)
+
+    def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(logits)
+
+    def features(self, sample: tf.Tensor) -> tf.Tensor:
+        return sample
+
+
+class _Gaussian:
+    dtype, masked, continuous = tf.float32, False, True
+
+    def __init__(self, space: Box) -> None:
+        self.size = self.width = math.prod(space.shape)
+        low, high = (side.ravel() for side in spaces.bounds(space))
+        self._low = np.where(np.isfinite(low), -1, -np.inf).astype(np.float32)
+        self._high = np.where(np.isfinite(high), 1, np.inf).astype(np.float32)
+
+    def distribution(self, mean: tf.Tensor, log_std: tf.Tensor) -> Any:
+        return tfd.Independent(tfd.Normal(mean, tf.exp(log_std)), 1)
+
+    def choose(self, mean: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor | None) -> tf.Tensor:
+        return mean if noise is None else mean + tf.exp(log_std) * normal(noise)
+
+    def features(self, sample: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(tf.maximum(sample, self._low), self._high)
+
+
+def _parts_of(space: Any) -> list[Any]:
+    if isinstance(space, Box):
+        return [_Gaussian(space)]
+    if isinstance(space, MultiBinary):
+        return [_Bits(math.prod(space.shape))]
+    return [_Choice(int(values)) for values in spaces.categories(space)[0]]
+
+
+def _box_frame(space: Box) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and half-width that take -1 and 1 to the bounds. An open side gets a half-width of 1."""
+    low, high = spaces.bounds(space)
+    if space.dtype.kind != "f":  # Gives the end values as wide a share as the others.
+        low, high = low - 0.5, high + 0.5
+    low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
+    high = np.where(np.isfinite(high), high, low + 2)
+    return (low + high) / 2, (high - low) / 2
+
+
+class ActionCodec:
+    """Converts between samples and the env's actions, and sizes the policy's output layer."""
+
+    def __init__(self, space: gym.Space) -> None:
+        self.space = space
+        self._leaves = [(leaf, _parts_of(leaf.space)) for leaf in spaces.leaves(space)]
+        self.parts = [part for _, parts in self._leaves for part in parts]
+        self.width: int = sum(part.width for part in self.parts)
+        """The number of logits and means, of noise values, and of features."""
+        self.continuous_size: int = sum(part.size for part in self.parts if part.continuous)
+
+    def sample_specs(self, batch: int | None = None) -> Nest:
+        specs = [tf.TensorSpec([batch, *leaf.space.shape], parts[0].dtype) for leaf, parts in self._leaves]
+        return spaces.pack(self.space, specs)
+
+    def to_env(self, sample: Nest) -> Nest:
+        """An action that the space contains, in the space's dtype."""
+
+        def convert(leaf: spaces.Leaf) -> tf.Tensor:
+            value, space = leaf.pick(sample), leaf.space
+            if isinstance(space, MultiBinary):
+                return tf.cast(value, space.dtype)
+            if not isinstance(space, Box):
+                return tf.cast(tf.cast(value, tf.int64) + np.asarray(space.start, np.int64), space.dtype)
+            real = np.float32 if space.dtype.kind == "f" and space.dtype.itemsize <= 4 else np.float64
+            centre, half_width = (np.asarray(side, real) for side in _box_frame(space))
+            value = centre + half_width * tf.cast(value, real)
+            value = value if space.dtype.kind == "f" else tf.round(value)
+            low, high = (np.asarray(side, real) for side in spaces.bounds(space))
+            return tf.cast(tf.minimum(tf.maximum(value, low), high), space.dtype)
+
+        return spaces.map_leaves(convert, self.space)
+
+    def from_env(self, action: Nest) -> Nest:
+        """The sample that `to_env` takes to this action."""
+
+        def convert(leaf: spaces.Leaf) -> tf.Tensor:
+            value, space = leaf.pick(action), leaf.space
+            if isinstance(space, MultiBinary):
+                return tf.cast(value, tf.float32)
+            if not isinstance(space, Box):
+                return tf.cast(tf.cast(value, tf.int64) - np.asarray(space.start, np.int64), tf.int32)
+            centre, half_width = _box_frame(space)
+            return tf.cast((tf.cast(value, tf.float64) - centre) / np.where(half_width, half_width, 1), tf.float32)
+
+        return spaces.map_leaves(convert, self.space)
+
+    def features(self, sample: Nest) -> tf.Tensor:
+        """float32 `[..., width]`, for a network's input: one-hot choices, bits and clipped Box values."""
+        return join([part.features(x) for part, x in zip(self.parts, self.split(sample), strict=True)])
+
+    def split(self, sample: Nest) -> list[tf.Tensor]:
+        """A sample as one flat tensor per part."""
+        pieces = []
+        for leaf, parts in self._leaves:
+            value, sizes = leaf.pick(sample), [part.size for part in parts]
+            batch = shape_of(value)[: len(value.shape) - len(leaf.space.shape)]
+            pieces += _split(tf.reshape(value, [*batch, sum(sizes)]), sizes)
+        return pieces
+
+    def merge(self, pieces: Sequence[tf.Tensor]) -> Nest:
+        """The inverse of `split`."""
+        remaining, values = iter(pieces), []
+        for leaf, parts in self._leaves:
+            flat = join([next(remaining) for _ in parts])
+            values.append(tf.reshape(flat, [*shape_of(flat)[:-1], *leaf.space.shape]))
+        return spaces.pack(self.space, values)
+
+
+class ActionDistribution:
+    """Independent Categorical, Bernoulli and Normal parts, one for each part of the action space.
+
+    Args:
+        outputs: `[..., codec.width]` logits and means.
+        log_std: `[..., codec.continuous_size]` or just that last axis; `()` if there are no Box parts.
+        mask: bool `[..., mask_size]`, or `()`.
+    """
+
+    def __init__(self, codec: ActionCodec, outputs: tf.Tensor, log_std: Nest = (), mask: Nest = ()) -> None:
+        self.codec, self.outputs, self.log_std = codec, outputs, log_std
+        self._widths = [part.width for part in codec.parts]
+        masks = iter(_split(mask, [p.width for p in codec.parts if p.masked]) if tf.is_tensor(mask) else [])
+        sizes = [part.size for part in codec.parts if part.continuous]
+        log_stds = iter(_split(log_std, sizes) if sizes else [])
+        self._parts = []
+        for part, output in zip(codec.parts, _split(outputs, self._widths), strict=True):
+            if part.masked and tf.is_tensor(mask):
+                output = tf.where(next(masks), output, ILLEGAL)
+            self._parts.append((part, output, next(log_stds) if part.continuous else None))
+
+    def choose(self, noise: tf.Tensor | None) -> Nest:
+        """A sample made from uniform noise `[..., codec.width]`, or the mode if there is none."""
+        noises = [None] * len(self._parts) if noise is None else _split(noise, self._widths)
+        pairs = zip(self._parts, noises, strict=True)
+        return self.codec.merge([part.choose(output, log_std, x) for (part, output, log_std), x in pairs])
+
+    def log_prob(self, sample: Nest) -> tf.Tensor:
+        pairs = zip(self._distributions(), self.codec.split(sample), strict=True)
+        return tf.add_n([distribution.log_prob(piece) for distribution, piece in pairs])
+
+    def entropy(self) -> tf.Tensor:
+        return tf.add_n([distribution.entropy() for distribution in self._distributions()])
+
+    def kl_divergence(self, other: "ActionDistribution") -> tf.Tensor:
+        pairs = zip(self._distributions(), other._distributions(), strict=True)
+        return tf.add_n([ours.kl_divergence(theirs) for ours, theirs in pairs])
+
+    def probabilities(self) -> tf.Tensor | None:
+        """Of every choice and bit, side by side. None if all parts are continuous."""
+        values = [part.probabilities(output) for part, output, _ in self._parts if not part.continuous]
+        return join(values) if values else None
+
+    def _distributions(self) -> list[Any]:
+        return [part.distribution(output, log_std) for part, output, log_std in self._parts]

@@ -1,0 +1,64 @@
+"""What the runner sees of any env: a batch that resets its finished episodes by itself."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.trajectory import Nest
+
+
+class View(NamedTuple):
+    observation: Nest
+    action_mask: Nest
+    """bool `[B, mask_size]`, or `()`."""
+
+
+class Outcome(NamedTuple):
+    """One step of B envs, as tensors or as NumPy arrays."""
+
+    reward: Any
+    terminated: Any
+    truncated: Any
+    final: View
+    """What the step led to, before any reset."""
+    next: View
+    """What the policy acts on next."""
+    real: Any
+    """False for an env that only reset or waited in this step."""
+
+
+class EnvBatch(Protocol):
+    num_envs: int
+    env_spaces: EnvSpaces
+    in_graph: bool
+    supports_xla: bool
+    lags: bool
+    """Whether some steps only reset an env, so that envs fall out of step."""
+    key: Hashable
+    """Batches with equal keys can share a compiled program, through `take_over`."""
+
+    def draw(self, steps: int, seed: tf.Tensor) -> Nest:
+        """The randomness of `steps` steps, one row for each."""
+
+    def reset(self, seed: tf.Tensor) -> tuple[Nest, View]:
+        """Starts a new episode in every env."""
+
+    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = False) -> tuple[Nest, Outcome]:
+        """With `park`, an env whose episode ends may wait for the next `reset`."""
+
+    def take_over(self, other: Any) -> None:
+        """Steps the envs of `other` from now on."""
+
+    def raise_failure(self) -> None:
+        """Raises the exception, if any, that an env raised inside a compiled call."""
+
+    def close(self) -> None:
+        """Closes the envs that the library opened."""
+
+
+def bad_value(key: str, env: int, step: int) -> ValueError:
+    """The error for a value that must not reach an update."""
+    problem = "allows no action" if key == "action_mask" else "is not finite (NaN or infinity)"
+    return ValueError(f"The {key} of env {env} at step {step} {problem}. Nothing was learnt from it.")

@@ -1,0 +1,159 @@
+"""Envs written in TensorFlow ops, which train inside one XLA program with the agent."""
+
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import spaces
+from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.trajectory import Nest, select, unfold_batch
+
+
+class GraphEnv:
+    """Subclass this, set the two spaces, and write `reset`, `step` and `observe` in TensorFlow ops.
+
+    The env holds no state: a state is any nest of tensors with a leading batch axis. Seeds are int32 `[2]`,
+    for `tf.random.stateless_*`. The library applies the time limit and resets finished episodes.
+    """
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    max_episode_steps: int | None = None
+    supports_xla: bool = True
+
+    def reset(self, count: int, seed: tf.Tensor) -> Nest:
+        """The first states of `count` independent episodes."""
+        raise NotImplementedError
+
+    def step(self, state: Nest, action: Nest, seed: tf.Tensor) -> tuple[Nest, tf.Tensor, tf.Tensor]:
+        """The next state, the reward `[B]`, and whether the episode terminated, bool `[B]`."""
+        raise NotImplementedError
+
+    def observe(self, state: Nest) -> Nest:
+        """A batch of observations."""
+        raise NotImplementedError
+
+    def action_mask(self, state: Nest) -> tf.Tensor | None:
+        """Optional: the legal actions, `[B, number of actions]`."""
+        return None
+
+
+class GraphBatch:
+    """A `GraphEnv` as an `EnvBatch`."""
+
+    in_graph, lags = True, False
+
+    def __init__(self, env: GraphEnv, num_envs: int, masked: bool) -> None:
+        self.env, self.num_envs, self._masked = env, num_envs, masked
+        self.supports_xla = env.supports_xla
+        self.env_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
+        # Tracing bakes the env's attributes in, so a changed attribute must give a new program.
+        plain = (int, float, str, type(None))
+        attributes = [(k, v if isinstance(v, plain) else id(v)) for k, v in sorted(vars(env).items())]
+        self.key = (id(env), num_envs, tuple(attributes))
+
+    def draw(self, steps: int, seed: tf.Tensor) -> Nest:
+        # One draw for the whole rollout: a random op in every step would cost more than the step.
+        fresh = unfold_batch(self.env.reset(steps * self.num_envs, seed), steps, self.num_envs)
+        return fresh, tf.random.stateless_uniform([steps, 2], ~seed, None, None, tf.int32)
+
+    def reset(self, seed: tf.Tensor) -> tuple[Nest, View]:
+        state = self.env.reset(self.num_envs, seed)
+        return (state, tf.zeros([self.num_envs], tf.int32)), self.view(state)
+
+    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = False) -> tuple[Nest, Outcome]:
+        (state, elapsed), (fresh, seed) = state, drawn
+        state, reward, terminated = self.env.step(state, action, seed)
+        reward = self._conform("reward", reward, (), tf.float32)
+        terminated = self._conform("terminated", terminated, (), tf.bool)
+        truncated = elapsed + 1 >= (self.env.max_episode_steps or tf.int32.max)
+        ended, final = terminated | truncated, self.view(state)
+        state = select(ended, fresh, state)
+        outcome = Outcome(reward, terminated, truncated, final, self.view(state), tf.ones_like(ended))
+        return (state, tf.where(ended, 0, elapsed + 1)), outcome
+
+    def view(self, state: Nest) -> View:
+        raw = self.env.observe(state)
+        observation = spaces.map_leaves(
+            lambda x: self._conform(x.name("observation"), x.pick(raw), x.space.shape, x.space.dtype),
+            self.env_spaces.observation,
+        )
+        if not self._masked:
+            return View(observation, ())
+        mask = raw[spaces.MASK_KEY] if self.env_spaces.mask_in_observation else self.env.action_mask(state)
+        if mask is None:
+            raise ValueError(f"action_mask=True, but {type(self.env).__name__} has no action_mask method.")
+        size = spaces.mask_size(self.env_spaces.action)
+        return View(observation, self._conform("action_mask", mask, (size,), tf.bool))
+
+    def _conform(self, name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> tf.Tensor:
+        value, expected = tf.cast(value, dtype), (self.num_envs, *shape)
+        if not value.shape.is_compatible_with(expected):
+            env = type(self.env).__name__
+            raise ValueError(f"The {name} of {env} has shape {value.shape}, but must have {expected}.")
+        return tf.ensure_shape(value, expected)
+
+    def take_over(self, other: Any) -> None:
+        pass
+
+    def raise_failure(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class GymnasiumView(gym.Env):
+    """A `GraphEnv` as an ordinary Gymnasium env, for evaluation and for other libraries."""
+
+    def __init__(self, env: GraphEnv) -> None:
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.max_episode_steps = env.max_episode_steps
+        self._batch = GraphBatch(env, 1, masked=False)
+        self._state: Nest = None
+        self._elapsed = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state, view = self._reset(self._seed())
+        self._elapsed = 0
+        return self._unbatch(view)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        batch = spaces.map_leaves(lambda x: np.asarray(x.pick(action), x.space.dtype)[None], self.action_space)
+        self._state, view, reward, terminated = self._step(self._state, batch, self._seed())
+        self._elapsed += 1
+        observation, info = self._unbatch(view)
+        truncated = self._elapsed == self.max_episode_steps
+        return observation, float(reward.numpy()[0]), bool(terminated.numpy()[0]), truncated, info
+
+    @cached_property
+    def _reset(self) -> Any:
+        def reset(seed: tf.Tensor) -> tuple[Nest, Nest]:
+            state = self.env.reset(1, seed)
+            return state, self._view(state)
+
+        return tf.function(reset, autograph=False)
+
+    @cached_property
+    def _step(self) -> Any:
+        def step(state: Nest, action: Nest, seed: tf.Tensor) -> tuple[Nest, ...]:
+            state, reward, terminated = self.env.step(state, action, seed)
+            return state, self._view(state), reward, terminated
+
+        return tf.function(step, autograph=False)
+
+    def _view(self, state: Nest) -> Nest:
+        mask = self.env.action_mask(state)
+        return self._batch.view(state).observation, {} if mask is None else {"action_mask": tf.cast(mask, tf.int8)}
+
+    def _seed(self) -> np.ndarray:
+        return self.np_random.integers(2**31, size=2, dtype=np.int32)
+
+    def _unbatch(self, view: Nest) -> tuple[Any, dict[str, Any]]:
+        observation, info = tf.nest.map_structure(lambda tensor: tensor.numpy()[0], view)
+        return observation, info

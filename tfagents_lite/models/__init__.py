@@ -1,0 +1,3 @@
+"""Keras models: encoders and policies."""
+
+__all__: list[str] = []

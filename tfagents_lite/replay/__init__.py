@@ -1,0 +1,1 @@
+"""Replay storage, kept in TensorFlow variables so that compiled programs can use it."""

@@ -1,0 +1,1 @@
+"""Rollouts, targets, updates and evaluation."""

@@ -1,0 +1,63 @@
+"""Scores a policy on whole episodes."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.runners.inference import Inference
+from tfagents_lite.trajectory import PolicyInput
+
+MAX_STEPS = 27_000
+"""The default cap on an episode, which is Atari's half hour."""
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The raw return and length of each episode, and how many were cut at `max_steps`."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    capped: int = 0
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std())
+
+    def __repr__(self) -> str:
+        capped = f", {self.capped} cut at max_steps" if self.capped else ""
+        return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped})"
+
+
+def evaluate(
+    inference: Inference, envs: Stepper, episodes: int, seed: int | None, deterministic: bool, max_steps: int
+) -> Evaluation:
+    """Plays in waves of one episode for each env, so envs with short episodes do not get more of them.
+
+    Episode i is reset with `seed + i`.
+    """
+    generator = np.random.default_rng(seed)
+    returns, lengths, capped = [], [], 0
+    for first in range(0, episodes, envs.num_envs):
+        wanted = min(envs.num_envs, episodes - first)
+        playing = np.arange(envs.num_envs) < wanted
+        score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
+        inputs = inference.first_inputs(*envs.reset(None if seed is None else seed + first))
+        while playing.any() and length.max() < max_steps:
+            actions, state = inference.act(inputs, deterministic, generator)
+            outcome = envs.step(actions, park=True)
+            score += playing * outcome.reward
+            length += playing
+            playing &= ~(outcome.terminated | outcome.truncated)
+            inputs = PolicyInput(*outcome.next, state, outcome.reward, inputs.elapsed + 1)
+        returns += score[:wanted].tolist()
+        lengths += length[:wanted].tolist()
+        capped += int(playing.sum())
+    if capped:
+        warnings.warn(f"{capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=3)
+    return Evaluation(np.array(returns), np.array(lengths), capped)

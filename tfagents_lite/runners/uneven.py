@@ -1,0 +1,97 @@
+"""Rollouts whose envs need different numbers of steps. The rows that are kept have no gaps."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfagents_lite import graph
+from tfagents_lite.runners.runner import Carry, Row, Runner
+from tfagents_lite.trajectory import Nest, Rollout, select, take
+
+LONGEST_EPISODE = 100_000
+"""`EpisodeRunner` cuts an episode here, so that an endless env cannot fill the memory."""
+
+
+class _UnevenRunner(Runner):
+    fixed_shape = False
+
+    def _step_until(
+        self, carry: Carry, satisfied: Callable[[tf.Tensor, Row], tf.Tensor], parks: bool
+    ) -> tuple[Carry, Row, tf.Tensor, tf.Tensor]:
+        """Steps until `satisfied(real steps so far, row)` has held once for every env.
+
+        Returns the carry, all rows, which of them are real, and which of those came before that point.
+        """
+        count = self.envs.num_envs
+        like = (self._row_specs(), *[tf.TensorSpec([count], tf.bool)] * 2)
+
+        def draw_and_step(index: tf.Tensor, carry: Carry, taken: tf.Tensor, done: tf.Tensor, arrays: Nest) -> Nest:
+            park = [tf.reduce_min(taken) + 1 >= self.steps] if parks and not self.envs.lags else []
+            carry, row, real = self._step(carry, draw_one(), *park)
+            taken += tf.cast(real, tf.int32)
+            arrays = graph.write_row(arrays, index, (row, real, real & ~done))
+            return index + 1, carry, taken, done | (real & satisfied(taken, row)), arrays
+
+        draw_one = graph.fuse(lambda: take(self._draw(1), 0), self.envs.supports_xla)
+        start = (tf.constant(0), carry, tf.zeros([count], tf.int32), tf.zeros([count], tf.bool))
+        _, carry, _, _, arrays = tf.while_loop(
+            lambda index, carry, taken, done, arrays: ~tf.reduce_all(done),
+            draw_and_step,
+            (*start, graph.row_arrays(like)),
+            parallel_iterations=1,
+        )
+        rows, real, kept = graph.stack_rows(arrays, like)
+        return carry, rows, real, kept
+
+
+class LaggingRunner(_UnevenRunner):
+    """For a next-step vector env that cannot be reset by mask, where an env spends a step on each reset.
+
+    It steps until every env has `steps` real transitions. An env that got more loses the surplus, and its
+    last kept step is marked as truncated, so that nothing is learnt across the gap.
+    """
+
+    def collect(self) -> Rollout:
+        assert self._carry is not None
+        carry, rows, real, kept = self._step_until(self._carry.read(), lambda n, _: n >= self.steps, parks=False)
+        self._carry.write(carry)
+        self._account(rows, tf.math.count_nonzero(real))
+
+        def by_env(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.experimental.numpy.swapaxes(tensor, 0, 1)
+
+        places = tf.reshape(tf.where(by_env(kept))[:, ::-1], [self.envs.num_envs, self.steps, 2])
+        trajectory = tf.nest.map_structure(lambda x: tf.gather_nd(x, by_env(places)), rows.trajectory())
+        cut = tf.reduce_any(real & ~kept, axis=0)
+        last_row = tf.range(self.steps)[:, None] == self.steps - 1
+        following = select(cut & ~trajectory.ended[-1], take(trajectory.successor, self.steps - 1), carry.inputs)
+        return Rollout(trajectory._replace(truncated=trajectory.truncated | (last_row & cut)), following)
+
+
+class EpisodeRunner(_UnevenRunner):
+    """Collects whole episodes, joined end to end as one column `[N, 1, ...]`.
+
+    Each env takes `steps` steps and then finishes the episode that it is in. Choosing episodes by when
+    they start, not by whether they finish in time, favours neither short nor long ones.
+    """
+
+    def start(self) -> None:
+        self._steps_taken.assign(0)
+
+    def collect(self) -> Rollout:
+        def satisfied(taken: tf.Tensor, row: Row) -> tf.Tensor:
+            return (taken >= self.steps) & (row.terminated | row.truncated | too_long(row))
+
+        def too_long(row: Row) -> tf.Tensor:
+            return row.inputs.elapsed + 1 >= max(LONGEST_EPISODE, self.steps)
+
+        _, rows, real, kept = self._step_until(self._reset(), satisfied, parks=True)
+        # A vector env cannot wait for the others. Its surplus steps were really taken, so they count.
+        counted = kept if self.envs.in_graph else real
+        ends = {"terminated": rows.terminated & counted, "truncated": rows.truncated & counted}
+        self._account(rows._replace(**ends), tf.math.count_nonzero(counted))
+
+        places = tf.where(tf.transpose(kept))[:, None, ::-1]
+        whole = rows._replace(truncated=rows.truncated | too_long(rows)).trajectory()
+        trajectory = tf.nest.map_structure(lambda tensor: tf.gather_nd(tensor, places), whole)
+        return Rollout(trajectory, take(trajectory.inputs, 0))

@@ -1,0 +1,70 @@
+"""Values as functions of the agent's env steps."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite import checks
+
+__all__ = ["Linear", "Schedule"]
+
+
+class Schedule:
+    """The base of schedules. A subclass has `__call__` in TensorFlow ops and `get_config`, and is
+    registered with `keras.saving.register_keras_serializable` so that it can be saved."""
+
+    def __call__(self, env_steps: Any) -> tf.Tensor:
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Schedule":
+        return cls(**config)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.get_config().items())})"
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class Linear(Schedule):
+    """Goes from `start` to `end` over the agent's first `steps` env steps, then stays at `end`."""
+
+    def __init__(self, start: float, end: float, steps: int) -> None:
+        self.start = checks.number()("start", start)
+        self.end = checks.number()("end", end)
+        self.steps = checks.integer()("steps", steps)
+
+    def __call__(self, env_steps: Any) -> tf.Tensor:
+        share = tf.minimum(tf.cast(env_steps, tf.float32) / self.steps, 1.0)
+        return (1 - share) * self.start + share * self.end
+
+    def get_config(self) -> dict[str, Any]:
+        return {"start": self.start, "end": self.end, "steps": self.steps}
+
+
+def scheduled(inner: checks.Check) -> checks.Check:
+    """The check of an argument that is a number or a schedule."""
+
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, Linear):
+            checks.number(0)(f"the end of {name}", value.end)
+            for bound in (value.start, value.end):
+                if bound != 0:  # Annealing to or from 0 is fine where a constant 0 is not.
+                    inner(name, bound)
+        if isinstance(value, Schedule) and type(value).get_config is not Schedule.get_config:
+            return value
+        if callable(value):
+            raise TypeError(
+                f"{name} cannot be {value!r}, which could not be saved with the agent: use a number, "
+                "rl.schedules.Linear, or a subclass of rl.schedules.Schedule that has get_config."
+            )
+        return inner(name, value)
+
+    return check
+
+
+def value_at(value: float | Schedule, env_steps: Any) -> Any:
+    return value(env_steps) if isinstance(value, Schedule) else value

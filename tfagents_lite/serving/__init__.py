@@ -1,0 +1,1 @@
+"""Export, the embedded server and its client."""

@@ -1,0 +1,193 @@
+"""Gymnasium spaces as nests of leaves, tensor specs and JSON."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from tfagents_lite.trajectory import Nest
+
+MASK_KEY = "action_mask"
+SCREEN_SIDE = 36
+"""The smallest side that the Nature CNN's three convolutions accept."""
+_HUGE = 1e12
+"""Bounds beyond this, such as the float32 maximum, stand for "unbounded"."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a possibly nested space."""
+
+    path: tuple[Any, ...]
+    space: Any
+
+    def name(self, root: str) -> str:
+        """As a message shows it: `observation['goal'][0]`."""
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, value: Nest) -> Any:
+        for key in self.path:
+            value = value[key]
+        return value
+
+
+def leaves(space: gym.Space, path: tuple[Any, ...] = ()) -> list[Leaf]:
+    """The leaves in `tf.nest` order, which sorts a Dict's keys."""
+    if isinstance(space, Dict):
+        return [leaf for key in sorted(space.spaces) for leaf in leaves(space[key], (*path, key))]
+    if isinstance(space, Tuple):
+        return [leaf for index, part in enumerate(space.spaces) for leaf in leaves(part, (*path, index))]
+    return [Leaf(path, space)]
+
+
+def map_leaves(function: Callable[[Leaf], Any], space: gym.Space, path: tuple[Any, ...] = ()) -> Nest:
+    """Dicts and tuples shaped like `space`, with `function(leaf)` at the leaves."""
+    if isinstance(space, Dict):
+        return {key: map_leaves(function, space[key], (*path, key)) for key in sorted(space.spaces)}
+    if isinstance(space, Tuple):
+        return tuple(map_leaves(function, part, (*path, index)) for index, part in enumerate(space.spaces))
+    return function(Leaf(path, space))
+
+
+def pack(space: gym.Space, values: Sequence[Any]) -> Nest:
+    """One value per leaf, put in the structure of `space`."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), space)
+
+
+def row(leaf: Leaf, batch: Nest, index: int) -> Any:
+    """One element of a NumPy batch, as its space wants it: a scalar for Discrete, and an array otherwise."""
+    return leaf.pick(batch)[index] if isinstance(leaf.space, Discrete) else leaf.pick(batch)[index, ...]
+
+
+def tensor_specs(space: gym.Space, batch: int | None = None) -> Nest:
+    return map_leaves(lambda leaf: tf.TensorSpec([batch, *leaf.space.shape], leaf.space.dtype), space)
+
+
+def check_usable(space: gym.Space, role: str) -> None:
+    """Refuses a space with a leaf that is not an array of a fixed shape."""
+    if not isinstance(space, gym.Space):
+        raise TypeError(f"The env's {role}_space must be a Gymnasium space, not {space!r}.")
+    if not leaves(space):
+        raise ValueError(f"The env's {role} space is empty.")
+    for leaf in leaves(space):
+        if not isinstance(leaf.space, Box | Discrete | MultiDiscrete | MultiBinary):
+            wrapper = "FilterObservation" if leaf.path else "TransformObservation"
+            wrapper = wrapper if role == "observation" else "TransformAction"
+            raise ValueError(
+                f"{leaf.name(role)} is a {type(leaf.space).__name__} space, which a network cannot use: "
+                f"drop or convert it with gymnasium.wrappers.{wrapper}."
+            )
+
+
+def categories(space: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
+    """The number of values and the first value of each component, flattened."""
+    sizes = space.n if isinstance(space, Discrete) else space.nvec
+    return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def bounds(space: Box) -> tuple[np.ndarray, np.ndarray]:
+    """Low and high as float64, infinite where the space only pretends to be bounded."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    return np.where(low < -_HUGE, -np.inf, low), np.where(high > _HUGE, np.inf, high)
+
+
+def image_axes(space: gym.Space) -> tuple[int, int] | None:
+    """The height and width axes of a Box that holds an image. Its other axes are channels or frames."""
+    if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
+        return None
+    shape = space.shape
+    if len(shape) == 2:
+        return (0, 1) if min(shape) >= (5 if space.dtype == np.uint8 else 64) else None
+    channels_first = shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
+    axes = (1, 2) if len(shape) == 4 or channels_first else (0, 1)
+    return axes if min(shape[axis] for axis in axes) >= 5 else None
+
+
+def is_screen(space: Any) -> bool:
+    """Whether a leaf is an image large enough for the Nature CNN."""
+    axes = image_axes(space)
+    return axes is not None and min(space.shape[axis] for axis in axes) >= SCREEN_SIDE
+
+
+def mask_size(action_space: gym.Space) -> int:
+    """One entry for each value of each Discrete or MultiDiscrete component."""
+    choices = [leaf.space for leaf in leaves(action_space) if isinstance(leaf.space, Discrete | MultiDiscrete)]
+    return sum(int(categories(space)[0].sum()) for space in choices)
+
+
+def to_json(space: Any) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [[key, to_json(space[key])] for key in sorted(space.spaces)]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [to_json(part) for part in space.spaces]}
+    common = {"shape": [int(size) for size in space.shape], "dtype": space.dtype.name}
+    if isinstance(space, Box):
+        return {"type": "Box", **common, "low": _bound_json(space.low), "high": _bound_json(space.high)}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", **common}
+    kind, sizes = ("Discrete", space.n) if isinstance(space, Discrete) else ("MultiDiscrete", space.nvec)
+    return {"type": kind, **common, "n": sizes.tolist(), "start": space.start.tolist()}
+
+
+def from_json(description: dict[str, Any]) -> gym.Space:
+    kind = description["type"]
+    if kind == "Dict":
+        return Dict({key: from_json(part) for key, part in description["spaces"]})
+    if kind == "Tuple":
+        return Tuple([from_json(part) for part in description["spaces"]])
+    shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"]).type
+    if kind == "Box":
+        low, high = (np.array(description[side], object).astype(dtype) for side in ("low", "high"))
+        return Box(*(np.resize(side, shape) for side in (low, high)), shape, dtype)  # type: ignore[call-arg]
+    if kind == "MultiBinary":
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    make = Discrete if kind == "Discrete" else MultiDiscrete
+    return make(description["n"], start=description["start"], dtype=dtype)
+
+
+def _bound_json(bound: np.ndarray) -> Any:
+    """One number if all are the same, else a flat list. JSON has no infinity, so that is text."""
+    uniform = (bound == bound.flat[0]).all()
+    values = [str(x) if np.isinf(x) else x for x in bound.ravel()[: 1 if uniform else None].tolist()]
+    return values[0] if uniform else values
+
+
+@dataclass(frozen=True)
+class EnvSpaces:
+    """What an agent must know of an env to build its networks."""
+
+    observation: Any
+    action: Any
+    time_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        check_usable(self.observation, "observation")
+        check_usable(self.action, "action")
+
+    @property
+    def has_screen(self) -> bool:
+        return any(is_screen(leaf.space) for leaf in leaves(self.observation))
+
+    @property
+    def mask_in_observation(self) -> bool:
+        return isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
+
+    def check_matches(self, other: "EnvSpaces", holder: str = "The env") -> None:
+        for role in ("observation", "action"):
+            ours, theirs = getattr(self, role), getattr(other, role)
+            if to_json(ours) != to_json(theirs):
+                raise ValueError(f"{holder}'s {role} space is {theirs}, but this agent was built for {ours}.")
+
+    def to_json(self) -> dict[str, Any]:
+        spaces = {"observation": to_json(self.observation), "action": to_json(self.action)}
+        return {**spaces, "time_limit": self.time_limit}
+
+    @classmethod
+    def from_json(cls, description: dict[str, Any]) -> "EnvSpaces":
+        observation, action = from_json(description["observation"]), from_json(description["action"])
+        return cls(observation, action, description["time_limit"])
