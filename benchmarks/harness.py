@@ -13,6 +13,11 @@ import numpy as np
 OUTPUT = Path(__file__).parent / "output"
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 
+# Sums depend on the number of threads, so one thread makes a run repeatable.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+# All seeds of a case run the same program, so it is compiled once.
+os.environ.setdefault("TF_XLA_FLAGS", f"--tf_xla_persistent_cache_directory={OUTPUT / 'xla'}")
+
 
 @dataclasses.dataclass
 class Case:
@@ -47,8 +52,6 @@ def main(title, cases):
     parser.add_argument("--seeds", type=int, nargs="+", help="default: 0 to 4. Tune on other seeds")
     parser.add_argument("--resume", action="store_true", help="keep the runs that are already finished")
     options = parser.parse_args()
-    # Sums depend on the number of threads, so one thread makes a run repeatable.
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
     def path(case, seed):
         return OUTPUT / title / f"{''.join(c if c.isalnum() else '_' for c in case.name)}-{seed}.json"
