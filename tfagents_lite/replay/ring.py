@@ -1,0 +1,164 @@
+"""The latest steps of all envs, in variables that a compiled program updates in place."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+from tfagents_lite.models.policy import Policy
+from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, shape_of
+
+
+def step_specs(policy: Policy) -> Trajectory:
+    """The shapes and dtypes of one step of one env."""
+    inputs, flag = policy.input_specs(), tf.TensorSpec([None], tf.bool)
+    batched = Trajectory(inputs, policy.codec.sample_specs(), inputs.reward, flag, flag, inputs)
+    return tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), batched)
+
+
+def check_fits(size: int, capacity: int) -> None:
+    """Refuses a replay of `size` bytes that the system would answer by killing the process."""
+    free = psutil.virtual_memory().available
+    if size > free:
+        raise ValueError(
+            f"A replay of {capacity:,} steps needs {size / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free: "
+            f"lower replay_capacity to under {capacity * free // size:,}."
+        )
+
+
+def counter() -> tf.Variable:
+    return tf.Variable(0, dtype=tf.int64, trainable=False)
+
+
+def head_of(table: tf.Variable, rows: int) -> np.ndarray:
+    """The first rows of a large variable. Slicing it would first copy all of it."""
+    return np.asarray(table.sparse_read(tf.range(rows)))
+
+
+def put(table: tf.Variable, slots: tf.Tensor, rows: tf.Tensor | np.ndarray) -> None:
+    """Writes rows in place. `scatter_update` also returns the variable's value, which can cost a copy."""
+    tf.raw_ops.ResourceScatterUpdate(resource=table.handle, indices=slots, updates=rows)
+
+
+class Ring:
+    """Holds the latest `capacity` steps, counted over all envs.
+
+    Steps are numbered as they arrive, row by row, and the ring holds the numbers from `oldest` to `written - 1`.
+    The same env's next step is `num_envs` further on. Each step remembers that stride, so the number of envs
+    may change, after a `cut`.
+
+    Args:
+        specs: one step of one env, as from `step_specs`. Leaves that are not wanted can be `()`.
+    """
+
+    def __init__(self, specs: Trajectory, capacity: int) -> None:
+        self.capacity, self._specs = capacity, (specs, tf.TensorSpec([], tf.int64))
+        check_fits(capacity * self.step_bytes(specs), capacity)
+        # One table for each dtype: the cost of a small write or read is mostly in the number of ops.
+        self._tables = {
+            dtype: tf.Variable(tf.zeros([capacity, sum(widths)], dtype), trainable=False)
+            for dtype, widths in _widths(self._specs).items()
+        }
+        self.written, self.oldest, self.stride = counter(), counter(), counter()
+
+    @staticmethod
+    def step_bytes(specs: Trajectory) -> int:
+        return tf.int64.size + sum(dtype.size * sum(widths) for dtype, widths in _widths(specs).items())
+
+    @property
+    def size(self) -> tf.Tensor:
+        return self.written - self.oldest
+
+    def add(self, trajectory: Trajectory) -> tf.Tensor:
+        """Appends `[T, B, ...]`. Returns the numbers of the steps that were stored."""
+        envs = trajectory.reward.shape[1]
+        steps = fold_batch(trajectory)
+        count = shape_of(steps.reward)[0]
+        numbers = self.written + tf.range(count, dtype=tf.int64)
+        if not isinstance(count, int) or count > self.capacity:
+            steps, numbers = tf.nest.map_structure(lambda x: x[-self.capacity :], (steps, numbers))
+        self._write(numbers, steps, tf.zeros_like(numbers) + envs)
+        written = self.written.assign_add(tf.cast(count, tf.int64))
+        self.oldest.assign(tf.maximum(self.oldest, written - self.capacity))
+        self.stride.assign(envs)
+        return numbers
+
+    def cut(self) -> None:
+        """Marks each env's latest step as truncated. Call it eagerly when the next steps will not follow on."""
+        numbers = tf.range(tf.maximum(self.written - self.stride, self.oldest), self.written)
+        if len(numbers):
+            steps, strides = self._read(numbers)
+            self._write(numbers, steps._replace(truncated=~steps.terminated), strides)
+
+    def read(self, numbers: tf.Tensor) -> Trajectory:
+        """The steps with these int64 numbers, which can have any shape."""
+        return self._read(numbers)[0]
+
+    def draw(self, count: int, seed: tf.Tensor, length: int = 1) -> tf.Tensor:
+        """`count` uniform numbers of steps that have `length - 1` more rows after them."""
+        choices = tf.maximum(self.size - (length - 1) * self.stride, 1)
+        return self.oldest + tf.random.stateless_uniform([count], seed, 0, 2**62, tf.int64) % choices
+
+    def window(self, starts: tf.Tensor, length: int) -> tuple[Trajectory, tf.Tensor]:
+        """`[length, N, ...]`: one env's consecutive steps from each of `starts`, and their numbers.
+
+        A window runs on through the ends of episodes, which its flags mark. It never crosses the write head:
+        it repeats its last step instead. Any step that the next row does not follow from is marked as truncated.
+        """
+        if length == 1:
+            return self.read(starts[None]), starts[None]
+        stride = self._read(starts)[1]
+        rows = tf.minimum(tf.range(length, dtype=tf.int64)[:, None], (self.written - 1 - starts) // stride)
+        numbers = starts + rows * stride
+        steps, strides = self._read(numbers)
+        broken = tf.not_equal(numbers[:-1] + strides[:-1], numbers[1:])
+        broken = tf.concat([broken, tf.zeros_like(broken[:1])], axis=0)
+        return steps._replace(truncated=steps.truncated | (broken & ~steps.terminated)), numbers
+
+    def sample(self, count: int, length: int, seed: tf.Tensor) -> Trajectory:
+        """`[length, count, ...]`: windows whose env and start are drawn independently."""
+        return self.window(self.draw(count, seed, length), length)[0]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        used = min(int(self.written), self.capacity)
+        tables = {dtype.name: head_of(table, used) for dtype, table in self._tables.items()}
+        return {**tables, "counters": np.array([int(x) for x in (self.written, self.oldest, self.stride)])}
+
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        for dtype, table in self._tables.items():
+            put(table, tf.range(len(arrays[dtype.name])), arrays[dtype.name])
+        for variable, value in zip((self.written, self.oldest, self.stride), arrays["counters"], strict=True):
+            variable.assign(value)
+
+    def _write(self, numbers: tf.Tensor, steps: Trajectory, strides: tf.Tensor) -> None:
+        columns = defaultdict(list)
+        for spec, leaf in zip(tf.nest.flatten(self._specs), tf.nest.flatten((steps, strides)), strict=True):
+            columns[_stored(spec)].append(tf.reshape(tf.cast(leaf, _stored(spec)), [-1, math.prod(spec.shape)]))
+        slots = numbers % self.capacity
+        for dtype, table in self._tables.items():
+            put(table, slots, tf.concat(columns[dtype], axis=1))
+
+    def _read(self, numbers: tf.Tensor) -> tuple[Trajectory, tf.Tensor]:
+        slots, batch = numbers % self.capacity, shape_of(numbers)
+        columns = {
+            dtype: iter(tf.split(self._tables[dtype].sparse_read(slots), widths, axis=-1))
+            for dtype, widths in _widths(self._specs).items()
+        }
+        return tf.nest.map_structure(
+            lambda spec: tf.cast(tf.reshape(next(columns[_stored(spec)]), [*batch, *spec.shape]), spec.dtype),
+            self._specs,
+        )
+
+
+def _stored(spec: tf.TensorSpec) -> tf.DType:
+    # TensorFlow keeps int32 variables on the host, where XLA on a GPU cannot reach them.
+    return tf.int64 if spec.dtype == tf.int32 else spec.dtype
+
+
+def _widths(specs: Nest) -> dict[tf.DType, list[int]]:
+    widths = defaultdict(list)
+    for spec in tf.nest.flatten(specs):
+        widths[_stored(spec)].append(math.prod(spec.shape))
+    return widths
