@@ -234,7 +234,7 @@ class Agent(keras.Model):
             ours.check_matches(env_spaces)
             if getattr(self.settings, "append_time", False) and ours.time_limit != env_spaces.time_limit:
                 raise ValueError(
-                    f"The env's time limit is {env_spaces.time_limit}, but append_time was set up for {ours.time_limit}."
+                    f"The env's time limit is {env_spaces.time_limit}, but append_time learnt with {ours.time_limit}."
                 )
             return
         settings = self._settings_type(**self._defaults(env_spaces) | self._life.arguments)

@@ -24,7 +24,15 @@ class Context:
         return tf.cast(tf.stack([self.key.read_value(), self.draws.assign_add(1)]), tf.int32)
 
     def uniform(self, shape: Sequence[Any]) -> tf.Tensor:
-        return tf.random.stateless_uniform(shape, self.seed())
+        """New float32 noise in [0, 1)."""
+        # Philox takes a key and a counter as they are. Scrambling a seed first would triple what XLA compiles.
+        key, counter = self.key.read_value()[None], self.draws.assign_add(1) * tf.constant([0, 1], tf.int64)
+        return tf.raw_ops.StatelessRandomUniformV2(
+            shape=tf.convert_to_tensor(shape, dtype_hint=tf.int32),
+            key=tf.bitcast(key, tf.uint64),
+            counter=tf.bitcast(counter, tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+        )
 
     def now(self, value: float | Schedule) -> Any:
         """A number, or a schedule's value at the current step."""
