@@ -9,6 +9,15 @@ from tfagents_lite.spaces import EnvSpaces
 class ActorCriticAgent(Agent):
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults = super()._defaults(env_spaces)
+        if self.settings.intrinsic:
+            # Scaling would blow up the small costs that come before the first real reward.
+            defaults |= {"normalize_rewards": False, "entropy_weight": 0.01, "update_epochs": 4}
         if env_spaces.has_screen:
             defaults |= {"entropy_weight": 0.01, "normalize_rewards": False, "memory_units": 256}
-        return defaults
+            defaults |= {"auxiliary_replay": 4096}
+        return {name: value for name, value in defaults.items() if hasattr(self.settings, name)}
+
+    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.
+        wide = (self.settings.memory or self.settings.intrinsic) and not env_spaces.has_screen
+        return 32 if wide else super()._default_num_envs(env_spaces)

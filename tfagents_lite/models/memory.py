@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.graph import scan
-from tfagents_lite.trajectory import PolicyInput, zero_where
+from tfagents_lite.trajectory import PolicyInput, fold_batch, shape_of, unfold_batch, zero_where
 
 
 class Memory(keras.Layer):
@@ -22,7 +22,7 @@ class Memory(keras.Layer):
 
     def step(self, features: tf.Tensor, inputs: PolicyInput) -> tuple[tf.Tensor, tf.Tensor]:
         """One step on `[N, ...]` from the state in `inputs`. Returns the new h and c."""
-        return self._advance(self._extend(features, inputs), self._cells(inputs.state))
+        return self._advance(self._project(features, inputs), self._cells(inputs.state))
 
     def unroll(self, features: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
         """h for `[T, B, ...]`, from the first row's state, cleared before each episode's first step."""
@@ -32,14 +32,20 @@ class Memory(keras.Layer):
             return cells, cells[0]
 
         start = self._cells(inputs.state[0])
-        return scan(advance, start, (self._extend(features, inputs), tf.equal(inputs.elapsed, 0)), start[0])[1]
+        projected = unfold_batch(self._project(*fold_batch((features, inputs))), *shape_of(inputs.reward))
+        return scan(advance, start, (projected, tf.equal(inputs.elapsed, 0)), start[0])[1]
 
     def next_state(self, cells: tuple[tf.Tensor, tf.Tensor], action_features: tf.Tensor) -> tf.Tensor:
         return tf.concat([*cells, action_features] if self.action_size else list(cells), axis=-1)
 
-    def _advance(self, features: tf.Tensor, cells: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
-        _, (hidden, cell) = self.cell(features, list(cells))
-        return hidden, cell
+    def _project(self, features: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
+        """The inputs' share of the gates. It needs no state, so one product serves a whole sequence."""
+        return tf.matmul(self._extend(features, inputs), self.cell.kernel) + self.cell.bias
+
+    def _advance(self, projected: tf.Tensor, cells: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
+        admit, keep, candidate, show = tf.split(projected + tf.matmul(cells[0], self.cell.recurrent_kernel), 4, axis=1)
+        cell = tf.sigmoid(keep) * cells[1] + tf.sigmoid(admit) * tf.tanh(candidate)
+        return tf.sigmoid(show) * tf.tanh(cell), cell
 
     def _cells(self, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return state[:, : self.units], state[:, self.units : 2 * self.units]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, graph
@@ -14,8 +15,8 @@ from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.runners.auxiliary import AuxiliaryTask, AuxiliaryTasks
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.learner import Learner
-from tfagents_lite.runners.streams import EnvReward, RewardStream
-from tfagents_lite.runners.targets import Batch, make_batch
+from tfagents_lite.runners.streams import EnvReward, RewardStream, checked_rewards
+from tfagents_lite.runners.targets import Batch, make_batch, real_endings
 from tfagents_lite.schedules import Schedule, scheduled
 from tfagents_lite.settings import Settings, setting
 from tfagents_lite.spaces import EnvSpaces
@@ -37,6 +38,7 @@ class ActorCriticSettings(Settings):
     auxiliary: tuple[Any, ...] = setting(
         (), checks.sequence(checks.instance(AuxiliaryTask, "a task such as rl.RewardPrediction()"))
     )
+    auxiliary_replay: int = setting(8192, checks.integer())
 
     def __post_init__(self) -> None:
         if self.previous_action_reward and not self.memory:
@@ -77,7 +79,8 @@ class ActorCriticLearner(Learner):
             append_time=settings.append_time,
             name="policy",
         )
-        self.tasks = AuxiliaryTasks([unattached(task) for task in settings.auxiliary], self.policy, context)
+        tasks = map(unattached, settings.auxiliary)  # Lazily, so that a task that is listed twice is copied.
+        self.tasks = AuxiliaryTasks(tasks, self.policy, context, settings.gamma, settings.auxiliary_replay)
         self.optimizer = self.make_optimizer(self._trained(), lambda: keras.optimizers.Adam(epsilon=1e-5))
 
     def main_stream(self) -> RewardStream:
@@ -99,12 +102,26 @@ class ActorCriticLearner(Learner):
         self.tasks.start(columns, self.rollout_steps(num_envs))
         return self.policy
 
+    def resume(self) -> None:
+        self.tasks.resume()
+
+    def replay_arrays(self) -> dict[str, np.ndarray]:
+        return self.tasks.replay.arrays() if self.tasks.replay else {}
+
+    def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:
+        if self.tasks.replay:
+            self.tasks.replay.restore(arrays)
+
     def learn(self, rollout: Rollout) -> None:
         trajectory = rollout.trajectory
-        rewards = [stream.rewards(trajectory) for stream in self.streams]
+        rewards = [checked_rewards(stream, trajectory) for stream in self.streams]
+        for bonus in rewards[1:]:
+            self.context.log(intrinsic_reward=tf.reduce_mean(bonus))
         if isinstance(self.streams[0], EnvReward):
             self.policy.value_scale.assign(self.streams[0].scale())
-        self.tasks.observe(trajectory)
+        # Tasks see the reward that the first critic learns, before a scale that will have moved on.
+        unscaled = rewards[0] * self.policy.value_scale
+        self.tasks.observe(trajectory._replace(reward=unscaled, terminated=real_endings(self.policy, trajectory)))
         batch = make_batch(self.policy, rollout, self.streams, rewards, self.settings.gamma, self.trace_decay())
         self.context.log(explained_variance=explained_variance(batch.value[..., 0], batch.target[..., 0]))
         if warmup_steps := max(stream.warmup_steps for stream in self.streams):

@@ -20,13 +20,19 @@ def for_each_minibatch(
     """Calls `update` on minibatches of about `batch_size` steps of a `[T, B, ...]` nest, until it returns False.
 
     A minibatch is time-major too: whole sequences of some envs, or single steps as `[1, N, ...]`. Where the
-    sizes do not divide, each epoch leaves out a few at random.
+    sizes do not divide, each epoch leaves out a few at random. A sequence is cut into equal pieces only if it
+    would fill two minibatches or more.
     """
     steps, envs = tf.nest.flatten(batch)[0].shape[:2]
-    columns = envs if whole_sequences else steps * envs
-    if not whole_sequences:
+    wanted = max(1, round(steps * envs / batch_size))
+    if whole_sequences:
+        pieces = max(count for count in range(1, max(1, wanted // envs) + 1) if steps % count == 0)
+        columns = envs * pieces
+        batch = tf.nest.map_structure(lambda x: tf.concat(tf.split(x, pieces), axis=1), batch)
+    else:
+        columns = steps * envs
         batch = unfold_batch(fold_batch(batch), 1, columns)
-    count = min(columns, max(1, round(steps * envs / batch_size)))
+    count = min(columns, wanted)
     width = columns // count
     shuffled = tf.argsort(context.uniform([epochs, columns]), stable=True)
     order = tf.reshape(shuffled[:, : count * width], [epochs * count, width])

@@ -47,6 +47,16 @@ class RewardStream(keras.Layer):
         raise NotImplementedError
 
 
+def checked_rewards(stream: RewardStream, trajectory: Trajectory) -> tf.Tensor:
+    rewards = tf.cast(stream.rewards(trajectory), tf.float32)
+    if not rewards.shape.is_compatible_with(trajectory.reward.shape):
+        raise ValueError(
+            f"{type(stream).__name__}.rewards must return one reward for each step and env, of shape "
+            f"{trajectory.reward.shape}, not {rewards.shape}."
+        )
+    return tf.ensure_shape(rewards, trajectory.reward.shape)
+
+
 class ReturnScale(keras.Layer):
     """Running statistics of each env's discounted sum of rewards, to divide the rewards by."""
 
@@ -68,6 +78,11 @@ class ReturnScale(keras.Layer):
         """Unlike the std, it does not vanish when all returns are equal, so rewards need no clipping."""
         size = tf.cast(tf.sqrt(self.moments.variance + tf.square(self.moments.mean)), tf.float32)
         return tf.where(size > 0, size, 1.0)
+
+    def std(self) -> tf.Tensor:
+        """The standard deviation, or the root mean square while all sums have been equal."""
+        spread = tf.cast(tf.sqrt(self.moments.variance), tf.float32)
+        return tf.where(spread > 1e-6 * self.root_mean_square(), spread, self.root_mean_square())
 
 
 class EnvReward(RewardStream):

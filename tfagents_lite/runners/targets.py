@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.models.actor_critic import ActorCritic
 from tfagents_lite.runners.streams import RewardStream
-from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, fold_batch, shape_of, unfold_batch
+from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, Trajectory, fold_batch, shape_of, unfold_batch
 
 
 class Batch(NamedTuple):
@@ -24,6 +24,12 @@ class Batch(NamedTuple):
     """`[T, B, streams]`, before the update."""
     target: tf.Tensor
     """`[T, B, streams]`."""
+
+
+def real_endings(policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+    if policy.append_time:  # The critic sees the limit coming, so the limit is a real ending.
+        return trajectory.terminated | (trajectory.successor.elapsed >= policy.env_spaces.time_limit)
+    return trajectory.terminated
 
 
 def make_batch(
@@ -44,9 +50,7 @@ def make_batch(
     log_prob = unfold_batch(distribution.log_prob(fold_batch(trajectory.action)), steps, envs)
     values, following_values = values[:-1], values[1:]
 
-    terminated = trajectory.terminated
-    if policy.append_time:  # The critic sees the limit coming, so the limit is a real ending.
-        terminated |= trajectory.successor.elapsed >= policy.env_spaces.time_limit
+    terminated = real_endings(policy, trajectory)
 
     def evaluate_successors() -> tf.Tensor:
         successors = fold_batch(trajectory.successor)

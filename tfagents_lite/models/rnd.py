@@ -1,0 +1,82 @@
+"""The networks of random network distillation (Burda et al. 2019)."""
+
+from typing import Any
+
+import gymnasium as gym
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import spaces
+from tfagents_lite.distributions import join
+from tfagents_lite.models.encoders import channels_last, convolutions, dense, flatten
+from tfagents_lite.models.normalization import RunningMoments, as_floats
+from tfagents_lite.trajectory import Nest, take
+
+
+def newest_frame(space: Any, images: tf.Tensor) -> tf.Tensor:
+    """A batch of images as floats `[N, height, width, channels]`, without the older frames of a stack.
+
+    Gymnasium and ale-py stack along the first axis. Whatever else could be channels is kept.
+    """
+    grey_stack = spaces.is_screen(space) and spaces.image_axes(space) == (1, 2) and space.shape[0] == 4
+    if len(space.shape) == 4:
+        return as_floats(space, images[:, -1])
+    if grey_stack and space.dtype == np.uint8:
+        return as_floats(space, images[:, -1, :, :, None])
+    return channels_last(space, as_floats(space, images))
+
+
+class Embedding(keras.Layer):
+    """Convolutions for each screen, beside the other leaves, then dense layers. The last one is linear."""
+
+    def __init__(self, leaves: list[spaces.Leaf], units: list[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        screens = [leaf.space for leaf in leaves if spaces.is_screen(leaf.space)]
+        self.cnns = [keras.Sequential(convolutions(screen, "leaky_relu")) for screen in screens]
+        self.head = keras.Sequential([*(dense(size, "leaky_relu") for size in units[:-1]), dense(units[-1])])
+        self.built = True
+
+    def embed(self, whitened: list[tf.Tensor]) -> tf.Tensor:
+        cnns = iter(self.cnns)
+        return self.head(join([flatten(next(cnns)(x)) if len(x.shape) == 4 else x for x in whitened]))
+
+
+class Distillation(keras.Layer):
+    """A frozen random target, a predictor of it, and the whitening of what both see."""
+
+    def __init__(self, space: gym.Space, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        leaves = spaces.leaves(space)
+        self.space = space
+        example = self.select(
+            tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), spaces.tensor_specs(space, 1))
+        )
+        self.moments = [RunningMoments(tuple(leaf.shape[1:])) for leaf in example]
+        has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
+        self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")
+        self.predictor = Embedding(leaves, [512, 512, 512] if has_screen else [64, 64, 64], name="predictor")
+        self.errors(example, self.target.embed(example))
+        self.target.trainable = False
+        self.built = True
+
+    def select(self, observation: Nest) -> list[tf.Tensor]:
+        """What the networks look at in a batch `[N, ...]`: each screen's newest frame, and other leaves flat."""
+        return [
+            newest_frame(leaf.space, leaf.pick(observation))
+            if spaces.is_screen(leaf.space)
+            else flatten(as_floats(leaf.space, leaf.pick(observation)))
+            for leaf in spaces.leaves(self.space)
+        ]
+
+    def update_moments(self, selected: list[tf.Tensor]) -> None:
+        for moments, leaf in zip(self.moments, selected, strict=True):
+            moments.update(leaf)
+
+    def whiten(self, selected: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [moments.standardize(x, 5.0, 1e-6) for moments, x in zip(self.moments, selected, strict=True)]
+
+    def errors(self, whitened: list[tf.Tensor], targets: tf.Tensor, rows: tf.Tensor | None = None) -> tf.Tensor:
+        """The predictor's mean squared error on each observation, or on the given rows."""
+        whitened, targets = (whitened, targets) if rows is None else take((whitened, targets), rows)
+        return tf.reduce_mean(tf.square(self.predictor.embed(whitened) - targets), axis=-1)
