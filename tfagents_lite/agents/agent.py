@@ -1,7 +1,9 @@
 """`Agent`: the verbs that all algorithms share."""
 
 import dataclasses
+import functools
 import inspect
+import math
 import os
 import random
 import secrets
@@ -23,7 +25,8 @@ from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.inference import Actor, Inference, first_action
 from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.program import Program, make_runner
+from tfagents_lite.runners.program import LocalProgram, Program
+from tfagents_lite.runners.workers import remote_program
 from tfagents_lite.settings import Settings
 from tfagents_lite.spaces import EnvSpaces
 
@@ -36,7 +39,7 @@ class _Life:
     context: Context
     episodes: EpisodeWindow = dataclasses.field(default_factory=EpisodeWindow)
     inference: Inference | None = None
-    program: Program | None = None
+    program: LocalProgram | None = None
     saves_replay: bool = False
 
     def counters(self) -> dict[str, Any]:
@@ -104,14 +107,14 @@ class Agent(keras.Model):
             raise ValueError("validation_env is the training env itself, whose episodes it would cut: pass another.")
 
         with ExitStack() as cleanup:
-            envs = opening.open_batch(env, num_envs, self._default_num_envs, self.settings.action_mask)
-            cleanup.callback(envs.close)
-            self._build_for(envs.env_spaces)
+            if workers:
+                program, place = self._remote_program(env, num_envs, workers, cleanup)
+            else:
+                program, place = self._local_program(env, num_envs, cleanup)
             validate = self._validator(validation_env, validation_episodes, cleanup)
             if verbose:
-                headline = f"{self.name} on {opening.describe(env, envs)} for {steps:,} steps"
-                callbacks.append(Progress(verbose, headline))
-            return Fitting(self, self._program_for(envs), steps, epochs, callbacks).run(validate)
+                callbacks.append(Progress(verbose, f"{self.name} on {place} for {steps:,} steps"))
+            return Fitting(self, program, steps, epochs, callbacks).run(validate)
 
     def evaluate(
         self,
@@ -246,15 +249,39 @@ class Agent(keras.Model):
         self._life.inference = Inference(self._learner.policy, seed, settings.run_eagerly)
         self.settings, self.built = settings, True
 
-    def _program_for(self, envs: EnvBatch) -> Program:
-        """Compiling takes seconds, so the last program is kept for envs of the same kind."""
-        program = self._life.program
-        if program is not None and program.runner.envs.key == envs.key:
-            program.runner.envs.take_over(envs)
-            return program
+    def _open(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> EnvBatch:
+        envs = opening.open_batch(env, num_envs, self._default_num_envs, self.settings.action_mask)
+        cleanup.callback(envs.close)
+        self._build_for(envs.env_spaces)
+        return envs
+
+    def _local_program(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
+        envs, life = self._open(env, num_envs, cleanup), self._life
+        # Compiling takes seconds, so the last program is kept for envs of the same kind.
+        if life.program is not None and life.program.runner.envs.key == envs.key:
+            life.program.runner.envs.take_over(envs)
+        else:
+            life.program = None
+            life.program = LocalProgram(self._learner, envs, life.episodes)
+        return life.program, opening.describe(env, envs, envs.num_envs)
+
+    def _remote_program(self, env: Any, num_envs: int | None, workers: int, cleanup: ExitStack) -> tuple[Program, str]:
+        if isinstance(env, opening.STATEFUL):
+            raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
+        if num_envs is not None and num_envs % workers:
+            raise ValueError(f"The workers share the envs equally, but {workers} does not divide num_envs={num_envs}.")
+        checks.require("ray", "ray")
+        with ExitStack() as briefly:
+            sample = self._open(env, 1, briefly)
+        num_envs = num_envs or math.ceil(self._default_num_envs(sample.env_spaces) / workers) * workers
         self._life.program = None
-        self._life.program = Program(self._learner, make_runner(self._learner, envs, self._life.episodes))
-        return self._life.program
+        # Users' own classes travel with the config, since the workers have not imported them.
+        parts = [*self._flatten_layers(), *self.settings.as_dict().values()]
+        own = {type(x).__name__: type(x) for x in parts if hasattr(x, "get_config")}
+        own = {name: kind for name, kind in own.items() if not kind.__module__.startswith("keras.")}
+        make_learner = functools.partial(_rebuild_learner, type(self), self.get_config(), self.get_build_config(), own)
+        program = remote_program(self._learner, make_learner, env, num_envs, workers, self._life.episodes)
+        return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
 
     def _validator(self, env: Any, episodes: int, cleanup: ExitStack) -> Any:
         if env is None:
@@ -282,6 +309,13 @@ class Agent(keras.Model):
         if self._life.inference is None:
             raise ValueError(f"Call fit before {verb}: an agent learns its spaces from its first env.")
         return self._life.inference
+
+
+def _rebuild_learner(kind: type[Agent], config: Any, build_config: Any, custom_objects: dict[str, type]) -> Learner:
+    with keras.saving.custom_object_scope(custom_objects):
+        agent = kind.from_config(config)
+        agent.build_from_config(build_config)
+    return agent._learner
 
 
 @contextmanager

@@ -63,12 +63,12 @@ def is_atari(spec: EnvSpec) -> bool:
     return str(spec.entry_point).startswith("ale_py.") and spec.kwargs.get("obs_type") != "ram"
 
 
-def describe(env: Any, batch: EnvBatch) -> str:
+def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
     """For the start-up line."""
     name = env if isinstance(env, str) else getattr(getattr(env, "spec", None), "id", None)
     name = name or getattr(env, "__name__", type(getattr(env, "unwrapped", env)).__name__).strip("<>")
     place = "on the host" if not batch.in_graph else "in-graph twin" if isinstance(env, str) else "in-graph"
-    return f"{name} ({place}, {batch.num_envs} env{'s' * (batch.num_envs > 1)})"
+    return f"{name} ({place}, {num_envs} env{'s' * (num_envs > 1)})"
 
 
 class _Factory:

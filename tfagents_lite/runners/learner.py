@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite import graph
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.context import Context
 from tfagents_lite.schedules import Schedule
@@ -42,6 +43,13 @@ class Learner(keras.Layer):
     def learn(self, rollout: Rollout) -> None:
         """Updates the weights, in TensorFlow ops. It logs at least `loss`."""
         raise NotImplementedError
+
+    def tend(self) -> None:
+        """Called eagerly between compiled calls, for what a graph cannot do, such as growing a buffer."""
+
+    def suits_xla(self) -> bool:
+        """Whether all of `learn` should be one XLA program."""
+        return graph.suits_xla(self) and not self.whole_episodes
 
     def replay_arrays(self) -> dict[str, np.ndarray]:
         """What `save(replay=True)` stores."""

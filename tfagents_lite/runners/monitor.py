@@ -25,11 +25,12 @@ class EpisodeWindow:
         """Takes three tensors of one shape, in time order."""
         ended = tf.reshape(ended, [-1])
         order = tf.cumsum(tf.cast(ended, tf.int64))
-        latest = ended & (order > order[-1] - WINDOW)
+        total = tf.reduce_sum(tf.cast(ended, tf.int64))
+        latest = ended & (order > total - WINDOW)
         slots = tf.where(latest, (self.count + order - 1) % WINDOW, WINDOW)
         rows = tf.stack([tf.reshape(tf.cast(x, tf.float64), [-1]) for x in (returns, lengths)], axis=1)
         self.episodes.assign(tf.tensor_scatter_nd_update(self.episodes, slots[:, None], rows))
-        self.count.assign_add(order[-1])
+        self.count.assign_add(total)
 
     def logs(self) -> dict[str, float]:
         """The means are NaN until an episode has ended."""

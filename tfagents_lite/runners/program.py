@@ -12,18 +12,19 @@ from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
 from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner
+from tfagents_lite.trajectory import Nest
 
 _INLINE = "SINGLE_THREADED_EXECUTOR"
 
 
-def make_runner(learner: Learner, envs: EnvBatch, episodes: EpisodeWindow) -> Runner:
+def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int | None = None) -> Runner:
     kind = EpisodeRunner if learner.whole_episodes else LaggingRunner if envs.lags else Runner
     policy = learner.start(envs.num_envs)
-    return kind(policy, envs, learner.rollout_steps(envs.num_envs), learner.context, episodes)
+    return kind(policy, envs, steps or learner.rollout_steps(envs.num_envs), learner.context, episodes)
 
 
-def compile_loop(function: Callable[..., tf.Tensor], signature: list[tf.TensorSpec]) -> Callable[..., tf.Tensor]:
-    """Traces a function that returns one tensor.
+def compile_loop(function: Callable[..., Nest], signature: list[tf.TensorSpec]) -> Callable[..., Nest]:
+    """Traces a function of tensors.
 
     Without an accelerator its ops run in order on the calling thread. That halves the cost of a host step,
     and keeps envs on the thread that made them. That executor cannot move tensors between devices.
@@ -33,55 +34,85 @@ def compile_loop(function: Callable[..., tf.Tensor], signature: list[tf.TensorSp
         return traced.get_concrete_function()
     with tf.experimental.function_executor_type(_INLINE):
         concrete = traced.get_concrete_function()
+    dtypes = [output.dtype for output in concrete.outputs]
 
-    def call(*arguments: tf.Tensor) -> tf.Tensor:
-        inputs, dtypes = [*arguments, *concrete.captured_inputs], [concrete.outputs[0].dtype]
+    def call(*arguments: tf.Tensor) -> Nest:
+        inputs = [*arguments, *concrete.captured_inputs]
         with tf.experimental.function_executor_type(_INLINE):
-            return tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=concrete, executor_type=_INLINE)[0]
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=concrete, executor_type=_INLINE)
+        return tf.nest.pack_sequence_as(concrete.structured_outputs, outputs)
 
     return call
 
 
-class Program:
-    """With an in-graph env the whole loop is one XLA program. With a host env it is one graph that calls
-    the env, and the policy step and the update are XLA programs inside it."""
+def call_with_envs(function: Callable[..., Nest], runner: Runner, *arguments: tf.Tensor) -> Nest:
+    """Calls a compiled function that steps the runner's envs. If they fail, their own error is raised."""
+    failure = None
+    try:
+        result = function(*arguments)
+    except tf.errors.OpError as error:
+        # Ctrl-C can land in TensorFlow's own wrapper around the env call.
+        failure = KeyboardInterrupt() if "KeyboardInterrupt" in error.message else error
+    runner.raise_failure()
+    if failure is not None:
+        raise failure
+    return result
 
-    def __init__(self, learner: Learner, runner: Runner) -> None:
-        self.learner, self.runner = learner, runner
-        learns_in_xla = graph.suits_xla(learner) and not learner.whole_episodes
-        self._all_in_xla = learns_in_xla and runner.suits_xla
-        self._collect = graph.fuse(runner.collect, runner.suits_xla and not self._all_in_xla)
-        self._learn = graph.fuse(learner.learn, learns_in_xla and not self._all_in_xla)
-        self._loop: Callable[..., tf.Tensor] | None = None
+
+class Program:
+    """Rounds of collecting and learning. A subclass says where the rollouts come from."""
+
+    def __init__(self, learner: Learner, episodes: EpisodeWindow, rollout_size: int) -> None:
+        self.learner, self.episodes, self.rollout_size = learner, episodes, rollout_size
         optimizers = [x for layer in learner._flatten_layers() for x in vars(layer).values() if _is_optimizer(x)]
         tracked = [*learner.weights, *(variable for x in optimizers for variable in x.variables)]
         self._state = list({id(variable): variable.value for variable in tracked}.values())
+
+    def start(self) -> None:
+        """Call it at each `fit`, once the callbacks have restored what they will."""
+        self.learner.resume()
 
     def run(self, until_steps: int, max_rounds: int) -> bool:
         """Trains until the agent has `until_steps` env steps, for at most `max_rounds` rollouts.
 
         Returns False if the loss stopped being finite; the weights are then as they were before the call.
         """
-        if self._loop is None:
-            loop, eager = graph.fuse(self._rounds, self._all_in_xla), self.learner.settings.run_eagerly
-            self._loop = loop if eager else compile_loop(loop, [tf.TensorSpec([], tf.int64)] * 2)
         backup = [variable.read_value() for variable in self._state]
         try:
-            self._loop(tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
-        except tf.errors.OpError as error:
-            failure = error
-        else:
-            failure = None
+            self._advance(until_steps, max_rounds)
         finally:
-            if diverged := bool(self.learner.context.diverged):
+            if diverged := bool(self.learner.context.diverged.numpy()):
                 self.learner.context.diverged.assign(False)
                 for variable, value in zip(self._state, backup, strict=True):
                     variable.assign(value)
-        self.runner.raise_failure()
-        if failure is not None:
-            # Ctrl-C can land in TensorFlow's own wrapper around the env call.
-            raise KeyboardInterrupt if "KeyboardInterrupt" in failure.message else failure
+        self.learner.tend()
         return not diverged
+
+    def _advance(self, until_steps: int, max_rounds: int) -> None:
+        raise NotImplementedError
+
+
+class LocalProgram(Program):
+    """With an in-graph env the whole loop is one XLA program. With a host env it is one graph that calls
+    the env, and the policy step and the update are XLA programs inside it."""
+
+    def __init__(self, learner: Learner, envs: EnvBatch, episodes: EpisodeWindow) -> None:
+        self.runner = runner = make_runner(learner, envs, episodes)
+        super().__init__(learner, episodes, runner.steps * envs.num_envs)
+        self._all_in_xla = learner.suits_xla() and runner.suits_xla
+        self._collect = graph.fuse(runner.collect, runner.suits_xla and not self._all_in_xla)
+        self._learn = graph.fuse(learner.learn, learner.suits_xla() and not self._all_in_xla)
+        self._loop: Callable[..., tf.Tensor] | None = None
+
+    def start(self) -> None:
+        super().start()
+        self.runner.start()
+
+    def _advance(self, until_steps: int, max_rounds: int) -> None:
+        if self._loop is None:
+            loop, eager = graph.fuse(self._rounds, self._all_in_xla), self.learner.settings.run_eagerly
+            self._loop = loop if eager else compile_loop(loop, [tf.TensorSpec([], tf.int64)] * 2)
+        call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
 
     def _rounds(self, until_steps: tf.Tensor, max_rounds: tf.Tensor) -> tf.Tensor:
         context, faults = self.learner.context, self.runner.faults
