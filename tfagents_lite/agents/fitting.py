@@ -1,5 +1,6 @@
 """The epochs of `fit`: compiled calls between Keras's callbacks."""
 
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -9,10 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfagents_lite.agents.progress import Progress
 from tfagents_lite.runners.program import Program
+from tfagents_lite.schedules import Schedule
 
 SECONDS_PER_CALL = 0.25
 """Long enough to hide the cost of a call, and short enough for the progress bar and Ctrl-C."""
+
+WARMUP_STEPS_PER_CALL = 256
+"""A warm-up's speed says nothing of the updates that may begin in the next call, which can be 100 times slower."""
+
+_RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
 
 class Fitting:
@@ -24,23 +32,36 @@ class Fitting:
         self._rollout_size = program.runner.steps * program.runner.envs.num_envs
         self._epochs = min(epochs, math.ceil(steps / self._rollout_size))
         self._rounds_per_call = 1
+        for callback in callbacks:
+            self._adapt(callback)
         self._callbacks = keras.callbacks.CallbackList(
-            callbacks, add_history=True, model=agent, epochs=self._epochs, steps=None, verbose=0, env_steps=steps
+            callbacks, add_history=True, model=agent, epochs=self._epochs, steps=None, verbose=0
         )
         self._callbacks._async_train = False  # A callback must be able to stop the next call.
-        for callback in callbacks:
-            if getattr(callback, "mode", None) == "auto" and str(callback.monitor).endswith("episode_return"):
-                callback.mode = "max"
 
     def run(self, validate: Callable[[], dict[str, float]]) -> keras.callbacks.History:
+        try:
+            self._run_epochs(validate)
+        finally:
+            # As in Keras, an error skips `on_train_end`, where BackupAndRestore would delete its backup.
+            for callback in self._callbacks.callbacks:
+                if isinstance(callback, Progress):
+                    callback.close()
+        return self._agent.history
+
+    def _run_epochs(self, validate: Callable[[], dict[str, float]]) -> None:
         agent, logs = self._agent, None
         agent.stop_training, agent._initial_epoch = False, None
         self._callbacks.on_train_begin()
+        first_epoch = agent._initial_epoch or 0
+        # BackupAndRestore turns the clock of an interrupted agent back, into a `fit` that began earlier.
+        self._first_step = max(0, min(self._first_step, agent.env_steps - self._steps_after(first_epoch)))
+        self._callbacks.params["last_step"] = self._first_step + self._steps
         self._program.learner.context.drain_logs()
         self._program.learner.resume()
         self._program.runner.start()
-        for epoch in range(agent._initial_epoch or 0, self._epochs):
-            until_steps = self._first_step + math.ceil(self._steps * (epoch + 1) / self._epochs)
+        for epoch in range(first_epoch, self._epochs):
+            until_steps = self._first_step + self._steps_after(epoch + 1)
             if agent.env_steps >= until_steps:  # Whole episodes can run past an epoch.
                 continue
             self._callbacks.on_epoch_begin(epoch)
@@ -50,35 +71,50 @@ class Fitting:
             if agent.stop_training:
                 break
         self._callbacks.on_train_end(logs)
-        return agent.history
+
+    def _steps_after(self, epochs: int) -> int:
+        return math.ceil(self._steps * epochs / self._epochs)
 
     def _train(self, until_steps: int) -> dict[str, float]:
         agent, program = self._agent, self._program
-        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        first_step, seconds, batch, logs = agent.env_steps, 0.0, 0, {}
-        while agent.env_steps < until_steps and not agent.stop_training:
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2), loss=np.zeros(2))
+        first_step, epoch_started = agent.env_steps, time.perf_counter()
+        for batch in itertools.count():
             self._callbacks.on_train_batch_begin(batch)
-            steps_before, started = agent.env_steps, time.perf_counter()
+            steps_before, losses_before, started = agent.env_steps, sums["loss"][1], time.perf_counter()
             finite = program.run(until_steps, self._rounds_per_call)
-            took = time.perf_counter() - started
-            rounds = (agent.env_steps - steps_before) / self._rollout_size
-            self._rounds_per_call = max(1, min(4 * self._rounds_per_call, int(rounds * SECONDS_PER_CALL / took)))
-            seconds += took
+            steps, ended = agent.env_steps, time.perf_counter()
             for name, pair in program.learner.context.drain_logs().items():
                 sums[name] += pair
-            logs = {"env_steps": agent.env_steps, **program.runner.episodes.logs()}
+            self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)
+            logs = {"env_steps": steps, **program.runner.episodes.logs()}
             # Nothing is logged during a warm-up. 0 keeps the column, where NaN would look like divergence.
             logs |= {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
-            logs |= {"steps_per_second": (agent.env_steps - first_step) / seconds}
+            # By the clock, so the first epoch's figure includes compiling.
+            logs |= {"steps_per_second": (steps - first_step) / (ended - epoch_started)}
             logs |= {} if finite else {"loss": math.nan}
             self._callbacks.on_train_batch_end(batch, logs)
             if not finite and not agent.stop_training:
-                raise FloatingPointError(
-                    f"The loss stopped being finite by step {agent.env_steps:,}. The agent has its last finite "
-                    "weights: try a lower learning_rate, or scale the env's rewards and observations."
-                )
-            batch += 1
+                raise diverged(steps)
+            if steps >= until_steps or agent.stop_training:
+                break
         return logs
+
+    def _pace(self, steps: int, seconds: float, learnt: bool) -> None:
+        """Sizes the next call from the last one."""
+        affordable = steps * SECONDS_PER_CALL / seconds
+        if not learnt:
+            affordable = min(affordable, WARMUP_STEPS_PER_CALL)
+        self._rounds_per_call = max(1, min(4 * self._rounds_per_call, int(affordable / self._rollout_size)))
+
+    def _adapt(self, callback: Any) -> None:
+        if getattr(callback, "mode", None) == "auto" and str(getattr(callback, "monitor", "")).endswith("_return"):
+            callback.mode = "max"
+        if isinstance(callback, _RATE_CALLBACKS) and isinstance(self._agent.settings.learning_rate, Schedule):
+            raise ValueError(
+                f"{type(callback).__name__} would have no effect, because the agent's learning_rate is a schedule: "
+                "give the agent a number."
+            )
 
     def _forget_nan_records(self) -> None:
         """Keras would keep the NaN of an epoch in which no episode had ended as the best value for good."""
@@ -86,3 +122,10 @@ class Fitting:
             best = getattr(callback, "best", None)
             if isinstance(best, float) and math.isnan(best):
                 callback.best = None
+
+
+def diverged(steps: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"The loss stopped being finite by step {steps:,}, and the agent keeps its last finite weights: "
+        "try a lower learning_rate, or scale the env's rewards and observations."
+    )

@@ -1,6 +1,8 @@
 """The progress bar of `fit`."""
 
+import math
 import sys
+import time
 from typing import Any
 
 import keras
@@ -13,23 +15,59 @@ class Progress(keras.callbacks.Callback):
     def __init__(self, verbose: Any, headline: str) -> None:
         super().__init__()
         self._headline, self._draws_bar = headline, verbose == 1 or (verbose == "auto" and sys.stdout.isatty())
+        self._bar: Any = None
+        self._warm: tuple[float, int] | None = None  # The time and the step at which the first call ended.
+        self._validation = ""
 
     def on_train_begin(self, logs: Any = None) -> None:
         print(self._headline, flush=True)
-        self._first_step = self.model.env_steps
-        self._bar = tqdm(total=self.params["env_steps"], unit="step", file=sys.stdout, disable=not self._draws_bar)
+        self._started, self._first_step = time.perf_counter(), self.model.env_steps
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._draws_bar and self._bar is None:
+            self._bar = tqdm(
+                desc="starting",
+                initial=self._first_step,
+                total=self.params["last_step"],
+                bar_format="{percentage:3.0f}%|{bar}| {desc}",
+                miniters=0,
+                dynamic_ncols=True,
+                file=sys.stdout,
+            )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._bar.set_postfix_str(f"return {logs['episode_return']:.1f}", refresh=False)
-        self._bar.update(min(logs["env_steps"] - self._first_step, self.params["env_steps"]) - self._bar.n)
+        self._warm = self._warm or (time.perf_counter(), int(logs["env_steps"]))
+        if self._bar is not None:
+            self._bar.set_description_str(self._status(logs), refresh=False)
+            self._bar.update(min(logs["env_steps"], self._bar.total) - self._bar.n)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not self._draws_bar:
+        if "val_episode_return" in logs:
+            self._validation = f" (validation {logs['val_episode_return']:.1f})"
+        if self._bar is None:
+            print(self._status(logs), flush=True)
+        else:
+            self._bar.set_description_str(self._status(logs))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.close()
+        if self._warm:
             print(
-                f"{logs['env_steps']:,} steps, return {logs['episode_return']:.1f}, "
-                f"{logs['steps_per_second']:,.0f} steps/s",
+                f"{self.model.env_steps - self._first_step:,} steps in {time.perf_counter() - self._started:,.1f} s, "
+                f"of which {self._warm[0] - self._started:,.1f} s for the first rollout and any compiling",
                 flush=True,
             )
 
-    def on_train_end(self, logs: Any = None) -> None:
-        self._bar.close()
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _status(self, logs: dict[str, float]) -> str:
+        assert self._warm is not None
+        steps, (warm_time, warm_steps) = int(logs["env_steps"]), self._warm
+        score = "no episode yet" if math.isnan(logs["episode_return"]) else f"return {logs['episode_return']:.1f}"
+        status = f"{steps:,} steps, {score}{self._validation}, {logs['steps_per_second']:,.0f} steps/s"
+        if steps == warm_steps:  # Compiling happens once, so it says nothing about the time left.
+            return status
+        left = max(0, self.params["last_step"] - steps) * (time.perf_counter() - warm_time) / (steps - warm_steps)
+        return f"{status}, {tqdm.format_interval(left)} left"

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import keras
 
 import tfagents_lite
+from tfagents_lite.agents.atomic import replacing
 
 FORMAT_VERSION = 1
 
@@ -20,13 +20,8 @@ def save(agent: keras.Model, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     if path.suffix != ".keras":
         raise ValueError(f"An agent is saved as a .keras file, not as {path.name!r}. For serving, use export().")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         keras.saving.save_model(agent, draft)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
 def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> Any:

@@ -1,0 +1,49 @@
+"""What reaches the terminal: our own sentences, and tracebacks only for faults in code."""
+
+import importlib
+import os
+import sys
+import traceback
+from typing import Any
+
+_REFUSALS = (ValueError, TypeError, ImportError, FloatingPointError, RuntimeError)
+_LIBRARIES = {"tfagents_lite", "tensorflow", "keras", "h5py", "filelock", "matplotlib", "PIL", "imageio"}
+
+
+def import_tensorflow() -> None:
+    """Hides what its C++ writes to stderr before it reads its log level. `TF_CPP_MIN_LOG_LEVEL=0` shows all."""
+    if "tensorflow" in sys.modules or os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
+        return
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        importlib.import_module("tensorflow")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the error is about the user's input or machine. One that passed through their env is not."""
+    if type(error).__module__ == "gymnasium.error" and type(error).__name__ == "DependencyNotInstalled":
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    if set(packages) - _LIBRARIES - sys.stdlib_module_names:
+        return False
+    on_purpose = (traceback.extract_tb(error.__traceback__)[-1].line or "").startswith("raise")
+    return isinstance(error, OSError) or (
+        isinstance(error, _REFUSALS) and packages[-1] == "tfagents_lite" and on_purpose
+    )
+
+
+def sentence(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else f"{error.strerror}."
+    return str(error)
+
+
+def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,30 @@
+"""Score a saved agent on whole episodes."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+
+from tfagents_lite.cli.options import add_episodes, env_name, find_env, load_agent, play_episodes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_episodes(parser, episodes=10, max_steps=27_000)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every episode")
+
+
+def run(options: argparse.Namespace) -> None:
+    name = env_name(options)
+    with redirect_stdout(sys.stderr):  # An env that prints must not spoil the JSON.
+        env = find_env(name)
+        agent = load_agent(options.run)
+        result = play_episodes(agent, env, options)
+    if options.json:
+        about = {"agent": agent.name, "env": name, "env_steps": agent.env_steps, "episodes": options.episodes}
+        episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "capped": result.capped}
+        print(json.dumps(about | {"mean": result.mean, "std": result.std} | episodes))
+    else:
+        print(
+            f"{agent.name} on {name} after {agent.env_steps:,} steps: return {result.mean:.2f} +/- {result.std:.2f} "
+            f"over {options.episodes} episode{'s' * (options.episodes > 1)}"
+        )

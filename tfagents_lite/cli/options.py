@@ -1,0 +1,107 @@
+"""What several commands take: counts, a saved agent and an env."""
+
+import argparse
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tfagents_lite as rl
+from tfagents_lite import checks
+from tfagents_lite.cli import console
+from tfagents_lite.cli.run_folder import RunFolder
+
+ENV_HELP = "a Gymnasium id, module:EnvId, or module:Class (any class or function that makes an env)"
+
+
+def whole(low: int = 1) -> Callable[[str], int]:
+    """An argparse type that also reads 1e6 and 100_000."""
+
+    def read(text: str) -> int:
+        try:
+            number = float(text)
+            return checks.integer(low)("it", number)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {low}, not {text!r}") from None
+
+    return read
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a .keras file such as RUN/best.keras")
+
+
+def add_episodes(parser: argparse.ArgumentParser, episodes: int, max_steps: int) -> None:
+    add_run(parser)
+    parser.add_argument("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}. Default: the run's own")
+    parser.add_argument("--episodes", metavar="N", type=whole(), default=episodes, help="default: %(default)s")
+    parser.add_argument("--seed", metavar="N", type=whole(0), help="episode i starts from this seed plus i")
+    parser.add_argument("--sample", action="store_true", help="explore, as in training. Default: act greedily")
+    parser.add_argument(
+        "--max-steps", metavar="N", type=whole(), default=max_steps, help="cut an episode here. Default: %(default)s"
+    )
+
+
+def play_episodes(agent: Any, env: Any, options: argparse.Namespace) -> Any:
+    return agent.evaluate(
+        env, options.episodes, seed=options.seed, deterministic=not options.sample, max_steps=options.max_steps
+    )
+
+
+def agent_file(run: Path) -> Path:
+    path = RunFolder(run).agent if run.is_dir() else run
+    if not path.is_file():
+        raise ValueError(f"There is no saved agent at {path}.")
+    return path
+
+
+def env_name(options: argparse.Namespace) -> str:
+    folder = RunFolder(agent_file(options.run).parent)
+    if not options.env and not folder.config.exists():
+        raise ValueError(f"{options.run} has no config.json beside it to name its env: add ENV to the command.")
+    return options.env or folder.read_config().env
+
+
+def load_agent(run: Path) -> Any:
+    path = agent_file(run)
+    console.import_tensorflow()
+    return rl.load(path)
+
+
+def find_env(name: str) -> Any:
+    """An id or a factory, as `fit` takes them. The user's modules are looked for in the current folder first."""
+    console.import_tensorflow()
+    module_name, colon, attribute = name.partition(":")
+    if colon:
+        made = getattr(_import(module_name), attribute, None)
+        if callable(made):
+            try:
+                inspect.signature(made).bind()
+            except TypeError as error:
+                raise TypeError(f"{name} must make an env with no arguments, but is {error}.") from None
+            return made
+    from tfagents_lite.envs.opening import find_spec
+
+    try:
+        find_spec(name)
+    except ValueError:
+        if not colon:
+            raise
+        raise ValueError(f"{module_name} has no class, function or registered env named {attribute!r}.") from None
+    return name
+
+
+def _import(name: str) -> Any:
+    if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+        raise ValueError(f"{name!r} is not a module's name: for envs/maze.py, write envs.maze:Maze.")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # The module is there, and one of its own imports is not.
+            raise
+        raise ValueError(f"There is no module {name!r} in the current folder or among the installed ones.") from None

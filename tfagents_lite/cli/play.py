@@ -1,0 +1,30 @@
+"""Watch a saved agent in a window, or record it as a GIF or a video."""
+
+import argparse
+import os
+from contextlib import closing
+from pathlib import Path
+
+from tfagents_lite.cli import screens
+from tfagents_lite.cli.options import add_episodes, env_name, find_env, load_agent, play_episodes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_episodes(parser, episodes=1, max_steps=2_000)
+    parser.add_argument("--out", metavar="FILE", type=Path, help="a .gif or .mp4 file. Default: open a window")
+
+
+def run(options: argparse.Namespace) -> None:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    name = env_name(options)
+    with screens.open_screen(options.out, title=name) as show:
+        env = find_env(name)
+        agent = load_agent(options.run)
+        from tfagents_lite.cli.filming import filmed
+
+        with closing(filmed(env, name, show)) as shown:
+            result = play_episodes(agent, shown, options)
+    for number, (score, length) in enumerate(zip(result.returns, result.lengths, strict=True), start=1):
+        print(f"Episode {number}: return {score:.2f} in {length:,} steps")
+    if options.out:
+        print(options.out)

@@ -1,0 +1,91 @@
+"""Draw the learning curve of one run, or of several seeds with a band."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from tfagents_lite import checks
+from tfagents_lite.agents.atomic import replacing
+from tfagents_lite.cli.run_folder import RunFolder, read_log
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", metavar="RUN", nargs="+", type=Path, help="run folders, or CSV files from Keras's CSVLogger")
+    add("--out", metavar="FILE", type=Path, help=".png, .svg or .pdf. Default: curve.png, in the run if there is one")
+    add("--metric", metavar="NAME", default="episode_return", help="a column of log.csv. Default: %(default)s")
+
+
+def run(options: argparse.Namespace) -> None:
+    first, *others = options.runs
+    name = "curve.png" if options.metric == "episode_return" else f"{Path(options.metric).name}.png"
+    out = options.out or (first / name if first.is_dir() and not others else Path(name))
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
+    draw(options.runs, out, options.metric)
+    print(out)
+
+
+def draw(runs: list[Path], out: Path, metric: str = "episode_return") -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    with matplotlib.rc_context({"text.parse_math": False}):  # Names may hold "$".
+        figure = Figure(figsize=(6, 3.5), layout="constrained")
+        axes = figure.add_subplot(xlabel="env steps", ylabel=metric.replace("_", " "))
+        lines, labels = [], []
+        for label, members in groups(runs).items():
+            steps, values = aligned([_curve(member, metric) for member in members])
+            lines += axes.plot(steps, values.mean(axis=0), marker="." if len(steps) < 3 else "")
+            labels.append(f"{label}: mean and range of {len(members)} runs" if len(members) > 1 else label)
+            if len(members) > 1:
+                axes.fill_between(steps, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2, lw=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        axes.legend(lines, labels, fontsize=9)
+        with replacing(out) as draft:
+            figure.savefig(draft, dpi=100)
+
+
+def groups(runs: list[Path]) -> dict[str, list[Path]]:
+    """Runs that differ only in their seed or length share a curve. Its label names what sets it apart."""
+    configs = {run: RunFolder(run).read_config() for run in runs if RunFolder(run).config.is_file()}
+    settings = {
+        run: {name: getattr(config, name) for name in ("num_envs", "demonstrations")} | config.arguments
+        for run, config in configs.items()
+    }
+    found = defaultdict(list)
+    for run in runs:
+        if run not in configs:
+            found[str(run.with_suffix(""))].append(run)
+            continue
+        agent, env = configs[run].agent, configs[run].env
+        rivals = [settings[other] for other, config in configs.items() if (config.agent, config.env) == (agent, env)]
+        own = [
+            f"{k}={v}" for k, v in sorted(settings[run].items()) if any(x.get(k) != v for x in rivals) and v is not None
+        ]
+        found[", ".join([f"{agent} on {env}", *own])].append(run)
+    return found
+
+
+def aligned(curves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Curves `[rows, 2]` on one grid, over the steps that all of them cover."""
+    if not all(map(len, curves)):  # No episode has ended.
+        return np.empty(0), np.empty((len(curves), 0))
+    steps = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    steps = steps[(steps >= max(curve[0, 0] for curve in curves)) & (steps <= min(curve[-1, 0] for curve in curves))]
+    return steps, np.array([np.interp(steps, *curve.T) for curve in curves])
+
+
+def _curve(run: Path, metric: str) -> np.ndarray:
+    path = RunFolder(run).log if run.is_dir() else run
+    rows = read_log(path) if path.is_file() else []
+    if not rows:
+        raise ValueError(f"There is no training log at {path}, or it has no rows yet.")
+    if metric not in rows[0]:
+        raise ValueError(f"{path} has no column {metric!r}.{checks.suggestion(metric, rows[0])}")
+    curve = np.array([(row["env_steps"], row[metric]) for row in rows])
+    return curve[np.isfinite(curve[:, 1])]
