@@ -29,7 +29,7 @@ class Fitting:
     def __init__(self, agent: Any, program: Program, steps: int, epochs: int, callbacks: list[Any]) -> None:
         self._agent, self._program = agent, program
         self._first_step, self._steps = agent.env_steps, steps
-        self._rollout_size = program.runner.steps * program.runner.envs.num_envs
+        self._rollout_size = program.rollout_size
         self._epochs = min(epochs, math.ceil(steps / self._rollout_size))
         self._rounds_per_call = 1
         for callback in callbacks:
@@ -58,8 +58,7 @@ class Fitting:
         self._first_step = max(0, min(self._first_step, agent.env_steps - self._steps_after(first_epoch)))
         self._callbacks.params["last_step"] = self._first_step + self._steps
         self._program.learner.context.drain_logs()
-        self._program.learner.resume()
-        self._program.runner.start()
+        self._program.start()
         for epoch in range(first_epoch, self._epochs):
             until_steps = self._first_step + self._steps_after(epoch + 1)
             if agent.env_steps >= until_steps:  # Whole episodes can run past an epoch.
@@ -87,7 +86,7 @@ class Fitting:
             for name, pair in program.learner.context.drain_logs().items():
                 sums[name] += pair
             self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)
-            logs = {"env_steps": steps, **program.runner.episodes.logs()}
+            logs = {"env_steps": steps, **program.episodes.logs()}
             # Nothing is logged during a warm-up. 0 keeps the column, where NaN would look like divergence.
             logs |= {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
             # By the clock, so the first epoch's figure includes compiling.
