@@ -1,0 +1,35 @@
+"""Serve an exported policy over TensorFlow Serving's REST and gRPC protocols."""
+
+import argparse
+import gc
+import logging
+import signal
+import time
+from contextlib import suppress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", help="a folder of exported versions, or a run folder")
+    parser.add_argument("--port", type=int, default=8501, metavar="P", help="the REST port (8501); 0 takes a free one")
+    parser.add_argument(
+        "--grpc-port", type=int, metavar="G", help="the gRPC port (8500, or a free one if it is in use)"
+    )
+    parser.add_argument("--name", help="the model's name in requests (the folder's name)")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; there is no authentication")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Serves until Ctrl-C or SIGTERM, then lets the requests under way finish."""
+    from tfagents_lite.serving.server import Server
+
+    log = logging.getLogger("tfagents_lite.serving")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    gc.freeze()  # Otherwise each full collection walks all of TensorFlow's modules while requests wait.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    ports = {"port": options.port, "grpc_port": options.grpc_port}
+    with Server(options.directory, options.name, host=options.host, **ports) as server, suppress(KeyboardInterrupt):
+        print(f"REST: {server.url}/v1/models/{server.name}\ngRPC: {server.grpc_url}", flush=True)
+        while True:
+            time.sleep(3600)

@@ -1,0 +1,50 @@
+"""What the REST and gRPC forms of TensorFlow Serving's protocol share: errors, limits and input checks."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_BATCH = 16_384
+MAX_NESTING = 32
+
+
+class RequestError(ValueError):
+    """A request that cannot be answered, through the sender's fault."""
+
+    http_status, grpc_status = 400, "INVALID_ARGUMENT"
+
+
+class NotFound(RequestError):
+    http_status, grpc_status = 404, "NOT_FOUND"
+
+
+class TooLarge(RequestError):
+    http_status, grpc_status = 413, "RESOURCE_EXHAUSTED"
+
+
+class Spec(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    """Of one row, without the batch axis."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
+
+
+def check_names(given: Collection[str], specs: Mapping[str, Spec]) -> None:
+    for name, spec in specs.items():
+        if name not in given:
+            raise RequestError(f"The input {name!r} ({spec}) is missing. The inputs are {list(specs)}.")
+    for name in given:
+        if name not in specs:
+            raise RequestError(f"{name[:80]!r} is not an input. The inputs are {list(specs)}.")
+
+
+def check_batch(sizes: Mapping[str, int]) -> None:
+    if len(set(sizes.values())) > 1:
+        raise RequestError(f"The inputs have different batch sizes: {dict(sizes)}.")
+    size = max(sizes.values())
+    if not 1 <= size <= MAX_BATCH:
+        raise RequestError(f"The batch size is {size:,}, but must be from 1 to the limit of {MAX_BATCH:,}.")

@@ -1,0 +1,125 @@
+"""The embedded server: TensorFlow Serving's protocol, for people without Docker."""
+
+import asyncio
+import os
+import re
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from tfagents_lite import checks
+from tfagents_lite.serving.servable import versions_in
+
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 5
+_USUAL_GRPC_PORT = 8500
+
+
+class Server:
+    """Serves the newest working version under `directory` from background threads, until `close`.
+
+    Args:
+        directory: the folder that was given to `agent.export`, or a run folder with `export/` in it.
+        name: the model's name in requests. By default it is the folder's name.
+        port: for REST. 0 takes any free port.
+        grpc_port: for gRPC. By default it is 8500, or any free port if that one is in use.
+        host: the address to listen on. There is no authentication and no TLS.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        port: int = 8501,
+        grpc_port: int | None = None,
+        host: str = "127.0.0.1",
+    ) -> None:
+        port = checks.integer(0, 65_535)("port", port)
+        grpc_port = checks.optional(checks.integer(0, 65_535))("grpc_port", grpc_port)
+        directory = Path(os.path.abspath(directory))
+        base, self.name = _versions_folder(directory), directory.name if name is None else name
+        if not re.fullmatch(r"[^/:]+", self.name):
+            raise ValueError(f"The model's name goes into a URL, so it cannot be empty or hold / or : ({self.name!r}).")
+        for module in ("aiohttp", "grpc", "tensorflow_serving"):
+            checks.require(module, "serve")
+        from tfagents_lite.serving.repository import Repository
+
+        self._repository = Repository(base, self.name)
+        self._host = f"[{host}]" if ":" in host else host
+        with ExitStack() as self._cleanup:
+            self.url = f"http://{self._host}:{self._start_rest(host, port)}"
+            self.grpc_url = f"grpc://{self._host}:{self._start_grpc(grpc_port)}"
+            self._start_watching()
+            self._cleanup = self._cleanup.pop_all()
+
+    def close(self) -> None:
+        """Lets the requests under way finish, and frees the ports."""
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def _start_rest(self, host: str, port: int) -> int:
+        from aiohttp import web
+
+        from tfagents_lite.serving import rest
+
+        loop = asyncio.new_event_loop()
+        self._cleanup.callback(loop.close)
+        self._start_thread(loop.run_forever)
+        self._cleanup.callback(loop.call_soon_threadsafe, loop.stop)
+
+        def run(coroutine: Any) -> None:
+            asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+        runner = web.AppRunner(rest.application(self._repository), access_log=None, shutdown_timeout=_GRACE_SECONDS)
+        run(runner.setup())
+        self._cleanup.callback(lambda: run(runner.cleanup()))
+        try:
+            run(web.TCPSite(runner, host, port).start())
+        except OSError as error:
+            raise OSError(f"Cannot listen for REST on {self._host}:{port}: {error.strerror}.") from None
+        return runner.addresses[0][1]
+
+    def _start_grpc(self, port: int | None) -> int:
+        from tfagents_lite.serving import rpc
+
+        server = rpc.server(self._repository)
+        for candidate in (_USUAL_GRPC_PORT, 0) if port is None else (port,):
+            try:
+                bound = server.add_insecure_port(f"{self._host}:{candidate}")
+            except RuntimeError:
+                continue
+            server.start()
+            self._cleanup.callback(lambda: server.stop(_GRACE_SECONDS).wait())
+            return bound
+        raise OSError(f"Cannot listen for gRPC on {self._host}:{port}: the port is in use or not allowed.")
+
+    def _start_watching(self) -> None:
+        closed = threading.Event()
+
+        def watch() -> None:
+            while not closed.wait(_POLL_SECONDS):
+                with suppress(OSError):  # Files were moved during the scan; the next one sees how it ended.
+                    self._repository.refresh()
+
+        self._start_thread(watch)
+        self._cleanup.callback(closed.set)
+
+    def _start_thread(self, target: Any) -> None:
+        thread = threading.Thread(target=target, daemon=True)
+        thread.start()
+        self._cleanup.callback(thread.join)
+
+
+def _versions_folder(directory: Path) -> Path:
+    if not directory.is_dir():
+        raise FileNotFoundError(f"{directory} is not a folder. Pass the folder that was given to export.")
+    if (directory / "saved_model.pb").exists():
+        raise ValueError(f"{directory} is one version. Pass the folder that holds the versions: {directory.parent}.")
+    return directory / "export" if (directory / "export").is_dir() and not versions_in(directory) else directory

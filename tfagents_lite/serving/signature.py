@@ -1,0 +1,125 @@
+"""The policy step with flat, named inputs and outputs: what every export format holds."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Discrete, MultiDiscrete
+
+from tfagents_lite import spaces
+from tfagents_lite.envs.reading import mask_groups
+from tfagents_lite.models.encoders import flatten
+from tfagents_lite.models.policy import Policy
+from tfagents_lite.serving.names import named_leaves
+from tfagents_lite.trajectory import Nest, PolicyInput
+
+Tensors = dict[str, tf.Tensor]
+Arrays = dict[str, np.ndarray]
+
+
+class Signature:
+    """Renames the inputs and outputs of `policy.step`. It holds no policy logic."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, env_spaces = policy, policy.env_spaces
+        self.observations = _named("observation", env_spaces.observation)
+        given = policy.input_specs()
+        specs = {name: leaf.pick(given.observation) for name, leaf in self.observations.items()}
+        if policy.mask_size and not env_spaces.mask_in_observation:
+            specs["action_mask"] = given.action_mask
+        if policy.state_size:
+            specs["state"] = given.state
+        if policy.uses_reward:
+            specs["reward"] = given.reward
+        self.specs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
+        self.actions = _named("action", env_spaces.action, taken=tuple(specs))
+
+    def greedy(self, inputs: Tensors) -> Tensors:
+        return self._step(inputs, None)
+
+    def sample(self, inputs: Tensors) -> Tensors:
+        # With both seeds at 0 the kernel seeds itself. tf.random would bake in a global seed, and every
+        # replica and restart would replay the same numbers.
+        shape = [self._batch_size(inputs), self.policy.noise_size]
+        return self._step(inputs, tf.raw_ops.RandomUniform(shape=shape, dtype=tf.float32, seed=0, seed2=0))
+
+    def guarded(self, step: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
+        """`step`, refusing what `predict` refuses. The checks are ops, so that any server runs them."""
+
+        def checked_step(inputs: Tensors) -> Tensors:
+            checks = [
+                tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[problem])
+                for holds, problem in self._conditions(inputs)
+            ]
+            with tf.control_dependencies(checks):
+                return step({name: tf.identity(tensor) for name, tensor in inputs.items()})
+
+        return checked_step
+
+    def trace(self, step: Callable[[Tensors], Tensors]) -> Any:
+        """`step` as a concrete function, for any batch size."""
+
+        def policy_step(*tensors: tf.Tensor) -> Tensors:
+            return step(dict(zip(self.specs, tensors, strict=True)))
+
+        return tf.function(policy_step, autograph=False).get_concrete_function(*self.specs.values())
+
+    def examples(self, count: int) -> Arrays:
+        """A batch of valid, randomly generated inputs. Its first row starts an episode."""
+        generator, examples = np.random.default_rng(0), {}
+        for name, leaf in self.observations.items():
+            space = copy.deepcopy(leaf.space)
+            space.seed(0)
+            rows = np.stack([space.sample() for _ in range(count)])
+            if rows.dtype.kind == "f":  # A huge bound only stands for "unbounded".
+                rows = np.where(np.isinf(spaces.bounds(space)).any(0), rows.clip(-3, 3), rows)
+                rows = rows.clip(space.low, space.high)
+            is_mask = self.policy.mask_size and leaf.path[:1] == (spaces.MASK_KEY,)
+            examples[name] = np.ones_like(rows) if is_mask else rows
+        if "action_mask" in self.specs:
+            examples["action_mask"] = np.ones((count, self.policy.mask_size), bool)
+        for name in ("state", "reward"):
+            if name in self.specs:
+                examples[name] = generator.random((count, *self.specs[name].shape[1:]), np.float32)
+                examples[name][0] = 0
+        return examples
+
+    def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
+        count = self._batch_size(inputs)
+        observation = spaces.pack(self.policy.env_spaces.observation, [inputs[name] for name in self.observations])
+        reward = inputs["reward"] if "reward" in inputs else tf.zeros([count])
+        elapsed = tf.zeros([count], tf.int32)
+        decision = self.policy.step(
+            PolicyInput(observation, self._mask(inputs), inputs.get("state", ()), reward, elapsed), noise
+        )
+        outputs = {name: leaf.pick(decision.action) for name, leaf in self.actions.items()} | decision.estimates
+        return outputs | {"next_state": decision.state} if self.policy.state_size else outputs
+
+    def _batch_size(self, inputs: Tensors) -> tf.Tensor:
+        return tf.shape(inputs[next(iter(self.observations))])[0]
+
+    def _mask(self, inputs: Tensors) -> Nest:
+        if not self.policy.mask_size or "action_mask" in inputs:
+            return inputs.get("action_mask", ())
+        names = [name for name, leaf in self.observations.items() if leaf.path[0] == spaces.MASK_KEY]
+        return tf.concat([tf.cast(flatten(inputs[name]), tf.bool) for name in names], axis=1)
+
+    def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
+        for name, tensor in inputs.items():
+            space = self.observations[name].space if name in self.observations else None
+            if isinstance(space, Discrete | MultiDiscrete):
+                sizes, starts = spaces.categories(space)
+                values = flatten(tf.cast(tensor, tf.int64))
+                yield (values >= starts) & (values < starts + sizes), f"{name} holds a value that is not in {space}."
+            elif tensor.dtype.is_floating:
+                yield tf.math.is_finite(tf.cast(tensor, tf.float32)), f"{name} holds a value that is not finite."
+        if self.policy.mask_size:
+            mask, starts = self._mask(inputs), [int(start) for start in mask_groups(self.policy.env_spaces.action)]
+            for start, end in zip(starts, [*starts[1:], self.policy.mask_size], strict=True):
+                yield tf.reduce_any(mask[:, start:end], axis=1), "action_mask allows no action."
+
+
+def _named(root: str, space: Any, taken: tuple[str, ...] = ()) -> dict[str, spaces.Leaf]:
+    return {name: spaces.Leaf(*leaf) for name, leaf in named_leaves(root, space, taken).items()}

@@ -1,0 +1,75 @@
+"""What an export must pass before it is put in place."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.serving.signature import Arrays, Signature
+
+_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+
+
+def check_portable(function: Any, policy: keras.Model) -> None:
+    """Refuses a graph that would load in a stock runtime and then fail on its first request."""
+    for variable in function.variables:
+        if variable.dtype.is_floating and not np.isfinite(variable.numpy()).all():
+            raise ValueError(f"The policy cannot be exported: its weight {variable.name} is not finite.")
+    graph = function.graph.as_graph_def()
+    library = {inner.signature.name: inner for inner in graph.library.function}
+    for node in graph.node:
+        for problem in _problems(node, library):
+            raise ValueError(f"The policy cannot be exported: {_owner(node.name, policy)} {problem}")
+
+
+def check_equal(signature: Signature, exported: Callable[[Arrays], Arrays]) -> None:
+    """Compares an exported greedy policy with the live one, on a batch and on a single row."""
+    inputs = signature.examples(8)
+    live = signature.greedy({name: tf.constant(array) for name, array in inputs.items()})
+    for count in (8, 1):
+        outputs = exported({name: array[:count] for name, array in inputs.items()})
+        for name, tensor in live.items():
+            ours, theirs = tensor.numpy()[:count], outputs[name]
+            # Rounding may break a near tie the other way, and a next state may hold that choice.
+            allowed = 1 if name in signature.actions or name == "next_state" else 0
+            if ours.shape != theirs.shape or ours.dtype != theirs.dtype or _rows_that_differ(ours, theirs) > allowed:
+                raise ValueError(
+                    f"The exported {name!r} differs from the live policy's, so nothing was written. Does a layer "
+                    "draw random numbers, or depend on Python state that changes from call to call?"
+                )
+
+
+def _rows_that_differ(ours: np.ndarray, theirs: np.ndarray) -> int:
+    if ours.dtype.kind == "f":
+        scale = max(1.0, float(np.median(np.abs(ours))))
+        same = np.isclose(ours, theirs, rtol=1e-3, atol=1e-3 * scale)
+    else:
+        same = ours == theirs
+    return int((~same.reshape(len(ours), -1).all(axis=1)).sum())
+
+
+def _problems(node: Any, library: dict[str, Any]) -> Iterator[str]:
+    if node.op in _PYTHON_OPS:
+        yield "calls Python (tf.numpy_function or tf.py_function), which a server cannot. Use TensorFlow ops."
+    if node.op.startswith("Xla") or ("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b):
+        yield (
+            "needs XLA, which TensorFlow Serving turns off. Remove jit_compile=True; on a CPU, Keras also "
+            "uses XLA for grouped and channels_first convolutions."
+        )
+    for value in node.attr.values():
+        for called in (value.func, *value.list.func):
+            for inner in library[called.name].node_def if called.name in library else ():
+                yield from _problems(inner, library)
+
+
+def _owner(op_name: str, policy: keras.Model) -> str:
+    """The innermost layer among an op's name scopes. TensorFlow may have numbered a scope."""
+    layers = {layer.name: layer for layer in policy._flatten_layers()}
+    for scope in reversed(op_name.split("/")[:-1]):
+        for name in (re.sub(r"_\d+$", "", scope), scope):
+            if name in layers:
+                return f"the layer {name!r} ({type(layers[name]).__name__})"
+    return f"the op {op_name!r}"
