@@ -1,6 +1,6 @@
 """What the runner sees of any env: a batch that resets its finished episodes by itself."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -50,6 +50,9 @@ class EnvBatch(Protocol):
 
     def take_over(self, other: Any) -> None:
         """Steps the envs of `other` from now on."""
+
+    def serve(self, run_graph: Callable[[], Nest]) -> Nest:
+        """Runs a graph that steps these envs from TensorFlow's own threads."""
 
     def raise_failure(self) -> None:
         """Raises the exception, if any, that an env raised inside a compiled call."""

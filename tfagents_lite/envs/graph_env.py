@@ -1,5 +1,6 @@
 """Envs written in TensorFlow ops, which train inside one XLA program with the agent."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -98,6 +99,9 @@ class GraphBatch:
 
     def take_over(self, other: Any) -> None:
         pass
+
+    def serve(self, run_graph: Callable[[], Nest]) -> Nest:
+        return run_graph()
 
     def raise_failure(self) -> None:
         pass

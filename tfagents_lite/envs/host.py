@@ -1,6 +1,9 @@
 """Host envs inside a TensorFlow graph: the graph calls Python, so Python never calls TensorFlow per step."""
 
+import queue
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,17 +16,19 @@ from tfagents_lite.trajectory import Nest
 
 
 class HostCalls:
-    """Calls Python from a graph, and keeps what it raises so that users get their own exception back."""
+    """Calls Python from a graph, on the thread that called the graph, as some envs need (OpenGL, SQLite).
+    What Python raises is kept, so that users get their own exception back."""
 
     def __init__(self) -> None:
         self._failure: BaseException | None = None
+        self._requests: queue.SimpleQueue[Any] | None = None
 
     def call(self, function: Callable[..., list[np.ndarray]], arguments: list[Any], specs: Nest) -> Nest:
         """`function` takes arrays and returns one for each leaf of `specs`."""
 
         def guarded(*arrays: np.ndarray) -> list[np.ndarray]:
             try:
-                return function(*arrays)
+                return function(*arrays) if self._requests is None else self._ask(self._requests, function, arrays)
             except BaseException as error:
                 self._failure = error
                 raise StopIteration from None  # The one error that ends the graph without being logged.
@@ -38,10 +43,32 @@ class HostCalls:
             output.set_shape(spec.shape)
         return tf.nest.pack_sequence_as(specs, outputs)
 
+    def serve(self, run_graph: Callable[[], Nest]) -> Nest:
+        """Runs a graph whose ops use TensorFlow's threads, and answers its calls on this one."""
+        self._requests = requests = queue.SimpleQueue()
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(run_graph)
+            running.add_done_callback(lambda _: requests.put(None))
+            try:
+                for function, arrays, answer in iter(requests.get, None):
+                    answer.put(function(*arrays))
+            except BaseException as error:
+                self._failure = error
+        self._requests = None
+        return running.result()
+
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
+
+    def _ask(self, requests: queue.SimpleQueue[Any], function: Any, arrays: Any) -> list[np.ndarray]:
+        answer: queue.SimpleQueue[list[np.ndarray]] = queue.SimpleQueue()
+        requests.put((function, arrays, answer))
+        while self._failure is None:
+            with suppress(queue.Empty):
+                return answer.get(timeout=0.05)
+        raise self._failure
 
 
 class HostBatch(HostCalls):

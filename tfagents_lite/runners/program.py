@@ -23,15 +23,20 @@ def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int | No
     return kind(policy, envs, steps or learner.rollout_steps(envs.num_envs), learner.context, episodes)
 
 
-def compile_loop(function: Callable[..., Nest], signature: list[tf.TensorSpec]) -> Callable[..., Nest]:
-    """Traces a function of tensors.
+def compile_loop(
+    function: Callable[..., Nest], signature: list[tf.TensorSpec], learner: Learner, envs: EnvBatch | None = None
+) -> Callable[..., Nest]:
+    """Traces a function of tensors, for the executor that suits the learner.
 
-    Without an accelerator its ops run in order on the calling thread. That halves the cost of a host step,
-    and keeps envs on the thread that made them. That executor cannot move tensors between devices.
+    Small networks on a CPU run op by op on the calling thread, which halves the cost of a host step. That
+    executor cannot move tensors between devices, and its loops miss oneDNN's convolutions.
     """
+    if learner.settings.run_eagerly:
+        return function
     traced = tf.function(function, input_signature=signature, autograph=False)
-    if graph.has_accelerator():
-        return traced.get_concrete_function()
+    if graph.has_accelerator() or not graph.suits_xla(learner):
+        threaded = traced.get_concrete_function()
+        return threaded if envs is None else lambda *arguments: envs.serve(lambda: threaded(*arguments))
     with tf.experimental.function_executor_type(_INLINE):
         concrete = traced.get_concrete_function()
     dtypes = [output.dtype for output in concrete.outputs]
@@ -110,8 +115,8 @@ class LocalProgram(Program):
 
     def _advance(self, until_steps: int, max_rounds: int) -> None:
         if self._loop is None:
-            loop, eager = graph.fuse(self._rounds, self._all_in_xla), self.learner.settings.run_eagerly
-            self._loop = loop if eager else compile_loop(loop, [tf.TensorSpec([], tf.int64)] * 2)
+            loop, signature = graph.fuse(self._rounds, self._all_in_xla), [tf.TensorSpec([], tf.int64)] * 2
+            self._loop = compile_loop(loop, signature, self.learner, self.runner.envs)
         call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
 
     def _rounds(self, until_steps: tf.Tensor, max_rounds: tf.Tensor) -> tf.Tensor:

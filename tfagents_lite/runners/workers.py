@@ -81,7 +81,7 @@ class Worker:
             return Report(rollout, context.env_steps - arguments[-1], episodes.latest)
 
         signature = [tf.TensorSpec(x.shape, x.dtype) for x in [*variables, context.env_steps]]
-        return collect if learner.settings.run_eagerly else compile_loop(collect, signature)
+        return compile_loop(collect, signature, learner, self._envs)
 
 
 @contextmanager
@@ -182,4 +182,4 @@ class RemoteProgram(Program):
         specs = specs._replace(episodes=any_length(specs.episodes))
         if learner.whole_episodes:
             specs = specs._replace(rollout=specs.rollout._replace(trajectory=any_length(specs.rollout.trajectory)))
-        return absorb if learner.settings.run_eagerly else compile_loop(absorb, tf.nest.flatten(specs))
+        return compile_loop(absorb, tf.nest.flatten(specs), learner)
