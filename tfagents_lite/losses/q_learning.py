@@ -1,0 +1,46 @@
+"""The bootstrap and the loss of Q-learning."""
+
+import tensorflow as tf
+
+from tfagents_lite.distributions import ILLEGAL
+from tfagents_lite.losses.shapes import check_same_shape
+from tfagents_lite.trajectory import Nest
+
+
+def legal_only(q_values: tf.Tensor, mask: Nest) -> tf.Tensor:
+    """`q_values` with masked actions far below all others. `mask` may be `()`."""
+    return tf.where(mask, q_values, ILLEGAL) if tf.is_tensor(mask) else q_values
+
+
+def values_of(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """`q_values[n, actions[n]]`, from `[N, A, ...]` and `[N]`."""
+    # The gradient of a gather is a scatter, which costs more than this product.
+    chosen = tf.one_hot(actions, q_values.shape[1], dtype=q_values.dtype)
+    return tf.reduce_sum(q_values * chosen[(..., *[None] * (len(q_values.shape) - 2))], axis=1)
+
+
+def double_q_values(selector: tf.Tensor, evaluator: tf.Tensor, mask: Nest = ()) -> tf.Tensor:
+    """`evaluator[argmax over legal a of selector[a]]`, without gradients (van Hasselt et al. 2016).
+
+    Args:
+        selector: `[N, A]`, the online network's values of the successors. The target network's give plain
+            Q-learning.
+        evaluator: `[N, A]`, the target network's values, or its quantiles `[N, A, K]`.
+        mask: bool `[N, A]`, the successors' legal actions, or `()`.
+    """
+    selector, evaluator = tf.convert_to_tensor(selector), tf.convert_to_tensor(evaluator)
+    check_same_shape(selector=selector, evaluator=tf.TensorSpec(evaluator.shape[:2]))
+    mask = mask if isinstance(mask, tuple) else tf.cast(mask, tf.bool)
+    return tf.stop_gradient(values_of(evaluator, tf.argmax(legal_only(selector, mask), axis=1)))
+
+
+def huber(errors: tf.Tensor) -> tf.Tensor:
+    """`e^2 / 2` within 1 of zero, and `|e| - 1/2` beyond."""
+    size = tf.abs(errors)
+    return tf.where(size < 1, 0.5 * tf.square(errors), size - 0.5)
+
+
+def huber_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The Huber loss of each value, with no gradient through the targets. Both have the same shape."""
+    check_same_shape(values=values, targets=targets)
+    return huber(tf.stop_gradient(targets) - values)
