@@ -80,7 +80,10 @@ def total_variations(agent, seed):
     sample = model.codec.from_env(model.outcome(state, after))
     learnt = model.distribution(state, action).log_prob(sample).numpy() - np.log(model.scaling.std.numpy()).sum()
     # TV(p, q) = E_p[max(0, 1 - q / p)]
-    return {"policy": policy, "transitions": np.maximum(0, 1 - np.exp(learnt - true_log_prob(state, action, after))).mean()}
+    return {
+        "policy": policy,
+        "transitions": np.maximum(0, 1 - np.exp(learnt - true_log_prob(state, action, after))).mean(),
+    }
 
 
 @functools.cache

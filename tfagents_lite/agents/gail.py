@@ -13,7 +13,8 @@ from tfagents_lite.models.transition import JointPolicy
 from tfagents_lite.replay import logged_episodes
 from tfagents_lite.replay.demonstrations import Demonstrations
 from tfagents_lite.replay.logged_episodes import LoggedEpisodes
-from tfagents_lite.runners import simulator
+from tfagents_lite.runners.simulator import LoggedStarts, Simulator, generate
+from tfagents_lite.schedules import Linear
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
@@ -45,7 +46,7 @@ class GAILSettings(PPOSettings):
 @dataclasses.dataclass
 class _Use:
     from_log: bool = False
-    env: simulator.LoggedStarts | None = None
+    env: LoggedStarts | None = None
     """Kept, so that a second `fit` finds its compiled program."""
 
 
@@ -69,6 +70,7 @@ class GAIL(PPO):
 
     def fit(self, env: Any = None, steps: int = 100_000, **options: Any) -> keras.callbacks.History:
         """As `Agent.fit`. With no env, `steps` counts the transitions that the models generate."""
+        self.demonstrations._require_rows()
         if self.built and self._use.from_log != (env is None):
             first = "from its log alone, by fit()" if self._use.from_log else "in an env, by fit(env)"
             raise ValueError(f"This GAIL has learnt {first}, and can only go on so. Make another for the other use.")
@@ -81,7 +83,7 @@ class GAIL(PPO):
             self._use.env = self._logged_starts()
         return super().fit(self._use.env, steps, **options)
 
-    def simulator(self, reward: Callable[[Any, Any, Any], Any], horizon: int | None = None) -> simulator.Simulator:
+    def simulator(self, reward: Callable[[Any, Any, Any], Any], horizon: int | None = None) -> Simulator:
         """A copy of the learnt transition model, as an in-graph env on which other agents can `fit`.
 
         Args:
@@ -90,14 +92,14 @@ class GAIL(PPO):
         """
         learner, log, horizon = self._simulation("simulator", horizon)
         columns = self.demonstrations._columns
-        return simulator.Simulator(learner.transitions.copy(), log.first_observations, reward, horizon, columns)
+        return Simulator(learner.transitions.copy(), log.first_observations, reward, horizon, columns)
 
     def generate(self, episodes: int = 10, *, horizon: int | None = None, seed: int | None = None) -> Demonstrations:
         """Episodes of the learnt policy in the learnt model. `to_frame()` gives them in a CSV log's own terms."""
         episodes, seed = checks.integer()("episodes", episodes), checks.optional(checks.integer(0))("seed", seed)
         learner, log, horizon = self._simulation("generate", horizon)
         joint = JointPolicy(learner.policy, learner.transitions)
-        batches = simulator.generate(joint, log.first_observations, episodes, horizon, seed)
+        batches = generate(joint, log.first_observations, episodes, horizon, seed)
         return Demonstrations._trusted(batches, learner.env_spaces, self.demonstrations._columns)
 
     def get_build_config(self) -> dict[str, Any] | None:
@@ -124,12 +126,14 @@ class GAIL(PPO):
         defaults = super()._defaults(env_spaces) | {"clip_rewards": False}
         if not self._use.from_log:
             return defaults
+        warm_start = self.settings.warm_start  # type: ignore[attr-defined]
         return defaults | {
             "horizon": env_spaces.time_limit,
             "append_time": True,
             "gamma": 0.9,
             "gae_lambda": 0.5,
-            "learning_rate": 3e-4,
+            # Adversaries circle their equilibrium, more widely the larger their steps are.
+            "learning_rate": Linear(1e-4 if warm_start else 1.5e-3, 2e-5, 250_000),
             "update_epochs": 1,
             "discriminator_epochs": 4,
         }
@@ -143,7 +147,7 @@ class GAIL(PPO):
             logged_episodes.pairs(self.demonstrations, env_spaces)
         super()._build_for(env_spaces)
 
-    def _logged_starts(self) -> simulator.LoggedStarts:
+    def _logged_starts(self) -> LoggedStarts:
         settings: Any = self.settings
         for name in ("memory", "action_mask", "intrinsic", "auxiliary"):
             if getattr(settings, name):
@@ -153,7 +157,7 @@ class GAIL(PPO):
             raise ValueError("The transition model cannot predict screens: imitate in an env, with fit(env).")
         log = LoggedEpisodes.of(self.demonstrations, env_spaces)
         horizon = settings.horizon or min(int(log.elapsed.max()) + 1, LONGEST_DEFAULT_HORIZON)
-        return simulator.LoggedStarts(log, env_spaces, horizon)
+        return LoggedStarts(log, env_spaces, horizon)
 
     def _simulation(self, verb: str, horizon: int | None) -> tuple[SimulatorLearner, LoggedEpisodes, int]:
         horizon = checks.optional(checks.integer())("horizon", horizon)

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 from gymnasium.spaces import Tuple
 
-from tfagents_lite import graph
 from tfagents_lite.agents.ppo import PPOLearner
 from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.replay import logged_episodes
@@ -42,7 +41,8 @@ class ImitationLearner(PPOLearner):
 
     def start(self, num_envs: int) -> Any:
         # Not in the constructor: a loaded agent is built before it has its demonstrations back.
-        if self._discriminator.expert is None:
+        # A Ray worker never has them, and only collects.
+        if self._discriminator.expert is None and self.settings.demonstrations._has_rows:
             self._read_demonstrations()
         return super().start(num_envs)
 
@@ -95,7 +95,7 @@ class SimulatorLearner(ImitationLearner):
         actions, outcomes = rollout.trajectory.action
         self._outcomes = lambda: outcomes
         super().learn(rollout._replace(trajectory=rollout.trajectory._replace(action=actions)))
-        logged = self._discriminator.expert.sample(self.settings.batch_size, self.context.seed())
+        logged = self._discriminator.expert.sample(self.context.uniform([self.settings.batch_size, 2]))
         policy, transitions = tf.unstack(self._log_likelihoods(logged))
         self.context.log(policy_log_likelihood=policy, transition_log_likelihood=transitions)
 
@@ -105,7 +105,9 @@ class SimulatorLearner(ImitationLearner):
         super().improve(joint._replace(log_prob=batch.log_prob + log_prob))
 
     def gradient_step(self, batch: Batch, policy_loss: Callable[[tf.Tensor, Batch], tf.Tensor]) -> None:
-        super().gradient_step(batch, lambda log_probs, flat: policy_loss(log_probs + self._outcome_log_prob(flat), flat))
+        super().gradient_step(
+            batch, lambda log_probs, flat: policy_loss(log_probs + self._outcome_log_prob(flat), flat)
+        )
 
     def _outcome_log_prob(self, flat: Any) -> tf.Tensor:
         action = self.policy.codec.to_env(flat.action)
@@ -137,4 +139,4 @@ class SimulatorLearner(ImitationLearner):
     def _compile(self, function: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
         if self.settings.run_eagerly:
             return function
-        return tf.function(function, autograph=False, jit_compile=graph.suits_xla(self))
+        return tf.function(function, autograph=False, jit_compile=self.suits_xla())

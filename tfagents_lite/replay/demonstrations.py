@@ -226,9 +226,12 @@ class Demonstrations:
             arrays = [np.array(store[f"demonstrations.{index}"]) for index in range(count)]
             self._batches = tf.nest.pack_sequence_as(self._batches, arrays)
 
-    def _batch(self, name: str) -> Any:
+    def _require_rows(self) -> None:
         if not self._has_rows:
             raise ValueError("A config holds no demonstrated steps: use agent.save and rl.load, which keep them.")
+
+    def _batch(self, name: str) -> Any:
+        self._require_rows()
         return self._batches.get(name)
 
     def _csv_columns(self, verb: str) -> Columns:

@@ -140,5 +140,11 @@ class Rows:
             lambda variable, dtype: tf.cast(tf.gather(variable, indices), dtype), self._variables, self._dtypes
         )
 
-    def sample(self, count: int, seed: tf.Tensor) -> Nest:
-        return self.take(tf.random.stateless_uniform([count], seed, 0, self.count, tf.int32))
+    def sample(self, noise: tf.Tensor) -> Nest:
+        return self.take(random_rows(noise, self.count))
+
+
+def random_rows(noise: tf.Tensor, count: int) -> tf.Tensor:
+    """Indices below `count` from uniform noise `[N, 2]`. One float32 has too few bits for millions of rows."""
+    coarse, fine = tf.unstack(tf.cast(noise, tf.float64), axis=-1)
+    return tf.minimum(tf.cast((coarse + fine * 2.0**-23) * count, tf.int32), count - 1)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfagents_lite import graph
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk, mlp
-from tfagents_lite.replay.logged_arrays import Rows
+from tfagents_lite.replay.logged_arrays import Rows, random_rows
 from tfagents_lite.runners.learner import minimize
 from tfagents_lite.runners.streams import EnvReward
 from tfagents_lite.spaces import EnvSpaces
@@ -99,10 +99,11 @@ class Discriminator(EnvReward):
 
         def update(_: tf.Tensor) -> None:
             assert self.expert is not None
-            ours = take(generated, tf.random.stateless_uniform([size], context.seed(), 0, count, tf.int32))
-            both = tf.nest.map_structure(lambda *x: tf.concat(x, 0), self.expert.sample(size, context.seed()), ours)
+            places, noise = tf.split(context.uniform([2 * size, 2 + self.trunk.size]), [2, -1], axis=1)
+            theirs, ours = self.expert.sample(places[:size]), take(generated, random_rows(places[size:], count))
+            both = tf.nest.map_structure(lambda *halves: tf.concat(halves, 0), theirs, ours)
             # Noise hides how exactly rounded the log is. Uniform noise is much cheaper to draw than Normal.
-            noise = (context.uniform([2 * size, self.trunk.size]) - 0.5) * (settings.discriminator_noise * 12**0.5)
+            noise = (noise - 0.5) * (settings.discriminator_noise * 12**0.5)
 
             def loss() -> tf.Tensor:
                 logits = self.network(self.trunk.encode(both) + noise)[:, 0]

@@ -28,7 +28,7 @@ class LoggedStarts(GraphEnv):
         self._stretches = Rows(log.stretches(horizon))
 
     def reset(self, count: int, seed: tf.Tensor) -> Nest:
-        return self._stretches.sample(count, seed)
+        return self._stretches.sample(tf.random.stateless_uniform([count, 2], seed))
 
     def step(self, state: Nest, action: Nest, seed: tf.Tensor) -> tuple[Nest, tf.Tensor, tf.Tensor]:
         steps_left = state[1] - 1
@@ -56,7 +56,7 @@ class Simulator(GraphEnv):
         self._check_reward()
 
     def reset(self, count: int, seed: tf.Tensor) -> Nest:
-        return self._starts.sample(count, seed)
+        return self._starts.sample(tf.random.stateless_uniform([count, 2], seed))
 
     def step(self, state: Nest, action: Nest, seed: tf.Tensor) -> tuple[Nest, tf.Tensor, tf.Tensor]:
         distribution = self._transitions.distribution(state, action)

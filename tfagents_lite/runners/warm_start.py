@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import graph
-from tfagents_lite.replay.logged_arrays import Rows
+from tfagents_lite.replay.logged_arrays import Rows, random_rows
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.learner import minimize
 from tfagents_lite.trajectory import Nest
@@ -41,7 +41,7 @@ def maximize_likelihood(
     optimizer.build(variables)
 
     def update(_: tf.Tensor) -> None:
-        places = tf.random.stateless_uniform([BATCH_SIZE], context.seed(), 0, trained_on.shape[0], tf.int32)
+        places = random_rows(context.uniform([BATCH_SIZE, 2]), trained_on.shape[0])
         batch = rows.take(tf.gather(trained_on, places))
         minimize(lambda: -tf.reduce_sum(log_likelihoods(batch)), variables, optimizer, context, max_grad_norm=10.0)
 
