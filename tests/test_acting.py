@@ -31,7 +31,7 @@ def test_predict_gives_what_the_env_takes(env_id):
 def test_images_get_a_cnn(shape, dtype):
     space = Box(0, 255 if dtype == np.uint8 else 1, shape, dtype)
     agent = fitted("A2C", lambda: AnySpaces(space, Discrete(2)), steps=8, rollout_steps=4)
-    channels = [weight.shape[2] for weight in agent.weights if len(weight.shape) == 4][0]
+    channels = next(weight.shape[2] for weight in agent.weights if len(weight.shape) == 4)
     assert channels == (1 if len(shape) == 2 else 4) and agent.predict(space.sample()) in (0, 1)
 
 

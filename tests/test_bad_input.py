@@ -17,7 +17,7 @@ import tfagents_lite as rl
 
 @pytest.fixture(scope="module")
 def agent():
-    return fitted("A2C", Counter)
+    return fitted("A2C", Counter, hidden_units=(), run_eagerly=False)
 
 
 @pytest.mark.parametrize(

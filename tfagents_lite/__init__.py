@@ -7,12 +7,16 @@ import importlib
 import os
 from typing import Any
 
+from tfagents_lite.registration import register_envs as _register_envs
+
 __version__ = "0.1.0"
 
 # TensorFlow reads both when it is imported. oneDNN is its fastest CPU path for convolutions,
 # and is off by default on some processors.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+_register_envs()
 
 # Public name -> the module that defines it.
 _PUBLIC = {

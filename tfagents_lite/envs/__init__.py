@@ -2,13 +2,18 @@
 
 from tfagents_lite.envs.classic_control import Acrobot, CartPole, MountainCar, MountainCarContinuous, Pendulum
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
+from tfagents_lite.envs.sparse import Bandit, DeepSea, MemoryChain, PixelGrid
 
 __all__ = [
     "Acrobot",
+    "Bandit",
     "CartPole",
+    "DeepSea",
     "GraphEnv",
     "GymnasiumView",
+    "MemoryChain",
     "MountainCar",
     "MountainCarContinuous",
     "Pendulum",
+    "PixelGrid",
 ]

@@ -7,6 +7,8 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import EnvSpec, _find_spec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -15,10 +17,13 @@ from tfagents_lite.envs.classic_control import TWINS
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import HostBatch
 from tfagents_lite.envs.steppers import EnvList, Stepper, VectorStepper, time_limit
+from tfagents_lite.registration import NAMESPACE
 from tfagents_lite.spaces import EnvSpaces
 
 Count = Callable[[EnvSpaces], int]
 """How many envs to open, when the user does not say."""
+
+_ATARI_SPACES = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(18))
 
 STATEFUL = (gym.Env, VectorEnv)
 """The kinds of env that hold an episode, and so cannot be shared."""
@@ -42,7 +47,7 @@ def open_stepper(env: Any, num_envs: int | None, default_count: Count, masked: b
     if isinstance(env, str):
         spec = find_spec(env)
         if is_atari(spec):
-            return _open_atari(spec, num_envs, default_count, masked)
+            return VectorStepper(atari_env(spec, num_envs or default_count(_ATARI_SPACES)), masked, owned=True)
         env = functools.partial(gym.make, spec, disable_env_checker=True)
     if _is_factory(env):
         return _open_made(_Factory(env), num_envs, default_count, masked)
@@ -85,13 +90,14 @@ def _is_factory(env: Any) -> bool:
 def _twin(env_id: str) -> GraphEnv | None:
     spec = find_spec(env_id)
     stock = str(spec.entry_point).startswith("gymnasium.envs.classic_control") and not spec.kwargs
-    return _shared_twin(spec.id) if stock and spec.id in TWINS else None
+    return _shared_twin(spec.id) if (stock and spec.id in TWINS) or spec.namespace == NAMESPACE else None
 
 
 @functools.cache
 def _shared_twin(env_id: str) -> GraphEnv:
     """One object for each id, so that a second `fit` finds its compiled program."""
-    return TWINS[env_id]()
+    view: Any = None if env_id in TWINS else gym.make(env_id).unwrapped
+    return view.env if view else TWINS[env_id]()
 
 
 def _adopt(env: Any, num_envs: int | None, masked: bool, owned: bool) -> Stepper:
@@ -132,19 +138,11 @@ def _open_made(factory: _Factory, num_envs: int | None, default_count: Count, ma
     return stepper
 
 
-def _open_atari(spec: EnvSpec, num_envs: int | None, default_count: Count, masked: bool) -> Stepper:
+def atari_env(spec: EnvSpec, num_envs: int, **overrides: Any) -> VectorEnv:
     """Four stacked 84x84 grey frames, every fourth frame, whole games, and the id's own sticky actions."""
-    from ale_py.vector_env import AtariVectorEnv
-
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     kept = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
     options = {name: spec.kwargs[name] for name in kept if name in spec.kwargs}
-    screen = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), "uint8"), gym.spaces.Discrete(18))  # type: ignore[arg-type]
     # Rewards stay raw for the logs; `clip_rewards` clips them in the learner.
-    env = AtariVectorEnv(
-        num_envs=num_envs or default_count(screen),
-        autoreset_mode=AutoresetMode.SAME_STEP,
-        reward_clipping=False,
-        **options,
-    )
-    return VectorStepper(env, masked, owned=True)
+    options |= {"autoreset_mode": AutoresetMode.SAME_STEP, "reward_clipping": False}
+    return AtariVectorEnv(num_envs=num_envs, **options | overrides)

@@ -59,12 +59,13 @@ class Inference:
         except (KeyError, IndexError, TypeError, ValueError):
             given = np.asarray(None)
         if given.dtype.kind not in "biuf":
-            raise ValueError(f"{leaf.name('observation')} is missing, or is not numbers that fit {leaf.space}.")
+            from_reset = isinstance(observation, tuple) and isinstance(observation[-1], dict)
+            hint = " Unpack `observation, info = env.reset()`." if from_reset else ""
+            raise ValueError(f"{leaf.name('observation')} is missing, or is not numbers that fit {leaf.space}.{hint}")
         if given.shape != shape and given.shape[1:] != shape:
-            reset_hint = " Unpack `observation, info = env.reset()`." if isinstance(observation, tuple) else ""
             raise ValueError(
                 f"{leaf.name('observation')} has shape {given.shape}, but must have {shape}, "
-                f"with or without a leading batch axis.{reset_hint}"
+                "with or without a leading batch axis."
             )
         with np.errstate(invalid="ignore", over="ignore"):
             array = given.astype(leaf.space.dtype, copy=False)
