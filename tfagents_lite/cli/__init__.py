@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Sequence
 
 import tfagents_lite
-from tfagents_lite.cli import console, evaluate, export, play, plot, train
+from tfagents_lite.cli import console, evaluate, export, play, plot, serve, train
 
 __all__ = ["main"]
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "play": play, "plot": plot, "export": export}
+_COMMANDS = {"train": train, "evaluate": evaluate, "play": play, "plot": plot, "export": export, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = console.show_warning
+            if options.command == "serve":
+                console.import_tensorflow()
             return _COMMANDS[options.command].run(options) or 0
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

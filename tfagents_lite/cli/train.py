@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", metavar="N", type=whole(), help="checkpoints and log rows in the whole run. Default: 20")
     add("--validation-episodes", metavar="N", type=whole(0), help="greedy episodes each epoch, to choose best.keras")
     add("--workers", metavar="N", type=whole(0), help="Ray actors that collect the rollouts. Default: 0")
-    add("--demonstrations", metavar="PATH", help="for gail: a CSV file, or the run or .keras file of an expert")
+    add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
     add("--no-recipe", action="store_true", help="use the agent's defaults where a tuned recipe exists")
     existing = parser.add_mutually_exclusive_group()
@@ -110,7 +110,7 @@ def _new(given: dict[str, Any], use_recipe: bool) -> Config:
     tuned = dataclasses.replace(config, steps=recipe.steps, num_envs=recipe.num_envs, arguments=recipe.arguments)
     config = _changed(tuned, given)
     kept = [f"{name}={value}" for name, value in config.arguments.items() if name not in given["arguments"]]
-    score = "not measured"
+    score = "not measured as given"
     if recipe.scores and (config.arguments, config.num_envs) == (tuned.arguments, tuned.num_envs):
         score = f"measured return {statistics.mean(recipe.scores):.0f}"
     print(f"Using the recipe for {config.agent} on {config.env} ({score}): {', '.join(kept) or 'default arguments'}")
@@ -149,18 +149,24 @@ def _train(folder: RunFolder, config: Config, resume: bool) -> int:
         if interruption.exit_code:
             print(farewell, file=sys.stderr)
             return interruption.exit_code
-    plot.draw([folder.path], folder.curve)
-    print(f"Exported {agent.export(folder.export)}\nTo score it: tfagents-lite evaluate {quoted}")
+    _finish(agent, folder)
+    print(f"To score it: tfagents-lite evaluate {quoted}")
     return 0
+
+
+def _finish(agent: Any, folder: RunFolder) -> None:
+    plot.draw([folder.path], folder.curve)
+    print(f"Exported {agent.export(folder.export)}")
 
 
 def _new_agent(config: Config, env: Any) -> Any:
     arguments = written.build(config.arguments) | {"seed": config.seed}
-    if (config.agent == "GAIL") != bool(config.demonstrations):
-        raise ValueError("gail, and no other agent, needs --demonstrations: a CSV file, or the run of an expert.")
-    if config.demonstrations and config.demonstrations.lower().endswith(".csv"):
-        arguments["demonstrations"] = rl.Demonstrations.from_csv(config.demonstrations)
-    elif config.demonstrations:
+    if (config.agent == "GAIL") != bool(config.demonstrations) or str(config.demonstrations).endswith(".csv"):
+        raise ValueError(
+            "gail, and no other agent, needs --demonstrations with an expert's run or .keras file; "
+            "to learn from a log, use rl.Demonstrations.from_csv in Python."
+        )
+    if config.demonstrations:
         expert = load_agent(Path(config.demonstrations))
         arguments["demonstrations"] = rl.Demonstrations.record(expert, env, episodes=20, seed=config.seed)
     return getattr(rl, config.agent)(**arguments)
