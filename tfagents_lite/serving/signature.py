@@ -108,6 +108,10 @@ class Signature:
 
     def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for name, tensor in inputs.items():
+            # Serving feeds a tensor of any shape, and one that is too narrow would be broadcast silently.
+            row = list(self.specs[name].shape[1:])
+            fits = tf.equal(tf.shape(tensor), [self._batch_size(inputs), *row])
+            yield fits, f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]."
             space = self.observations[name].space if name in self.observations else None
             if isinstance(space, Discrete | MultiDiscrete):
                 sizes, starts = spaces.categories(space)

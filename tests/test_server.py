@@ -1,0 +1,251 @@
+"""What is the embedded server's own: version changes, limits, start-up and the command."""
+
+import gzip
+import http.client
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
+import tfagents_lite as rl
+from tfagents_lite.serving import Client, Server
+from tfagents_lite.serving import server as server_module
+from tfagents_lite.serving.protocol import MAX_BATCH, MAX_BODY_BYTES
+from tfagents_lite.spaces import EnvSpaces
+
+
+def exported(directory, observation_space, action_space, **arguments):
+    agent = rl.PPO(seed=0, hidden_units=(), **arguments)
+    agent.build_from_config(EnvSpaces(observation_space, action_space).to_json())
+    return Path(agent.export(directory))
+
+
+@pytest.fixture(scope="module")
+def always(tmp_path_factory):
+    """Two versions, each with only one action: `always[1]` and `always[2]`."""
+    folder = tmp_path_factory.mktemp("versions")
+    return {action: exported(folder, Box(-1, 1, (2,)), Discrete(1, start=action)) for action in (1, 2)}
+
+
+@pytest.fixture
+def base(always, tmp_path):
+    shutil.copytree(always[1], tmp_path / "model/1")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def server(base, monkeypatch):
+    monkeypatch.setattr(server_module, "_POLL_SECONDS", 0.05)
+    with Server(base, port=0, grpc_port=0) as running:
+        yield running
+
+
+def publish(version, target, spoil=lambda folder: None):
+    draft = shutil.copytree(version, target.with_name("draft"))
+    spoil(draft)
+    draft.rename(target)
+
+
+def send(server, suffix="", body=None, headers=None):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    try:
+        connection.request("GET" if body is None else "POST", f"/v1/models/{server.name}{suffix}", body, headers or {})
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+    finally:
+        connection.close()
+
+
+def states(server):
+    return {int(entry["version"]): entry["state"] for entry in send(server)[1]["model_version_status"]}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_new_version_drops_no_request_and_the_old_one_is_freed(server, base, always):
+    old_session = weakref.ref(server._repository.find("model", None)[1].method("")._run._session)
+    stop, started = threading.Event(), threading.Barrier(5, timeout=60)
+
+    def ask(url):
+        with Client(url, "model") as client:
+            actions = [client([0, 0])]
+            started.wait()
+            while actions[-1] != 2 and not stop.wait(0.002):
+                actions.append(client([0, 0]))
+        return actions
+
+    with ThreadPoolExecutor(4) as pool:
+        asking = [pool.submit(ask, url) for url in 2 * [server.url, server.grpc_url]]
+        try:
+            started.wait()
+            publish(always[2], base / "2")
+            assert all(set(future.result(120)) == {1, 2} for future in asking)
+        finally:
+            stop.set()
+    assert states(server) == {2: "AVAILABLE", 1: "END"}
+    assert send(server, "/versions/1:predict", b'{"inputs": [[0, 0]]}')[0] == 404
+    wait_for(lambda: old_session() is None)
+
+
+@pytest.mark.parametrize(
+    "file", ["saved_model.pb", "variables/variables.data-00000-of-00001", "assets.extra/tf_serving_warmup_requests"]
+)
+def test_a_broken_version_is_reported_and_taken_once_it_is_mended(server, base, always, file):
+    publish(always[2], base / "2", lambda folder: (folder / file).write_bytes(b"spoiled" * 20))
+    wait_for(lambda: states(server) == {2: "END", 1: "AVAILABLE"})
+    assert send(server, "/versions/2")[1]["model_version_status"][0]["status"]["error_message"]
+    with Client(server.url, "model") as client:
+        assert client([0, 0]) == 1
+        shutil.copy(always[2] / file, base / "2" / file)
+        wait_for(lambda: client([0, 0]) == 2)
+
+
+def test_removing_a_version_rolls_back_and_removing_all_changes_nothing(server, base, always):
+    with Client(server.url, "model") as client:
+        publish(always[2], base / "2")
+        wait_for(lambda: client([0, 0]) == 2)
+        shutil.rmtree(base / "2")
+        wait_for(lambda: client([0, 0]) == 1)
+        shutil.rmtree(base)
+        time.sleep(0.2)
+        assert client([0, 0]) == 1
+        publish(always[2], base / "3")
+        wait_for(lambda: client([0, 0]) == 2)
+
+
+def test_it_starts_from_a_run_folder_on_the_newest_version_that_works(always, tmp_path):
+    shutil.copytree(always[1], tmp_path / "run/export/9")
+    (tmp_path / "run/export/10").mkdir()
+    with Server(tmp_path / "run", port=0, grpc_port=0) as server:
+        assert (server.name, states(server)) == ("run", {10: "END", 9: "AVAILABLE"})
+
+
+def test_start_up_errors_name_the_cause_and_leave_no_thread(server, base, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "broken/1").mkdir(parents=True)
+    rest, rpc = (int(url.rsplit(":", 1)[1]) for url in (server.url, server.grpc_url))
+    for directory, options, wording in [
+        (tmp_path / "missing", {}, "is not a folder"),
+        (tmp_path / "empty", {}, "no version"),
+        (tmp_path / "broken", {}, "Version 1 is broken"),
+        (base / "1", {}, "is one version"),
+        (base, {"name": "a/b"}, "goes into a URL"),
+        (base, {"port": 70_000}, "port must be"),
+        (base, {"port": rest}, f"REST on 127.0.0.1:{rest}"),
+        (base, {"grpc_port": rpc}, f"gRPC on 127.0.0.1:{rpc}"),
+    ]:
+        threads = set(threading.enumerate())
+        with pytest.raises((ValueError, OSError), match=wording):
+            Server(directory, **{"port": 0, "grpc_port": 0} | options)
+        assert set(threading.enumerate()) <= threads
+
+
+def test_a_client_outlives_a_restart(base):
+    with Server(base, port=0, grpc_port=0) as server:
+        client = Client(server.url, "model")
+    with Server(base, port=int(server.url.rsplit(":", 1)[1]), grpc_port=0):
+        assert client([0, 0]) == 1
+    client.close()
+
+
+def test_the_largest_batch_is_answered_and_one_more_is_not(server):
+    def body(rows):
+        return json.dumps({"instances": [{"observation": [0.5, 0.5]}] * rows}).encode()
+
+    assert len(send(server, ":predict", body(MAX_BATCH))[1]["predictions"]) == MAX_BATCH
+    status, reply = send(server, ":predict", body(MAX_BATCH + 1))
+    assert (status, "limit of 16,384" in reply["error"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("unit", "wording"),
+    [(b"[", "nested deeper"), (b'{"a":', "nested deeper"), (b"[],", "batch size limit"), (b"0.5,", "batch size limit")],
+)
+def test_json_past_a_limit_is_refused_without_being_parsed(server, unit, wording):
+    body = b'{"inputs": [' + unit * 1_000_000 + b"0]}"
+    tracemalloc.start()
+    try:
+        status, reply = send(server, ":predict", body)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (status, wording in reply["error"]) == (400, True)
+    assert peak < 3 * len(body) + 3e6
+
+
+def test_a_body_past_the_limit_is_refused_however_it_is_sent(server):
+    too_much = b" " * (MAX_BODY_BYTES + 1)
+    for body, headers in [
+        (b"{}", {"Content-Length": str(len(too_much))}),
+        (iter([too_much]), {}),
+        (gzip.compress(too_much, 1), {"Content-Encoding": "gzip"}),
+    ]:
+        status, reply = send(server, ":predict", body, headers)
+        assert (status, "64 MiB" in reply["error"]) == (413, True)
+    assert send(server, ":predict", gzip.compress(b'{"inputs": [[0, 0]]}'), {"Content-Encoding": "gzip"})[0] == 200
+
+
+def test_a_batch_of_atari_frames_fits_and_a_tensor_cannot_be_blown_up(tmp_path):
+    exported(tmp_path, Box(0, 255, (4, 84, 84), np.uint8), Discrete(4))
+    frames = np.full((32, 4, 84, 84), 200, np.uint8)
+    with (
+        Server(tmp_path, "atari", port=0, grpc_port=0) as server,
+        grpc.insecure_channel(server.grpc_url.removeprefix("grpc://"), [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        assert len(send(server, ":predict", json.dumps({"instances": frames.tolist()}))[1]["predictions"]) == 32
+        status, reply = send(server, ":predict", json.dumps({"instances": (frames[:1] + np.int32(56)).tolist()}))
+        assert (status, "out of range for uint8" in reply["error"]) == (400, True)
+
+        def predict(rows, **values):
+            shape = {"dim": [{"size": size} for size in (rows, 4, 84, 84)]}
+            inputs = {"observation": {"dtype": "DT_UINT8", "tensor_shape": shape, **values}}
+            return PredictionServiceStub(channel).Predict(PredictRequest(model_spec={"name": "atari"}, inputs=inputs))
+
+        assert len(predict(160, tensor_content=frames.tobytes() * 5).outputs["action"].int64_val) == 160
+        for rows, wording in [(10**9, "limit of 16,384"), (MAX_BATCH, "64 MiB"), (-1, "batch size is -1")]:
+            with pytest.raises(grpc.RpcError, match=wording):
+                predict(rows, int_val=[7])
+
+
+def test_the_command_serves_a_client_that_has_no_tensorflow_and_stops_on_sigterm(base):
+    command = [sys.executable, "-c", "from tfagents_lite.cli import main; raise SystemExit(main())", "serve", base]
+    options = ["--port", "0", "--grpc-port", "0", "--name", "named"]
+    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url, name = process.stdout.readline().split()[1].split("/v1/models/")
+            assert url.startswith("http://127.0.0.1:")
+            script = (
+                "import sys; sys.modules.update(tensorflow=None, aiohttp=None, grpc=None)\n"
+                "from tfagents_lite.serving import Client\n"
+                "print(Client(*sys.argv[1:])([0, 0]))"
+            )
+            assert subprocess.check_output([sys.executable, "-c", script, url, name], text=True) == "1\n"
+        finally:
+            os.kill(process.pid, signal.SIGTERM)
+    assert process.returncode == 0
+
+
+def test_without_the_extra_the_error_names_it(base, monkeypatch):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    with pytest.raises(ModuleNotFoundError, match=r"tfagents-lite\[serve\]"):
+        Server(base, port=0, grpc_port=0)
