@@ -1,0 +1,51 @@
+"""Stable-Baselines3's side of the speed benchmark, and SBX's, which has the same interface."""
+
+import importlib
+import os
+
+from protocol import main, throughput, time_to_solve
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
+
+library = importlib.import_module(os.environ["LIBRARY"])
+PPO_SHAPE = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "seed": 0, "device": "cpu"}
+REPLAY = {"learning_starts": 100, "gradient_steps": 1, "buffer_size": 100_000, "seed": 0, "device": "cpu"}
+
+
+def trainer(model):
+    def train(steps):
+        before = model.num_timesteps
+        return model.learn(steps, reset_num_timesteps=False).num_timesteps - before
+
+    return train
+
+
+def ppo():
+    model = library.PPO("MlpPolicy", make_vec_env("CartPole-v1", 8), policy_kwargs={"net_arch": [64, 64]}, **PPO_SHAPE)
+    return throughput(trainer(model), 10_240, warm_up=2048)
+
+
+def dqn():
+    shape = {"batch_size": 64, "train_freq": 4, "target_update_interval": 500, "policy_kwargs": {"net_arch": [64, 64]}}
+    # Exploration ends at once, so that nearly every step asks the network, as ours always does.
+    model = library.DQN("MlpPolicy", "CartPole-v1", exploration_fraction=0.01, **shape, **REPLAY)
+    return throughput(trainer(model), 2000, warm_up=500)
+
+
+def sac():
+    shape = {"batch_size": 256, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}
+    return throughput(trainer(library.SAC("MlpPolicy", "Pendulum-v1", **shape, **REPLAY)), 200, warm_up=150)
+
+
+def atari():
+    importlib.import_module("ale_py")
+    envs = VecFrameStack(make_atari_env("ALE/Pong-v5", 8, env_kwargs={"frameskip": 1}), 4)
+    return throughput(trainer(library.PPO("CnnPolicy", envs, **PPO_SHAPE)), 1024, warm_up=1024)
+
+
+def solve(seed):
+    model = library.PPO("MlpPolicy", "CartPole-v1", seed=seed, device="cpu")
+    return time_to_solve(trainer(model), lambda observation: model.predict(observation, deterministic=True)[0])
+
+
+main({"ppo": ppo, "dqn": dqn, "sac": sac, "atari": atari, "solve": solve})

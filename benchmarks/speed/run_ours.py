@@ -1,0 +1,70 @@
+"""tfagents_lite's side of the speed benchmark."""
+
+import gymnasium as gym
+import numpy as np
+from protocol import main, throughput, time_to_solve
+
+import tfagents_lite as rl
+
+PLAIN = {"seed": 0, "normalize_observations": False}
+
+
+def trainer(agent, env, num_envs=None):
+    def train(steps):
+        before = agent.env_steps
+        agent.fit(env, steps, num_envs=num_envs, epochs=1, verbose=0)
+        return agent.env_steps - before
+
+    return train
+
+
+def ppo(env, num_envs, steps):
+    agent = rl.PPO(rollout_steps=128, update_epochs=4, batch_size=32 * num_envs, normalize_rewards=False, **PLAIN)
+    return throughput(trainer(agent, env, num_envs), steps, warm_up=128 * num_envs)
+
+
+def dqn(env, steps):
+    shape = {"hidden_units": (64, 64), "batch_size": 64, "train_every": 4, "gradient_steps": 1, "warmup_steps": 100}
+    agent = rl.DQN(double=False, dueling=False, n_step=1, target_update_every=500, **shape, **PLAIN)
+    return throughput(trainer(agent, env, 1), steps, warm_up=500)
+
+
+def sac():
+    shape = {"hidden_units": (256, 256), "batch_size": 256, "train_every": 1, "gradient_steps": 1, "warmup_steps": 100}
+    return throughput(trainer(rl.SAC(**shape, **PLAIN), lambda: gym.make("Pendulum-v1"), 1), 500, warm_up=150)
+
+
+def solve(seed):
+    agent = rl.PPO(seed=seed)
+    return time_to_solve(trainer(agent, "CartPole-v1"), agent.predict)
+
+
+def env_alone(env_id, num_envs, steps):
+    """The envs with no agent, through the stepper that training uses."""
+    from tfagents_lite.envs.opening import open_stepper
+
+    envs = open_stepper(env_id, num_envs, None, masked=False)
+    actions = gym.vector.utils.batch_space(envs.env_spaces.action, num_envs)
+    drawn = np.array([actions.sample() for _ in range(steps // num_envs)])
+    envs.reset(0)
+    return throughput(lambda count: num_envs * len([envs.step(x) for x in drawn[: count // num_envs]]), steps, 64)
+
+
+def host_cartpole():
+    return gym.make("CartPole-v1")
+
+
+main(
+    {
+        "ppo": lambda: ppo(host_cartpole, 8, 51_200),
+        "ppo-in-graph": lambda num_envs, steps=409_600: ppo("CartPole-v1", num_envs, steps),
+        "dqn": lambda: dqn(host_cartpole, 8000),
+        "dqn-in-graph": lambda: dqn("CartPole-v1", 40_000),
+        "sac": sac,
+        "atari": lambda: ppo("ALE/Pong-v5", 8, 1024),
+        "solve": solve,
+        "cartpole-alone": lambda num_envs: env_alone("CartPole-v1", num_envs, 20_000),
+        "pendulum-alone": lambda: env_alone("Pendulum-v1", 1, 5000),
+        "pong-alone": lambda: env_alone("ALE/Pong-v5", 8, 1024),
+    }
+)
