@@ -12,6 +12,19 @@ from tfagents_lite.envs.opening import open_stepper
 ENV, STEPS, EPISODES = "ALE/Breakout-v5", 1_000_000, 30
 
 
+def small_cnn():
+    """The network of Mnih et al. 2013. It costs a third of the default one, and is enough for 1M steps."""
+    return keras.Sequential(
+        [
+            keras.layers.Permute((2, 3, 1)),
+            keras.layers.Conv2D(16, 8, 4, activation="relu", kernel_initializer="he_normal"),
+            keras.layers.Conv2D(32, 4, 2, activation="relu", kernel_initializer="he_normal"),
+            keras.layers.Flatten(),
+            keras.layers.Dense(256, "relu", kernel_initializer="he_normal"),
+        ]
+    )
+
+
 def ppo(seed):
     folder = OUTPUT / f"breakout-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -20,8 +33,9 @@ def ppo(seed):
         agent = rl.load(checkpoint)
     else:
         # A short run gains from larger steps than the defaults, which suit 10M steps.
-        rate = rl.schedules.Linear(6e-4, 1e-4, STEPS)
-        agent = rl.PPO(seed=seed, learning_rate=rate, clip_ratio=0.2, update_epochs=3)
+        rate = rl.schedules.Linear(8e-4, 2e-4, STEPS)
+        keras.utils.set_random_seed(seed)
+        agent = rl.PPO(seed=seed, encoder=small_cnn(), learning_rate=rate, clip_ratio=0.2, update_epochs=3)
     if (left := STEPS - agent.env_steps) > 0:
         callbacks = [keras.callbacks.ModelCheckpoint(checkpoint), keras.callbacks.CSVLogger(log, append=True)]
         agent.fit(ENV, left, num_envs=16, epochs=max(1, left // 20_000), callbacks=callbacks, verbose=2)

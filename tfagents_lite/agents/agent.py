@@ -60,7 +60,7 @@ class Agent(keras.Model):
         arguments = self._settings_type.check(type(self).__name__, arguments)
         if arguments.get("optimizer") is not None:
             arguments.setdefault("learning_rate", None)
-        self.settings = self._settings_type(**arguments)
+        self.settings: Any = self._settings_type(**arguments)
         """All arguments. Those that depend on the spaces are filled in at the first `fit`."""
         seed = secrets.randbits(32) if self.settings.seed is None else self.settings.seed
         self._life = _Life(arguments, Context(seed))

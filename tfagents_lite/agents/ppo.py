@@ -19,6 +19,8 @@ from tfagents_lite.spaces import EnvSpaces
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings):
+    learning_rate: float | Schedule | None = setting(5e-4, checks.optional(scheduled(checks.number(0))))
+    gae_lambda: float = setting(0.9, checks.number(0, 1))
     update_epochs: int = setting(10, checks.integer())
     batch_size: int = setting(256, checks.integer(2))
     clip_ratio: float | Schedule = setting(0.2, scheduled(checks.positive))
@@ -60,5 +62,9 @@ class PPO(ActorCriticAgent):
     _learner_type = PPOLearner
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1}
-        return (atari if env_spaces.has_screen else {}) | super()._defaults(env_spaces)
+        defaults: dict[str, Any] = {}
+        if env_spaces.has_screen:
+            defaults = {"learning_rate": 2.5e-4, "gae_lambda": 0.95, "update_epochs": 4, "clip_ratio": 0.1}
+        elif self.settings.intrinsic or self.settings.memory or self.settings.auxiliary:
+            defaults = {"learning_rate": 1e-3, "gae_lambda": 0.95}  # Rare and late rewards need longer traces.
+        return defaults | super()._defaults(env_spaces)

@@ -2,6 +2,7 @@
 
 from tfagents_lite.envs.classic_control import Acrobot, CartPole, MountainCar, MountainCarContinuous, Pendulum
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
+from tfagents_lite.envs.maze import Maze
 from tfagents_lite.envs.sparse import Bandit, DeepSea, MemoryChain, PixelGrid
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "DeepSea",
     "GraphEnv",
     "GymnasiumView",
+    "Maze",
     "MemoryChain",
     "MountainCar",
     "MountainCarContinuous",

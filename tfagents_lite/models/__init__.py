@@ -1,3 +1,5 @@
 """Keras models: encoders and policies."""
 
-__all__: list[str] = []
+from tfagents_lite.models.value_iteration import ValueIteration
+
+__all__ = ["ValueIteration"]
