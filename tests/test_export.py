@@ -24,7 +24,7 @@ from tfagents_lite.spaces import EnvSpaces
 
 def fitted(observation_space=None, action_space=None, **arguments):
     spaces = observation_space or Box(-1, 1, (3,)), action_space or Discrete(4)
-    return catalog.fitted("PPO", lambda: probes.AnySpaces(*spaces), steps=4, rollout_steps=2, **arguments)
+    return catalog.fitted("PPO", lambda: probes.AnySpaces(*spaces), steps=8, rollout_steps=4, **arguments)
 
 
 @pytest.fixture(scope="module")

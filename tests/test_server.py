@@ -3,9 +3,7 @@
 import gzip
 import http.client
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -228,7 +226,7 @@ def test_a_batch_of_atari_frames_fits_and_a_tensor_cannot_be_blown_up(tmp_path):
 
 
 def test_the_command_serves_a_client_that_has_no_tensorflow_and_stops_on_sigterm(base):
-    command = [sys.executable, "-c", "from tfagents_lite.cli import main; raise SystemExit(main())", "serve", base]
+    command = [sys.executable, "-m", "tfagents_lite", "serve", base]
     options = ["--port", "0", "--grpc-port", "0", "--name", "named"]
     with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -241,7 +239,7 @@ def test_the_command_serves_a_client_that_has_no_tensorflow_and_stops_on_sigterm
             )
             assert subprocess.check_output([sys.executable, "-c", script, url, name], text=True) == "1\n"
         finally:
-            os.kill(process.pid, signal.SIGTERM)
+            process.terminate()
     assert process.returncode == 0
 
 
