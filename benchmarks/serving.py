@@ -48,18 +48,27 @@ def report(label, seconds, note=""):
 
 
 def one_client(version, urls):
+    import grpc
     import tensorflow as tf
+    from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
+    from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 
     model, tensor = tf.saved_model.load(version), tf.constant(OBSERVATION[None])
     signature = model.signatures["serving_default"]
-    with rl.serving.Client(urls["REST"], "bench") as rest, rl.serving.Client(urls["gRPC"], "bench") as rpc:
+    with (
+        rl.serving.Client(urls["REST"], "bench") as rest,
+        rl.serving.Client(urls["gRPC"], "bench") as rpc,
+        grpc.insecure_channel(urls["gRPC"].removeprefix("grpc://"), [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        stub, status = ModelServiceStub(channel), GetModelStatusRequest(model_spec={"name": "bench"})
         calls = {
             "bare signature call": lambda: signature(observation=tensor),
             "one client, REST": lambda: rest(OBSERVATION),
             "one client, gRPC": lambda: rpc(OBSERVATION),
+            "gRPC status, no model run": lambda: stub.GetModelStatus(status),
         }
         seconds = {label: [] for label in calls}
-        for _ in range(10):  # Taking turns gives all three the same share of any disturbance.
+        for _ in range(10):  # Taking turns gives each the same share of any disturbance.
             for label, call in calls.items():
                 seconds[label] += timed(call, 220)[20:]
     bare = np.median(seconds["bare signature call"])

@@ -77,11 +77,13 @@ class Grpc:
         self._model_spec: dict[str, Any] = {"name": name, "signature_name": signature_name}
         if version is not None:
             self._model_spec["version"] = {"value": version}
+        self._request: Any = None
 
     def specs(self) -> tuple[Specs, Specs]:
         from google.protobuf.json_format import MessageToDict
         from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 
+        self._request = None
         request = GetModelMetadataRequest(model_spec=self._model_spec, metadata_field=["signature_def"])
         packed = self._call(self._stub.GetModelMetadata, request).metadata["signature_def"]
         signatures = MessageToDict(SignatureDefMap.FromString(packed.value), preserving_proto_field_name=True)
@@ -91,9 +93,18 @@ class Grpc:
         import tensorflow as tf
         from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-        protos = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
-        request = PredictRequest(model_spec=self._model_spec, inputs=protos, output_filter=wanted)
-        outputs = self._call(self._stub.Predict, request).outputs
+        if self._request is None:  # Until the signature is read again, only the values change.
+            protos = {
+                name: {
+                    "dtype": tf.as_dtype(x.dtype).as_datatype_enum,
+                    "tensor_shape": tf.TensorShape(x.shape).as_proto(),
+                }
+                for name, x in inputs.items()
+            }
+            self._request = PredictRequest(model_spec=self._model_spec, inputs=protos, output_filter=wanted)
+        for name, array in inputs.items():
+            self._request.inputs[name].tensor_content = array.tobytes()
+        outputs = self._call(self._stub.Predict, self._request).outputs
         return {name: tf.make_ndarray(outputs[name]) for name in wanted}
 
     def close(self) -> None:
