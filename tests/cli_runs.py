@@ -37,10 +37,11 @@ def same_weights(first, second):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
-    """Works in an empty folder. Exports and curves take seconds, so only `finished` runs make real ones."""
+    """Works in an empty folder. Exports and curves take seconds, so only module fixtures make real ones."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Guess, "steps", 0)
     monkeypatch.setattr(Guess, "on_step", None)
+    monkeypatch.setattr("tfagents_lite.cli.interruption.GRACE_SECONDS", 600)  # Never exit pytest itself.
     monkeypatch.setattr("tfagents_lite.cli.train._finish", lambda *_: None)
 
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import catalog
 import imageio.v2 as imageio
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -143,6 +145,16 @@ def test_evaluate_refuses_another_kind_of_env_a_cut_off_file_and_a_file_with_no_
     assert "cut off" in refusal(capsys, "evaluate", "cut.keras", "cli_envs:Guess")
 
 
+def test_an_agent_with_a_class_that_cannot_be_found_names_it(capsys):
+    class Doubler(keras.Layer):
+        def call(self, inputs):
+            return 2 * inputs
+
+    catalog.fitted("PPO", Guess, steps=1, encoder=Doubler()).save("mine.keras")
+    assert "needs Doubler" in refusal(capsys, "export", "mine.keras")
+    assert rl.load("mine.keras", custom_objects={"Doubler": Doubler}).env_steps == 32
+
+
 def test_export_writes_the_format_asked_for(finished, capsys):
     assert cli("export", finished, "--format", "onnx") == 0
     written = Path(capsys.readouterr().out.splitlines()[-1])
@@ -193,14 +205,19 @@ def test_play_refuses_what_it_cannot_show_and_leaves_no_file(finished, capsys):
     assert not list(Path().iterdir())
 
 
+def centre(row):
+    """Of the paddle, which is wider than the ball that may be in the same row."""
+    return np.median(np.flatnonzero(row > 60)) / len(row)
+
+
 def test_the_colour_copy_of_an_atari_game_stays_in_step():
     frames = []
     env = filmed("ALE/Breakout-v5", "Breakout", lambda frame, rate: frames.append(frame))
-    env.reset()
+    env.reset(seed=0)
     paddles = []
     for action in np.random.default_rng(0).integers(2, 4, 60):
         seen = env.step(np.array([action]))[0][0, -1]
-        paddles.append([seen[76, 6:78].argmax() / 84, frames[-1][190, 11:149].max(axis=-1).argmax() / 160])
+        paddles.append([centre(seen[76, 6:78]), centre(frames[-1][190, 11:149, 0])])
     env.close()
     assert frames[0].shape == (210, 160, 3) and np.ptp(paddles, axis=0).min() > 0.1
     np.testing.assert_allclose(*np.transpose(paddles), atol=0.05)

@@ -1,5 +1,6 @@
 """Runs that are killed, starved of disk or given a bad path."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ from cli_envs import Guess
 from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 
 import tfagents_lite as rl
+from tfagents_lite.cli.interruption import Interruption
 from tfagents_lite.cli.run_folder import RunFolder
 
 RUN = Path("run")
@@ -135,6 +137,18 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_a_finite_checkpoint(epochs
     agent = rl.load(RUN / "agent.keras")
     assert all(np.isfinite(weight).all() for weight in [*agent.get_weights(), *agent.optimizer.variables])
     assert logged(RUN)[-1] == agent.env_steps
+
+
+def test_an_envs_subprocess_can_still_be_terminated_without_stopping_the_run():
+    fork = multiprocessing.get_context("fork")
+    ready = fork.Event()
+    with Interruption("") as interruption:
+        child = fork.Process(target=lambda: (ready.set(), time.sleep(30)))
+        child.start()
+        ready.wait()
+        child.terminate()
+        child.join()
+    assert (child.exitcode, interruption.exit_code) == (-signal.SIGTERM, 0)
 
 
 def wait_for(condition, process):

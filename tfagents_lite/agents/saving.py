@@ -47,7 +47,16 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
     check_version(version)
     for name in set(re.findall(r'"tfagents_lite>(\w+)"', text)):  # Importing a class registers it with Keras.
         getattr(tfagents_lite, name, None)
-    return keras.saving.load_model(path, custom_objects=custom_objects, compile=False)
+    try:
+        return keras.saving.load_model(path, custom_objects=custom_objects, compile=False)
+    except TypeError as error:
+        # Keras says which class it lacks in the middle of a dump of the whole config.
+        if missing := re.search(r"Could not locate (?:class|function) '(\w+)'", str(error)):
+            raise ValueError(
+                f"{path} needs {missing[1]}: import the module that registers it with Keras, "
+                f"or pass custom_objects={{{missing[1]!r}: {missing[1]}}} to rl.load."
+            ) from None
+        raise
 
 
 def check_version(version: int) -> None:

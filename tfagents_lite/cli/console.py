@@ -6,7 +6,7 @@ import sys
 import traceback
 from typing import Any
 
-_REFUSALS = (ValueError, TypeError, ImportError, FloatingPointError, RuntimeError)
+_REFUSALS = (ValueError, TypeError, ImportError, FloatingPointError, MemoryError, RuntimeError)
 _LIBRARIES = {"tfagents_lite", "tensorflow", "keras", "h5py", "filelock", "matplotlib", "PIL", "imageio"}
 
 

@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if options.out:  # Or pygame looks for a display, and complains where there is none.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     name = env_name(options)
     with screens.open_screen(options.out, title=name) as show:
         env = find_env(name)
