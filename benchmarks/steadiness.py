@@ -1,0 +1,66 @@
+"""What must stay level: memory over many predictions and agents, and the cost of a step as a run grows."""
+
+import argparse
+import gc
+import statistics
+import time
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+import tfagents_lite as rl
+
+
+def megabytes():
+    gc.collect()
+    return round(psutil.Process().memory_info().rss / 2**20)
+
+
+def microseconds(call, count):
+    call()
+    started = time.perf_counter()
+    for _ in range(count):
+        call()
+    return 1e6 * (time.perf_counter() - started) / count
+
+
+def trained(steps=1024, num_envs=8):
+    agent = rl.PPO(seed=0, rollout_steps=128, update_epochs=4, batch_size=32 * num_envs)
+    agent.fit("CartPole-v1", steps, num_envs=num_envs, verbose=0)
+    return agent
+
+
+def predictions():
+    agent, sizes, memory = trained(), np.random.default_rng(0).integers(1, 65, 100_000), []
+    for count, size in enumerate(sizes, 1):
+        agent.predict(np.zeros((size, 4), np.float32))
+        memory += [megabytes()] if count % 20_000 == 0 else []
+    print("MB after every 20,000 predictions of 1 to 64 observations:", memory)
+
+
+def agents():
+    print(
+        "MB after every 5 agents that were trained and dropped:",
+        [[trained() and megabytes() for _ in range(5)][-1] for _ in range(6)],
+    )
+
+
+def timing():
+    agent, observation = trained(), np.zeros(4, np.float32)
+    policy, inputs = agent._learner.policy, agent._learner.policy.zero_inputs(1)
+    greedy = tf.function(lambda x: policy.step(inputs._replace(observation=x), None).action, autograph=False)
+    concrete = greedy.get_concrete_function(inputs.observation)
+    ours, bare = (
+        microseconds(x, 3000) for x in (lambda: agent.predict(observation), lambda: concrete(inputs.observation))
+    )
+    print(f"predict: {ours:.0f} us; a bare concrete function on a ready tensor: {bare:.0f} us")
+    for agent, num_envs, steps in [(agent, 8, 102_400), (agent, 8, 1_024_000), (trained(1, 80), 80, 1_024_000)]:  # noqa: B020
+        logs = agent.fit("CartPole-v1", steps, num_envs=num_envs, epochs=3, verbose=0).history
+        print(f"{num_envs} envs, {steps:,} steps: {1e6 / statistics.median(logs['steps_per_second']):.2f} us a step")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["predictions", "agents", "timing"])
+    globals()[parser.parse_args().part]()

@@ -1,0 +1,81 @@
+"""Rollouts on a real local Ray. Each worker imports TensorFlow, so these tests are few."""
+
+import os
+import signal
+
+import gymnasium as gym
+import keras
+import numpy as np
+import psutil
+import pytest
+
+import tfagents_lite as rl
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    _, alive = psutil.wait_procs(set(psutil.Process().children(recursive=True)) - before, timeout=20)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def make_bandit_type():
+    """A local class, so that Ray sends it whole, as it does one from a user's script."""
+
+    class Bandit(gym.Env):
+        observation_space, action_space = gym.spaces.Box(1000, 1001, (1,)), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.elapsed = 0
+            return np.float32([1000]), {}
+
+        def step(self, action):
+            self.elapsed += 1
+            return np.float32([1001]), float(action), self.elapsed == 2, False, {}
+
+    return Bandit
+
+
+def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_worker():
+    class Doubled(keras.layers.Layer):
+        def call(self, observation):
+            return 2 * observation
+
+    addresses = set()
+
+    def kill_a_worker(epoch, logs):
+        if epoch == 1:
+            children = psutil.Process().children(recursive=True)
+            addresses.update(x.laddr.ip for child in children for x in child.net_connections() if x.status == "LISTEN")
+            assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+            os.kill(next(child.pid for child in children if "ray::Worker" in " ".join(child.cmdline())), signal.SIGKILL)
+
+    parts = {"memory": "lstm", "memory_units": 8, "intrinsic": rl.RND(warmup_steps=0), "encoder": Doubled()}
+    agent = rl.A2C(seed=0, hidden_units=(), learning_rate=0.02, rollout_steps=8, **parts)
+    killer = keras.callbacks.LambdaCallback(on_epoch_end=kill_a_worker)
+    with pytest.warns(UserWarning, match="died and is being replaced"):
+        logs = agent.fit(
+            make_bandit_type(), 3200, num_envs=4, epochs=4, workers=2, callbacks=[killer], verbose=0
+        ).history
+    assert logs["env_steps"][-1] == 3200 and logs["episodes"][-1] == 1600 and logs["episode_return"][-1] > 1.8
+    assert agent._learner.policy.trunk.preprocessor.moments[0].mean.numpy() == pytest.approx(1000.5)
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_replay_agent_learns_from_a_worker():
+    exploration = rl.EpsilonGreedy(rl.schedules.Linear(1, 0, 400))
+    agent = rl.DQN(seed=0, hidden_units=(8,), learning_rate=0.01, warmup_steps=100, exploration=exploration)
+    logs = agent.fit(make_bandit_type(), 1000, epochs=5, workers=1, verbose=0).history
+    assert logs["episode_return"][0] < 1.5 and logs["episode_return"][-1] == 2
+
+
+def test_an_env_that_always_fails_ends_the_run_with_its_own_traceback():
+    class Broken(make_bandit_type()):
+        def step(self, action):
+            raise KeyError("the arm fell off")
+
+    with pytest.raises(KeyError, match=r"(?s)in step.*the arm fell off"):
+        rl.A2C(run_eagerly=True).fit(Broken, workers=1, verbose=0)
