@@ -110,7 +110,7 @@ def test_values_are_in_reward_units_after_clipping(clip_rewards, value):
 
 
 def test_an_own_encoder_is_trained_and_saved(tmp_path):
-    inputs = {"a": keras.Input((2,)), "b": keras.Input((3,))}
+    inputs = {"a": keras.Input((2,), name="a"), "b": keras.Input((3,), name="b")}
     encoder = keras.Model(inputs, keras.layers.Dense(5)(keras.layers.Concatenate()(list(inputs.values()))))
     before, space = encoder.get_weights()[0], Dict(b=Discrete(3), a=Box(0, 1, (2,)))
     agent = rl.A2C(encoder=encoder, rollout_steps=4, run_eagerly=True)

@@ -41,7 +41,7 @@ def test_odd_boxes_work_or_are_refused_for_an_agent_that_can(name):
         try:
             agent = fitted(name, lambda actions=actions: AnySpaces(Discrete(2), actions), steps=32)
         except ValueError as error:
-            assert "PPO" in str(error) and not takes(name, "memory")
+            assert "PPO" in str(error) and not accepts(name, actions)
         else:
             assert actions.contains(agent.actor()(1))
 
