@@ -143,8 +143,11 @@ class OffPolicyLearner(Learner):
 
     def draw(self, count: int, length: int = 1) -> Draw:
         assert self.replay
-        correction = self.context.now(getattr(self.settings, "priority_correction", 1.0))
-        return self.replay.draw(count, self.context.seed(), length, correction)
+        return self.replay.draw(count, self.context.seed(), length, self.priority_correction())
+
+    def priority_correction(self) -> Any:
+        """The exponent of the importance weights."""
+        return 1.0
 
     def replay_arrays(self) -> dict[str, np.ndarray]:
         return self.replay.arrays() if self.replay else {}

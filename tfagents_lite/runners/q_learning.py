@@ -86,6 +86,9 @@ class QLearner(OffPolicyLearner):
         super().prepare()
         self.policy.epsilon.assign(self.context.now(self.settings.exploration.epsilon))
 
+    def priority_correction(self) -> Any:
+        return self.context.now(self.settings.priority_correction)
+
     def improve(self, newest: Trajectory) -> None:
         super().improve(newest)
         self.refresh_target()

@@ -1,0 +1,137 @@
+"""The Q-learning agents on the classic-control tasks, the exploration chains and MinAtar."""
+
+import functools
+
+import keras
+import numpy as np
+import tensorflow as tf
+from chains import Chain, NoisyChain
+from harness import Case, main, train_and_score
+
+import tfagents_lite as rl
+from tfagents_lite.agents.quota import QUOTALearner
+from tfagents_lite.checks import require
+from tfagents_lite.schedules import Linear
+
+CHAIN_CAP = 100_000
+
+
+def classic(label, make_agent, steps):
+    return [
+        Case(env, label, train_and_score(make_agent, env, steps), target)
+        for env, target in [("CartPole-v1", 475), ("Acrobot-v1", -100)]
+    ]
+
+
+mountain_car = functools.partial(rl.DQN, gamma=0.98, learning_rate=Linear(2e-3, 0, 150_000))
+
+
+def on_long_chain(exploration):
+    """2,000 episodes, with the same network and schedule for either kind of exploration."""
+    settings = {"hidden_units": (16, 16), "layer_norm": True, "normalize_observations": False}
+    agent = functools.partial(rl.DQN, exploration=exploration(Linear(1.0, 0.1, 10_000)), **settings)
+    return train_and_score(agent, Chain(40), 96_000, episodes=1)
+
+
+def tabular_quota(rule):
+    """QUOTA as a table of 3 quantiles that starts at zero and learns from each step once.
+
+    `rule` is "options", "mean", or the index of the one quantile to act on.
+    """
+
+    class Learner(QUOTALearner):
+        def make_network(self, *args, **kwargs):
+            network = super().make_network(*args, **kwargs)
+            (table,) = network.head
+            table.kernel.assign(tf.zeros(table.kernel.shape))
+            table.bias.trainable = False
+            if isinstance(rule, int):
+                learnt = network.option_values
+                network.option_values = lambda outputs: 0 * learnt(outputs) + tf.one_hot(rule, 3)
+            return network
+
+    class TabularQUOTA(rl.QUOTA):
+        _learner_type = Learner
+
+    return functools.partial(
+        TabularQUOTA,
+        quantiles=3,
+        options=1 if rule == "mean" else 3,
+        termination_probability=0,
+        option_epsilon=0.1 if rule == "options" else 0,
+        exploration=rl.EpsilonGreedy(0.1),
+        gamma=1,
+        optimizer=keras.optimizers.SGD(0.1),
+        max_grad_norm=None,
+        hidden_units=(),
+        dueling=False,
+        target_update_every=None,
+        **dict.fromkeys(["replay_capacity", "batch_size", "train_every", "n_step"], 1),
+        warmup_steps=0,
+    )
+
+
+def steps_to_solve(rule, env):
+    """The steps until advancing has the higher mean value in every state, looked at after each 25% more."""
+
+    @functools.cache
+    def compiled_agent():
+        agent = tabular_quota(rule)()
+        agent.fit(env, 1, num_envs=1, epochs=1, verbose=0)
+        return agent
+
+    def run(seed):
+        # Tracing takes longer than most runs, so all seeds use one agent, wiped.
+        agent = compiled_agent()
+        agent.set_weights([np.zeros_like(weight) for weight in agent.get_weights()])
+        agent.optimizer.learning_rate = 0.1
+        for name, counter in agent._life.counters().items():
+            counter.assign(tf.zeros_like(counter) + seed * (name == "key"))
+        for total in np.geomspace(100, CHAIN_CAP, 32).round():
+            agent.fit(env, total - agent.env_steps, num_envs=1, epochs=1, verbose=0)
+            quitting, advancing = agent.estimates(np.arange(env.size))["q_values"].T
+            if (advancing > quitting).all():
+                return {"score": agent.env_steps}
+        return {"score": np.inf}
+
+    return run
+
+
+def minatar(seed):
+    env = functools.partial(require("minatar.gym", "benchmarks").BaseEnv, "breakout", use_minimal_action_set=True)
+    agent = functools.partial(
+        rl.SyncDQN,
+        hidden_units=(),
+        layer_norm=True,
+        target_update_every=None,
+        td_lambda=0.65,
+        exploration=rl.EpsilonGreedy(Linear(1.0, 0.02, 200_000)),
+        learning_rate=Linear(1e-3, 1e-4, 1_000_000),
+    )
+    return train_and_score(agent, env, 1_000_000, episodes=50)(seed)
+
+
+NOISY_CHAINS = {
+    "Chain 1": NoisyChain(6, quit=(0.0, 0.0), advance=(0.0, 1.0)),
+    "Chain 2": NoisyChain(8, quit=(0.0, 0.2), advance=(-0.1, 0.0)),
+}
+RULES = {"QUOTA": "options", "mean": "mean", "optimistic": 2, "pessimistic": 0}
+CASES = [
+    *classic("DQN", rl.DQN, 150_000),
+    *classic("QRDQN", rl.QRDQN, 150_000),
+    *classic("QUOTA", rl.QUOTA, 150_000),
+    *classic("SyncDQN", rl.SyncDQN, 1_000_000),
+    *classic("SyncDQN with replay", functools.partial(rl.SyncDQN, replay_capacity=100_000), 1_000_000),
+    Case("MountainCar-v0", "DQN, tuned", train_and_score(mountain_car, "MountainCar-v0", 150_000), -120),
+    Case("40-state chain", "ParameterNoise", on_long_chain(rl.ParameterNoise), 10),
+    Case("40-state chain", "EpsilonGreedy", on_long_chain(rl.EpsilonGreedy), 10),
+    *(
+        Case(name, label, steps_to_solve(rule, env), seeds=10)
+        for name, env in NOISY_CHAINS.items()
+        for label, rule in RULES.items()
+    ),
+    Case("MinAtar Breakout", "SyncDQN as PQN", minatar, seeds=1),
+]
+
+if __name__ == "__main__":
+    main("q_learning", CASES)

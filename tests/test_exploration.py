@@ -1,0 +1,122 @@
+"""Epsilon-greedy, the warm-up, parameter noise and QUOTA's options."""
+
+import catalog
+import numpy as np
+import probes
+import pytest
+import tensorflow as tf
+from gymnasium.spaces import Discrete
+
+import tfagents_lite as rl
+from tfagents_lite.models.q_networks import epsilon_greedy
+from tfagents_lite.replay.buffer import Transitions
+
+MANY = 4000
+
+
+def uniform(*shape, seed=0):
+    return tf.random.stateless_uniform(shape, [seed, 0])
+
+
+def shares(choices, count):
+    return np.bincount(np.asarray(choices, int), minlength=count) / len(choices)
+
+
+def unlearnt(name, **arguments):
+    return catalog.fitted(name, lambda: probes.Constant(Discrete(3)), 1, 1, **arguments)
+
+
+def test_each_env_tosses_its_own_coin_for_a_uniform_legal_action():
+    scores, mask = tf.tile([[1.0, 2.0, 1000.0, 0.0]], [MANY, 1]), tf.tile([[True, True, False, True]], [MANY, 1])
+    assert shares(epsilon_greedy(scores, mask, uniform(MANY, 5), 0.3), 4) == pytest.approx([0.1, 0.8, 0, 0.1], abs=0.02)
+    assert shares(epsilon_greedy(scores, mask, None, 0.3), 4).tolist() == [0, 1, 0, 0]
+
+
+def test_the_warm_up_is_uniform_whatever_epsilon_is_and_then_ends():
+    agent = unlearnt("DQN", exploration=rl.EpsilonGreedy(0), warmup_steps=6, learning_rate=0, dueling=False)
+    agent._learner.policy.head[-1].bias.assign([0.0, 1.0, 0.0])
+    policy = agent._life.program.runner.policy
+
+    def actions():
+        return shares(policy.step(policy.zero_inputs(MANY), uniform(MANY, policy.noise_size)).action, 3)
+
+    assert actions() == pytest.approx([1 / 3] * 3, abs=0.03)
+    agent.fit(probes.Constant(Discrete(3)), 4, verbose=0)
+    assert actions().tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["DQN", "QUOTA", "SyncDQN"])
+def test_one_legal_action_of_1400_is_always_found(name):
+    def make_env():
+        return probes.Masked(actions=1400, legal=1)
+
+    agent = catalog.fitted(name, make_env, 40, 4, action_mask=True, exploration=rl.ParameterNoise())
+    assert 0 < agent.history.history["loss"][0] < 100
+
+
+def test_parameter_noise_is_drawn_for_each_env_and_episode_and_spares_the_clean_weights():
+    agent = unlearnt("DQN", exploration=rl.ParameterNoise(initial_scale=1.0))
+    clean, policy = agent.get_weights(), agent._learner.collector(60)
+
+    def act(elapsed, seed):
+        inputs = policy.zero_inputs(60)._replace(elapsed=tf.constant(elapsed, tf.int32))
+        decision = policy.step(inputs, uniform(60, policy.noise_size, seed=seed))
+        q_values = decision.estimates["q_values"].numpy()
+        assert (decision.action == q_values.argmax(axis=1)).numpy().all()  # No epsilon on top.
+        return q_values
+
+    first, second, third = act([0] * 60, 0), act([1] * 60, 1), act([0, 2] * 30, 2)
+    assert len(np.unique(first[:, 0])) == 60
+    np.testing.assert_array_equal(second, first)
+    np.testing.assert_array_equal(third[1::2], first[1::2])
+    assert (third[::2] != first[::2]).all()
+    for before, after in zip(clean, agent.get_weights(), strict=True):
+        np.testing.assert_array_equal(before, after)
+
+
+@pytest.mark.parametrize(("scale", "epsilon", "adapted"), [(0.001, 0.1, 0.00101), (5, 1e-4, 5 / 1.01), (10, 1, 10)])
+def test_the_noise_scale_moves_towards_the_kl_of_epsilon_within_bounds(scale, epsilon, adapted):
+    learner = unlearnt("DQN", exploration=rl.ParameterNoise(epsilon, scale), action_mask=False)._learner
+    # With one legal action the KL is 0 however large the noise.
+    mask = tf.constant([[True, False, False]]) if scale == 10 else ()
+    inputs = learner.policy.zero_inputs(1)._replace(action_mask=mask)
+    learner.settings.exploration.adapt(learner.policy, inputs, learner.context)
+    assert float(learner.policy.noise_scale) == pytest.approx(adapted)
+
+
+@pytest.fixture(scope="module")
+def quota():
+    """Action 0 is safe, action 1 risky and action 2 poor. The optimistic option has the higher value."""
+    table = {"hidden_units": (), "dueling": False, "quantiles": 4, "options": 2, "termination_probability": 0.25}
+    agent = unlearnt("QUOTA", exploration=rl.EpsilonGreedy(0), option_epsilon=0.4, **table)
+    agent._learner.policy.head[0].bias.assign([0, 0, 0, 0, -9, -3, -1, 5, -5, -5, -5, -5, 1, 3])
+    return agent
+
+
+@pytest.mark.parametrize(("held", "optimistic"), [(0, 0.8), (1, 0.25 * 0.8), (2, 0.75 + 0.25 * 0.8)])
+def test_an_option_is_drawn_at_the_start_and_then_with_the_termination_probability(quota, held, optimistic):
+    policy = quota._learner.policy
+    inputs = policy.zero_inputs(MANY)._replace(state=tf.tile([[float(held), 1.0]], [MANY, 1]))
+    decision = policy.step(inputs, uniform(MANY, policy.noise_size))
+    assert shares(decision.action, 3) == pytest.approx([1 - optimistic, optimistic, 0], abs=0.025)
+    np.testing.assert_array_equal(policy.option_in(decision.state), decision.action)
+
+
+def test_a_greedy_actor_keeps_its_option_for_the_mean_duration_or_until_a_reset(quota):
+    bias, actor = quota._learner.policy.head[0].bias, quota.actor()
+    original = bias.numpy()
+    assert actor([0.0]) == 1
+    bias.assign([*original[:-2], 3, 1])
+    kept = [actor([0.0]) for _ in range(4)]
+    bias.assign(original)
+    actor.reset()
+    assert (kept, actor([0.0])) == ([1, 1, 1, 0], 1)
+
+
+def test_the_option_target_mixes_going_on_with_the_best_option(quota):
+    learner = quota._learner
+    inputs, state = learner.policy.zero_inputs(2), tf.constant([[1.0, 1.0], [2.0, 1.0]])
+    batch = Transitions(inputs, (), state, tf.ones(2), tf.constant([0.5, 0.0]), inputs._replace(state=state))
+    outputs = learner.policy.outputs(inputs)
+    losses = learner.other_losses(outputs, batch, 10 * outputs)
+    assert losses.numpy() == pytest.approx([(1 + 0.5 * (0.25 * 30 + 0.75 * 10) - 1) ** 2 / 2, (1 - 3) ** 2 / 2])

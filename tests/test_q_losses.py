@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfagents_lite.losses.q_learning import double_q_values, huber_loss
+from tfagents_lite.losses.quantile import quantile_loss
+
+
+def test_double_q_takes_the_evaluators_value_of_the_selectors_best_legal_action():
+    selector, evaluator = [[1.0, 5.0, 1000.0], [3.0, 2.0, 1.0]], [[10.0, 20.0, 30.0], [40.0, 50.0, 60.0]]
+    assert double_q_values(selector, evaluator).numpy().tolist() == [30, 40]
+    assert double_q_values(selector, evaluator, [[1, 1, 0], [0, 1, 1]]).numpy().tolist() == [20, 50]
+
+
+def test_huber_is_quadratic_then_linear_and_leaves_the_targets_alone():
+    values, targets = tf.Variable([0.0, 0.0, 0.0]), tf.Variable([0.5, 3.0, -2.0])
+    with tf.GradientTape() as tape:
+        losses = huber_loss(values, targets)
+    of_values, of_targets = tape.gradient(losses, [values, targets])
+    assert losses.numpy().tolist() == [0.125, 2.5, 1.5]
+    assert of_values.numpy().tolist() == [-0.5, -1, 1]
+    assert of_targets is None
+
+
+def test_the_quantile_level_belongs_to_the_prediction():
+    random = np.random.default_rng(0)
+    quantiles, targets = 2 * random.normal(size=(2, 3)), 2 * random.normal(size=(2, 5))
+    expected = np.zeros(2)
+    for row, i, k in np.ndindex(2, 3, 5):
+        error = targets[row, k] - quantiles[row, i]
+        huber = error**2 / 2 if abs(error) < 1 else abs(error) - 0.5
+        expected[row] += abs((2 * i + 1) / 6 - (error < 0)) * huber / 5
+    assert quantile_loss(quantiles, targets).numpy() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("loss", "shapes"),
+    [(huber_loss, [(4,), (4, 1)]), (quantile_loss, [(4, 3), (4,)]), (double_q_values, [(4, 3), (4, 1)])],
+)
+def test_shapes_that_would_broadcast_are_refused(loss, shapes):
+    with pytest.raises(ValueError, match="same shape"):
+        loss(*map(tf.zeros, shapes))
