@@ -16,9 +16,29 @@ from tfagents_lite.schedules import Linear
 CHAIN_CAP = 100_000
 
 
+def traced_once(make_agent):
+    """Tracing takes as long as training here, so each later seed's fresh agent is poured into the first."""
+    agents = []
+
+    def make(seed):
+        agents[1:] = [make_agent(seed=seed)]
+        first, fresh = agents[0], agents[-1]
+        if first is not fresh:
+            fresh.build_from_config(first.get_build_config())
+            ours, theirs = ([*x.weights, *x.optimizer.variables, *x._life.counters().values()] for x in agents)
+            for variable, initial in zip(ours, theirs, strict=True):
+                variable.assign(initial)
+            if replay := first._learner.replay:
+                replay.ring.written.assign(0)
+                replay.ring.oldest.assign(0)
+        return first
+
+    return make
+
+
 def classic(label, make_agent, steps):
     return [
-        Case(env, label, train_and_score(make_agent, env, steps), target)
+        Case(env, label, train_and_score(traced_once(make_agent), env, steps), target)
         for env, target in [("CartPole-v1", 475), ("Acrobot-v1", -100)]
     ]
 
@@ -28,9 +48,9 @@ mountain_car = functools.partial(rl.DQN, gamma=0.98, learning_rate=Linear(2e-3, 
 
 def on_long_chain(exploration):
     """2,000 episodes, with the same network and schedule for either kind of exploration."""
-    settings = {"hidden_units": (16, 16), "layer_norm": True, "normalize_observations": False}
+    settings = {"hidden_units": (16, 16), "normalize_observations": False}
     agent = functools.partial(rl.DQN, exploration=exploration(Linear(1.0, 0.1, 10_000)), **settings)
-    return train_and_score(agent, Chain(40), 96_000, episodes=1)
+    return train_and_score(traced_once(agent), Chain(40), 96_000, episodes=1)
 
 
 def tabular_quota(rule):
@@ -53,8 +73,8 @@ def tabular_quota(rule):
     class TabularQUOTA(rl.QUOTA):
         _learner_type = Learner
 
-    return functools.partial(
-        TabularQUOTA,
+    return lambda seed: TabularQUOTA(
+        seed=seed,
         quantiles=3,
         options=1 if rule == "mean" else 3,
         termination_probability=0,
@@ -74,19 +94,10 @@ def tabular_quota(rule):
 def steps_to_solve(rule, env):
     """The steps until advancing has the higher mean value in every state, looked at after each 25% more."""
 
-    @functools.cache
-    def compiled_agent():
-        agent = tabular_quota(rule)()
-        agent.fit(env, 1, num_envs=1, epochs=1, verbose=0)
-        return agent
+    make_agent = traced_once(tabular_quota(rule))
 
     def run(seed):
-        # Tracing takes longer than most runs, so all seeds use one agent, wiped.
-        agent = compiled_agent()
-        agent.set_weights([np.zeros_like(weight) for weight in agent.get_weights()])
-        agent.optimizer.learning_rate = 0.1
-        for name, counter in agent._life.counters().items():
-            counter.assign(tf.zeros_like(counter) + seed * (name == "key"))
+        agent = make_agent(seed)
         for total in np.geomspace(100, CHAIN_CAP, 32).round():
             agent.fit(env, total - agent.env_steps, num_envs=1, epochs=1, verbose=0)
             quitting, advancing = agent.estimates(np.arange(env.size))["q_values"].T
@@ -122,7 +133,7 @@ CASES = [
     *classic("QUOTA", rl.QUOTA, 150_000),
     *classic("SyncDQN", rl.SyncDQN, 1_000_000),
     *classic("SyncDQN with replay", functools.partial(rl.SyncDQN, replay_capacity=100_000), 1_000_000),
-    Case("MountainCar-v0", "DQN, tuned", train_and_score(mountain_car, "MountainCar-v0", 150_000), -120),
+    Case("MountainCar-v0", "DQN, tuned", train_and_score(traced_once(mountain_car), "MountainCar-v0", 150_000), -120),
     Case("40-state chain", "ParameterNoise", on_long_chain(rl.ParameterNoise), 10),
     Case("40-state chain", "EpsilonGreedy", on_long_chain(rl.EpsilonGreedy), 10),
     *(

@@ -160,7 +160,7 @@ def test_a_users_encoder_lags_in_the_target_network_too():
 def test_pqn_has_layer_norms_and_no_target_network():
     agent = catalog.fitted("SyncDQN", probes.Counter, 32, layer_norm=True, target_update_every=None, replay_capacity=0)
     assert agent._learner.target is None
-    assert np.abs(agent._learner.policy.norms[0].gamma - 1).max() > 0
+    assert np.abs(agent._learner.policy.norms[0].gain - 1).max() > 0
 
 
 def test_rewards_are_clipped_in_the_replay_only_on_request():

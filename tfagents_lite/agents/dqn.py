@@ -1,7 +1,7 @@
 """Deep Q-learning from replay (Mnih et al. 2015)."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
@@ -16,10 +16,16 @@ from tfagents_lite.spaces import EnvSpaces
 class QAgent(Agent):
     """The defaults that all Q-learning agents share."""
 
+    _annealing: ClassVar[Linear]
+    """The default `learning_rate_factor`. At a constant rate the greedy policy keeps losing what it has learnt."""
+
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults = super()._defaults(env_spaces)
-        if isinstance(self.settings.exploration, ParameterNoise):  # It makes one scale of noise suit all layers.
-            defaults["layer_norm"] = True
+        defaults, given = super()._defaults(env_spaces), self._life.arguments
+        if not env_spaces.has_screen and "learning_rate" not in given:
+            defaults["learning_rate_factor"] = self._annealing
+        # Parameter noise needs the norm, which makes one scale of noise suit all layers.
+        if not given.get("hidden_units", not env_spaces.has_screen):
+            defaults["layer_norm"] = isinstance(self.settings.exploration, ParameterNoise)
         if env_spaces.has_screen:
             defaults |= {
                 "exploration": EpsilonGreedy(Linear(1.0, 0.01, 1_000_000)),
@@ -33,6 +39,8 @@ class QAgent(Agent):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQNSettings(QSettings, OffPolicySettings):
     n_step: int = redefault(OffPolicySettings, "n_step", 5)
+    replay_capacity: int = redefault(OffPolicySettings, "replay_capacity", 200_000)
+    train_every: int = redefault(OffPolicySettings, "train_every", 8)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -41,10 +49,11 @@ class DQN(QAgent):
 
     _settings_type = DQNSettings
     _learner_type = QLearner
+    _annealing = Linear(1.0, 0.05, 120_000)
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3}
+        atari = {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "train_every": 4, "replay_capacity": 100_000}
         return super()._defaults(env_spaces) | (atari if env_spaces.has_screen else {})
 
     def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
-        return 4
+        return min(self.settings.train_every, 8)

@@ -22,14 +22,14 @@ from tfagents_lite.trajectory import Nest, Trajectory, fold_batch
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SyncDQNSettings(QSettings):
-    rollout_steps: int = setting(16, checks.integer())
-    td_lambda: float = setting(0.9, checks.number(0, 1))
+    rollout_steps: int = setting(32, checks.integer())
+    td_lambda: float = setting(0.95, checks.number(0, 1))
     update_epochs: int = setting(1, checks.integer())
-    batch_size: int = setting(128, checks.integer())
+    batch_size: int = setting(256, checks.integer())
     replay_capacity: int = setting(0, checks.integer(0))
     warmup_steps: int = setting(1000, checks.integer(0))
     target_update_every: int | None = redefault(QSettings, "target_update_every", 2000)
-    exploration: Any = redefault(QSettings, "exploration", EpsilonGreedy(Linear(1.0, 0.05, 100_000)))
+    exploration: Any = redefault(QSettings, "exploration", EpsilonGreedy(Linear(1.0, 0.1, 100_000)))
 
     def __post_init__(self) -> None:
         if self.prioritized and not self.replay_capacity:
@@ -94,11 +94,12 @@ class SyncDQN(QAgent):
     """Double Q-learning on the lambda returns of a batch of short rollouts. `td_lambda=1` gives n-step returns.
 
     It learns from the newest rollout, or with a `replay_capacity` above 0 from stored sequences. With
-    `layer_norm=True, target_update_every=None` it is PQN.
+    `target_update_every=None` and `layer_norm` it is PQN.
     """
 
     _settings_type = SyncDQNSettings
     _learner_type = SyncDQNLearner
+    _annealing = Linear(1.0, 0.05, 800_000)
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         atari = {"learning_rate": 2.5e-4, "td_lambda": 0.65}

@@ -23,6 +23,22 @@ def epsilon_greedy(scores: tf.Tensor, mask: Nest, noise: tf.Tensor | None, epsil
     return tf.argmax(scores, axis=1, output_type=tf.int32)
 
 
+class LayerNorm(keras.Layer):
+    """Layer normalisation of `[N, size]`. It averages by matrix products, which XLA runs faster than reductions."""
+
+    def __init__(self, size: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.gain = self.add_weight(shape=(size,), initializer="ones", name="gain")
+        self.offset = self.add_weight(shape=(size,), initializer="zeros", name="offset")
+        self.built = True
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        size = features.shape[-1]
+        average, spread = tf.fill([size, 1], 1 / size), tf.ones([1, size])
+        centred = features - features @ average @ spread
+        return centred * (tf.math.rsqrt(tf.square(centred) @ average + 1e-5) @ spread) * self.gain + self.offset
+
+
 class QNetwork(Policy):
     """A trunk, then a head of dense layers that gives `quantiles` numbers for each action, whose mean is Q.
 
@@ -52,10 +68,7 @@ class QNetwork(Policy):
         for layer, size in zip(self.head, [trunk.size, *hidden_units], strict=True):
             layer.build((None, size))
         # With no hidden layer here, the encoder's features are the last hidden layer.
-        normalized = (hidden_units or [trunk.size]) if layer_norm else []
-        self.norms = [keras.layers.LayerNormalization(epsilon=1e-5) for _ in normalized]
-        for norm, size in zip(self.norms, normalized, strict=True):
-            norm.build((None, size))
+        self.norms = [LayerNorm(size) for size in hidden_units or [trunk.size] if layer_norm]
         self.epsilon = self.add_weight(shape=(), initializer="zeros", trainable=False, name="epsilon")
         self.noise_scale = self.add_weight(shape=(), initializer="zeros", trainable=False, name="noise_scale")
         self.built = True

@@ -13,7 +13,7 @@ from tfagents_lite.runners.context import Context
 from tfagents_lite.schedules import Linear, Schedule, scheduled
 from tfagents_lite.trajectory import Nest, PolicyInput, select
 
-_EPSILON = Linear(1.0, 0.05, 20_000)
+_EPSILON = Linear(1.0, 0.1, 20_000)
 _SCALE_BOUNDS = (1e-5, 10.0)
 """Nearly flat Q-values give a small KL however large the noise, which would drive its scale up for ever."""
 

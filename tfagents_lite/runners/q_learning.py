@@ -16,6 +16,7 @@ from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.replay.buffer import Transitions
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.exploration import EpsilonGreedy, Exploration
+from tfagents_lite.runners.learner import minimize
 from tfagents_lite.runners.off_policy import OffPolicyLearner, TargetNetwork
 from tfagents_lite.schedules import Linear, Schedule, scheduled
 from tfagents_lite.settings import Settings, setting
@@ -36,11 +37,12 @@ def _share(name: str, value: Any) -> float:
 class QSettings(Settings):
     activation: str = redefault(Settings, "activation", "relu")
     max_grad_norm: float | None = redefault(Settings, "max_grad_norm", 10.0)
+    learning_rate_factor: float | Schedule = setting(1.0, scheduled(checks.number(0)))
     target_update_every: int | None = setting(500, checks.optional(checks.integer(0)))
     target_update_rate: float = setting(1.0, _share)
     double: bool = setting(True, checks.flag)
     dueling: bool = setting(True, checks.flag)
-    layer_norm: bool = setting(False, checks.flag)
+    layer_norm: bool = setting(True, checks.flag)
     prioritized: bool = setting(False, checks.flag)
     priority_exponent: float = setting(0.6, checks.number(0, 1))
     priority_correction: float | Schedule = setting(Linear(0.4, 1.0, 100_000), scheduled(checks.number(0, 1)))
@@ -145,6 +147,18 @@ class QLearner(OffPolicyLearner):
         self.context.log(q_value=tf.reduce_mean(values[0]), epsilon=policy.epsilon.value)
         self.settings.exploration.adapt(policy, inputs, self.context)
         return tf.reduce_mean(targets, axis=1) - values[0]
+
+    def minimize(self, loss_function: Callable[[], tf.Tensor], variables: Any, optimizer: keras.Optimizer) -> tf.Tensor:
+        """`learning_rate_factor` holds only during the step, so Keras's callbacks can still change the rate."""
+        settings, now = self.settings, self.context.now
+        if settings.learning_rate_factor == 1:
+            return super().minimize(loss_function, variables, optimizer)
+        rate = optimizer.learning_rate
+        base = now(settings.learning_rate) if isinstance(settings.learning_rate, Schedule) else tf.identity(rate)
+        rate.assign(base * now(settings.learning_rate_factor))
+        loss = minimize(loss_function, variables, optimizer, self.context, settings.max_grad_norm)
+        rate.assign(base)
+        return loss
 
     def refresh_target(self) -> None:
         """One update for every `target_update_every` env steps, even where a rollout spans several."""
