@@ -23,7 +23,7 @@ class RND(RewardStream):
         weight: of the bonus's advantages, where the env's have 1.
         gamma: the bonus's own discount.
         episodic: whether its returns stop at an episode's end. If they do, the agent avoids risks.
-        learning_rate: of the predictor. None is 1e-3, or 1e-4 for screens.
+        learning_rate: of the predictor. None is 5e-3, or 1e-4 for screens.
         update_share: how many samples the predictor trains on for each env step.
         warmup_steps: the agent's first env steps, which only feed the observation statistics.
     """
@@ -51,7 +51,7 @@ class RND(RewardStream):
     def setup(self, env_spaces: EnvSpaces) -> None:
         self.networks = Distillation(env_spaces.observation)
         self.return_scale = ReturnScale(self.gamma)
-        self.optimizer = keras.optimizers.Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 1e-3))
+        self.optimizer = keras.optimizers.Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
         self.optimizer.build(self.networks.predictor.trainable_weights)
 
     def start(self, num_envs: int) -> None:
