@@ -6,7 +6,6 @@ from handmade import learner_of
 
 import tfagents_lite as rl
 from tfagents_lite.envs.graph_env import GraphBatch
-from tfagents_lite.envs.sparse import PixelGrid
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.minibatches import for_each_minibatch
 from tfagents_lite.runners.monitor import EpisodeWindow
@@ -19,7 +18,7 @@ UNITS = 4
 @pytest.fixture(scope="module")
 def acted():
     """A policy and its second rollout, whose episodes have unequal lengths and cross the rollout's start."""
-    env = PixelGrid(2, 3)
+    env = rl.envs.PixelGrid(2, 3)
     agent = rl.PPO(seed=0, memory="lstm", memory_units=UNITS, previous_action_reward=True, rollout_steps=6)
     learner = learner_of(agent, env.observation_space, env.action_space)
     runner = make_runner(learner, GraphBatch(env, 8, False), EpisodeWindow())

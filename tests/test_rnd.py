@@ -76,7 +76,9 @@ def test_the_bonus_crosses_resets_and_the_envs_reward_does_not():
     nothing, after_reset = tf.zeros([4, 1]), tf.constant([[0.0], [0], [1], [0]])
 
     def gain(*rewards):
-        base, batch = (make_batch(learner.policy, rollout, learner.streams, x, 0.9, 1.0) for x in ([nothing] * 2, rewards))
+        base, batch = (
+            make_batch(learner.policy, rollout, learner.streams, x, 0.9, 1.0) for x in ([nothing] * 2, rewards)
+        )
         return (batch.target - base.target).numpy()[:, 0].T, (batch.advantage - base.advantage).numpy()[:, 0]
 
     targets, advantages = gain(nothing, after_reset)

@@ -5,8 +5,7 @@ import pytest
 import tensorflow as tf
 from gymnasium.utils.env_checker import check_env
 
-from tfagents_lite.envs import GymnasiumView
-from tfagents_lite.envs.sparse import Bandit, DeepSea, MemoryChain, PixelGrid
+from tfagents_lite.envs import Bandit, DeepSea, GymnasiumView, MemoryChain, PixelGrid
 
 SEED = tf.constant([1, 2])
 
@@ -68,7 +67,9 @@ def test_the_grid_moves_pays_and_draws():
     np.testing.assert_array_equal(env.observe(state)[0], expected)
 
 
-@pytest.mark.parametrize("make", [lambda: DeepSea(1), lambda: MemoryChain(0), lambda: Bandit(arms=1), lambda: PixelGrid(2, 2)])
+@pytest.mark.parametrize(
+    "make", [lambda: DeepSea(1), lambda: MemoryChain(0), lambda: Bandit(arms=1), lambda: PixelGrid(2, 2)]
+)
 def test_a_size_that_makes_no_task_is_refused(make):
-    with pytest.raises(ValueError, match="size|length|arms"):
+    with pytest.raises(ValueError, match=r"size|length|arms"):
         make()
