@@ -9,8 +9,8 @@ import tensorflow as tf
 from harness import Case, main
 
 import tfagents_lite as rl
-from tfagents_lite.envs.maze import Maze
-from tfagents_lite.models.value_iteration import ValueIteration
+from tfagents_lite.envs import Maze
+from tfagents_lite.models import ValueIteration
 
 TRAINING_MAPS, TEST_MAPS = 5000, 2000
 

@@ -37,7 +37,8 @@ class ValueIteration(keras.Layer):
         self.iterations = checks.integer()("iterations", iterations)
 
     def build(self, input_shape: Any) -> None:
-        if not isinstance(input_shape, tuple) or len(input_shape) != 4 or not (input_shape[-1] or 0) >= 2:
+        is_image = isinstance(input_shape, tuple | list) and len(input_shape) == 4 and isinstance(input_shape[-1], int)
+        if not is_image or input_shape[-1] < 2:
             raise ValueError(
                 "ValueIteration takes one array [batch, height, width, planes], whose last two planes mark the "
                 f"goals and the agent, not {input_shape}."
