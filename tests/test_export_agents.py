@@ -13,6 +13,8 @@ import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+import tfagents_lite as rl
+
 NESTED = Dict(
     {
         "Far away": Box(990, 1010, (3,), np.float64),
@@ -23,7 +25,6 @@ NESTED = Dict(
 )
 ASYMMETRIC = Box(np.float32([100, -3, 2, -np.inf]), np.float32([200, np.inf, 2, np.inf]))
 MIXED = Dict({"Move": Discrete(3, start=-1), "rest": Tuple([ASYMMETRIC, MultiBinary(3), MultiDiscrete([2, 4])])})
-MEMORY = {"memory": "lstm", "previous_action_reward": True}
 ODD_SPACES = {
     "screen": (Box(0, 255, (4, 84, 84), np.uint8), Discrete(4)),
     "bool image": (Box(0, 1, (10, 10, 4), bool), MultiBinary((2, 2))),
@@ -39,9 +40,14 @@ def cases():
         action = next(x for x in (MIXED, Discrete(3, start=-1), ASYMMETRIC) if catalog.accepts(name, x))
         yield f"{name}, nested", (name, lambda x=action: probes.AnySpaces(NESTED, x), {"normalize_observations": True})
         if catalog.accepts(name, Discrete(6)):
-            memory = MEMORY if catalog.takes(name, "memory") and name != "GAIL" else {}
+            memory = (
+                {"memory": "lstm", "previous_action_reward": name != "GAIL"} if catalog.takes(name, "memory") else {}
+            )
             yield f"{name}, masked", (name, probes.Masked, {"action_mask": True} | memory)
     yield "PPO, mask in observation", ("PPO", lambda: probes.Masked("observation"), {"action_mask": True})
+    yield "DQN, parameter noise", ("DQN", probes.Masked, {"action_mask": True, "exploration": rl.ParameterNoise()})
+    on_a_map = functools.partial(probes.AnySpaces, Box(0, 1, (5, 5, 3)), Discrete(4))
+    yield "PPO, value iteration", ("PPO", on_a_map, {"encoder": rl.models.ValueIteration(3)})
     for label, pair in ODD_SPACES.items():
         yield f"PPO, {label}", ("PPO", functools.partial(probes.AnySpaces, *pair), {})
 
