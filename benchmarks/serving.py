@@ -110,10 +110,8 @@ def under_load(later_versions, base, urls, server, requests):
     for protocol in urls:
         report(f"{CLIENTS} clients, {protocol} half", [seconds for kind, _, seconds in replies if kind == protocol])
     versions = sorted({int(version) for _, version, _ in replies})
-    print(
-        f"{len(replies):,} replies from versions {versions}, {len(failures)} failures, {requests / elapsed:,.0f} a second"
-    )
-    print(f"slowest reply: {max(seconds for *_, seconds in replies) * 1e3:.0f} ms")
+    print(f"{len(replies):,} replies from versions {versions}, {len(failures)} failures")
+    print(f"{requests / elapsed:,.0f} a second; slowest reply: {max(seconds for *_, seconds in replies) * 1e3:.0f} ms")
     print("server memory under each version, MiB:", *(f"{size / 2**20:.0f}" for size in memory))
     return not failures and len(versions) == CHANGES + 1
 
