@@ -13,6 +13,11 @@ def setting(default: Any, check: checks.Check) -> Any:
     return dataclasses.field(default=default, metadata={"check": check})
 
 
+def redefault(settings: Any, name: str, default: Any) -> Any:
+    """An inherited setting with another default, and the same check."""
+    return setting(default, settings.__dataclass_fields__[name].metadata["check"])
+
+
 def _activation(name: str, value: Any) -> str:
     known = [item for item in dir(keras.activations) if not item.startswith(("_", "get", "serial", "deserial"))]
     if value not in known:

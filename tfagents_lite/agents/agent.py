@@ -170,7 +170,11 @@ class Agent(keras.Model):
             self._life.saves_replay = False
 
     def export(self, directory: str | os.PathLike[str], format: str = "saved_model") -> str:
-        """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path."""
+        """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
+
+        With `format="litert"` or `"onnx"` it writes the greedy policy as one file: `directory` is that
+        file's path, or an existing folder.
+        """
         from tfagents_lite.serving.export import export
 
         return export(self._inference("export"), directory, format)

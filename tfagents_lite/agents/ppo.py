@@ -13,14 +13,14 @@ from tfagents_lite.runners.actor_critic import ActorCriticLearner, ActorCriticSe
 from tfagents_lite.runners.minibatches import for_each_minibatch
 from tfagents_lite.runners.targets import Batch
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import setting
+from tfagents_lite.settings import redefault, setting
 from tfagents_lite.spaces import EnvSpaces
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings):
-    learning_rate: float | Schedule | None = setting(5e-4, checks.optional(scheduled(checks.number(0))))
-    gae_lambda: float = setting(0.9, checks.number(0, 1))
+    learning_rate: float | Schedule | None = redefault(ActorCriticSettings, "learning_rate", 5e-4)
+    gae_lambda: float = redefault(ActorCriticSettings, "gae_lambda", 0.9)
     update_epochs: int = setting(10, checks.integer())
     batch_size: int = setting(256, checks.integer(2))
     clip_ratio: float | Schedule = setting(0.2, scheduled(checks.positive))

@@ -17,6 +17,8 @@ class Context:
         self.draws = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.key = tf.Variable(seed, dtype=tf.int64, trainable=False)
         self.diverged = tf.Variable(False, trainable=False)
+        self.rate_is_scheduled = tf.Variable(True, trainable=False)
+        """False while a Keras callback sets the learning rate in place of an agent's default schedule."""
         self._sums: dict[str, tf.Variable] = {}
 
     def seed(self) -> tf.Tensor:

@@ -74,7 +74,8 @@ class Learner(keras.Layer):
         """One gradient step, with the agent's learning-rate schedule and norm limit. Returns the loss."""
         # A constant rate is left alone, so that Keras's callbacks can change it.
         if isinstance(self.settings.learning_rate, Schedule):
-            optimizer.learning_rate.assign(self.context.now(self.settings.learning_rate))
+            rate, scheduled = optimizer.learning_rate, self.context.now(self.settings.learning_rate)
+            rate.assign(tf.where(self.context.rate_is_scheduled, scheduled, rate.value))
         return minimize(loss_function, variables, optimizer, self.context, self.settings.max_grad_norm)
 
 
