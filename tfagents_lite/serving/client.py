@@ -48,6 +48,7 @@ class Client:
         version = checks.optional(checks.integer(0))("version", version)
         timeout = checks.positive("timeout", timeout)
         self._action_space = action_space
+        self._state: np.ndarray | None = None
         self._transport: Any = _TRANSPORTS[parts.scheme](parts, name, version, signature_name, timeout)
         try:
             self._read_signature()
@@ -94,7 +95,7 @@ class Client:
             raise ValueError(f"The model's actions are {served}: pass action_space=env.action_space, with those parts.")
         self._action_names = {path: name for name, (path, _) in leaves.items()}
         self._wanted = {name: outputs[name] for name in (*served, "next_state") if name in outputs}
-        self._state: np.ndarray | None = None
+        self._state = None
 
     def _read_mask(self, mask: Any, observation: Any) -> np.ndarray:
         flat = _flat_mask(mask)

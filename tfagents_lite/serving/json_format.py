@@ -10,7 +10,7 @@ import numpy as np
 from tfagents_lite.serving.protocol import MAX_BATCH, MAX_NESTING, RequestError, Spec, check_batch, check_names
 from tfagents_lite.serving.servable import Servable
 
-_JSON_TYPES = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}}
+_JSON_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}}
 _TYPE_NAMES = {
     float: "a float",
     int: "an integer",

@@ -120,8 +120,8 @@ class Signature:
             elif tensor.dtype.is_floating:
                 yield tf.math.is_finite(tf.cast(tensor, tf.float32)), f"{name} holds a value that is not finite."
         if self.policy.mask_size:
-            mask, starts = self._mask(inputs), [int(start) for start in mask_groups(self.policy.env_spaces.action)]
-            for start, end in zip(starts, [*starts[1:], self.policy.mask_size], strict=True):
+            mask, groups = self._mask(inputs), mask_groups(self.policy.env_spaces.action).tolist()
+            for start, end in zip(groups, [*groups[1:], self.policy.mask_size], strict=True):
                 yield tf.reduce_any(mask[:, start:end], axis=1), "action_mask allows no action."
 
 
