@@ -14,30 +14,31 @@ import tfagents_lite as rl
 
 def atari_memory(capacity, steps, results):
     """Trains DQN on Breakout in a process of its own. The whole replay is resident from the first step."""
-    agent = rl.DQN(seed=0, replay_capacity=capacity, warmup_steps=steps - 400)
+    agent = rl.DQN(seed=0, replay_capacity=capacity, warmup_steps=steps - 200)
     logs = agent.fit("ALE/Breakout-v5", steps, epochs=1, verbose=0).history
+    rss = psutil.Process().memory_info().rss
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
-    held = int(agent._learner.replay.ring.size)
-    results.put((psutil.Process().memory_info().rss, peak, held, logs["loss"][-1]))
+    frames = agent._learner.replay.arrays()["screen0.counters"][0] / agent.env_steps
+    results.put((rss, peak, frames, logs["loss"][-1]))
 
 
-def memory(capacities=(10_000, 100_000), steps=12_000):
-    spawn, resident = multiprocessing.get_context("spawn"), []
-    print("| Capacity | Steps held | Resident, GB | Peak, GB | Loss |\n|---|---|---|---|---|")
+def memory(capacities=(30_000, 300_000), steps=5000):
+    context, resident = multiprocessing.get_context("fork"), []
+    print("| Capacity | Frames stored per step | Resident, GB | Peak, GB | Loss |\n|---|---|---|---|---|")
     for capacity in capacities:
-        results = spawn.SimpleQueue()
-        process = spawn.Process(target=atari_memory, args=(capacity, steps, results))
+        results = context.SimpleQueue()
+        process = context.Process(target=atari_memory, args=(capacity, steps, results))
         process.start()
         process.join()
         assert process.exitcode == 0
-        rss, peak, held, loss = results.get()
+        rss, peak, frames, loss = results.get()
         resident.append(rss)
-        print(f"| {capacity:,} | {held:,} | {rss / 1e9:.3f} | {peak / 1e9:.3f} | {loss:.3g} |")
+        print(f"| {capacity:,} | {frames:.3f} | {rss / 1e9:.3f} | {peak / 1e9:.3f} | {loss:.3g} |")
     print(f"{(resident[1] - resident[0]) / (capacities[1] - capacities[0]) / 1e3:.2f} GB for each million steps")
 
 
-def round_cost(capacity, priority_exponent, rounds=10_000):
+def round_cost(capacity, priority_exponent, rounds=20_000):
     """CPU microseconds to add 4 CartPole steps to a full replay, draw 64 3-step transitions and rank them."""
     import tensorflow as tf
 
@@ -74,7 +75,7 @@ def round_cost(capacity, priority_exponent, rounds=10_000):
 
 def sampling():
     print("| Capacity | Uniform, us | Prioritised, us |\n|---|---|---|")
-    for capacity in (10_000, 100_000, 1_000_000):
+    for capacity in (10_000, 1_000_000):
         print(f"| {capacity:,} | {round_cost(capacity, None):.0f} | {round_cost(capacity, 0.6):.0f} |", flush=True)
 
 

@@ -33,7 +33,7 @@ def test_each_env_tosses_its_own_coin_for_a_uniform_legal_action():
 
 
 def test_the_warm_up_is_uniform_whatever_epsilon_is_and_then_ends():
-    agent = unlearnt("DQN", exploration=rl.EpsilonGreedy(0), warmup_steps=6, learning_rate=0, dueling=False)
+    agent = unlearnt("DQN", exploration=rl.EpsilonGreedy(0), warmup_steps=12, learning_rate=0, dueling=False)
     agent._learner.policy.head[-1].bias.assign([0.0, 1.0, 0.0])
     policy = agent._life.program.runner.policy
 
@@ -41,7 +41,7 @@ def test_the_warm_up_is_uniform_whatever_epsilon_is_and_then_ends():
         return shares(policy.step(policy.zero_inputs(MANY), uniform(MANY, policy.noise_size)).action, 3)
 
     assert actions() == pytest.approx([1 / 3] * 3, abs=0.03)
-    agent.fit(probes.Constant(Discrete(3)), 4, verbose=0)
+    agent.fit(probes.Constant(Discrete(3)), 8, verbose=0)
     assert actions().tolist() == [0, 1, 0]
 
 

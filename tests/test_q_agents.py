@@ -124,7 +124,7 @@ def test_n_step_double_q_targets_on_set_tables(name, double, monkeypatch):
     ((inputs, _, targets, *_),) = calls
     states = inputs.observation.numpy()
     assert set(states) == {0, 1, 2, 3, 5, 6, 7, 8}
-    assert targets.numpy().T == pytest.approx(np.tile([expected(x) for x in states], (targets.shape[1], 1)))
+    np.testing.assert_allclose(targets, [[expected(state)] * targets.shape[1] for state in states], rtol=1e-6)
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 8])
@@ -136,7 +136,7 @@ def test_counts_are_env_steps_whatever_the_number_of_envs(num_envs):
 
 @pytest.mark.parametrize(("rate", "share"), [(1.0, 1.0), (0.5, 0.75)])
 def test_the_target_moves_once_for_each_period_that_passed(rate, share):
-    settings = {"target_update_every": 6, "target_update_rate": rate, "warmup_steps": 100}
+    settings = {"target_update_every": 6, "target_update_rate": rate, "warmup_steps": 100, "train_every": 1}
     agent = catalog.fitted("DQN", probes.Constant, 4, 4, **settings, **TABLE)
     learner = agent._learner
     learner.policy.head[0].bias.assign([1.0, 1.0])
@@ -163,6 +163,17 @@ def test_pqn_has_layer_norms_and_no_target_network():
     assert np.abs(agent._learner.policy.norms[0].gain - 1).max() > 0
 
 
+def test_the_default_annealing_scales_the_step_and_leaves_the_rate_to_callbacks():
+    once = {"warmup_steps": 0, "train_every": 1, "n_step": 1, **TABLE}
+    assert catalog.fitted("DQN", probes.Constant, 1, 1, learning_rate=0.1).settings.learning_rate_factor == 1
+    agent = catalog.fitted("DQN", probes.Constant, 1, 1, **once)
+    assert isinstance(agent.settings.learning_rate_factor, Linear)
+    agent = catalog.small("DQN", probes.Constant, learning_rate_factor=0.25, run_eagerly=True, **once)
+    agent.fit(probes.Constant(), 1, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch: 0.5)], verbose=0)
+    assert float(agent.optimizer.learning_rate) == 0.5
+    assert agent.estimates([0.0])["value"] == pytest.approx(0.5 * 0.25, rel=1e-2)  # Adam's first step is its rate.
+
+
 def test_rewards_are_clipped_in_the_replay_only_on_request():
     for clip, stored in [(False, 7), (True, 1)]:
         agent = catalog.fitted("DQN", lambda: probes.time_limited(2, reward=7.0), 4, clip_rewards=clip)
@@ -171,7 +182,8 @@ def test_rewards_are_clipped_in_the_replay_only_on_request():
 
 
 def test_replay_is_saved_on_request_and_otherwise_refilled_before_learning(tmp_path):
-    agent = catalog.fitted("DQN", probes.Counter, 20, prioritized=True, exploration=rl.EpsilonGreedy(Linear(1, 0, 56)))
+    exploration = rl.EpsilonGreedy(Linear(1, 0, 56))
+    agent = catalog.fitted("DQN", probes.Counter, 20, prioritized=True, train_every=4, exploration=exploration)
     updates = int(agent.optimizer.iterations)
     for replay, more_updates, size in [(True, 2, 28), (False, 0, 8)]:
         agent.save(tmp_path / "agent.keras", replay=replay)

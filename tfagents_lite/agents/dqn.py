@@ -54,6 +54,3 @@ class DQN(QAgent):
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         atari = {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "train_every": 4, "replay_capacity": 100_000}
         return super()._defaults(env_spaces) | (atari if env_spaces.has_screen else {})
-
-    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
-        return min(self.settings.train_every, 8)

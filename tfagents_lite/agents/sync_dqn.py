@@ -29,7 +29,8 @@ class SyncDQNSettings(QSettings):
     replay_capacity: int = setting(0, checks.integer(0))
     warmup_steps: int = setting(1000, checks.integer(0))
     target_update_every: int | None = redefault(QSettings, "target_update_every", 2000)
-    exploration: Any = redefault(QSettings, "exploration", EpsilonGreedy(Linear(1.0, 0.1, 100_000)))
+    # Without replay, only random moves keep showing the network the mistakes that it has learnt to avoid.
+    exploration: Any = redefault(QSettings, "exploration", EpsilonGreedy(Linear(1.0, 0.2, 100_000)))
 
     def __post_init__(self) -> None:
         if self.prioritized and not self.replay_capacity:
@@ -99,7 +100,7 @@ class SyncDQN(QAgent):
 
     _settings_type = SyncDQNSettings
     _learner_type = SyncDQNLearner
-    _annealing = Linear(1.0, 0.05, 800_000)
+    _annealing = Linear(1.0, 0.02, 800_000)
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         atari = {"learning_rate": 2.5e-4, "td_lambda": 0.65}

@@ -76,6 +76,8 @@ class QLearner(OffPolicyLearner):
         self.target = TargetNetwork(self.policy.trainable_weights) if settings.target_update_every else None
         self.target_periods = self.add_weight(shape=(), dtype="int64", initializer="zeros", trainable=False)
         self.optimizer = self.make_optimizer(self.policy.trainable_weights, lambda: keras.optimizers.Adam(epsilon=1e-5))
+        if settings.learning_rate_factor != 1 and not isinstance(self.optimizer.learning_rate, keras.Variable):
+            raise ValueError("learning_rate_factor cannot scale an optimizer's own schedule: use one of them.")
         self.make_replay(settings.priority_exponent if settings.prioritized else None)
 
     def make_network(self, *args: Any, **kwargs: Any) -> QNetwork:
