@@ -1,6 +1,5 @@
 """Every agent in the package, made small. A new agent joins the shared tests by being added to the package."""
 
-import importlib.util
 import inspect
 
 import gymnasium as gym
@@ -12,7 +11,6 @@ AGENTS = [
     name
     for name, module in rl._PUBLIC.items()
     if module.startswith("agents.")
-    and importlib.util.find_spec(f"tfagents_lite.{module}")
     and inspect.isclass(getattr(rl, name))
     and issubclass(getattr(rl, name), rl.Agent)
     and name != "Agent"
@@ -22,6 +20,7 @@ SMALL = {
     "rollout_steps": 16,
     "batch_size": 16,
     "update_epochs": 1,
+    "train_every": 8,
     "warmup_steps": 16,
     "replay_capacity": 256,
 }

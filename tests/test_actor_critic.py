@@ -35,12 +35,17 @@ def test_each_a2c_return_learns_a_delayed_reward(returns):
     np.testing.assert_allclose(agent.estimates(np.arange(4))["value"], [0.9, 0.9, 0, 1], atol=0.2)
 
 
-def test_ppo_learns_cartpole_on_the_twin_and_repeats_itself(capsys):
-    first, second = rl.PPO(seed=1), rl.PPO(seed=1)
-    first.fit("CartPole-v1", 40_000)
+def test_ppo_learns_cartpole_on_the_twin(capsys):
+    agent = rl.PPO(seed=1)
+    agent.fit("CartPole-v1", 40_000)
     assert "in-graph twin" in capsys.readouterr().out
-    assert first.evaluate("CartPole-v1", seed=0).mean > 300
-    second.fit("CartPole-v1", 40_000, epochs=3, verbose=0)
+    assert agent.evaluate("CartPole-v1", seed=0).mean > 300
+
+
+def test_the_same_seed_gives_the_same_weights_whatever_the_epochs():
+    first, second = (rl.A2C(seed=1, hidden_units=()) for _ in range(2))
+    first.fit("CartPole-v1", 5000, verbose=0)
+    second.fit("CartPole-v1", 5000, epochs=3, verbose=0)
     for ours, theirs in zip(first.get_weights(), second.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

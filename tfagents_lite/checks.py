@@ -23,7 +23,7 @@ def integer(low: int = 1, high: float = math.inf) -> Check:
             raise TypeError(problem)
         if not float(value).is_integer() or not low <= float(value) <= high:
             raise ValueError(problem)
-        return math.floor(value)
+        return int(value)  # type: ignore[call-overload]
 
     return check
 

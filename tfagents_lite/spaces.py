@@ -142,8 +142,8 @@ def from_json(description: dict[str, Any]) -> gym.Space:
         return Tuple([from_json(part) for part in description["spaces"]])
     shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"]).type
     if kind == "Box":
-        low, high = (np.array(description[side], object).astype(dtype) for side in ("low", "high"))
-        return Box(*(np.resize(side, shape) for side in (low, high)), shape, dtype)  # type: ignore[call-arg]
+        low, high = (np.resize(np.array(description[side], object).astype(dtype), shape) for side in ("low", "high"))
+        return Box(low, high, shape, dtype)
     if kind == "MultiBinary":
         return MultiBinary(shape[0] if len(shape) == 1 else shape)
     make = Discrete if kind == "Discrete" else MultiDiscrete

@@ -1,6 +1,6 @@
 """What the runner sees of any env: a batch that resets its finished episodes by itself."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -36,7 +36,7 @@ class EnvBatch(Protocol):
     supports_xla: bool
     lags: bool
     """Whether some steps only reset an env, so that envs fall out of step."""
-    key: Hashable
+    key: Any
     """Batches with equal keys can share a compiled program, through `take_over`."""
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:

@@ -45,7 +45,8 @@ class HostCalls:
 
     def serve(self, run_graph: Callable[[], Nest]) -> Nest:
         """Runs a graph whose ops use TensorFlow's threads, and answers its calls on this one."""
-        self._requests = requests = queue.SimpleQueue()
+        requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._requests = requests
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(run_graph)
             running.add_done_callback(lambda _: requests.put(None))

@@ -25,7 +25,7 @@ def mask_groups(action_space: Any) -> np.ndarray:
     return np.cumsum([0, *(size for space in choices for size in spaces.categories(space)[0])])[:-1]
 
 
-def allows_an_action(masks: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def allows_an_action(masks: np.ndarray, groups: np.ndarray) -> Any:
     return np.logical_or.reduceat(masks, groups, axis=-1).all(axis=-1)
 
 
@@ -34,7 +34,8 @@ def unusable_rows(space: Any, batch: np.ndarray) -> np.ndarray | None:
     if batch.dtype.kind == "f":
         good = np.isfinite(batch)
     elif isinstance(space, Discrete | MultiDiscrete):
-        good = (batch >= space.start) & (batch - space.start < (space.n if space.shape == () else space.nvec))
+        sizes: Any = space.n if isinstance(space, Discrete) else space.nvec
+        good = (batch >= space.start) & (batch - space.start < sizes)
     else:
         return None
     return None if good.all() else np.flatnonzero(~good.reshape(len(batch), -1).all(axis=1))

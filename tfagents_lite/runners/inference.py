@@ -106,7 +106,9 @@ class Inference:
             inputs, noise = tf.nest.pack_sequence_as(specs, tensors)
             return pick(policy.step(inputs, noise if tf.is_tensor(noise) else None))
 
-        function = step if self._run_eagerly else tf.function(step, autograph=False).get_concrete_function(*flat_specs)
+        function: Any = (
+            step if self._run_eagerly else tf.function(step, autograph=False).get_concrete_function(*flat_specs)
+        )
 
         def call(*arguments: Nest) -> Nest:
             tensors = [tf.constant(array) for array in tf.nest.flatten(arguments)]
