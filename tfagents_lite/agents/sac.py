@@ -16,9 +16,8 @@ from tfagents_lite.models.soft_actor_critic import SoftActorCritic
 from tfagents_lite.replay.buffer import Transitions
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.off_policy import OffPolicyLearner, OffPolicySettings, TargetNetwork
-from tfagents_lite.runners.q_learning import redefault
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import setting
+from tfagents_lite.settings import redefault, setting
 from tfagents_lite.spaces import EnvSpaces
 
 
@@ -30,7 +29,7 @@ class SACSettings(OffPolicySettings):
     activation: str = redefault(OffPolicySettings, "activation", "relu")
     batch_size: int = redefault(OffPolicySettings, "batch_size", 256)
     train_every: int = redefault(OffPolicySettings, "train_every", 1)
-    target_update_rate: float = setting(0.005, lambda name, x: checks.positive(name, checks.number(0, 1)(name, x)))
+    target_update_rate: float = setting(0.005, checks.share)
     entropy_weight: float | Schedule | None = setting(None, checks.optional(scheduled(checks.number(0))))
     target_entropy: float | None = setting(None, checks.optional(checks.number()))
 
