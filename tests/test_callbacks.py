@@ -120,10 +120,12 @@ def test_learning_rate_scheduler_reaches_the_compiled_update(agent):
     assert all(map(np.array_equal, weights[0], weights[2])) and not all(map(np.array_equal, weights[2], weights[3]))
 
 
-def test_learning_rate_scheduler_is_refused_where_a_schedule_would_undo_it():
-    agent = small("PPO", learning_rate=rl.schedules.Linear(1e-3, 0, 100))
-    with pytest.raises(ValueError, match="would have no effect"):
-        fit(agent, callbacks.LearningRateScheduler(lambda epoch, rate: rate))
+def test_learning_rate_scheduler_stands_in_for_a_schedule_for_one_fit():
+    agent = small("DQN", run_eagerly=True)
+    fit(agent, callbacks.LearningRateScheduler(lambda epoch, rate: 0.125), epochs=3)
+    assert int(agent.optimizer.iterations) > 0 and float(agent.optimizer.learning_rate) == 0.125
+    fit(agent, epochs=2)
+    assert float(agent.optimizer.learning_rate) == pytest.approx(float(agent.settings.learning_rate(agent.env_steps)))
 
 
 def test_terminate_on_nan_stops_with_finite_weights_and_without_it_fit_raises(agent):

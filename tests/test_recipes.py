@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import catalog
 import pytest
 from cli_runs import cli, quick  # noqa: F401
 
@@ -29,9 +30,7 @@ def test_every_entry_says_whether_it_was_run():
 
 
 def test_the_command_line_knows_every_agent():
-    import catalog
-
-    assert set(catalog.AGENTS) <= set(written.AGENTS) <= set(rl.__all__)
+    assert catalog.AGENTS == written.AGENTS
     assert written.agent_name("qr-DQN") == "QRDQN"
 
 

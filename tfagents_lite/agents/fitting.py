@@ -12,7 +12,6 @@ import numpy as np
 
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.runners.program import Program
-from tfagents_lite.schedules import Schedule
 
 SECONDS_PER_CALL = 0.25
 """Long enough to hide the cost of a call, and short enough for the progress bar and Ctrl-C."""
@@ -33,7 +32,11 @@ class Fitting:
         self._epochs = min(epochs, math.ceil(steps / self._rollout_size))
         self._rounds_per_call = 1
         for callback in callbacks:
-            self._adapt(callback)
+            monitors_return = str(getattr(callback, "monitor", "")).endswith("episode_return")
+            if monitors_return and getattr(callback, "mode", None) == "auto":
+                callback.mode = "max"
+        # A callback that sets the learning rate stands in for the agent's schedule, for this fit.
+        program.learner.context.rate_is_scheduled.assign(not any(isinstance(x, _RATE_CALLBACKS) for x in callbacks))
         self._callbacks = keras.callbacks.CallbackList(
             callbacks, add_history=True, model=agent, epochs=self._epochs, steps=None, verbose=0
         )
@@ -105,15 +108,6 @@ class Fitting:
         if not learnt:
             affordable = min(affordable, WARMUP_STEPS_PER_CALL)
         self._rounds_per_call = max(1, min(4 * self._rounds_per_call, int(affordable / self._rollout_size)))
-
-    def _adapt(self, callback: Any) -> None:
-        if getattr(callback, "mode", None) == "auto" and str(getattr(callback, "monitor", "")).endswith("_return"):
-            callback.mode = "max"
-        if isinstance(callback, _RATE_CALLBACKS) and isinstance(self._agent.settings.learning_rate, Schedule):
-            raise ValueError(
-                f"{type(callback).__name__} would have no effect, because the agent's learning_rate is a schedule: "
-                "give the agent a number."
-            )
 
     def _forget_nan_records(self) -> None:
         """Keras would keep the NaN of an epoch in which no episode had ended as the best value for good."""

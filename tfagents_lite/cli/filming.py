@@ -30,7 +30,7 @@ def filmed(env: Any, name: str, show: Show) -> Any:
     return _Filmed(made, show)
 
 
-def _render_option(make: Any) -> dict[str, str]:
+def _render_option(make: Any) -> dict[str, Any]:
     try:
         inspect.signature(make).bind_partial(render_mode="rgb_array")
     except TypeError:

@@ -31,7 +31,8 @@ def open_screen(out: Path | None, title: str) -> AbstractContextManager[Show]:
 def _gif(out: Path) -> Iterator[Show]:
     from PIL import Image
 
-    images, durations = [], []
+    images: list[Image.Image] = []
+    durations: list[int] = []
 
     def show(frame: np.ndarray, rate: float) -> None:
         if len(images) * frame.shape[0] * frame.shape[1] > MAX_GIF_PIXELS:

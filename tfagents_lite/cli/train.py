@@ -97,9 +97,8 @@ def _changed(config: Config, given: dict[str, Any]) -> Config:
     arguments = dict(config.arguments)
     if "optimizer" in given["arguments"]:  # It has its own rate, which an inherited one would replace.
         arguments.pop("learning_rate", None)
-    return dataclasses.replace(
-        config, **given | {"arguments": arguments | given["arguments"], "version": rl.__version__}
-    )
+    changes: dict[str, Any] = {"arguments": arguments | given["arguments"], "version": rl.__version__}
+    return dataclasses.replace(config, **given | changes)
 
 
 def _new(given: dict[str, Any], use_recipe: bool) -> Config:
