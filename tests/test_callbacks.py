@@ -121,7 +121,7 @@ def test_learning_rate_scheduler_reaches_the_compiled_update(agent):
 
 
 def test_learning_rate_scheduler_stands_in_for_a_schedule_for_one_fit():
-    agent = small("DQN", run_eagerly=True)
+    agent = small("DQN", learning_rate=rl.schedules.Linear(1e-2, 1e-3, 100), run_eagerly=True)
     fit(agent, callbacks.LearningRateScheduler(lambda epoch, rate: 0.125), epochs=3)
     assert int(agent.optimizer.iterations) > 0 and float(agent.optimizer.learning_rate) == 0.125
     fit(agent, epochs=2)
