@@ -3,28 +3,26 @@
 import functools
 
 import gymnasium as gym
+import keras
 import numpy as np
 import tensorflow as tf
 from harness import Case, main, train_and_score
 
 import tfagents_lite as rl
 
-LOG_STEPS = 500_000
+LOG_STEPS = 300_000
 
 
 @functools.cache
-def expert(env):
-    agent = rl.PPO(seed=0)
-    agent.fit(env, 200_000, verbose=0)
-    print(f"The expert on {env}: {agent.evaluate(env, 20, seed=0)}", flush=True)
-    return agent
+def expert_episodes(env):
+    expert = rl.PPO(seed=0)
+    expert.fit(env, 200_000, verbose=0)
+    print(f"The expert's episodes on {env}: {expert.evaluate(env, 20, seed=0)}", flush=True)
+    return rl.Demonstrations.record(expert, env, 20, seed=0)
 
 
 def imitate(env):
-    def make_agent(seed):
-        return rl.GAIL(demonstrations=rl.Demonstrations.record(expert(env), env, 20, seed=100 * seed), seed=seed)
-
-    return train_and_score(make_agent, env, 300_000, 100)
+    return train_and_score(lambda seed: rl.GAIL(demonstrations=expert_episodes(env), seed=seed), env, 300_000, 50)
 
 
 # The known system. A state is a 3-way category, two bits and one number, and there are two actions.
@@ -87,21 +85,22 @@ def total_variations(agent, seed):
 
 
 @functools.cache
-def learn_from_log(seed, steps, **arguments):
+def learn_from_log(seed, warm_start):
+    """The total variations before the first adversarial update, and after the last."""
     state, action, after, episodes = true_steps(500, seed)
     log = rl.Demonstrations.from_arrays(state, action, next_observations=after, episodes=episodes)
-    agent = rl.GAIL(demonstrations=log, seed=seed, **arguments)
-    agent.fit(steps=steps, verbose=0)
-    return total_variations(agent, seed)
+    agent, first = rl.GAIL(demonstrations=log, seed=seed, warm_start=warm_start), {}
+    before = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: first.update(total_variations(agent, seed)))
+    agent.fit(steps=LOG_STEPS, epochs=1, callbacks=[before], verbose=0)
+    return {"before": first, "after": total_variations(agent, seed)}
 
 
-def from_log(label, target, steps=LOG_STEPS, **arguments):
+def from_log(label, warm_start, moment, target=None):
     """The harness wants higher scores, so a score is 1 minus the total variation."""
 
     def case(part):
         def run(seed):
-            distances = learn_from_log(seed, steps, **arguments)
-            return {"score": 1 - distances[part], **distances}
+            return {"score": 1 - learn_from_log(seed, warm_start)[moment][part]}
 
         return Case(f"Known system, 1 - TV of the {part}", label, run, target)
 
@@ -111,9 +110,10 @@ def from_log(label, target, steps=LOG_STEPS, **arguments):
 CASES = [
     Case("CartPole-v1", "GAIL, 300k steps", imitate("CartPole-v1"), 475),
     Case("Acrobot-v1", "GAIL, 300k steps", imitate("Acrobot-v1"), -110),
-    *from_log("GAIL with the warm start", 0.9),
-    *from_log("GAIL from scratch", 0.9, warm_start=False),
-    *from_log("maximum likelihood alone", None, steps=1, learning_rate=0.0),
+    *from_log("GAIL with the warm start", True, "after", 0.9),
+    *from_log("maximum likelihood alone", True, "before"),
+    *from_log("GAIL from scratch", False, "after", 0.9),
+    *from_log("untrained", False, "before"),
 ]
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
@@ -19,17 +20,18 @@ MOST_UNDECLARED_LABELS = 100
 """A text column with more is likelier to hold ids or misspelt numbers than categories."""
 _LONGEST_HEADER = 100_000
 _LIKE_A_NUMBER = re.compile(r"\W*\d.*|[A-Z]{3} \W*\d[\d.,' ]*")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _key(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 class Table:
     """The cells of some columns, without the empty rows. Rows are numbered as a spreadsheet shows them."""
 
-    def __init__(self, path: str | os.PathLike[str], names: Sequence[str], decimal: str, encoding: str) -> None:
+    def __init__(self, path: str | os.PathLike[str], names: Sequence[str], decimal: str | None, encoding: str) -> None:
         self._pandas, self._path, self._decimal = checks.require("pandas", "csv"), os.fspath(path), decimal
         try:
             with open(path, encoding=encoding) as file:
@@ -46,6 +48,7 @@ class Table:
             cause = re.sub(r"(line|row) (\d+)", lambda x: f"row {int(x[2]) + above + (x[1] == 'row')}", cause)
             raise ValueError(f"{self._path}: {cause}. Look for a stray {delimiter!r} or quote there.") from None
 
+        self._unsure_of_dots = decimal is None and delimiter == ";"
         header, body = [_key(name) for name in frame.iloc[0]], frame.to_numpy()[1:]
         if repeated := [name for name in names if header.count(_key(name)) > 1]:
             raise ValueError(f"{self._path}, row {above + 1}: the header has column {repeated[0]!r} more than once.")
@@ -119,13 +122,16 @@ class Table:
     def column(self, names: Sequence[str], declared: bool, labels: Sequence[Any] | None) -> tuple[Column, np.ndarray]:
         """What the columns `names` hold, which is one kind of thing, and their values as `[columns, rows]`."""
         codes, texts = self.texts(names)
-        parsed = np.empty(0) if declared else self._parse(texts)
-        if declared or (np.isnan(parsed).all() and not any(map(_LIKE_A_NUMBER.fullmatch, texts))):
+        if declared:
+            column, values = self._category(names, codes, texts, declared, labels)
+            return column, values[codes].reshape(len(names), -1)
+        parsed, hint = self._parse(texts), f" If the column holds categories, pass categorical=[{names[0]!r}]."
+        words = np.isnan(parsed)
+        words[words] = [not _LIKE_A_NUMBER.fullmatch(text) for text in texts[words]]
+        if words[codes].mean() > 0.5:
+            self._refuse(names, codes, texts, ~words, "{} looks like a number, in a column of text.", hint)
             column, values = self._category(names, codes, texts, declared, labels)
         else:
-            hint = f" If the column holds categories, pass categorical=[{names[0]!r}]."
-            if np.isnan(parsed[codes]).mean() > 0.5 and not _LIKE_A_NUMBER.fullmatch(texts[np.isnan(parsed)][0]):
-                self._refuse(names, codes, texts, ~np.isnan(parsed), "{} is a number, in a column of text.", hint)
             values = self._numbers(names, codes, texts, parsed, hint)
             if np.isin(values, (0, 1)).all():
                 column, values = Column(names[0], [0, 1]), values.astype(np.int64)
@@ -164,10 +170,13 @@ class Table:
         self, names: Sequence[str], codes: np.ndarray, texts: np.ndarray, parsed: np.ndarray, hint: str
     ) -> np.ndarray:
         if (bad := np.isnan(parsed)).any():
-            other = "," if self._decimal == "." else "."
+            other = "." if self._decimal == "," else ","
             if re.fullmatch(rf"[-+]?[\d.,]*\{other}[\d.,]+([eE][-+]?\d+)?", texts[bad][0]):
                 hint = f' If {other!r} is the decimal mark, pass decimal="{other}". Thousands must not be marked.'
             self._refuse(names, codes, texts, bad, "{} is not a number.", hint)
+        if self._unsure_of_dots and all(_THOUSANDS.fullmatch(text) for text in texts if "." in text):
+            problem = 'the dot in {} may mark thousands. If it is the decimal mark, pass decimal=".".'
+            self._refuse(names, codes, texts, np.array(["." in text for text in texts]), problem)
         self._refuse(names, codes, texts, np.abs(parsed) > _FLOAT32_MAX, "{} is not a finite float32.")
         return parsed
 

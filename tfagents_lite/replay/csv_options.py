@@ -26,7 +26,7 @@ def read_log(
     order: str | None,
     categorical: Any,
     one_hot: Mapping[str, Any] | None,
-    decimal: str,
+    decimal: str | None,
     encoding: str,
 ) -> tuple[Columns, dict[str, Any]]:
     """The log's columns, and the arguments of `Demonstrations.from_arrays`."""
@@ -47,7 +47,7 @@ def read_log(
     in_file += [name for name in extras if name != order or name not in in_file]
     if twice := [name for name, count in Counter(name.casefold() for name in in_file).items() if count > 1]:
         raise ValueError(f"Column {twice[0]!r} is named twice: a column can have only one role.")
-    table = Table(path, in_file, checks.one_of(".", ",")("decimal", decimal), encoding)
+    table = Table(path, in_file, checks.one_of(None, ".", ",")("decimal", decimal), encoding)
 
     def read(*names: str) -> tuple[Column, np.ndarray]:
         if len({len(groups.get(name, ())) for name in names}) > 1:

@@ -104,7 +104,7 @@ class Demonstrations:
         order: str | None = None,
         categorical: Sequence[str] | Mapping[str, Sequence[Any] | None] = (),
         one_hot: Mapping[str, Sequence[str]] | None = None,
-        decimal: str = ".",
+        decimal: str | None = None,
         encoding: str = "utf-8-sig",
     ) -> "Demonstrations":
         """Reads a log with one row for each step. A column of text or of 0 and 1 is a category, any other a number.
@@ -119,7 +119,7 @@ class Demonstrations:
             order: a column of numbers that orders each episode's rows. By default, the file's order.
             categorical: columns that are categories whatever they hold, or a dict from each to its labels.
             one_hot: a dict from a name used in `state` or `action` to the 0/1 columns that spell that category.
-            decimal: "." or ",".
+            decimal: "." or ",". By default ".", unless that could be a mark of thousands.
             encoding: of the file.
         """
         columns, batches = read_log(
