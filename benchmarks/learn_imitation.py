@@ -16,13 +16,13 @@ LOG_STEPS = 300_000
 @functools.cache
 def expert_episodes(env):
     expert = rl.PPO(seed=0)
-    expert.fit(env, 200_000, verbose=0)
+    expert.fit(env, 100_000, verbose=0)
     print(f"The expert's episodes on {env}: {expert.evaluate(env, 20, seed=0)}", flush=True)
     return rl.Demonstrations.record(expert, env, 20, seed=0)
 
 
 def imitate(env):
-    return train_and_score(lambda seed: rl.GAIL(demonstrations=expert_episodes(env), seed=seed), env, 300_000, 50)
+    return train_and_score(lambda seed: rl.GAIL(demonstrations=expert_episodes(env), seed=seed), env, 300_000)
 
 
 # The known system. A state is a 3-way category, two bits and one number, and there are two actions.

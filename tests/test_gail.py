@@ -11,6 +11,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from probes import AnySpaces, Constant, time_limited
 
 import tfagents_lite as rl
+from tfagents_lite.models.transition import LEAST_STD
+from tfagents_lite.runners import warm_start
 from tfagents_lite.runners.discriminator import RARE, Endings
 
 TINY = {"seed": 0, "run_eagerly": True, "hidden_units": (8,), "discriminator_units": (8,), "update_epochs": 1}
@@ -36,11 +38,11 @@ class Door(rl.envs.GraphEnv):
 def test_an_ending_is_sought_or_avoided_as_the_expert_does(ends, worth):
     """The discriminator is held still, so that only the worth of an ending can move the policy."""
     log = rl.Demonstrations.record(lambda _: int(ends), rl.envs.GymnasiumView(Door()), 2)
-    agent = rl.GAIL(demonstrations=log, discriminator_learning_rate=0, **TINY | {"learning_rate": 0.03})
+    agent = rl.GAIL(demonstrations=log, discriminator_learning_rate=0, **TINY | {"learning_rate": 0.1})
     agent._build_for(rl.envs.graph_env.GraphBatch(Door(), 1, False).env_spaces)
     for weight in agent._learner.streams[0].network.weights:
         weight.assign(weight * 0)
-    agent.fit(Door(), 4 * 64 * 4, num_envs=64, epochs=1, verbose=0)
+    agent.fit(Door(), 6 * 64 * 4, num_envs=64, epochs=1, verbose=0)
     assert worth * (agent.estimates([0.0])["probabilities"][1] - 0.5) > 0.15
 
 
@@ -181,6 +183,18 @@ def test_one_ratio_trains_both_models_on_any_mix_of_parts():
         (simulator.action_space, generated.actions),
     ]:
         assert gym.vector.utils.batch_space(space, 12).contains(batch)
+
+
+def test_the_warm_start_fits_a_deterministic_log_and_leaves_room_to_explore(monkeypatch):
+    monkeypatch.setattr(warm_start, "FIRST_RATE", 0.5)
+    monkeypatch.setattr(warm_start, "UPDATES_PER_ROUND", 15)
+    monkeypatch.setattr(warm_start, "MOST_ROUNDS", 1)
+    log = rl.Demonstrations.from_arrays(np.arange(8.0), np.full(8, 3.0), next_observations=np.arange(1.0, 9))
+    agent = rl.GAIL(demonstrations=log, **TINY)
+    assert np.isfinite(fit_briefly(agent)["loss"]).all()
+    assert agent._learner.policy.log_std.numpy().min() > np.log(LEAST_STD) - 0.01
+    generated = agent.generate(1)
+    assert generated.observations.tolist() == list(range(8)) and (generated.actions == 3).all()
 
 
 def test_the_discriminator_sees_the_next_state():

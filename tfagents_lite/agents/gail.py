@@ -125,7 +125,8 @@ class GAIL(PPO):
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults = super()._defaults(env_spaces) | {"clip_rewards": False}
         if not self._use.from_log:
-            return defaults
+            # The reward moves as the discriminator learns, and endings are paid in one late sum.
+            return defaults if env_spaces.has_screen else defaults | {"learning_rate": 1e-3, "gae_lambda": 0.95}
         warm_start = self.settings.warm_start  # type: ignore[attr-defined]
         return defaults | {
             "horizon": env_spaces.time_limit,

@@ -1,5 +1,6 @@
 """GAIL's two learners. Both are PPO with a discriminator for its reward stream."""
 
+import math
 from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import tensorflow as tf
 from gymnasium.spaces import Tuple
 
 from tfagents_lite.agents.ppo import PPOLearner
-from tfagents_lite.models.transition import JointPolicy, TransitionModel
+from tfagents_lite.models.transition import LEAST_STD, JointPolicy, TransitionModel
 from tfagents_lite.replay import logged_episodes
 from tfagents_lite.replay.logged_episodes import LoggedEpisodes
 from tfagents_lite.runners.context import Context
@@ -89,6 +90,8 @@ class SimulatorLearner(ImitationLearner):
             policy += [self.policy.log_std] if self.policy.codec.continuous_size else []
             models = [policy, self.transitions.trainable_weights]
             maximize_likelihood(self._log_likelihoods, models, self._discriminator.expert, self.context, self._compile)
+            if self.policy.codec.continuous_size:  # PPO cannot take a small enough step from a std near 0.
+                self.policy.log_std.assign(tf.maximum(self.policy.log_std, math.log(LEAST_STD)))
         self.prepared.assign(1.0)
 
     def learn(self, rollout: Rollout) -> None:
