@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from probes import AnySpaces, Constant, time_limited
+from probes import AnySpaces, Constant, Masked, time_limited
 
 import tfagents_lite as rl
 from tfagents_lite.models.transition import LEAST_STD
@@ -219,6 +219,14 @@ def test_a_loaded_agent_goes_on_exactly_as_the_saved_one(env, tmp_path):
         np.testing.assert_array_equal(ours, theirs)
     with pytest.raises(ValueError, match="can only go on so"):
         loaded.fit(Door() if env is None else None)
+
+
+def test_a_worker_can_collect_without_the_demonstrations():
+    agent = catalog.fitted("GAIL", Masked, 16, action_mask=True, memory="lstm", rollout_steps=4)
+    worker = rl.GAIL.from_config(json.loads(json.dumps(agent.get_config())))
+    worker.build_from_config(agent.get_build_config())
+    collector = worker._learner.start(2)
+    assert [x.shape for x in collector.weights] == [x.shape for x in agent._learner.policy.weights]
 
 
 def test_what_cannot_work_is_refused():

@@ -24,7 +24,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def _key(name: str) -> str:
+def fold_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
@@ -49,8 +49,8 @@ class Table:
             raise ValueError(f"{self._path}: {cause}. Look for a stray {delimiter!r} or quote there.") from None
 
         self._unsure_of_dots = decimal is None and delimiter == ";"
-        header, body = [_key(name) for name in frame.iloc[0]], frame.to_numpy()[1:]
-        if repeated := [name for name in names if header.count(_key(name)) > 1]:
+        header, body = [fold_name(name) for name in frame.iloc[0]], frame.to_numpy()[1:]
+        if repeated := [name for name in names if header.count(fold_name(name)) > 1]:
             raise ValueError(f"{self._path}, row {above + 1}: the header has column {repeated[0]!r} more than once.")
         blank = np.arange(len(body))
         for cells in body.T:
@@ -59,8 +59,10 @@ class Table:
         if not len(kept):
             raise ValueError(f"{self._path} has a header, but no rows below it.")
         self.rows = kept + above + 2
-        self._cells = {name: body[kept, header.index(_key(name))] for name in names}
-        echoes = np.logical_and.reduce([self._cells[name] == frame.iat[0, header.index(_key(name))] for name in names])
+        self._cells = {name: body[kept, header.index(fold_name(name))] for name in names}
+        echoes = np.logical_and.reduce(
+            [self._cells[name] == frame.iat[0, header.index(fold_name(name))] for name in names]
+        )
         if echoes.any():
             raise ValueError(f"{self._path}, row {self.rows[echoes][0]}: the header is repeated here. Remove it.")
 
@@ -71,7 +73,7 @@ class Table:
             position, line = file.tell(), file.readline(_LONGEST_HEADER)
             for delimiter in DELIMITERS:
                 header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                found = len(set(map(_key, names)) & set(map(_key, header)))
+                found = len(set(map(fold_name, names)) & set(map(fold_name, header)))
                 if found == len(names):
                     file.seek(position)
                     return above, delimiter
@@ -79,7 +81,7 @@ class Table:
         (found, _), row, header = closest
         if not header:
             raise ValueError(f"{self._path} is empty.")
-        missing = next(name for name in names if _key(name) not in map(_key, header))
+        missing = next(name for name in names if fold_name(name) not in map(fold_name, header))
         shown = [name[:40] for name in header[:20]]
         hint = "" if found else " A header must name the columns, split by commas, semicolons, tabs or |."
         hint += checks.suggestion(missing, header)
@@ -147,12 +149,12 @@ class Table:
         hint = "" if declared else f" If they are categories, pass categorical=[{names[0]!r}]."
         self._refuse(names, codes, texts, np.arange(len(texts)) >= limit, f"{{}} makes over {limit:,} labels.", hint)
         if given is None:
-            spellings = [_key(text).removesuffix(".0") for text in texts]
+            spellings = [fold_name(text).removesuffix(".0") for text in texts]
             hint = " Spell them alike, or list all labels in categorical={column: [...]}."
             again = self._pandas.Index(spellings).duplicated()
             self._refuse(names, codes, texts, again, "{} is another spelling of a label above it.", hint)
             integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts)
-            labels = sorted(map(int, texts)) if integers else sorted(texts, key=_key)
+            labels = sorted(map(int, texts)) if integers else sorted(texts, key=fold_name)
         else:
             labels = list(given)
         indices = self._pandas.Index(map(str, labels)).get_indexer(texts)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfagents_lite import checks
 from tfagents_lite.replay.columns import Column, Columns
-from tfagents_lite.replay.csv_log import Table
+from tfagents_lite.replay.csv_log import Table, fold_name
 from tfagents_lite.replay.logged_arrays import MOST_CATEGORIES, pick_rows
 
 _a_name = checks.instance(str, "a column's name")
@@ -45,7 +45,7 @@ def read_log(
             raise ValueError(f"{argument} names {unknown[0]!r}, which is not in state or action.{hint}")
     in_file = [member for name in state + action + next_state for member in groups.get(name, [name])]
     in_file += [name for name in extras if name != order or name not in in_file]
-    if twice := [name for name, count in Counter(name.casefold() for name in in_file).items() if count > 1]:
+    if twice := [name for name, count in Counter(map(fold_name, in_file)).items() if count > 1]:
         raise ValueError(f"Column {twice[0]!r} is named twice: a column can have only one role.")
     table = Table(path, in_file, checks.one_of(None, ".", ",")("decimal", decimal), encoding)
 
@@ -80,7 +80,7 @@ def _names(argument: str, value: Any) -> list[str]:
 
 def _declared_labels(categorical: Any) -> dict[str, list[Any] | None]:
     if not isinstance(categorical, Mapping):
-        return dict.fromkeys(_names("categorical", categorical) if len(categorical) else [])
+        return dict.fromkeys(_names("categorical", categorical) if categorical else [])
     return {name: None if labels is None else _labels(name, labels) for name, labels in categorical.items()}
 
 
