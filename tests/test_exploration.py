@@ -74,13 +74,13 @@ def test_parameter_noise_is_drawn_for_each_env_and_episode_and_spares_the_clean_
         np.testing.assert_array_equal(before, after)
 
 
-@pytest.mark.parametrize(("scale", "epsilon", "adapted"), [(0.001, 0.1, 0.00101), (5, 1e-4, 5 / 1.01), (10, 1, 10)])
+@pytest.mark.parametrize(("scale", "epsilon", "adapted"), [(0.001, 0.1, 0.00105), (5, 1e-4, 5 / 1.05), (10, 1, 10)])
 def test_the_noise_scale_moves_towards_the_kl_of_epsilon_within_bounds(scale, epsilon, adapted):
     learner = unlearnt("DQN", exploration=rl.ParameterNoise(epsilon, scale), action_mask=False)._learner
     # With one legal action the KL is 0 however large the noise.
     mask = tf.constant([[True, False, False]]) if scale == 10 else ()
     inputs = learner.policy.zero_inputs(1)._replace(action_mask=mask)
-    learner.settings.exploration.adapt(learner.policy, inputs, learner.context)
+    learner.settings.exploration.adapt(learner.policy, inputs, learner.context, tf.constant(1))
     assert float(learner.policy.noise_scale) == pytest.approx(adapted)
 
 

@@ -8,8 +8,9 @@ import keras
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.runners.exploration import EpsilonGreedy, ParameterNoise
 from tfagents_lite.runners.off_policy import OffPolicySettings
-from tfagents_lite.runners.q_learning import QLearner, QSettings, redefault
+from tfagents_lite.runners.q_learning import QLearner, QSettings
 from tfagents_lite.schedules import Linear
+from tfagents_lite.settings import redefault
 from tfagents_lite.spaces import EnvSpaces
 
 

@@ -13,9 +13,9 @@ from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.losses.shapes import check_same_shape
 from tfagents_lite.runners.exploration import EpsilonGreedy
 from tfagents_lite.runners.minibatches import for_each_minibatch
-from tfagents_lite.runners.q_learning import QLearner, QSettings, redefault
+from tfagents_lite.runners.q_learning import QLearner, QSettings
 from tfagents_lite.schedules import Linear
-from tfagents_lite.settings import setting
+from tfagents_lite.settings import redefault, setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Nest, Trajectory, fold_batch
 

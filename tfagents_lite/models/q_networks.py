@@ -88,7 +88,7 @@ class QNetwork(Policy):
         def affine(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
             return (tf.matmul(x, kernel) if len(kernel.shape) == 2 else tf.matmul(x[:, None], kernel)[:, 0]) + bias
 
-        norms = list(self.norms) or [lambda x: x] * len(weights)
+        norms: list[Any] = list(self.norms) or [lambda x: x] * len(weights)
         if len(weights) == 1:
             features = norms[0](features)
         for (kernel, bias), norm in zip(weights[:-1], norms, strict=False):

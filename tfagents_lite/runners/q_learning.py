@@ -19,18 +19,9 @@ from tfagents_lite.runners.exploration import EpsilonGreedy, Exploration
 from tfagents_lite.runners.learner import minimize
 from tfagents_lite.runners.off_policy import OffPolicyLearner, TargetNetwork
 from tfagents_lite.schedules import Linear, Schedule, scheduled
-from tfagents_lite.settings import Settings, setting
+from tfagents_lite.settings import Settings, redefault, setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import PolicyInput, Trajectory
-
-
-def redefault(settings: type[Settings], name: str, default: Any) -> Any:
-    """An inherited setting with another default, and the same check."""
-    return setting(default, settings.__dataclass_fields__[name].metadata["check"])
-
-
-def _share(name: str, value: Any) -> float:
-    return checks.positive(name, checks.number(0, 1)(name, value))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +30,7 @@ class QSettings(Settings):
     max_grad_norm: float | None = redefault(Settings, "max_grad_norm", 10.0)
     learning_rate_factor: float | Schedule = setting(1.0, scheduled(checks.number(0)))
     target_update_every: int | None = setting(500, checks.optional(checks.integer(0)))
-    target_update_rate: float = setting(1.0, _share)
+    target_update_rate: float = setting(1.0, checks.share)
     double: bool = setting(True, checks.flag)
     dueling: bool = setting(True, checks.flag)
     layer_norm: bool = setting(True, checks.flag)
@@ -147,7 +138,7 @@ class QLearner(OffPolicyLearner):
 
         self.context.log(loss=self.minimize(loss, policy.trainable_weights, self.optimizer))
         self.context.log(q_value=tf.reduce_mean(values[0]), epsilon=policy.epsilon.value)
-        self.settings.exploration.adapt(policy, inputs, self.context)
+        self.settings.exploration.adapt(policy, inputs, self.context, self.optimizer.iterations.value)
         return tf.reduce_mean(targets, axis=1) - values[0]
 
     def minimize(self, loss_function: Callable[[], tf.Tensor], variables: Any, optimizer: keras.Optimizer) -> tf.Tensor:
