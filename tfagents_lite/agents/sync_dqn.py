@@ -29,7 +29,6 @@ class SyncDQNSettings(QSettings):
     replay_capacity: int = setting(0, checks.integer(0))
     warmup_steps: int = setting(1000, checks.integer(0))
     target_update_every: int | None = redefault(QSettings, "target_update_every", 2000)
-    # Without replay, only random moves keep showing the network the mistakes that it has learnt to avoid.
     exploration: Any = redefault(QSettings, "exploration", EpsilonGreedy(Linear(1.0, 0.2, 100_000)))
 
     def __post_init__(self) -> None:
@@ -103,8 +102,13 @@ class SyncDQN(QAgent):
     _annealing = Linear(1.0, 0.02, 800_000)
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"learning_rate": 2.5e-4, "td_lambda": 0.65}
-        return super()._defaults(env_spaces) | (atari if env_spaces.has_screen else {})
+        defaults = super()._defaults(env_spaces)
+        if env_spaces.has_screen:
+            return defaults | {"learning_rate": 2.5e-4, "td_lambda": 0.65}
+        if not self.settings.replay_capacity:
+            # Without replay, only random moves keep showing the network the mistakes that it has learnt to avoid.
+            defaults["exploration"] = EpsilonGreedy(Linear(1.0, 0.4, 100_000))
+        return defaults
 
     def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 32
