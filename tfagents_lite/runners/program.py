@@ -71,7 +71,8 @@ class Program:
         self.learner, self.episodes, self.rollout_size = learner, episodes, rollout_size
         optimizers = [x for layer in learner._flatten_layers() for x in vars(layer).values() if _is_optimizer(x)]
         tracked = [*learner.weights, *(variable for x in optimizers for variable in x.variables)]
-        self._state = list({id(variable): variable.value for variable in tracked}.values())
+        self._state = state = list({id(variable): variable.value for variable in tracked}.values())
+        self._read_state = tf.function(lambda: [variable.read_value() for variable in state], autograph=False)
 
     def start(self) -> None:
         """Call it at each `fit`, once the callbacks have restored what they will."""
@@ -82,7 +83,7 @@ class Program:
 
         Returns False if the loss stopped being finite; the weights are then as they were before the call.
         """
-        backup = [variable.read_value() for variable in self._state]
+        backup = self._read_state()
         try:
             self._advance(until_steps, max_rounds)
         finally:
