@@ -12,6 +12,8 @@ from tfagents_lite import spaces
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.trajectory import Nest, select, unfold_batch
 
+_SEED = tf.TensorSpec([2], tf.int32)
+
 
 class GraphEnv:
     """Subclass this, set the two spaces, and write `reset`, `step` and `observe` in TensorFlow ops.
@@ -141,7 +143,7 @@ class GymnasiumView(gym.Env):
             state = self.env.reset(1, seed)
             return state, self._view(state)
 
-        return tf.function(reset, autograph=False)
+        return tf.function(reset, autograph=False).get_concrete_function(_SEED)
 
     @cached_property
     def _step(self) -> Any:
@@ -149,7 +151,9 @@ class GymnasiumView(gym.Env):
             state, reward, terminated = self.env.step(state, action, seed)
             return state, self._view(state), reward, terminated
 
-        return tf.function(step, autograph=False)
+        state = tf.nest.map_structure(tf.TensorSpec.from_tensor, self._state)
+        action = spaces.tensor_specs(self.action_space, 1)
+        return tf.function(step, autograph=False).get_concrete_function(state, action, _SEED)
 
     def _view(self, state: Nest) -> Nest:
         mask = self.env.action_mask(state)
