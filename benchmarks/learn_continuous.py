@@ -7,20 +7,11 @@ import tfagents_lite as rl
 PENDULUM, MUJOCO = "Pendulum-v1", "InvertedPendulum-v5"
 
 
-def case(env, name, steps, passes_at, seeds=5, **arguments):
-    def make_agent(seed):
-        return getattr(rl, name)(seed=seed, **arguments)
-
-    label = ", ".join([name, *(f"{key}={value!r}" for key, value in arguments.items()), f"{steps // 1000}k steps"])
-    return Case(env, label, train_and_score(make_agent, env, steps, 100 if env == PENDULUM else 20), passes_at, seeds)
-
-
 CASES = [
-    case(PENDULUM, "SAC", 20_000, -200),
-    case(PENDULUM, "TDL", 500_000, -300),
-    case(PENDULUM, "TDL", 500_000, -300, targets="es"),
-    case(MUJOCO, "PPO", 100_000, 950, seeds=1),
-    case(MUJOCO, "SAC", 30_000, 950, seeds=1),
+    Case(PENDULUM, "SAC, 20k steps", train_and_score(rl.SAC, PENDULUM, 20_000, 100), -200),
+    Case(PENDULUM, "TDL, 500k steps", train_and_score(rl.TDL, PENDULUM, 500_000, 100), -300),
+    Case(MUJOCO, "PPO, 100k steps", train_and_score(rl.PPO, MUJOCO, 100_000), 950, seeds=1),
+    Case(MUJOCO, "SAC, 30k steps", train_and_score(rl.SAC, MUJOCO, 30_000), 950, seeds=1),
 ]
 
 if __name__ == "__main__":

@@ -50,6 +50,9 @@ def q_learning(make_encoder):
             gamma=0.9,
             td_lambda=0.3,
             learning_rate=1e-3,
+            rollout_steps=16,
+            batch_size=128,
+            layer_norm=False,
             exploration=rl.EpsilonGreedy(rl.schedules.Linear(1.0, 0.05, 100_000)),
         )
         logs = agent.fit(maze, 250_000, verbose=0).history
