@@ -75,8 +75,8 @@ class Columns:
 
     @property
     def env_spaces(self) -> spaces.EnvSpaces:
-        state = {x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, ()) for x in self.state}
-        action = {x.name: Discrete(len(x.labels)) if x.labels else _logged_range([x], ()) for x in self.action}
+        state: Any = {x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, ()) for x in self.state}
+        action: Any = {x.name: Discrete(len(x.labels)) if x.labels else _logged_range([x], ()) for x in self.action}
         if self._action_is_vector:
             return spaces.EnvSpaces(Dict(state), _logged_range(self.action, (len(self.action),)))
         return spaces.EnvSpaces(Dict(state), Dict(action) if len(action) > 1 else action[self.action[0].name])

@@ -148,6 +148,7 @@ class Table:
         limit = MOST_CATEGORIES if declared else MOST_UNDECLARED_LABELS
         hint = "" if declared else f" If they are categories, pass categorical=[{names[0]!r}]."
         self._refuse(names, codes, texts, np.arange(len(texts)) >= limit, f"{{}} makes over {limit:,} labels.", hint)
+        labels: Any
         if given is None:
             spellings = [fold_name(text).removesuffix(".0") for text in texts]
             hint = " Spell them alike, or list all labels in categorical={column: [...]}."

@@ -86,7 +86,7 @@ def infer_space(name: str, *batches: Nest, bounded: bool = False) -> gym.Space:
     first = batches[0]
     if isinstance(first, dict | tuple):
         keys = first if isinstance(first, dict) else range(len(first))
-        parts = {key: infer_space(name, *(batch[key] for batch in batches), bounded=bounded) for key in keys}
+        parts: Any = {key: infer_space(name, *(batch[key] for batch in batches), bounded=bounded) for key in keys}
         return Dict(parts) if isinstance(first, dict) else Tuple(parts.values())
     low, high = np.min([x.min(axis=0) for x in batches], axis=0), np.max([x.max(axis=0) for x in batches], axis=0)
     if any(batch.dtype.kind == "f" for batch in batches):

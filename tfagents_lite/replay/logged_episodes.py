@@ -61,8 +61,8 @@ class LoggedEpisodes(NamedTuple):
             successors = pick_rows(observations, rows + 1)
         if not len(rows):
             raise ValueError("Every logged episode has only one row, so the log shows no transition to learn from.")
-        steps = pick_rows((observations, actions), rows)
-        return cls(*steps, successors, elapsed[rows], pick_rows(observations, starts), int(elapsed.max()) + 1)
+        firsts, longest = pick_rows(observations, starts), int(elapsed.max()) + 1
+        return cls(pick_rows(observations, rows), pick_rows(actions, rows), successors, elapsed[rows], firsts, longest)
 
     def stretches(self, horizon: int) -> tuple[Nest, np.ndarray]:
         """The first state and the length of each piece, when episodes are cut every `horizon` steps."""

@@ -56,7 +56,7 @@ def maximize_likelihood(
         scores = train_and_score().numpy()
         if not (scores > best_scores + 1e-4).any():
             optimizer.learning_rate = rate = rate * SLOWING
-        for index in np.flatnonzero(scores > best_scores):
+        for index in np.flatnonzero(scores > best_scores).tolist():
             best_scores[index], best_weights[index] = scores[index], [weight.numpy() for weight in models[index]]
         if rate < LAST_RATE:
             break
