@@ -128,8 +128,9 @@ def minatar(seed):
 
 
 NOISY_CHAINS = {
-    "Chain 1": NoisyChain(6, quit=(0.0, 0.0), advance=(0.0, 1.0)),
-    "Chain 2": NoisyChain(8, quit=(0.0, 0.2), advance=(-0.1, 0.0)),
+    "Chain 1, 6 states": NoisyChain(6, quit=(0.0, 0.0), advance=(0.0, 1.0)),
+    "Chain 2, 6 states": NoisyChain(6, quit=(0.0, 0.2), advance=(-0.1, 0.0)),
+    "Chain 2, 8 states": NoisyChain(8, quit=(0.0, 0.2), advance=(-0.1, 0.0)),
 }
 RULES = {"QUOTA": [0, 0, 0], "mean": [1, 1, 1], "optimistic": [0, 0, 1], "pessimistic": [1, 0, 0]}
 CASES = [

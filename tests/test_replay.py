@@ -171,11 +171,11 @@ STACK = Box(0, 255, (4, 36, 36), np.uint8)
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_a_true_stack_takes_one_frame_a_step_through_several_wraps(xla):
-    replay = make_replay(STACK, 200)
+    replay = make_replay(STACK, 400)
     add = tf.function(replay.add, jit_compile=xla, autograph=False)
-    screens = play_films(replay, STACK.shape, 0, "zeros", [(2, 2, 150)], ending=0.01, tend=False, add=add)
-    assert int(replay.ring.size) == 200
-    assert replay.arrays()["screen0.frames"].shape == (221, 36 * 36)
+    screens = play_films(replay, STACK.shape, 0, "zeros", [(2, 2, 220)], ending=0.005, tend=False, add=add)
+    assert int(replay.ring.size) == 400
+    assert replay.arrays()["screen0.frames"].shape == (420, 36 * 36)
     assert_holds(replay, screens)
 
 
@@ -200,7 +200,7 @@ def test_a_restored_replay_holds_and_draws_the_same():
 def test_a_million_atari_steps_need_under_8_gb_and_too_many_are_refused_with_their_size():
     atari = Box(0, 255, (4, 84, 84), np.uint8)
     assert 7.056e9 < make_replay(atari, 10**6, priority_exponent=0.6).bytes_needed < 8e9
-    with pytest.raises(ValueError, match=r"needs 7,8\d\d\.\d GB.*replay_capacity"):
+    with pytest.raises(ValueError, match=r"needs 7,5\d\d\.\d GB.*replay_capacity"):
         make_replay(atari, 10**9).open(1, 1)
 
 

@@ -10,7 +10,7 @@ from tfagents_lite import graph, spaces
 from tfagents_lite.replay.ring import Ring, check_fits, counter, head_of, put
 from tfagents_lite.trajectory import shape_of
 
-SPARE = 1.1
+SPARE = 1.05
 """The pool has this many frames for each that it expects. The spare ones go to the starts of episodes."""
 
 
