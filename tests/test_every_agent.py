@@ -68,7 +68,8 @@ def test_logs_budget_and_evaluation(name):
 def test_a_time_limit_is_not_an_ending(name):
     if takes(name, "demonstrations"):
         pytest.skip("It ignores the env's reward.")
-    quick = {"append_time": False, "target_update_every": 8, "update_epochs": 4, "n_step": 3, "train_every": 2}
+    quick = {"append_time": False, "target_update_every": 8, "update_epochs": 4, "n_step": 3}
+    quick |= {"train_every": 32, "gradient_steps": 8}
     quick = {key: value for key, value in quick.items() if takes(name, key)}
 
     def make_env():
