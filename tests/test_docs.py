@@ -9,6 +9,7 @@ import pytest
 from catalog import AGENTS
 
 import tfagents_lite as rl
+from tfagents_lite.runners.inference import Inference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +22,7 @@ def python_of(page):
 @pytest.fixture
 def fits(monkeypatch, tmp_path):
     """The agents that were fitted. Each `fit` is one short, eager epoch."""
-    agents, init, fit = [], rl.Agent.__init__, rl.Agent.fit
+    agents, init, fit, compile_inference = [], rl.Agent.__init__, rl.Agent.fit, Inference.__init__
 
     def short_fit(agent, env, steps=0, **options):
         agents.append(agent)
@@ -29,6 +30,9 @@ def fits(monkeypatch, tmp_path):
 
     monkeypatch.setattr(rl.Agent, "__init__", lambda agent, **given: init(agent, **given | {"run_eagerly": True}))
     monkeypatch.setattr(rl.Agent, "fit", short_fit)
+    monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
+    monkeypatch.setattr("tfagents_lite.runners.warm_start.MOST_ROUNDS", 1)
+    monkeypatch.setattr("tfagents_lite.runners.warm_start.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.chdir(tmp_path)
     return agents

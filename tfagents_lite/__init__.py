@@ -4,17 +4,12 @@ Names load on first use, so that importing the package does not import TensorFlo
 """
 
 import importlib
-import os
 from typing import Any
 
 from tfagents_lite.registration import register_envs as _register_envs
+from tfagents_lite.startup import import_tensorflow as _import_tensorflow
 
 __version__ = "0.1.0"
-
-# TensorFlow reads both when it is imported. oneDNN is its fastest CPU path for convolutions,
-# and is off by default on some processors.
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 _register_envs()
 
@@ -57,6 +52,8 @@ __all__ = [*_PUBLIC, *_SUBPACKAGES]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "serving":  # Its REST client needs no TensorFlow.
+        _import_tensorflow()
     module = importlib.import_module(f"{__name__}.{_PUBLIC.get(name, name)}")
     return getattr(module, name) if name in _PUBLIC else module
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import tfagents_lite
 from tfagents_lite.cli import console, evaluate, export, play, plot, serve, train
+from tfagents_lite.startup import import_tensorflow
 
 __all__ = ["main"]
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = console.show_warning
             if options.command == "serve":
-                console.import_tensorflow()
+                import_tensorflow()
             return _COMMANDS[options.command].run(options) or 0
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

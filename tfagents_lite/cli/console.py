@@ -1,28 +1,11 @@
 """What reaches the terminal: our own sentences, and tracebacks only for faults in code."""
 
-import importlib
-import os
 import sys
 import traceback
 from typing import Any
 
 _REFUSALS = (ValueError, TypeError, ImportError, FloatingPointError, MemoryError, RuntimeError)
 _LIBRARIES = {"tfagents_lite", "tensorflow", "keras", "h5py", "filelock", "matplotlib", "PIL", "imageio"}
-
-
-def import_tensorflow() -> None:
-    """Hides what its C++ writes to stderr before it reads its log level. `TF_CPP_MIN_LOG_LEVEL=0` shows all."""
-    if "tensorflow" in sys.modules or os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
-        return
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        importlib.import_module("tensorflow")
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
 
 
 def is_refusal(error: Exception) -> bool:

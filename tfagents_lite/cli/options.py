@@ -11,8 +11,8 @@ from typing import Any
 
 import tfagents_lite as rl
 from tfagents_lite import checks
-from tfagents_lite.cli import console
 from tfagents_lite.cli.run_folder import RunFolder
+from tfagents_lite.startup import import_tensorflow
 
 ENV_HELP = "a Gymnasium id, module:EnvId, or module:Class (any class or function that makes an env)"
 
@@ -67,13 +67,13 @@ def env_name(options: argparse.Namespace) -> str:
 
 def load_agent(run: Path) -> Any:
     path = agent_file(run)
-    console.import_tensorflow()
+    import_tensorflow()
     return rl.load(path)
 
 
 def find_env(name: str) -> Any:
     """An id or a factory, as `fit` takes them. The user's modules are looked for in the current folder first."""
-    console.import_tensorflow()
+    import_tensorflow()
     module_name, colon, attribute = name.partition(":")
     if colon:
         made = getattr(_import(module_name), attribute, None)
