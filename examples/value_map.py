@@ -24,7 +24,7 @@ for panel, observation in zip(figure.subplots(1, len(unseen)), unseen, strict=Tr
     down, right = np.array(maze.MOVES)[agent.predict(placed)].T
     panel.imshow(observation[..., 0], cmap="gray_r")
     image = panel.imshow(values, vmin=0.3, vmax=1)
-    panel.quiver(columns, rows, right, -down, pivot="middle", color="white", scale=14)
+    panel.quiver(columns, rows, right, -down, pivot="middle", color="black", scale=14)
     panel.plot(*np.argwhere(observation[..., 1])[0, ::-1], "r*", markersize=16)
     panel.set_axis_off()
 figure.colorbar(image, ax=figure.axes, label="learnt value")
