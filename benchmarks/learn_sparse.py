@@ -69,14 +69,21 @@ def with_tasks(agent, **arguments):
     )
 
 
-def panel(title, agents, passes_at, env, steps, **options):
-    return [Case(title, label, trained(agent, env, steps, **options), passes_at) for label, agent in agents.items()]
+def panel(title, agents, passes_at, env, steps, ablation_steps=None, **options):
+    """The last agent is the ablation. It may have a shorter budget."""
+    budgets = [steps] * (len(agents) - 1) + [ablation_steps or steps]
+    return [
+        Case(title, label, trained(agent, env, budget, **options), passes_at)
+        for (label, agent), budget in zip(agents.items(), budgets, strict=True)
+    ]
 
 
 # An ablation gets the settings that the missing part would have brought with it, and the same number of envs.
-ppo_without_bonus = partial(rl.PPO, update_epochs=4, learning_rate=5e-4, normalize_rewards=False, entropy_weight=0.01)
+ppo_without_bonus = partial(
+    rl.PPO, update_epochs=4, learning_rate=5e-4, gae_lambda=0.95, normalize_rewards=False, entropy_weight=0.01
+)
 ppo_lstm = partial(rl.PPO, memory="lstm")
-MEMORY = {"PPO + LSTM": ppo_lstm, "PPO": partial(rl.PPO, update_epochs=4, learning_rate=5e-4)}
+MEMORY = {"PPO + LSTM": ppo_lstm, "PPO": partial(rl.PPO, update_epochs=4, learning_rate=5e-4, gae_lambda=0.95)}
 EXPLORERS = {"PPO + RND": with_rnd(rl.PPO), "RANDAL": rl.RANDAL, "PPO": ppo_without_bonus}
 A2C_EXPLORERS = {
     "A2C + RND": with_rnd(rl.A2C),
@@ -96,11 +103,13 @@ LOCKSMITHS = {"PPO + RND": with_rnd(rl.PPO), "PPO": ppo_without_bonus}
 KEY_SCORING = {"scoring_env": lambda: KeyCorridorSuccess(key_corridor()), "deterministic": False, "episodes": 20}
 
 CASES = [
-    *panel("Deep sea 20", EXPLORERS, 0.9, DeepSea(20), 1_000_000, stop_at=0.9, episodes=1, num_envs=32),
-    *panel("Deep sea 12", A2C_EXPLORERS, 0.9, DeepSea(12), 1_000_000, stop_at=0.9, episodes=1, num_envs=32),
-    *panel("Memory chain 5", MEMORY, 0.9, MemoryChain(5), 100_000, stop_at=0.95, num_envs=32),
-    *panel("CartPole, no velocities", MEMORY, 475, BlindCartPole(), 300_000, stop_at=490, episodes=10, num_envs=32),
-    *panel("Bandit", GAMBLERS, 9, Bandit(), 300_000, stop_at=9.3),
+    *panel("Deep sea 20", EXPLORERS, 0.9, DeepSea(20), 1_000_000, 200_000, stop_at=0.9, episodes=1, num_envs=32),
+    *panel("Deep sea 12", A2C_EXPLORERS, 0.9, DeepSea(12), 1_000_000, 300_000, stop_at=0.9, episodes=1, num_envs=32),
+    *panel("Memory chain 5", MEMORY, 0.9, MemoryChain(5), 100_000, 30_000, stop_at=0.95, num_envs=32),
+    *panel(
+        "CartPole, no velocities", MEMORY, 475, BlindCartPole(), 300_000, 200_000, stop_at=490, episodes=10, num_envs=32
+    ),
+    *panel("Bandit", GAMBLERS, 9, Bandit(), 300_000, 50_000, stop_at=9.3),
     Case("Recall of rare rewards", "skewed sampling", reward_recall(0.5), 0.9),
     Case("Recall of rare rewards", "uniform sampling", reward_recall(None), 0.9),
     Case("Cell Q-values, R^2", "PixelControl", cell_values(late=False), 0.9),

@@ -15,7 +15,7 @@ def main():
     env, seconds = DeepSea(20), {}
     agents = {
         "PPO, with the settings that RND brings": rl.PPO(
-            seed=0, update_epochs=4, normalize_rewards=False, entropy_weight=0.01
+            seed=0, update_epochs=4, learning_rate=5e-4, gae_lambda=0.95, normalize_rewards=False, entropy_weight=0.01
         ),
         "PPO + RND": rl.PPO(seed=0, intrinsic=rl.RND()),
     }

@@ -100,7 +100,9 @@ class AuxiliaryTasks(keras.Layer):
         self, tasks: Iterable[AuxiliaryTask], policy: ActorCritic, context: Context, gamma: float, capacity: int
     ) -> None:
         super().__init__()
-        self.context, self.tasks, self._log_names = context, [], []
+        self.context = context
+        self.tasks: list[AuxiliaryTask] = []
+        self._log_names: list[str] = []
         for task in tasks:
             task.attach(policy, context, gamma)
             kind = type(task).__name__
