@@ -90,6 +90,7 @@ A2C_EXPLORERS = {
     "A2C + RND + LSTM": with_rnd(rl.A2C, memory="lstm"),
     "A2C": partial(rl.A2C, normalize_rewards=False, entropy_weight=0.001),
 }
+A2C_PAIR = {label: A2C_EXPLORERS[label] for label in ("A2C + RND", "A2C")}
 GAMBLERS = {"LSTM + previous action and reward": partial(ppo_lstm, previous_action_reward=True), "LSTM": ppo_lstm}
 SEERS = {
     "PPO": ppo_without_bonus,
@@ -105,6 +106,8 @@ KEY_SCORING = {"scoring_env": lambda: KeyCorridorSuccess(key_corridor()), "deter
 CASES = [
     *panel("Deep sea 20", EXPLORERS, 0.9, DeepSea(20), 1_000_000, 200_000, stop_at=0.9, episodes=1, num_envs=32),
     *panel("Deep sea 12", A2C_EXPLORERS, 0.9, DeepSea(12), 1_000_000, 300_000, stop_at=0.9, episodes=1, num_envs=32),
+    # Chance alone finds the treasure of size 12, so this size tells the bonus from its ablation.
+    *panel("Deep sea 20, A2C", A2C_PAIR, 0.9, DeepSea(20), 1_000_000, stop_at=0.9, episodes=1, num_envs=32),
     *panel("Memory chain 5", MEMORY, 0.9, MemoryChain(5), 100_000, 30_000, stop_at=0.95, num_envs=32),
     *panel(
         "CartPole, no velocities", MEMORY, 475, BlindCartPole(), 300_000, 200_000, stop_at=490, episodes=10, num_envs=32
