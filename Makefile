@@ -8,7 +8,7 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/quick_start.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -q
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --durations 10 -q $(TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -49,7 +49,7 @@ def q_learning(make_encoder):
             encoder=make_encoder(),
             gamma=0.9,
             td_lambda=0.3,
-            learning_rate=1e-3,
+            learning_rate=rl.schedules.Linear(1e-3, 0, 250_000),
             rollout_steps=16,
             batch_size=128,
             layer_norm=False,

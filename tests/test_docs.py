@@ -33,6 +33,8 @@ def fits(monkeypatch, tmp_path):
     monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
     monkeypatch.setattr("tfagents_lite.runners.warm_start.MOST_ROUNDS", 1)
     monkeypatch.setattr("tfagents_lite.runners.warm_start.UPDATES_PER_ROUND", 1)
+    monkeypatch.setattr("tfagents_lite.agents.ppo.PPOLearner.rollout_size", 64)
+    monkeypatch.setattr("tfagents_lite.agents.tdl.TDLLearner.rollout_size", 64)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.chdir(tmp_path)
     return agents
