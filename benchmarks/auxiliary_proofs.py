@@ -6,6 +6,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
+from tfagents_lite import graph
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import PolicyInput, take
 
@@ -20,7 +21,7 @@ def endless_episode(observations, actions, rewards):
 
 
 def train_alone(task, env_spaces, trajectory, updates, seed):
-    """Trains a task and the encoder on a fixed buffer, with no other loss. Returns the policy."""
+    """Trains a task and the encoder on a fixed buffer, with no other loss and an annealed rate. Returns the policy."""
     steps = len(trajectory.reward)
     encoder = keras.layers.Dense(64, "relu", kernel_initializer=keras.initializers.HeNormal(seed))
     agent = rl.A2C(
@@ -30,13 +31,14 @@ def train_alone(task, env_spaces, trajectory, updates, seed):
     learner = agent._learner
     learner.tasks.start(1, steps)
     learner.tasks.observe(trajectory)
-    weights, optimizer = [*encoder.trainable_weights, *task.trainable_weights], keras.optimizers.Adam(1e-3)
+    weights, optimizer = [*encoder.trainable_weights, *task.trainable_weights], keras.optimizers.Adam()
     optimizer.build(weights)
-    update = tf.function(
-        lambda: learner.minimize(lambda: learner.tasks.loss(learner.policy), weights, optimizer), autograph=False
-    )
-    for _ in range(updates):
-        update()
+
+    def update(index):
+        optimizer.learning_rate.assign(2e-3 * (1 - tf.cast(index, tf.float32) / updates))
+        learner.minimize(lambda: learner.tasks.loss(learner.policy), weights, optimizer)
+
+    tf.function(lambda: graph.repeat(updates, update), jit_compile=True, autograph=False).get_concrete_function()()
     return learner.policy
 
 
@@ -86,7 +88,7 @@ def cell_values(late):
         # One-step returns: longer ones would mix in the values of the random walk.
         task = LatePixelControl(sequence_steps=2, batch_size=128) if late else rl.PixelControl(sequence_steps=1)
         env_spaces = EnvSpaces(Box(0, 255, (20, 20, 1), np.uint8), Discrete(4))
-        policy = train_alone(task, env_spaces, endless_episode(frames[states], actions, 0 * actions), 1500, seed)
+        policy = train_alone(task, env_spaces, endless_episode(frames[states], actions, 0 * actions), 10_000, seed)
         learnt = task.q_values(policy.trunk.encode(frames)).numpy().transpose(0, 2, 1)
         return {"score": 1 - np.mean((learnt - exact) ** 2) / exact.var()}
 

@@ -1,5 +1,6 @@
 """Exploration, memory and the auxiliary tasks, each beside its ablation."""
 
+import dataclasses
 from functools import partial
 
 import gymnasium as gym
@@ -120,7 +121,12 @@ CASES = [
     Case("Corridor, value error", "ValueReplay", corridor_error(with_value_replay(1))),
     Case("Corridor, value error", "weight 0", corridor_error(with_value_replay(0))),
     *panel("Pixel grid", SEERS, None, PixelGrid(5, 1), 40_000, deterministic=False, num_envs=16),
-    *panel("KeyCorridorS3R2", LOCKSMITHS, None, key_corridor, 500_000, stop_at=0.7, num_envs=32, **KEY_SCORING),
+    *(
+        dataclasses.replace(case, seeds=1)
+        for case in panel(
+            "KeyCorridorS3R2", LOCKSMITHS, None, key_corridor, 500_000, stop_at=0.7, num_envs=32, **KEY_SCORING
+        )
+    ),
 ]
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def main():
         memory = psutil.Process().memory_info().rss / 1e6
         rows.append(logs | {"memory": memory, "cpu_seconds": time.process_time()})
         losses = ", ".join(f"{name} {logs[name]:.3g}" for name in SHOWN)
-        print(f"{logs['env_steps']:,} steps, {memory:,.0f} MB, {losses}", flush=True)
+        print(f"{logs['env_steps']:,.0f} steps, {memory:,.0f} MB, {losses}", flush=True)
 
     agent = rl.RANDAL(seed=0, memory="lstm", previous_action_reward=True, update_epochs=options.update_epochs)
     callback = keras.callbacks.LambdaCallback(on_epoch_end=record)

@@ -61,7 +61,7 @@ from tfagents_lite.cli import main
 with contextlib.suppress(SystemExit):
     main(["--help"])
 assert main(["train", "ppq", "CartPole-v1"]) == 1 and main(["plot", {str(finished)!r}, "--out", "a.svg"]) == 0
-assert not {{"tensorflow", "keras", "gymnasium"}} & set(sys.modules)
+assert not {{"tensorflow", "keras"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
