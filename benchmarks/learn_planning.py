@@ -115,11 +115,11 @@ def imitation(make_network, learning_rate, updates=1000, maps_per_update=16):
 
 CASES = [
     Case("8x8 by Q-learning", "10 iterations", q_learning(lambda: ValueIteration(10)), 95),
-    Case("8x8 by Q-learning", "one iteration", q_learning(lambda: ValueIteration(1))),
-    Case("8x8 by Q-learning", "plain CNN", q_learning(lambda: None)),
+    Case("8x8 by Q-learning", "one iteration", q_learning(lambda: ValueIteration(1)), seeds=1),
+    Case("8x8 by Q-learning", "plain CNN", q_learning(lambda: None), seeds=1),
     Case("16x16 by imitation", "20 iterations", imitation(lambda: planner(20), 2e-2), 95),
-    Case("16x16 by imitation", "one iteration", imitation(lambda: planner(1), 2e-2)),
-    Case("16x16 by imitation", "plain CNN", imitation(convolutions, 3e-3)),
+    Case("16x16 by imitation", "one iteration", imitation(lambda: planner(1), 2e-2), seeds=1),
+    Case("16x16 by imitation", "plain CNN", imitation(convolutions, 3e-3), seeds=1),
 ]
 
 if __name__ == "__main__":

@@ -7,7 +7,17 @@ from matplotlib.figure import Figure
 import tfagents_lite as rl
 
 maze = rl.envs.Maze(size=8)
-agent = rl.SyncDQN(encoder=rl.models.ValueIteration(iterations=10), gamma=0.9, td_lambda=0.3, seed=0)
+agent = rl.SyncDQN(
+    encoder=rl.models.ValueIteration(iterations=10),
+    gamma=0.9,
+    td_lambda=0.3,
+    learning_rate=rl.schedules.Linear(1e-3, 0, 250_000),
+    rollout_steps=16,
+    batch_size=128,
+    layer_norm=False,
+    exploration=rl.EpsilonGreedy(rl.schedules.Linear(1.0, 0.05, 100_000)),
+    seed=0,
+)
 agent.fit(maze, steps=250_000)
 
 figure = Figure(figsize=(12, 3), layout="constrained")
