@@ -13,7 +13,7 @@ ENV, STEPS, EPISODES = "ALE/Breakout-v5", 1_000_000, 30
 
 
 def small_cnn():
-    """The network of Mnih et al. 2013. It costs a third of the default one, and is enough for 1M steps."""
+    """The network of Mnih et al. 2013. It has a third of the arithmetic of the default one."""
     return keras.Sequential(
         [
             keras.layers.Permute((2, 3, 1)),
@@ -32,7 +32,7 @@ def ppo(seed):
     if checkpoint.exists():
         agent = rl.load(checkpoint)
     else:
-        # A short run gains from larger steps than the defaults, which suit 10M steps.
+        # Larger steps than the defaults, which are meant for 10M steps.
         rate = rl.schedules.Linear(8e-4, 2e-4, STEPS)
         keras.utils.set_random_seed(seed)
         agent = rl.PPO(seed=seed, encoder=small_cnn(), learning_rate=rate, clip_ratio=0.2, update_epochs=3)
