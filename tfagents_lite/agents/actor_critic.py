@@ -12,13 +12,9 @@ class ActorCriticAgent(Agent):
         if env_spaces.has_screen:
             screen = {"entropy_weight": 0.01, "normalize_rewards": False, "memory_units": 256, "auxiliary_replay": 4096}
             return defaults | screen
-        is_ppo = hasattr(self.settings, "update_epochs")
-        if is_ppo and (self.settings.memory or self.settings.intrinsic):
-            # Larger updates unsettle an LSTM, and fix the policy on a bonus that is about to fade.
-            defaults |= {"update_epochs": 4, "learning_rate": 5e-4}
         if self.settings.intrinsic:
             # Scaling would blow up the small costs that come before the first real reward.
-            defaults |= {"normalize_rewards": False, "entropy_weight": 0.01 if is_ppo else 0.001}
+            defaults |= {"normalize_rewards": False, "entropy_weight": 0.001}
         return defaults
 
     def _default_num_envs(self, env_spaces: EnvSpaces) -> int:

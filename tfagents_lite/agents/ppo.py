@@ -62,9 +62,14 @@ class PPO(ActorCriticAgent):
     _learner_type = PPOLearner
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults: dict[str, Any] = {}
+        defaults, settings = super()._defaults(env_spaces), self.settings
         if env_spaces.has_screen:
-            defaults = {"learning_rate": 2.5e-4, "gae_lambda": 0.95, "update_epochs": 4, "clip_ratio": 0.1}
-        elif self.settings.intrinsic or self.settings.memory or self.settings.auxiliary:
-            defaults = {"learning_rate": 1e-3, "gae_lambda": 0.95}  # Rare and late rewards need longer traces.
-        return defaults | super()._defaults(env_spaces)
+            return defaults | {"learning_rate": 2.5e-4, "gae_lambda": 0.95, "update_epochs": 4, "clip_ratio": 0.1}
+        if settings.memory or settings.intrinsic:
+            # Late rewards need longer traces. Larger updates unsettle an LSTM, and fix the policy on a fading bonus.
+            defaults |= {"gae_lambda": 0.95, "update_epochs": 4}
+        elif settings.auxiliary:
+            defaults |= {"gae_lambda": 0.95, "learning_rate": 1e-3}
+        if settings.intrinsic:
+            defaults["entropy_weight"] = 0.01
+        return defaults
