@@ -1,8 +1,11 @@
 """How TensorFlow is imported. It reads these settings once, so a user's own earlier import keeps its own."""
 
+import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # oneDNN is the fastest CPU path for convolutions, and is off by default on some processors.
@@ -10,15 +13,38 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def import_tensorflow() -> None:
-    """Hides what its C++ writes to stderr before it reads its log level. `TF_CPP_MIN_LOG_LEVEL=0` shows all."""
-    if "tensorflow" in sys.modules or os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3":
+    if "tensorflow" in sys.modules:
         return
+    with garbage_collection_paused():
+        # Imported after TensorFlow, it loads all of its own parts at once, which takes a second.
+        importlib.import_module("tensorflow_probability")
+        with _early_logs_hidden():
+            importlib.import_module("tensorflow")
+        importlib.import_module("tensorflow_probability.python.distributions")
+
+
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """Importing and tracing make a million objects that stay, and searching them again and again takes seconds."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
+def _early_logs_hidden() -> Iterator[None]:
+    """TensorFlow's C++ writes to stderr before it reads its log level. `TF_CPP_MIN_LOG_LEVEL=0` shows all."""
     sys.stderr.flush()
     stderr = os.dup(2)
     try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        importlib.import_module("tensorflow")
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3":
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

@@ -40,7 +40,7 @@ def sac():
 def atari():
     importlib.import_module("ale_py")
     envs = VecFrameStack(make_atari_env("ALE/Pong-v5", 8, env_kwargs={"frameskip": 1}), 4)
-    return throughput(trainer(library.PPO("CnnPolicy", envs, **PPO_SHAPE)), 1024, warm_up=1024)
+    return throughput(trainer(library.PPO("CnnPolicy", envs, **PPO_SHAPE)), 2048, warm_up=1024)
 
 
 def solve(seed):

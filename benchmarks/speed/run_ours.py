@@ -25,7 +25,7 @@ def ppo(env, num_envs, steps):
 
 def dqn(env, steps):
     shape = {"hidden_units": (64, 64), "batch_size": 64, "train_every": 4, "gradient_steps": 1, "warmup_steps": 100}
-    agent = rl.DQN(double=False, dueling=False, n_step=1, target_update_every=500, **shape, **PLAIN)
+    agent = rl.DQN(double=False, dueling=False, layer_norm=False, n_step=1, target_update_every=500, **shape, **PLAIN)
     return throughput(trainer(agent, env, 1), steps, warm_up=500)
 
 
@@ -50,6 +50,13 @@ def env_alone(env_id, num_envs, steps):
     return throughput(lambda count: num_envs * len([envs.step(x) for x in drawn[: count // num_envs]]), steps, 64)
 
 
+def atari():
+    """The games are opened once, as SB3's are. A `fit` on the id would open them anew."""
+    from tfagents_lite.envs.opening import atari_env, find_spec
+
+    return ppo(atari_env(find_spec("ALE/Pong-v5"), 8), 8, 2048)
+
+
 def host_cartpole():
     return gym.make("CartPole-v1")
 
@@ -61,7 +68,7 @@ main(
         "dqn": lambda: dqn(host_cartpole, 8000),
         "dqn-in-graph": lambda: dqn("CartPole-v1", 40_000),
         "sac": sac,
-        "atari": lambda: ppo("ALE/Pong-v5", 8, 1024),
+        "atari": atari,
         "solve": solve,
         "cartpole-alone": lambda num_envs: env_alone("CartPole-v1", num_envs, 20_000),
         "pendulum-alone": lambda: env_alone("Pendulum-v1", 1, 5000),

@@ -28,6 +28,11 @@ class Outcome(NamedTuple):
     real: Any
     """False for an env that only reset or waited in this step."""
 
+    @classmethod
+    def of_reset(cls, view: View, no: Any, zero: Any) -> "Outcome":
+        """`no` is False and `zero` is 0 for each env."""
+        return cls(zero, no, no, view, view, no)
+
 
 class EnvBatch(Protocol):
     num_envs: int
@@ -42,11 +47,14 @@ class EnvBatch(Protocol):
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         """The randomness of `steps` steps, one row for each."""
 
-    def reset(self, seed: tf.Tensor) -> tuple[Nest, View]:
-        """Starts a new episode in every env."""
+    def reset(self, seed: tf.Tensor) -> tuple[Nest, Nest]:
+        """Starts a new episode in every env. Returns as `step` does, with an outcome that is not `real`."""
 
-    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = False) -> tuple[Nest, Outcome]:
-        """With `park`, an env whose episode ends may wait for the next `reset`."""
+    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Nest]:
+        """The next state and the packed outcome. With `park`, an env whose episode ends may wait for `reset`."""
+
+    def unpack(self, packed: Nest) -> Outcome:
+        """Takes one packed outcome, or a stack of them."""
 
     def take_over(self, other: Any) -> None:
         """Steps the envs of `other` from now on."""

@@ -63,11 +63,11 @@ class GraphBatch:
         fresh = unfold_batch(self.env.reset(steps * self.num_envs, seed), steps, self.num_envs)
         return fresh, tf.random.stateless_uniform([steps, 2], ~seed, None, None, tf.int32)
 
-    def reset(self, seed: tf.Tensor) -> tuple[Nest, View]:
-        state = self.env.reset(self.num_envs, seed)
-        return (state, tf.zeros([self.num_envs], tf.int32)), self.view(state)
+    def reset(self, seed: tf.Tensor) -> tuple[Nest, Outcome]:
+        state, elapsed = self.env.reset(self.num_envs, seed), tf.zeros([self.num_envs], tf.int32)
+        return (state, elapsed), Outcome.of_reset(self.view(state), elapsed > 0, tf.zeros([self.num_envs]))
 
-    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = False) -> tuple[Nest, Outcome]:
+    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Outcome]:
         (state, elapsed), (fresh, seed) = state, drawn
         state, reward, terminated = self.env.step(state, action, seed)
         reward = self._conform("reward", reward, (), tf.float32)
@@ -77,6 +77,9 @@ class GraphBatch:
         state = select(ended, fresh, state)
         outcome = Outcome(reward, terminated, truncated, final, self.view(state), tf.ones_like(ended))
         return (state, tf.where(ended, 0, elapsed + 1)), outcome
+
+    def unpack(self, packed: Outcome) -> Outcome:
+        return packed
 
     def view(self, state: Nest) -> View:
         raw = self.env.observe(state)

@@ -1,5 +1,6 @@
 """Host envs inside a TensorFlow graph: the graph calls Python, so Python never calls TensorFlow per step."""
 
+import functools
 import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.packing import Packing, Tables
 from tfagents_lite.trajectory import Nest
 
 
@@ -82,21 +84,32 @@ class HostBatch(HostCalls):
         self._stepper, self._seeded = stepper, False
         self.num_envs, self.env_spaces, self.lags = stepper.num_envs, stepper.env_spaces, stepper.lags
         self.key = ("host", self.num_envs, self.lags)
-        mask = tf.TensorSpec([self.num_envs, spaces.mask_size(self.env_spaces.action)], tf.bool)
-        self._view_specs = View(spaces.tensor_specs(self.env_spaces.observation, self.num_envs), mask if masked else ())
+        mask = tf.TensorSpec([spaces.mask_size(self.env_spaces.action)], tf.bool) if masked else ()
+        observation = spaces.map_leaves(
+            lambda x: tf.TensorSpec(x.space.shape, x.space.dtype), self.env_spaces.observation
+        )
+        view, flag = View(observation, mask), tf.TensorSpec([], tf.bool)
+        # Each array that leaves Python costs about as much as a step of CartPole.
+        outcome = Outcome(tf.TensorSpec([]), flag, flag, view, view, flag)
+        self._packing = Packing(outcome, {"bool": "float32"}, largest_shared=1024)
+        self._specs = self._packing.table_specs(self.num_envs)
         self._nested = bool(spaces.leaves(self.env_spaces.observation)[0].path) or masked
         self._nested_action = bool(spaces.leaves(self.env_spaces.action)[0].path)
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         return ()
 
-    def reset(self, seed: tf.Tensor) -> tuple[Nest, View]:
-        return (), self.call(self._reset, [seed], self._view_specs)
+    def reset(self, seed: tf.Tensor) -> tuple[Nest, Tables]:
+        return (), self.call(self._reset, [seed], self._specs)
 
-    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = False) -> tuple[Nest, Outcome]:
-        flag = tf.TensorSpec([self.num_envs], tf.bool)
-        specs = Outcome(tf.TensorSpec([self.num_envs]), flag, flag, self._view_specs, self._view_specs, flag)
-        return (), self.call(self._step, [park, *tf.nest.flatten(action)], specs)
+    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Tables]:
+        actions = tf.nest.flatten(action)
+        if park is None:
+            return (), self.call(functools.partial(self._step, False), actions, self._specs)
+        return (), self.call(self._step, [park, *actions], self._specs)
+
+    def unpack(self, packed: Tables) -> Outcome:
+        return self._packing.unpack(packed)
 
     def take_over(self, other: "HostBatch") -> None:
         self._stepper, self._seeded = other._stepper, False
@@ -108,14 +121,16 @@ class HostBatch(HostCalls):
         # Gymnasium envs are seeded once, and then follow their own generator.
         first_seed = None if self._seeded else int(np.random.default_rng(seed.view(np.uint32)).integers(2**30))
         self._seeded = True
-        return self._flatten(self._stepper.reset(first_seed))
+        no, zero = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)
+        return self._pack(Outcome.of_reset(self._stepper.reset(first_seed), no, zero))
 
-    def _step(self, park: np.ndarray, *actions: np.ndarray) -> list[np.ndarray]:
+    def _step(self, park: Any, *actions: np.ndarray) -> list[np.ndarray]:
         # Copies, because TensorFlow reuses these buffers and envs may keep or change their action.
         copies = [action.copy() for action in actions]
         action = spaces.pack(self.env_spaces.action, copies) if self._nested_action else copies[0]
-        reward, terminated, truncated, final, following, real = self._stepper.step(action, bool(park))
-        return [reward, terminated, truncated, *self._flatten(final), *self._flatten(following), real]
+        return self._pack(self._stepper.step(action, bool(park)))
 
-    def _flatten(self, view: View) -> list[np.ndarray]:
-        return tf.nest.flatten(view) if self._nested else [view.observation]
+    def _pack(self, outcome: Outcome) -> list[np.ndarray]:
+        if self._nested:
+            return self._packing.pack_arrays(tf.nest.flatten(outcome))
+        return self._packing.pack_arrays([*outcome[:3], outcome.final[0], outcome.next[0], outcome.real])

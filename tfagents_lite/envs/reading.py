@@ -29,6 +29,10 @@ def allows_an_action(masks: np.ndarray, groups: np.ndarray) -> Any:
     return np.logical_or.reduceat(masks, groups, axis=-1).all(axis=-1)
 
 
+def _all(flags: np.ndarray) -> bool:
+    return np.count_nonzero(flags) == flags.size  # On a few values it takes a third of the time of `all`.
+
+
 def unusable_rows(space: Any, batch: np.ndarray) -> np.ndarray | None:
     """The indices of the rows of one leaf that are not finite, or not among its categories, if any."""
     if batch.dtype.kind == "f":
@@ -38,7 +42,7 @@ def unusable_rows(space: Any, batch: np.ndarray) -> np.ndarray | None:
         good = (batch >= space.start) & (batch - space.start < sizes)
     else:
         return None
-    return None if good.all() else np.flatnonzero(~good.reshape(len(batch), -1).all(axis=1))
+    return None if _all(good) else np.flatnonzero(~good.reshape(len(batch), -1).all(axis=1))
 
 
 class Reader:
@@ -91,7 +95,7 @@ class Reader:
             rewards = np.array(values, np.float32).reshape(count)
         except (TypeError, ValueError):
             raise ValueError(f"Each reward must be one number, but step {self.step} gave {values!r}.") from None
-        if not np.isfinite(rewards).all():
+        if not _all(np.isfinite(rewards)):
             raise bad_value("reward", int(np.argmin(np.isfinite(rewards))), self.step)
         return rewards
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 import keras
 import tensorflow as tf
 
-from tfagents_lite import spaces
+from tfagents_lite import graph, spaces
 from tfagents_lite.distributions import join
 from tfagents_lite.models.normalization import Preprocessor
 from tfagents_lite.trajectory import Nest
@@ -80,13 +80,17 @@ class DefaultEncoder(keras.Layer):
 
     def __call__(self, observation: Nest, training: bool = False) -> tf.Tensor:
         # Not `call`: Keras would look inside nested observations for masks, and refuse some keys.
+        return self.features(*self.arrange(observation))
+
+    def arrange(self, observation: Nest) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """The images, with their channels last, and the other leaves, flattened."""
+        leaves = spaces.leaves(self.space)
+        images = [channels_last(x.space, x.pick(observation)) for x in leaves if spaces.image_axes(x.space)]
+        return images, [flatten(x.pick(observation)) for x in leaves if not spaces.image_axes(x.space)]
+
+    def features(self, images: list[tf.Tensor], vectors: list[tf.Tensor]) -> tf.Tensor:
         self.built = True
-        features, vectors, cnns = [], [], iter(self.cnns)
-        for leaf in spaces.leaves(self.space):
-            if spaces.image_axes(leaf.space):
-                features.append(next(cnns)(channels_last(leaf.space, leaf.pick(observation))))
-            else:
-                vectors.append(flatten(leaf.pick(observation)))
+        features = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
         if vectors:
             features.append(join(vectors))
             for layer in self.hidden:
@@ -113,6 +117,13 @@ class Trunk(keras.Layer):
         self.built = True
 
     def encode(self, observation: Nest) -> tf.Tensor:
-        # Dropout and batch statistics would make the trained policy differ from the acting one.
-        features = self.encoder(self.preprocessor.convert(observation), training=False)
-        return flatten(tf.cast(features, tf.float32))
+        encoder, convert = self.encoder, self.preprocessor.convert
+        if not isinstance(encoder, DefaultEncoder):
+            # Dropout and batch statistics would make the trained policy differ from the acting one.
+            return flatten(tf.cast(encoder(convert(observation), training=False), tf.float32))
+        # XLA casts and transposes screens six times faster. It would compile for each size of an open batch,
+        # and exports, whose batch is open or 1, must hold no XLA.
+        batch = tf.nest.flatten(observation)[0].shape[0] or 1
+        fuses = batch > 1 and any(spaces.is_screen(leaf.space) for leaf in spaces.leaves(encoder.space))
+        arranged = graph.fuse(lambda x: encoder.arrange(convert(x)), fuses)(observation)
+        return tf.cast(encoder.features(*arranged), tf.float32)

@@ -1,14 +1,12 @@
 """The latest steps of all envs, in variables that a compiled program updates in place."""
 
-import math
-from collections import defaultdict
-
 import numpy as np
 import psutil
 import tensorflow as tf
 
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, shape_of
+from tfagents_lite.packing import Packing
+from tfagents_lite.trajectory import Trajectory, fold_batch, shape_of
 
 
 def step_specs(policy: Policy) -> Trajectory:
@@ -54,18 +52,17 @@ class Ring:
     """
 
     def __init__(self, specs: Trajectory, capacity: int) -> None:
-        self.capacity, self._specs = capacity, (specs, tf.TensorSpec([], tf.int64))
+        self.capacity, self._packing = capacity, _packing(specs)
         check_fits(capacity * self.step_bytes(specs), capacity)
-        # One table for each dtype: the cost of a small write or read is mostly in the number of ops.
         self._tables = {
-            dtype: tf.Variable(tf.zeros([capacity, sum(widths)], dtype), trainable=False)
-            for dtype, widths in _widths(self._specs).items()
+            name: tf.Variable(tf.zeros(spec.shape, spec.dtype), trainable=False)
+            for name, spec in self._packing.table_specs(capacity).items()
         }
         self.written, self.oldest, self.stride = counter(), counter(), counter()
 
     @staticmethod
     def step_bytes(specs: Trajectory) -> int:
-        return tf.int64.size + sum(dtype.size * sum(widths) for dtype, widths in _widths(specs).items())
+        return sum(row.dtype.size * row.shape[1] for row in _packing(specs).table_specs(1).values())
 
     @property
     def size(self) -> tf.Tensor:
@@ -123,42 +120,25 @@ class Ring:
 
     def arrays(self) -> dict[str, np.ndarray]:
         used = min(int(self.written), self.capacity)
-        tables = {dtype.name: head_of(table, used) for dtype, table in self._tables.items()}
+        tables = {name: head_of(table, used) for name, table in self._tables.items()}
         return {**tables, "counters": np.array([int(x) for x in (self.written, self.oldest, self.stride)])}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        for dtype, table in self._tables.items():
-            put(table, tf.range(len(arrays[dtype.name])), arrays[dtype.name])
+        for name, table in self._tables.items():
+            put(table, tf.range(len(arrays[name])), arrays[name])
         for variable, value in zip((self.written, self.oldest, self.stride), arrays["counters"], strict=True):
             variable.assign(value)
 
     def _write(self, numbers: tf.Tensor, steps: Trajectory, strides: tf.Tensor) -> None:
-        columns = defaultdict(list)
-        for spec, leaf in zip(tf.nest.flatten(self._specs), tf.nest.flatten((steps, strides)), strict=True):
-            columns[_stored(spec)].append(tf.reshape(tf.cast(leaf, _stored(spec)), [-1, math.prod(spec.shape)]))
         slots = numbers % self.capacity
-        for dtype, table in self._tables.items():
-            put(table, slots, tf.concat(columns[dtype], axis=1))
+        for name, rows in self._packing.pack((steps, strides)).items():
+            put(self._tables[name], slots, rows)
 
     def _read(self, numbers: tf.Tensor) -> tuple[Trajectory, tf.Tensor]:
-        slots, batch = numbers % self.capacity, shape_of(numbers)
-        columns = {
-            dtype: iter(tf.split(self._tables[dtype].sparse_read(slots), widths, axis=-1))
-            for dtype, widths in _widths(self._specs).items()
-        }
-        return tf.nest.map_structure(
-            lambda spec: tf.cast(tf.reshape(next(columns[_stored(spec)]), [*batch, *spec.shape]), spec.dtype),
-            self._specs,
-        )
+        slots = numbers % self.capacity
+        return self._packing.unpack({name: table.sparse_read(slots) for name, table in self._tables.items()})
 
 
-def _stored(spec: tf.TensorSpec) -> tf.DType:
-    # TensorFlow keeps int32 variables on the host, where XLA on a GPU cannot reach them.
-    return tf.int64 if spec.dtype == tf.int32 else spec.dtype
-
-
-def _widths(specs: Nest) -> dict[tf.DType, list[int]]:
-    widths = defaultdict(list)
-    for spec in tf.nest.flatten(specs):
-        widths[_stored(spec)].append(math.prod(spec.shape))
-    return widths
+def _packing(specs: Trajectory) -> Packing:
+    """A step and its stride. TensorFlow keeps int32 variables on the host, where XLA on a GPU cannot reach them."""
+    return Packing((specs, tf.TensorSpec([], tf.int64)), {"int32": "int64"})

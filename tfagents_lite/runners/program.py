@@ -12,6 +12,7 @@ from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
 from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner
+from tfagents_lite.startup import garbage_collection_paused
 from tfagents_lite.trajectory import Nest
 
 _INLINE = "SINGLE_THREADED_EXECUTOR"
@@ -23,6 +24,7 @@ def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int | No
     return kind(policy, envs, steps or learner.rollout_steps(envs.num_envs), learner.context, episodes)
 
 
+@garbage_collection_paused()
 def compile_loop(
     function: Callable[..., Nest], signature: list[tf.TensorSpec], learner: Learner, envs: EnvBatch | None = None
 ) -> Callable[..., Nest]:
@@ -106,8 +108,11 @@ class LocalProgram(Program):
         self.runner = runner = make_runner(learner, envs, episodes)
         super().__init__(learner, episodes, runner.steps * envs.num_envs)
         self._all_in_xla = learner.suits_xla() and runner.suits_xla
-        self._collect = graph.fuse(runner.collect, runner.suits_xla and not self._all_in_xla)
-        self._learn = graph.fuse(learner.learn, learner.suits_xla() and not self._all_in_xla)
+        self._play = graph.fuse(runner.play, runner.suits_xla and not self._all_in_xla)
+        # Launching an XLA program costs as much as a small update, so `finish` joins the update's where it can.
+        fuses = learner.suits_xla() and not self._all_in_xla
+        self._learn = graph.fuse(learner.learn, fuses and not runner.fixed_shape)
+        self._finish = graph.fuse(self._finish_and_learn, fuses and runner.fixed_shape)
         self._loop: Callable[..., tf.Tensor] | None = None
 
     def start(self) -> None:
@@ -121,20 +126,24 @@ class LocalProgram(Program):
         call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
 
     def _rounds(self, until_steps: tf.Tensor, max_rounds: tf.Tensor) -> tf.Tensor:
-        context, faults = self.learner.context, self.runner.faults
+        context = self.learner.context
 
         def unfinished(done: tf.Tensor) -> tf.Tensor:
-            return (done < max_rounds) & (context.env_steps < until_steps) & ~context.diverged & faults.clean
+            goes_on = (done < max_rounds) & (context.env_steps < until_steps) & ~context.diverged
+            return goes_on & self.runner.faults.clean if self.runner.envs.in_graph else goes_on
 
         def one_round(done: tf.Tensor) -> tuple[tf.Tensor]:
-            rollout = self._collect()
-            if self.runner.envs.in_graph:
-                graph.when(faults.clean, lambda: self._learn(rollout))
-            else:
-                self._learn(rollout)
+            self._finish(self._play())
             return (done + 1,)
 
         return tf.while_loop(unfinished, one_round, (tf.constant(0, tf.int64),), parallel_iterations=1)[0]
+
+    def _finish_and_learn(self, played: Nest) -> None:
+        rollout = self.runner.finish(played)
+        if self.runner.envs.in_graph:
+            graph.when(self.runner.faults.clean, lambda: self._learn(rollout))
+        else:
+            self._learn(rollout)
 
 
 def _is_optimizer(value: Any) -> bool:

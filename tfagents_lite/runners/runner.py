@@ -5,39 +5,38 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfagents_lite import graph
-from tfagents_lite.envs.batch import EnvBatch, View
+from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.monitor import EpisodeWindow, FaultFinder
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, Trajectory, zero_where
 
 
-class Carry(NamedTuple):
-    env_state: Nest
-    inputs: PolicyInput
-    score: tf.Tensor
-    """The raw return of each env's episode so far."""
+class Turn(NamedTuple):
+    """One step of all envs, with little in it that can be derived afterwards."""
 
-
-class Row(NamedTuple):
-    """One step of all envs, with nothing in it that can be derived afterwards."""
-
-    inputs: PolicyInput
+    outcome: Nest
+    """As the envs gave it, still packed."""
     sample: Nest
     state: Nest
-    reward: tf.Tensor
-    terminated: tf.Tensor
-    truncated: tf.Tensor
-    final: View
-    score: tf.Tensor
+    """The policy's, after it chose."""
+    tally: tf.Tensor
+    """float64 `[B, 2]`: the raw return and the length of each episode, before this step."""
 
-    def trajectory(self) -> Trajectory:
-        successor = PolicyInput(*self.final, self.state, self.reward, self.inputs.elapsed + 1)
-        return Trajectory(self.inputs, self.sample, self.reward, self.terminated, self.truncated, successor)
+
+class Rows(NamedTuple):
+    """Turns, unpacked."""
+
+    rollout: Rollout
+    score: tf.Tensor
+    """The raw return of each step's episode, up to and with that step."""
 
 
 class Runner:
-    """Collects `steps` transitions from each env with every call of `collect`."""
+    """Collects `steps` transitions from each env with every call of `collect`.
+
+    That is `play`, which does as little as it can for each step, then `finish`, which does the rest in one batch.
+    """
 
     fixed_shape = True
 
@@ -46,7 +45,7 @@ class Runner:
         self.faults = FaultFinder(envs.env_spaces)
         self._xla = graph.suits_xla(policy)
         self.suits_xla = self._xla and envs.supports_xla and self.fixed_shape
-        """Whether `collect` can be part of an XLA program."""
+        """Whether `play` can be part of an XLA program."""
         # Where the whole rollout cannot be one program, its heavy parts still can.
         self._act = graph.fuse(self._decide, self._xla and not self.suits_xla)
         self._step_envs = graph.fuse(envs.step, envs.supports_xla and not self.suits_xla)
@@ -61,52 +60,69 @@ class Runner:
         self._steps_taken.assign(0)
 
     def collect(self) -> Rollout:
+        return self.finish(self.play())
+
+    def play(self) -> Nest:
+        """Steps the envs. Returns what `finish` takes."""
         assert self._carry is not None
-
-        def step(carry: Carry, drawn: Nest) -> tuple[Carry, Row]:
-            return self._step(carry, drawn)[:2]
-
-        carry, rows = graph.scan(step, self._carry.read(), self._draw(self.steps), self._row_specs())
+        _, first = carry = self._carry.read()
+        carry, turns = graph.scan(self._step, carry, self._draw(self.steps), self._turn_specs(first))
         self._carry.write(carry)
-        self._account(rows, self.steps * self.envs.num_envs)
-        return Rollout(rows.trajectory(), carry.inputs)
+        return first, turns
+
+    def finish(self, played: Nest) -> Rollout:
+        rows = self._rows(*played)
+        self._account(rows, rows.rollout.trajectory.ended, self.steps * self.envs.num_envs)
+        return rows.rollout
 
     def raise_failure(self) -> None:
         self.envs.raise_failure()
         self.faults.raise_fault()
 
-    def _decide(self, inputs: PolicyInput, noise: tf.Tensor) -> tuple[Nest, Nest, Nest]:
-        return self.policy.step(inputs, noise)[:3]
+    def _reset(self) -> tuple[Nest, Turn]:
+        env_state, outcome = self.envs.reset(self.context.seed())
+        count = self.envs.num_envs
+        return env_state, Turn(outcome, (), self.policy.zero_inputs(count).state, tf.zeros([count, 2], tf.float64))
 
     def _draw(self, steps: int) -> Nest:
         noise = self.context.uniform([steps, self.envs.num_envs, self.policy.noise_size])
         return noise, self.envs.draw(steps, self.context.seed()) if self.envs.in_graph else ()
 
-    def _reset(self) -> Carry:
-        env_state, view = self.envs.reset(self.context.seed())
-        inputs = self.policy.zero_inputs(self.envs.num_envs)._replace(**view._asdict())
-        return Carry(env_state, inputs, tf.zeros([self.envs.num_envs], tf.float64))
+    def _step(self, carry: tuple[Nest, Turn], drawn: Nest, *park: Any) -> tuple[tuple[Nest, Turn], Turn]:
+        (env_state, last), (noise, env_drawn) = carry, drawn
+        action, *decided = self._act(last, noise)
+        env_state, outcome = self._step_envs(env_state, action, env_drawn, *park)
+        turn = Turn(outcome, *decided)
+        return (env_state, turn._replace(sample=())), turn
 
-    def _step(self, carry: Carry, drawn: Nest, *park: Any) -> tuple[Carry, Row, tf.Tensor]:
-        inputs, (noise, env_drawn) = carry.inputs, drawn
-        action, sample, state = self._act(inputs, noise)
-        env_state, outcome = self._step_envs(carry.env_state, action, env_drawn, *park)
-        reward, terminated, truncated, final, following, real = outcome
-        score = carry.score + tf.cast(reward, tf.float64)
-        row = Row(inputs, sample, state, reward, terminated, truncated, final, score)
-        starts = terminated | truncated | ~real if self.envs.lags else terminated | truncated
-        *memory, score = zero_where(starts, (state, reward, inputs.elapsed + 1, score))
-        return Carry(env_state, PolicyInput(*following, *memory), score), row, real
+    def _decide(self, last: Turn, noise: tf.Tensor) -> tuple[Nest, Nest, Nest, tf.Tensor]:
+        inputs, tally = self._after(last)
+        return *self.policy.step(inputs, noise)[:3], tally
 
-    def _row_specs(self) -> Row:
-        count = self.envs.num_envs
-        inputs, flag = self.policy.input_specs(count), tf.TensorSpec([count], tf.bool)
-        sample, final = self.policy.codec.sample_specs(count), View(inputs.observation, inputs.action_mask)
-        return Row(inputs, sample, inputs.state, inputs.reward, flag, flag, final, tf.TensorSpec([count], tf.float64))
+    def _after(self, turn: Turn) -> tuple[PolicyInput, tf.Tensor]:
+        """What the policy sees after a turn, or after each of many, and the tally. An ending clears both."""
+        outcome = self.envs.unpack(turn.outcome)
+        tally = turn.tally + tf.cast(tf.stack([outcome.reward, tf.ones_like(outcome.reward)], -1), tf.float64)
+        starts = outcome.terminated | outcome.truncated | ~outcome.real
+        state, reward, tally = zero_where(starts, (turn.state, outcome.reward, tally))
+        return PolicyInput(*outcome.next, state, reward, tf.cast(tally[..., 1], tf.int32)), tally
 
-    def _account(self, rows: Row, env_steps: Any) -> None:
+    def _turn_specs(self, like: Turn) -> Turn:
+        specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, like)
+        return specs._replace(sample=self.policy.codec.sample_specs(self.envs.num_envs))
+
+    def _rows(self, first: Turn, turns: Turn) -> Rows:
+        outcome, before, after = self.envs.unpack(turns.outcome), self._after(first)[0], self._after(turns)[0]
+        inputs = tf.nest.map_structure(lambda x, later: tf.concat([x[None], later[:-1]], 0), before, after)
+        successor = PolicyInput(*outcome.final, turns.state, outcome.reward, inputs.elapsed + 1)
+        trajectory = Trajectory(inputs, turns.sample, outcome.reward, outcome.terminated, outcome.truncated, successor)
+        following = tf.nest.map_structure(lambda x: x[-1], after)
+        return Rows(Rollout(trajectory, following), turns.tally[..., 0] + tf.cast(outcome.reward, tf.float64))
+
+    def _account(self, rows: Rows, ended: tf.Tensor, env_steps: Any) -> None:
+        trajectory = rows.rollout.trajectory
         self.context.env_steps.assign_add(tf.cast(env_steps, tf.int64))
-        self.episodes.record(rows.terminated | rows.truncated, rows.score, rows.inputs.elapsed + 1)
+        self.episodes.record(ended, rows.score, trajectory.successor.elapsed)
         if self.envs.in_graph:
-            self.faults.inspect(rows.trajectory(), self._steps_taken.read_value())
-            self._steps_taken.assign_add(tf.shape(rows.reward, tf.int64)[0])
+            self.faults.inspect(trajectory, self._steps_taken.read_value())
+            self._steps_taken.assign_add(tf.shape(ended, tf.int64)[0])

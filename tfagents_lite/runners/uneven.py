@@ -5,7 +5,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfagents_lite import graph
-from tfagents_lite.runners.runner import Carry, Row, Runner
+from tfagents_lite.envs.batch import Outcome
+from tfagents_lite.runners.runner import Runner, Turn
 from tfagents_lite.trajectory import Nest, Rollout, select, take
 
 LONGEST_EPISODE = 100_000
@@ -16,21 +17,23 @@ class _UnevenRunner(Runner):
     fixed_shape = False
 
     def _step_until(
-        self, carry: Carry, satisfied: Callable[[tf.Tensor, Row], tf.Tensor], parks: bool
-    ) -> tuple[Carry, Row, tf.Tensor, tf.Tensor]:
-        """Steps until `satisfied(real steps so far, row)` has held once for every env.
+        self, carry: tuple[Nest, Turn], satisfied: Callable[[tf.Tensor, Turn, Outcome], tf.Tensor], parks: bool
+    ) -> tuple[Nest, Nest]:
+        """Steps until `satisfied(real steps so far, turn, its outcome)` has held once for every env.
 
-        Returns the carry, all rows, which of them are real, and which of those came before that point.
+        Returns the carry, and for `finish`: the turn before the first, all turns, which of them are real,
+        and which of those came before that point.
         """
-        count = self.envs.num_envs
-        like = (self._row_specs(), *[tf.TensorSpec([count], tf.bool)] * 2)
+        count, first = self.envs.num_envs, carry[1]
+        like = (self._turn_specs(first), *[tf.TensorSpec([count], tf.bool)] * 2)
 
-        def draw_and_step(index: tf.Tensor, carry: Carry, taken: tf.Tensor, done: tf.Tensor, arrays: Nest) -> Nest:
+        def draw_and_step(index: tf.Tensor, carry: Nest, taken: tf.Tensor, done: tf.Tensor, arrays: Nest) -> Nest:
             park = [tf.reduce_min(taken) + 1 >= self.steps] if parks and not self.envs.lags else []
-            carry, row, real = self._step(carry, draw_one(), *park)
-            taken += tf.cast(real, tf.int32)
-            arrays = graph.write_row(arrays, index, (row, real, real & ~done))
-            return index + 1, carry, taken, done | (real & satisfied(taken, row)), arrays
+            carry, turn = self._step(carry, draw_one(), *park)
+            outcome = self.envs.unpack(turn.outcome)
+            taken += tf.cast(outcome.real, tf.int32)
+            arrays = graph.write_row(arrays, index, (turn, outcome.real, outcome.real & ~done))
+            return index + 1, carry, taken, done | (outcome.real & satisfied(taken, turn, outcome)), arrays
 
         draw_one = graph.fuse(lambda: take(self._draw(1), 0), self.envs.supports_xla)
         start = (tf.constant(0), carry, tf.zeros([count], tf.int32), tf.zeros([count], tf.bool))
@@ -40,8 +43,7 @@ class _UnevenRunner(Runner):
             (*start, graph.row_arrays(like)),
             parallel_iterations=1,
         )
-        rows, real, kept = graph.stack_rows(arrays, like)
-        return carry, rows, real, kept
+        return carry, (first, *graph.stack_rows(arrays, like))
 
 
 class LaggingRunner(_UnevenRunner):
@@ -51,20 +53,26 @@ class LaggingRunner(_UnevenRunner):
     last kept step is marked as truncated, so that nothing is learnt across the gap.
     """
 
-    def collect(self) -> Rollout:
+    def play(self) -> Nest:
         assert self._carry is not None
-        carry, rows, real, kept = self._step_until(self._carry.read(), lambda n, _: n >= self.steps, parks=False)
+        carry, played = self._step_until(self._carry.read(), lambda taken, *_: taken >= self.steps, parks=False)
         self._carry.write(carry)
-        self._account(rows, tf.math.count_nonzero(real))
+        return played
+
+    def finish(self, played: Nest) -> Rollout:
+        first, turns, real, kept = played
+        rows = self._rows(first, turns)
+        everything, following = rows.rollout
+        self._account(rows, everything.ended, tf.math.count_nonzero(real))
 
         def by_env(tensor: tf.Tensor) -> tf.Tensor:
             return tf.experimental.numpy.swapaxes(tensor, 0, 1)
 
         places = tf.reshape(tf.where(by_env(kept))[:, ::-1], [self.envs.num_envs, self.steps, 2])
-        trajectory = tf.nest.map_structure(lambda x: tf.gather_nd(x, by_env(places)), rows.trajectory())
+        trajectory = tf.nest.map_structure(lambda x: tf.gather_nd(x, by_env(places)), everything)
         cut = tf.reduce_any(real & ~kept, axis=0)
         last_row = tf.range(self.steps)[:, None] == self.steps - 1
-        following = select(cut & ~trajectory.ended[-1], take(trajectory.successor, self.steps - 1), carry.inputs)
+        following = select(cut & ~trajectory.ended[-1], take(trajectory.successor, self.steps - 1), following)
         return Rollout(trajectory._replace(truncated=trajectory.truncated | (last_row & cut)), following)
 
 
@@ -78,20 +86,25 @@ class EpisodeRunner(_UnevenRunner):
     def start(self) -> None:
         self._steps_taken.assign(0)
 
-    def collect(self) -> Rollout:
-        def satisfied(taken: tf.Tensor, row: Row) -> tf.Tensor:
-            return (taken >= self.steps) & (row.terminated | row.truncated | too_long(row))
+    def play(self) -> Nest:
+        def satisfied(taken: tf.Tensor, turn: Turn, outcome: Outcome) -> tf.Tensor:
+            ended = outcome.terminated | outcome.truncated | self._too_long(turn.tally[:, 1] + 1)
+            return (taken >= self.steps) & ended
 
-        def too_long(row: Row) -> tf.Tensor:
-            return row.inputs.elapsed + 1 >= max(LONGEST_EPISODE, self.steps)
+        return self._step_until(self._reset(), satisfied, parks=True)[1]
 
-        _, rows, real, kept = self._step_until(self._reset(), satisfied, parks=True)
+    def finish(self, played: Nest) -> Rollout:
+        first, turns, real, kept = played
+        rows = self._rows(first, turns)
+        whole = rows.rollout.trajectory
         # A vector env cannot wait for the others. Its surplus steps were really taken, so they count.
         counted = kept if self.envs.in_graph else real
-        ends = {"terminated": rows.terminated & counted, "truncated": rows.truncated & counted}
-        self._account(rows._replace(**ends), tf.math.count_nonzero(counted))
+        self._account(rows, whole.ended & counted, tf.math.count_nonzero(counted))
 
         places = tf.where(tf.transpose(kept))[:, None, ::-1]
-        whole = rows._replace(truncated=rows.truncated | too_long(rows)).trajectory()
+        whole = whole._replace(truncated=whole.truncated | self._too_long(whole.successor.elapsed))
         trajectory = tf.nest.map_structure(lambda tensor: tf.gather_nd(tensor, places), whole)
         return Rollout(trajectory, take(trajectory.inputs, 0))
+
+    def _too_long(self, lengths: tf.Tensor) -> tf.Tensor:
+        return lengths >= max(LONGEST_EPISODE, self.steps)
