@@ -21,6 +21,9 @@ def import_tensorflow() -> None:
         with _early_logs_hidden():
             importlib.import_module("tensorflow")
         importlib.import_module("tensorflow_probability.python.distributions")
+        if not gc.get_freeze_count():  # This moves all objects to the oldest generation, without searching them.
+            gc.freeze()
+            gc.unfreeze()
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tfagents_lite.schedules import Schedule, value_at
 
+MOST_LOGS = 128
+
 
 class Context:
     """All of it lives in variables, so it can be used anywhere inside a compiled program."""
@@ -19,7 +21,9 @@ class Context:
         self.diverged = tf.Variable(False, trainable=False)
         self.rate_is_scheduled = tf.Variable(True, trainable=False)
         """False while a Keras callback sets the learning rate in place of an agent's default schedule."""
-        self._sums: dict[str, tf.Variable] = {}
+        # One table, made now: a variable that is made during tracing has TensorFlow trace everything twice.
+        self._sums = tf.Variable(tf.zeros([MOST_LOGS, 2]), trainable=False)
+        self._rows: dict[str, int] = {}
 
     def seed(self) -> tf.Tensor:
         """A new int32 `[2]` seed for `tf.random.stateless_*`."""
@@ -43,14 +47,14 @@ class Context:
     def log(self, **values: Any) -> None:
         """Adds scalars to the epoch's logs, which show the mean of each."""
         for name, value in values.items():
-            if name not in self._sums:
-                with tf.init_scope():
-                    self._sums[name] = tf.Variable([0.0, 0.0], trainable=False)
-            self._sums[name].assign_add(tf.stack([tf.cast(value, tf.float32), 1.0]), read_value=False)
+            if name not in self._rows and len(self._rows) == MOST_LOGS:
+                raise ValueError(f"An agent can log {MOST_LOGS} names, and {name!r} would be one more.")
+            row = self._rows.setdefault(name, len(self._rows))
+            pair = tf.stack([tf.cast(value, tf.float32), 1.0])[None]
+            self._sums.assign_add(tf.pad(pair, [[row, MOST_LOGS - row - 1], [0, 0]]), read_value=False)
 
     def drain_logs(self) -> dict[str, np.ndarray]:
         """The sum and the count of each logged value since the last call."""
-        sums = {name: variable.numpy().astype(np.float64) for name, variable in self._sums.items()}
-        for variable in self._sums.values():
-            variable.assign([0.0, 0.0], read_value=False)
-        return sums
+        sums = self._sums.numpy().astype(np.float64)
+        self._sums.assign(np.zeros(sums.shape, np.float32), read_value=False)
+        return {name: sums[row] for name, row in self._rows.items()}
