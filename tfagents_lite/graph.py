@@ -100,9 +100,10 @@ class Carried:
         self._specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, initial)
         self._variables = [tf.Variable(self._widen(x), trainable=False) for x in tf.nest.flatten(initial)]
 
-    def read(self) -> Nest:
+    def read(self, rows: tf.Tensor | None = None) -> Nest:
+        """All of it, or some rows of each tensor."""
         pairs = zip(self._variables, tf.nest.flatten(self._specs), strict=True)
-        values = [tf.cast(variable.read_value(), spec.dtype) for variable, spec in pairs]
+        values = [tf.cast(x.read_value() if rows is None else x.sparse_read(rows), spec.dtype) for x, spec in pairs]
         return tf.nest.pack_sequence_as(self._specs, values)
 
     def write(self, values: Nest) -> None:

@@ -1,5 +1,6 @@
 """Gymnasium spaces as nests of leaves, tensor specs and JSON."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -114,10 +115,15 @@ def is_screen(space: Any) -> bool:
     return axes is not None and min(space.shape[axis] for axis in axes) >= SCREEN_SIDE
 
 
-def mask_size(action_space: gym.Space) -> int:
-    """One entry for each value of each Discrete or MultiDiscrete component."""
+def mask_parts(action_space: gym.Space) -> list[slice]:
+    """Where each Discrete or MultiDiscrete component lies in a flat mask, which has an entry for each value."""
     choices = [leaf.space for leaf in leaves(action_space) if isinstance(leaf.space, Discrete | MultiDiscrete)]
-    return sum(int(categories(space)[0].sum()) for space in choices)
+    ends = itertools.accumulate((int(size) for space in choices for size in categories(space)[0]), initial=0)
+    return [slice(start, end) for start, end in itertools.pairwise(ends)]
+
+
+def mask_size(action_space: gym.Space) -> int:
+    return max((part.stop for part in mask_parts(action_space)), default=0)
 
 
 def to_json(space: Any) -> dict[str, Any]:

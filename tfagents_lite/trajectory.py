@@ -97,3 +97,7 @@ def select(condition: tf.Tensor, chosen: Nest, otherwise: Nest) -> Nest:
 
 def zero_where(condition: tf.Tensor, nest: Nest) -> Nest:
     return select(condition, tf.nest.map_structure(lambda x: tf.zeros([], x.dtype), nest), nest)
+
+
+def zeros(specs: Nest) -> Nest:
+    return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), specs)

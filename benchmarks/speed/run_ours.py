@@ -52,7 +52,8 @@ def env_alone(env_id, num_envs, steps):
 
 def atari():
     """The games are opened once, as SB3's are. A `fit` on the id would open them anew."""
-    from tfagents_lite.envs.opening import atari_env, find_spec
+    from tfagents_lite.envs.atari import atari_env
+    from tfagents_lite.envs.opening import find_spec
 
     return ppo(atari_env(find_spec("ALE/Pong-v5"), 8), 8, 2048)
 

@@ -1,7 +1,6 @@
 """`Agent`: the verbs that all algorithms share."""
 
 import dataclasses
-import functools
 import inspect
 import math
 import os
@@ -15,7 +14,7 @@ import keras
 import numpy as np
 
 from tfagents_lite import checks, spaces
-from tfagents_lite.agents import saving
+from tfagents_lite.agents import remote, saving
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.envs import opening
@@ -111,7 +110,8 @@ class Agent(keras.Model):
                 program, place = self._remote_program(env, num_envs, workers, cleanup)
             else:
                 program, place = self._local_program(env, num_envs, cleanup)
-            validate = self._validator(validation_env, validation_episodes, cleanup)
+            validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
+            validate = cleanup.enter_context(validation)
             if verbose:
                 callbacks.append(Progress(verbose, f"{self.name} on {place} for {steps:,} steps"))
             return Fitting(self, program, steps, epochs, callbacks).run(validate)
@@ -134,7 +134,7 @@ class Agent(keras.Model):
         episodes, max_steps = checks.integer()("episodes", episodes), checks.integer()("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
         deterministic = checks.flag("deterministic", deterministic)
-        with closing(self._open_for_evaluation(env, episodes)) as envs:
+        with closing(evaluation.open_envs(inference.policy, env, episodes)) as envs:
             return evaluation.evaluate(inference, envs, episodes, seed, deterministic, max_steps)
 
     def predict(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -270,56 +270,18 @@ class Agent(keras.Model):
         return life.program, opening.describe(env, envs, envs.num_envs)
 
     def _remote_program(self, env: Any, num_envs: int | None, workers: int, cleanup: ExitStack) -> tuple[Program, str]:
-        if isinstance(env, opening.STATEFUL):
-            raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
-        if num_envs is not None and num_envs % workers:
-            raise ValueError(f"The workers share the envs equally, but {workers} does not divide num_envs={num_envs}.")
-        checks.require("ray", "ray")
+        remote.check_request(env, num_envs, workers)
         with ExitStack() as briefly:
             sample = self._open(env, 1, briefly)
         num_envs = num_envs or math.ceil(self._default_num_envs(sample.env_spaces) / workers) * workers
         self._life.program = None
-        # Users' own classes travel with the config, since the workers have not imported them.
-        parts = [*self._flatten_layers(), *self.settings.as_dict().values()]
-        own = {type(x).__name__: type(x) for x in parts if hasattr(x, "get_config")}
-        own = {name: kind for name, kind in own.items() if not kind.__module__.startswith("keras.")}
-        make_learner = functools.partial(_rebuild_learner, type(self), self.get_config(), self.get_build_config(), own)
-        program = remote_program(self._learner, make_learner, env, num_envs, workers, self._life.episodes)
+        program = remote_program(self._learner, remote.learner_maker(self), env, num_envs, workers, self._life.episodes)
         return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
-
-    def _validator(self, env: Any, episodes: int, cleanup: ExitStack) -> Any:
-        if env is None:
-            return dict
-        envs = cleanup.enter_context(closing(self._open_for_evaluation(env, episodes)))
-        inference = self._inference("fit")
-
-        def validate() -> dict[str, float]:
-            # The same episodes each time, so that epochs can be compared.
-            result = evaluation.evaluate(inference, envs, episodes, 0, True, evaluation.MAX_STEPS)
-            return {"val_episode_return": result.mean}
-
-        return validate
-
-    def _open_for_evaluation(self, env: Any, episodes: int) -> Any:
-        envs = opening.open_stepper(env, None, lambda _: min(episodes, 10), self.settings.action_mask)
-        try:
-            self._learner.policy.env_spaces.check_matches(envs.env_spaces)
-        except ValueError:
-            envs.close()
-            raise
-        return envs
 
     def _inference(self, verb: str) -> Inference:
         if self._life.inference is None:
             raise ValueError(f"Call fit before {verb}: an agent learns its spaces from its first env.")
         return self._life.inference
-
-
-def _rebuild_learner(kind: type[Agent], config: Any, build_config: Any, custom_objects: dict[str, type]) -> Learner:
-    with keras.saving.custom_object_scope(custom_objects):
-        agent = kind.from_config(config)
-        agent.build_from_config(build_config)
-    return agent._learner
 
 
 @contextmanager

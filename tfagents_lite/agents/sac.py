@@ -13,9 +13,10 @@ from tfagents_lite.distributions import ActionCodec, join
 from tfagents_lite.losses.value import value_loss
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.soft_actor_critic import SoftActorCritic
+from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.replay.buffer import Transitions
 from tfagents_lite.runners.context import Context
-from tfagents_lite.runners.off_policy import OffPolicyLearner, OffPolicySettings, TargetNetwork
+from tfagents_lite.runners.off_policy import OffPolicyLearner, OffPolicySettings
 from tfagents_lite.schedules import Schedule, scheduled
 from tfagents_lite.settings import redefault, setting
 from tfagents_lite.spaces import EnvSpaces

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 import tfagents_lite
-from tfagents_lite.agents.atomic import replacing
+from tfagents_lite.atomic import replacing
 
 FORMAT_VERSION = 1
 

@@ -10,13 +10,14 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from tfagents_lite import checks
 from tfagents_lite.cli.screens import Show
 from tfagents_lite.envs import opening
+from tfagents_lite.envs.atari import atari_env, is_atari
 
 
 def filmed(env: Any, name: str, show: Show) -> Any:
     """Opens an id or a factory, as `find_env` gives them."""
     if isinstance(env, str):
         spec = opening.find_spec(env)
-        if opening.is_atari(spec):
+        if is_atari(spec):
             return _FilmedAtari(spec, show)
         if str(spec.entry_point).startswith(("gymnasium.envs.classic", "gymnasium.envs.box2d", "gymnasium.envs.toy")):
             checks.require("pygame", "play")
@@ -61,8 +62,8 @@ class _FilmedAtari(gym.vector.VectorWrapper):
     """The vector env that agents train on cannot render, so a full-size colour copy plays the same game."""
 
     def __init__(self, spec: EnvSpec, show: Show) -> None:
-        super().__init__(opening.atari_env(spec, 1))
-        self._colour = opening.atari_env(spec, 1, grayscale=False, img_height=210, img_width=160, stack_num=1)
+        super().__init__(atari_env(spec, 1))
+        self._colour = atari_env(spec, 1, grayscale=False, img_height=210, img_width=160, stack_num=1)
         self._show = show
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:

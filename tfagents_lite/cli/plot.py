@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.agents.atomic import replacing
+from tfagents_lite.atomic import replacing
 from tfagents_lite.cli.run_folder import RunFolder, read_log
 
 

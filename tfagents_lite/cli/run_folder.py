@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tfagents_lite.agents.atomic import DRAFT_PREFIX, replacing
+from tfagents_lite.atomic import DRAFT_PREFIX, replacing
 from tfagents_lite.cli.config import Config
 
 Row = dict[str, float]
@@ -116,7 +116,7 @@ class RunFolder:
 
 def read_log(path: Path) -> list[Row]:
     """Also reads what Keras's CSVLogger writes, which has "NA" for a missing value."""
-    with path.open(newline="", encoding="utf-8") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         try:
             rows = [{name: float("nan" if x == "NA" else x) for name, x in row.items()} for row in csv.DictReader(file)]
         except (TypeError, ValueError, csv.Error) as error:

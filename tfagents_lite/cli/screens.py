@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.agents.atomic import replacing
+from tfagents_lite.atomic import replacing
 
 Show = Callable[[np.ndarray, float], None]
 

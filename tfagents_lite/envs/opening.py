@@ -7,11 +7,10 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
-import numpy as np
-from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import EnvSpec, _find_spec
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
+from tfagents_lite.envs.atari import ATARI_SPACES, atari_env, is_atari
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.classic_control import TWINS
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
@@ -22,8 +21,6 @@ from tfagents_lite.spaces import EnvSpaces
 
 Count = Callable[[EnvSpaces], int]
 """How many envs to open, when the user does not say."""
-
-_ATARI_SPACES = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(18))
 
 STATEFUL = (gym.Env, VectorEnv)
 """The kinds of env that hold an episode, and so cannot be shared."""
@@ -47,7 +44,7 @@ def open_stepper(env: Any, num_envs: int | None, default_count: Count, masked: b
     if isinstance(env, str):
         spec = find_spec(env)
         if is_atari(spec):
-            return VectorStepper(atari_env(spec, num_envs or default_count(_ATARI_SPACES)), masked, owned=True)
+            return VectorStepper(atari_env(spec, num_envs or default_count(ATARI_SPACES)), masked, owned=True)
         env = functools.partial(gym.make, spec, disable_env_checker=True)
     if _is_factory(env):
         return _open_made(_Factory(env), num_envs, default_count, masked)
@@ -62,10 +59,6 @@ def find_spec(env_id: str) -> EnvSpec:
         return _find_spec(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:
         raise ValueError(f"Gymnasium has no env {env_id!r}: {error}") from None
-
-
-def is_atari(spec: EnvSpec) -> bool:
-    return str(spec.entry_point).startswith("ale_py.") and spec.kwargs.get("obs_type") != "ram"
 
 
 def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
@@ -136,13 +129,3 @@ def _open_made(factory: _Factory, num_envs: int | None, default_count: Count, ma
             stepper = _adopt(first, num_envs, masked, owned=True)
         on_failure.pop_all()
     return stepper
-
-
-def atari_env(spec: EnvSpec, num_envs: int, **overrides: Any) -> VectorEnv:
-    """Four stacked 84x84 grey frames, every fourth frame, whole games, and the id's own sticky actions."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    kept = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
-    options = {name: spec.kwargs[name] for name in kept if name in spec.kwargs}
-    # Rewards stay raw for the logs; `clip_rewards` clips them in the learner.
-    options |= {"autoreset_mode": AutoresetMode.SAME_STEP, "reward_clipping": False}
-    return AtariVectorEnv(num_envs=num_envs, **options | overrides)

@@ -8,25 +8,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
 from tfagents_lite.envs.batch import View, bad_value
-
-
-def flat_mask(mask: Any) -> np.ndarray:
-    """One env's mask as flat bools. A MultiDiscrete or nested action may have one array for each part."""
-    if isinstance(mask, dict):
-        mask = [mask[key] for key in sorted(mask) if mask[key] is not None]
-    if isinstance(mask, tuple | list) and any(part is None or np.iterable(part) for part in mask):
-        return np.concatenate([flat_mask(part) for part in mask if part is not None])
-    return np.asarray(mask, bool).ravel()
-
-
-def mask_groups(action_space: Any) -> np.ndarray:
-    """Where each categorical component starts in a flat mask."""
-    choices = [x.space for x in spaces.leaves(action_space) if isinstance(x.space, Discrete | MultiDiscrete)]
-    return np.cumsum([0, *(size for space in choices for size in spaces.categories(space)[0])])[:-1]
-
-
-def allows_an_action(masks: np.ndarray, groups: np.ndarray) -> Any:
-    return np.logical_or.reduceat(masks, groups, axis=-1).all(axis=-1)
+from tfagents_lite.masks import allows_an_action, flat_mask
 
 
 def _all(flags: np.ndarray) -> bool:
@@ -52,7 +34,7 @@ class Reader:
         self.env_spaces = env_spaces
         self.leaves = spaces.leaves(env_spaces.observation)
         self.mask_size = spaces.mask_size(env_spaces.action) if masked else 0
-        self._groups = mask_groups(env_spaces.action)
+        self._mask_parts = spaces.mask_parts(env_spaces.action)
         self.step = 0
 
     def stack(self, observations: Sequence[Any]) -> list[np.ndarray]:
@@ -84,7 +66,7 @@ class Reader:
         if self.env_spaces.mask_in_observation:
             masks = observation[spaces.MASK_KEY].reshape(len(arrays[0]), -1)
         masks = self._sized(np.array(masks, bool))
-        stuck = ~allows_an_action(masks, self._groups)
+        stuck = ~allows_an_action(masks, self._mask_parts)
         if (stuck & np.logical_not(over)).any():
             raise bad_value("action_mask", int(np.argmax(stuck & np.logical_not(over))), self.step)
         masks[stuck] = True

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfagents_lite import graph, spaces
 from tfagents_lite.distributions import join
 from tfagents_lite.models.normalization import Preprocessor
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.trajectory import Nest, zeros
 
 
 def dense(units: int, activation: Any = None, gain: float = math.sqrt(2)) -> keras.layers.Dense:
@@ -105,7 +105,7 @@ class Trunk(keras.Layer):
         super().__init__(**kwargs)
         self.preprocessor = Preprocessor(space, normalize)
         self.encoder = encoder
-        example = tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), spaces.tensor_specs(space, 2))
+        example = zeros(spaces.tensor_specs(space, 2))
         try:
             self.size: int = self.encode(example).shape[-1]
         except Exception as error:

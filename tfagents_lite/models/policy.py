@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec
-from tfagents_lite.trajectory import Nest, PolicyInput
+from tfagents_lite.trajectory import Nest, PolicyInput, zeros
 
 
 class Decision(NamedTuple):
@@ -48,4 +48,4 @@ class Policy(keras.Model):
         )
 
     def zero_inputs(self, batch: int) -> PolicyInput:
-        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.input_specs(batch))
+        return zeros(self.input_specs(batch))

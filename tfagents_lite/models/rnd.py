@@ -11,7 +11,7 @@ from tfagents_lite import spaces
 from tfagents_lite.distributions import join
 from tfagents_lite.models.encoders import channels_last, convolutions, dense, flatten
 from tfagents_lite.models.normalization import RunningMoments, as_floats
-from tfagents_lite.trajectory import Nest, take
+from tfagents_lite.trajectory import Nest, take, zeros
 
 
 def newest_frame(space: Any, images: tf.Tensor) -> tf.Tensor:
@@ -49,9 +49,7 @@ class Distillation(keras.Layer):
         super().__init__(**kwargs)
         leaves = spaces.leaves(space)
         self.space = space
-        example = self.select(
-            tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), spaces.tensor_specs(space, 1))
-        )
+        example = self.select(zeros(spaces.tensor_specs(space, 1)))
         self.moments = [RunningMoments(tuple(leaf.shape[1:])) for leaf in example]
         has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
         self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")

@@ -9,6 +9,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from tfagents_lite import spaces
+from tfagents_lite.graph import Carried
 from tfagents_lite.trajectory import Nest
 
 MOST_CATEGORIES = 10_000
@@ -129,16 +130,10 @@ class Rows:
 
     def __init__(self, batch: Nest) -> None:
         self.count = count_rows(batch)
-        self._dtypes = tf.nest.map_structure(lambda x: tf.as_dtype(x.dtype), batch)
-        # TensorFlow keeps int32 variables on the host, where XLA on a GPU cannot reach them.
-        self._variables = tf.nest.map_structure(
-            lambda x: tf.Variable(tf.cast(x, tf.int64) if x.dtype == tf.int32 else x, trainable=False), batch
-        )
+        self._batch = Carried(tf.nest.map_structure(tf.convert_to_tensor, batch))
 
     def take(self, indices: tf.Tensor) -> Nest:
-        return tf.nest.map_structure(
-            lambda variable, dtype: tf.cast(tf.gather(variable, indices), dtype), self._variables, self._dtypes
-        )
+        return self._batch.read(indices)
 
     def sample(self, noise: tf.Tensor) -> Nest:
         return self.take(random_rows(noise, self.count))

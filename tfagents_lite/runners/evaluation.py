@@ -1,11 +1,16 @@
 """Scores a policy on whole episodes."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tfagents_lite.envs.opening import open_stepper
 from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.trajectory import PolicyInput
 
@@ -32,6 +37,26 @@ class Evaluation:
     def __repr__(self) -> str:
         capped = f", {self.capped} cut at max_steps" if self.capped else ""
         return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped})"
+
+
+def open_envs(policy: Policy, env: Any, episodes: int) -> Stepper:
+    envs = open_stepper(env, None, lambda _: min(episodes, 10), bool(policy.mask_size))
+    try:
+        policy.env_spaces.check_matches(envs.env_spaces)
+    except ValueError:
+        envs.close()
+        raise
+    return envs
+
+
+@contextmanager
+def validation(inference: Inference, env: Any, episodes: int) -> Iterator[Callable[[], dict[str, float]]]:
+    """Yields a function that gives an epoch's validation logs: from the same episodes each time, or none."""
+    if env is None:
+        yield dict
+        return
+    with closing(open_envs(inference.policy, env, episodes)) as envs:
+        yield lambda: {"val_episode_return": evaluate(inference, envs, episodes, 0, True, MAX_STEPS).mean}
 
 
 def evaluate(

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, spaces
-from tfagents_lite.envs.reading import allows_an_action, flat_mask, mask_groups, unusable_rows
+from tfagents_lite.envs.reading import unusable_rows
+from tfagents_lite.masks import allows_an_action, flat_mask
 from tfagents_lite.models.policy import Decision, Policy
 from tfagents_lite.trajectory import Nest, PolicyInput
 
@@ -19,7 +20,7 @@ class Inference:
         self.policy, self._run_eagerly = policy, run_eagerly
         self.generator = np.random.default_rng(seed)
         self._leaves = spaces.leaves(policy.env_spaces.observation)
-        self._mask_groups = mask_groups(policy.env_spaces.action)
+        self._mask_parts = spaces.mask_parts(policy.env_spaces.action)
         self._functions: dict[tuple[bool, bool], Callable[..., Any]] = {}
 
     def act(
@@ -88,7 +89,7 @@ class Inference:
         if flat.size not in (size, count * size):
             raise ValueError(f"action_mask must have {size} entries for each observation, but has {flat.size} in all.")
         masks = np.broadcast_to(flat.reshape(-1, size), (count, size))
-        if not allows_an_action(masks, self._mask_groups).all():
+        if not allows_an_action(masks, self._mask_parts).all():
             raise ValueError("action_mask allows no action: at least one entry must be true.")
         return masks
 

@@ -72,11 +72,21 @@ class Learner(keras.Layer):
         self, loss_function: Callable[[], tf.Tensor], variables: Sequence[Any], optimizer: keras.Optimizer
     ) -> tf.Tensor:
         """One gradient step, with the agent's learning-rate schedule and norm limit. Returns the loss."""
-        # A constant rate is left alone, so that Keras's callbacks can change it.
-        if isinstance(self.settings.learning_rate, Schedule):
-            rate, scheduled = optimizer.learning_rate, self.context.now(self.settings.learning_rate)
-            rate.assign(tf.where(self.context.rate_is_scheduled, scheduled, rate.value))
-        return minimize(loss_function, variables, optimizer, self.context, self.settings.max_grad_norm)
+        settings, context, factor = self.settings, self.context, self.rate_factor()
+        rate = optimizer.learning_rate
+        # A constant rate is left alone, and the factor holds only during the step, so that callbacks can set it.
+        if isinstance(settings.learning_rate, Schedule):
+            rate.assign(tf.where(context.rate_is_scheduled, context.now(settings.learning_rate), rate.value))
+        if factor == 1:
+            return minimize(loss_function, variables, optimizer, context, settings.max_grad_norm)
+        unscaled = tf.identity(rate)
+        rate.assign(unscaled * context.now(factor))
+        loss = minimize(loss_function, variables, optimizer, context, settings.max_grad_norm)
+        rate.assign(unscaled)
+        return loss
+
+    def rate_factor(self) -> float | Schedule:
+        return 1.0
 
 
 def minimize(

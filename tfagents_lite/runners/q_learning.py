@@ -13,11 +13,11 @@ from tfagents_lite.losses.q_learning import double_q_values, huber_loss, values_
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
+from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.replay.buffer import Transitions
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.exploration import EpsilonGreedy, Exploration
-from tfagents_lite.runners.learner import minimize
-from tfagents_lite.runners.off_policy import OffPolicyLearner, TargetNetwork
+from tfagents_lite.runners.off_policy import OffPolicyLearner
 from tfagents_lite.schedules import Linear, Schedule, scheduled
 from tfagents_lite.settings import Settings, redefault, setting
 from tfagents_lite.spaces import EnvSpaces
@@ -141,17 +141,8 @@ class QLearner(OffPolicyLearner):
         self.settings.exploration.adapt(policy, inputs, self.context, self.optimizer.iterations.value)
         return tf.reduce_mean(targets, axis=1) - values[0]
 
-    def minimize(self, loss_function: Callable[[], tf.Tensor], variables: Any, optimizer: keras.Optimizer) -> tf.Tensor:
-        """`learning_rate_factor` holds only during the step, so Keras's callbacks can still change the rate."""
-        settings, now = self.settings, self.context.now
-        if settings.learning_rate_factor == 1:
-            return super().minimize(loss_function, variables, optimizer)
-        rate = optimizer.learning_rate
-        base = now(settings.learning_rate) if isinstance(settings.learning_rate, Schedule) else tf.identity(rate)
-        rate.assign(base * now(settings.learning_rate_factor))
-        loss = minimize(loss_function, variables, optimizer, self.context, settings.max_grad_norm)
-        rate.assign(base)
-        return loss
+    def rate_factor(self) -> float | Schedule:
+        return self.settings.learning_rate_factor
 
     def refresh_target(self) -> None:
         """One update for every `target_update_every` env steps, even where a rollout spans several."""

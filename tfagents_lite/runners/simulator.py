@@ -25,6 +25,7 @@ class LoggedStarts(GraphEnv):
     def __init__(self, log: LoggedEpisodes, env_spaces: EnvSpaces, horizon: int) -> None:
         self.observation_space, self.action_space = env_spaces.observation, env_spaces.action
         self.max_episode_steps = horizon
+        self.__name__ = "a model of its log"  # For the start-up line.
         self._stretches = Rows(log.stretches(horizon))
 
     def reset(self, count: int, seed: tf.Tensor) -> Nest:

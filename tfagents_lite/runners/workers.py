@@ -13,9 +13,10 @@ import tensorflow as tf
 from tfagents_lite import graph
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.runners import cluster
+from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.program import Program, call_with_envs, compile_loop, make_runner
+from tfagents_lite.runners.program import Program, make_runner
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout
 
 DEATHS_IN_A_ROW = 3

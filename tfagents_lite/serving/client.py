@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
+from tfagents_lite.masks import flat_mask
 from tfagents_lite.serving import transports
 from tfagents_lite.serving.names import GREEDY, SAMPLE, Path, named_leaves
 from tfagents_lite.serving.protocol import Spec
@@ -98,10 +99,10 @@ class Client:
         self._state = None
 
     def _read_mask(self, mask: Any, observation: Any) -> np.ndarray:
-        flat = _flat_mask(mask)
+        flat = flat_mask(mask)
         if "action_mask" not in self._inputs:
             own = observation.get("action_mask") if isinstance(observation, Mapping) else None
-            if own is None or not np.array_equal(_flat_mask(own), flat):
+            if own is None or not np.array_equal(flat_mask(own), flat):
                 raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
         return flat
 
@@ -113,14 +114,6 @@ class Client:
         batch = outputs[self._action_names[path]]
         is_choice = isinstance(space, Discrete) or (space is None and batch.dtype.kind in "iu")
         return batch[0] if is_choice else batch[0, ...]
-
-
-def _flat_mask(mask: Any) -> np.ndarray:
-    if isinstance(mask, Mapping):
-        mask = [mask[key] for key in sorted(mask)]
-    if isinstance(mask, tuple | list):
-        return np.concatenate([_flat_mask(part) for part in mask if part is not None])
-    return np.asarray(mask, bool).ravel()
 
 
 def _row(name: str, value: Any, spec: Spec) -> np.ndarray:

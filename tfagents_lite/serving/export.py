@@ -2,10 +2,9 @@
 
 import errno
 import os
-import tempfile
 from pathlib import Path
 
-from tfagents_lite import checks
+from tfagents_lite import atomic, checks
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.serving import edge, saved_model
 from tfagents_lite.serving.servable import versions_in
@@ -28,11 +27,8 @@ def export(inference: Inference, directory: str | os.PathLike[str], format: str 
         return str(_export_version(signature, path))
     write, default_name = _SINGLE_FILES[format]
     path = path / default_name if path.is_dir() else path
-    with _drafts(path.parent) as folder:
-        draft = Path(folder, default_name)
+    with atomic.replacing(path) as draft:
         write(signature, draft)
-        _flush(draft)
-        draft.replace(path)
     return str(path)
 
 
@@ -41,11 +37,11 @@ def _export_version(signature: Signature, base: Path) -> Path:
         raise NotADirectoryError(f"{base} is a file, but export needs a folder to hold the numbered versions.")
     if (base / "saved_model.pb").exists():
         raise ValueError(f"{base} is itself a SavedModel. Pass the folder that holds the numbered versions.")
-    with _drafts(base) as folder:
+    with atomic.drafts(base) as folder:
         draft = Path(folder, "version")
         saved_model.write(signature, draft)
         for file in filter(Path.is_file, draft.rglob("*")):
-            _flush(file)
+            atomic.flush(file)
         number = 0
         while True:
             number = max([number, *versions_in(base)]) + 1
@@ -54,14 +50,3 @@ def _export_version(signature: Signature, base: Path) -> Path:
             except OSError as error:  # Another export may have taken that number just now.
                 if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
                     raise
-
-
-def _drafts(parent: Path) -> tempfile.TemporaryDirectory[str]:
-    """A folder on the same file system, under a name that a server ignores."""
-    parent.mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryDirectory(dir=parent, prefix=".exporting-")
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

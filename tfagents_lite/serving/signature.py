@@ -9,7 +9,6 @@ import tensorflow as tf
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
-from tfagents_lite.envs.reading import mask_groups
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.names import named_leaves
@@ -120,9 +119,8 @@ class Signature:
             elif tensor.dtype.is_floating:
                 yield tf.math.is_finite(tf.cast(tensor, tf.float32)), f"{name} holds a value that is not finite."
         if self.policy.mask_size:
-            mask, groups = self._mask(inputs), mask_groups(self.policy.env_spaces.action).tolist()
-            for start, end in zip(groups, [*groups[1:], self.policy.mask_size], strict=True):
-                yield tf.reduce_any(mask[:, start:end], axis=1), "action_mask allows no action."
+            for part in spaces.mask_parts(self.policy.env_spaces.action):
+                yield tf.reduce_any(self._mask(inputs)[:, part], axis=1), "action_mask allows no action."
 
 
 def _named(root: str, space: Any, taken: tuple[str, ...] = ()) -> dict[str, spaces.Leaf]:

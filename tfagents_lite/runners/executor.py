@@ -1,0 +1,56 @@
+"""How a traced loop is run, and how an env's exception gets out of it."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfagents_lite import graph
+from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.runners.learner import Learner
+from tfagents_lite.runners.runner import Runner
+from tfagents_lite.startup import garbage_collection_paused
+from tfagents_lite.trajectory import Nest
+
+_INLINE = "SINGLE_THREADED_EXECUTOR"
+
+
+@garbage_collection_paused()
+def compile_loop(
+    function: Callable[..., Nest], signature: list[tf.TensorSpec], learner: Learner, envs: EnvBatch | None = None
+) -> Callable[..., Nest]:
+    """Traces a function of tensors, for the executor that suits the learner.
+
+    Small networks on a CPU run op by op on the calling thread, which halves the cost of a host step. That
+    executor cannot move tensors between devices, and its loops miss oneDNN's convolutions.
+    """
+    if learner.settings.run_eagerly:
+        return function
+    traced = tf.function(function, input_signature=signature, autograph=False)
+    if graph.has_accelerator() or not graph.suits_xla(learner):
+        threaded = traced.get_concrete_function()
+        return threaded if envs is None else lambda *arguments: envs.serve(lambda: threaded(*arguments))
+    with tf.experimental.function_executor_type(_INLINE):
+        concrete = traced.get_concrete_function()
+    dtypes = [output.dtype for output in concrete.outputs]
+
+    def call(*arguments: tf.Tensor) -> Nest:
+        inputs = [*arguments, *concrete.captured_inputs]
+        with tf.experimental.function_executor_type(_INLINE):
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=concrete, executor_type=_INLINE)
+        return tf.nest.pack_sequence_as(concrete.structured_outputs, outputs)
+
+    return call
+
+
+def call_with_envs(function: Callable[..., Nest], runner: Runner, *arguments: tf.Tensor) -> Nest:
+    """Calls a compiled function that steps the runner's envs. If they fail, their own error is raised."""
+    failure = None
+    try:
+        result = function(*arguments)
+    except tf.errors.OpError as error:
+        # Ctrl-C can land in TensorFlow's own wrapper around the env call.
+        failure = KeyboardInterrupt() if "KeyboardInterrupt" in error.message else error
+    runner.raise_failure()
+    if failure is not None:
+        raise failure
+    return result
