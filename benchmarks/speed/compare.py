@@ -1,14 +1,17 @@
 """Times tfagents_lite beside Stable-Baselines3, SBX and Rejax. Run it on an idle machine.
 
-Each peer is installed in a virtual environment of its own, and each measurement is a process of its own.
+Each peer is installed in a virtual environment of its own, and runs in a process of its own. The processes
+take turns, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -30,44 +33,77 @@ ROWS = {
     "PPO, Atari Pong": {"ours": "atari", "sb3": "atari", "env": "pong-alone"},
     "Seconds to a CartPole score of 475": dict.fromkeys(SCRIPTS, "solve"),
 }
+TURNS = 5
 
 
-class Bench:
-    def __init__(self, peers):
-        self.peers, self.results = peers, {}
+def python_of(library, peers):
+    if library in ("ours", "env"):
+        return sys.executable
+    folder = peers / library
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *PACKAGES[library]], check=True)
+        (folder / "installed").touch()
+    return folder / "bin/python"
 
-    def python(self, library):
-        if library == "ours":
-            return sys.executable
-        folder = self.peers / library
-        if not (folder / "installed").exists():
-            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-            subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *PACKAGES[library]], check=True)
-            (folder / "installed").touch()
-        return folder / "bin/python"
 
-    def launch(self, library, command, threads=None):
-        arguments = [self.python(library), HERE / SCRIPTS[library], *command.split()]
-        variables = {"LIBRARY": "sbx" if library == "sbx" else "stable_baselines3", "LAUNCHED_AT": str(time.time())}
-        variables |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        done = subprocess.run(arguments, env=os.environ | variables, capture_output=True, text=True, check=False)
-        if done.returncode:
-            sys.exit(f"{library} failed on {command}:\n{done.stderr}")
-        return json.loads(done.stdout.splitlines()[-1])
+class Contestant:
+    """One library on one kind of work. `figures` holds the latest of each that it reported."""
 
-    def measure(self, library, command):
-        library = "ours" if library == "env" else library
-        if (library, command) not in self.results:
-            if command == "solve":
-                threads = self.measure("sb3", "ppo")["threads"] if library == "sb3" else None
-                runs = [self.launch(library, f"solve {seed}", threads) for seed in range(3)]
-                result = runs[0] | {"values": [run["values"][0] for run in runs]}
-            else:
-                counts = sorted({1, os.cpu_count()}) if library == "sb3" else [None]
-                runs = [self.launch(library, command, threads) | {"threads": threads} for threads in counts]
-                result = max(runs, key=lambda run: statistics.median(run["values"]))
-            self.results[library, command] = result
-        return self.results[library, command]
+    def __init__(self, library, python, threads):
+        self.library, self.python, self.threads = library, python, threads
+        self.values, self.figures = [], {}
+
+    def launch(self, command):
+        arguments = [self.python, HERE / SCRIPTS.get(self.library, SCRIPTS["ours"]), *command.split()]
+        variables = {"LIBRARY": "sbx" if self.library == "sbx" else "stable_baselines3"}
+        variables |= {"LAUNCHED_AT": str(time.time())} | (
+            {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
+        )
+        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
+        self.process = subprocess.Popen(arguments, env=os.environ | variables, text=True, **pipes)
+        self._read()
+
+    def take_turn(self):
+        print(file=self.process.stdin, flush=True)
+        self._read()
+
+    def finish(self):
+        self.process.communicate()
+        self.errors.close()
+
+    def _read(self):
+        line = next((line for line in self.process.stdout if line.startswith("{")), None)
+        if line is None:
+            self.errors.seek(0)
+            sys.exit(f"{self.library} failed:\n{self.errors.read()}")
+        self.figures |= json.loads(line)
+        if "value" in self.figures:
+            self.values.append(self.figures.pop("value"))
+
+
+def measure(commands, peers):
+    """Each library's contestant, at its better number of threads."""
+    solves = commands["ours"] == "solve"
+    contestants = [
+        Contestant(library, python_of(library, peers), threads)
+        for library in commands
+        for threads in (sorted({1, os.cpu_count()}) if library == "sb3" else [None])
+    ]
+    if solves:
+        for seed, contestant in itertools.product(range(TURNS), contestants):
+            contestant.launch(f"solve {seed}")
+            contestant.finish()
+    else:
+        for contestant in contestants:
+            contestant.launch(commands[contestant.library])
+        for contestant in contestants * TURNS:
+            contestant.take_turn()
+        for contestant in contestants:
+            contestant.finish()
+    ranked = sorted(contestants, key=lambda x: statistics.median(x.values), reverse=not solves)
+    return [next(x for x in ranked if x.library == library) for library in commands]
 
 
 def main():
@@ -75,18 +111,19 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="run the rows whose name holds one of these")
     parser.add_argument("--peers", type=Path, default=HERE.parents[1] / ".peers", help="where to install the peers")
     options = parser.parse_args()
-    bench = Bench(options.peers)
     print("| Work | Library | Median (range) | Ours is faster by | Start-up, s | First call, s | Peak MB |")
     print("|---|---|---|---|---|---|---|")
     for work, commands in ROWS.items():
-        for library, command in commands.items() if any(word in work for word in options.only) else []:
-            result, ours = bench.measure(library, command), bench.measure("ours", commands["ours"])
-            values, timed = result["values"], command == "solve"
-            ratio = (statistics.median(ours["values"]) / statistics.median(values)) ** (-1 if timed else 1)
-            middle, low, high = (f"{f(values):,.{int(timed)}f}" for f in (statistics.median, min, max))
-            name = f"{library}, {result['threads']} threads" if result.get("threads") else library
-            times = [f"{result[key]:.1f}" if key in result else "" for key in ("start_up", "first_call")]
-            cells = [work, name, f"{middle} ({low} to {high})", f"{ratio:.2f}x", *times, f"{result['peak_mb']:,.0f}"]
+        if not any(word in work for word in options.only):
+            continue
+        results, solves = measure(commands, options.peers), commands["ours"] == "solve"
+        for result in results:
+            values, figures = result.values, result.figures
+            ratio = (statistics.median(results[0].values) / statistics.median(values)) ** (-1 if solves else 1)
+            middle, low, high = (f"{f(values):,.{int(solves)}f}" for f in (statistics.median, min, max))
+            name = f"{result.library}, {result.threads} threads" if result.threads else result.library
+            times = [f"{figures[key]:.1f}" if key in figures else "" for key in ("start_up", "first_call")]
+            cells = [work, name, f"{middle} ({low} to {high})", f"{ratio:.2f}x", *times, f"{figures['peak_mb']:,.0f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What each library's script does: one measurement, printed as a line of JSON. It needs only the standard library."""
+"""What each library's script does: measurements, printed as lines of JSON. It needs only the standard library."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import resource
 import sys
 import time
 
-REPEATS = 3
 SOLVED, CHECK_EVERY, GIVE_UP = 475, 4096, 300_000
 
 
@@ -15,14 +14,16 @@ def seconds_since_launch():
 
 
 def throughput(train, steps, warm_up):
-    """`train(steps)` returns how many env steps it took. Its first call pays for compiling and warm-up."""
+    """`train(steps)` returns how many env steps it took. Its first call pays for compiling and warm-up.
+
+    Then each line on stdin asks for one timed call, so that the libraries can take turns.
+    """
     imported = seconds_since_launch()
     train(warm_up)
-    ready, rates = seconds_since_launch(), []
-    for _ in range(REPEATS):
+    report(start_up=imported, first_call=seconds_since_launch() - imported)
+    for _ in sys.stdin:
         started = time.perf_counter()
-        rates.append(train(steps) / (time.perf_counter() - started))
-    return {"values": rates, "start_up": imported, "first_call": ready - imported}
+        report(value=train(steps) / (time.perf_counter() - started))
 
 
 def time_to_solve(train, act):
@@ -42,12 +43,15 @@ def time_to_solve(train, act):
                 break
         scoring += time.perf_counter() - started
         if missed <= 10 * (500 - SOLVED):
-            return {"values": [seconds_since_launch() - scoring], "steps": steps}
-    return {"values": [float("inf")], "steps": steps}
+            return report(value=seconds_since_launch() - scoring)
+    return report(value=float("inf"))
+
+
+def report(**figures):
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+    print(json.dumps(figures | {"peak_mb": kilobytes / 1024}), flush=True)
 
 
 def main(workloads):
     name, *arguments = sys.argv[1:]
-    result = workloads[name](*map(int, arguments))
-    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-    print(json.dumps(result | {"peak_mb": kilobytes / 1024}), flush=True)
+    workloads[name](*map(int, arguments))
