@@ -225,7 +225,7 @@ def test_a_worker_can_collect_without_the_demonstrations():
     agent = catalog.fitted("GAIL", Masked, 16, action_mask=True, memory="lstm", rollout_steps=4)
     worker = rl.GAIL.from_config(json.loads(json.dumps(agent.get_config())))
     worker.build_from_config(agent.get_build_config())
-    collector = worker._learner.start(2)
+    collector = worker._learner.start(2, 8)
     assert [x.shape for x in collector.weights] == [x.shape for x in agent._learner.policy.weights]
 
 

@@ -18,7 +18,7 @@ OBSERVATIONS = np.random.default_rng(0).normal(size=(3, 8, 3, 4)).astype(np.floa
 
 def started(envs=3, **options):
     learner = learner_of(rl.PPO(seed=0, intrinsic=rl.RND(**{"warmup_steps": 0} | options)), SPACE)
-    learner.start(envs)
+    learner.start(envs, 8)
     learner.context.env_steps.assign(1)
     return learner, learner.streams[1]
 

@@ -31,7 +31,7 @@ def dqn(env, steps):
 
 def sac():
     shape = {"hidden_units": (256, 256), "batch_size": 256, "train_every": 1, "gradient_steps": 1, "warmup_steps": 100}
-    return throughput(trainer(rl.SAC(**shape, **PLAIN), lambda: gym.make("Pendulum-v1"), 1), 500, warm_up=150)
+    return throughput(trainer(rl.SAC(**shape, **PLAIN), lambda: gym.make("Pendulum-v1"), 1), 320, warm_up=150)
 
 
 def solve(seed):

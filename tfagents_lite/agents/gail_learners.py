@@ -40,12 +40,12 @@ class ImitationLearner(PPOLearner):
         space = Tuple([self.env_spaces.observation, self.env_spaces.action])
         return Discriminator(self.settings, space, self._examples, judges_endings=True)
 
-    def start(self, num_envs: int) -> Any:
+    def start(self, num_envs: int, steps: int) -> Any:
         # Not in the constructor: a loaded agent is built before it has its demonstrations back.
         # A Ray worker never has them, and only collects.
         if self._discriminator.expert is None and self.settings.demonstrations._has_rows:
             self._read_demonstrations()
-        return super().start(num_envs)
+        return super().start(num_envs, steps)
 
     def learn(self, rollout: Rollout) -> None:
         def unpaid(record: Any) -> Any:
@@ -80,8 +80,8 @@ class SimulatorLearner(ImitationLearner):
         space = Tuple([self.env_spaces.observation, self.env_spaces.action, self.transitions.codec.space])
         return Discriminator(self.settings, space, self._examples, judges_endings=False)
 
-    def start(self, num_envs: int) -> JointPolicy:
-        return JointPolicy(super().start(num_envs), self.transitions)
+    def start(self, num_envs: int, steps: int) -> JointPolicy:
+        return JointPolicy(super().start(num_envs, steps), self.transitions)
 
     def resume(self) -> None:
         super().resume()

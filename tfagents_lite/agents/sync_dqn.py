@@ -37,16 +37,13 @@ class SyncDQNSettings(QSettings):
 
 
 class SyncDQNLearner(QLearner):
-    def rollout_steps(self, num_envs: int) -> int:
-        return self.settings.rollout_steps
-
-    def start(self, num_envs: int) -> Any:
-        if 0 < self.settings.replay_capacity < (size := num_envs * self.settings.rollout_steps):
+    def start(self, num_envs: int, steps: int) -> Any:
+        if 0 < self.settings.replay_capacity < (size := num_envs * steps):
             raise ValueError(
                 f"replay_capacity={self.settings.replay_capacity} cannot hold one rollout of {num_envs} envs: "
                 f"make it at least {size}, or 0 to learn from the newest rollout."
             )
-        return super().start(num_envs)
+        return super().start(num_envs, steps)
 
     def improve(self, newest: Trajectory) -> None:
         if self.replay:

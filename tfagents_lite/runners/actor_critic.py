@@ -92,14 +92,14 @@ class ActorCriticLearner(Learner):
     def improve(self, batch: Batch) -> None:
         raise NotImplementedError
 
-    def rollout_steps(self, num_envs: int) -> int:
+    def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
         return self.settings.rollout_steps or max(self.rollout_size // num_envs, 8)
 
-    def start(self, num_envs: int) -> ActorCritic:
+    def start(self, num_envs: int, steps: int) -> ActorCritic:
         columns = 1 if self.whole_episodes else num_envs
         for stream in self.streams:
             stream.start(columns)
-        self.tasks.start(columns, self.rollout_steps(num_envs))
+        self.tasks.start(columns, steps)
         return self.policy
 
     def resume(self) -> None:

@@ -29,12 +29,12 @@ class Learner(keras.Layer):
         self.context = context
         self.built = True
 
-    def rollout_steps(self, num_envs: int) -> int:
-        """How many steps each env takes between two calls of `learn`."""
+    def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
+        """How many steps each env takes between two calls of `learn`. `in_graph` envs share its program."""
         raise NotImplementedError
 
-    def start(self, num_envs: int) -> Policy:
-        """Makes room for a batch of envs, before `learn` is traced. Returns the policy that collects."""
+    def start(self, num_envs: int, steps: int) -> Policy:
+        """Makes room for `[steps, num_envs]` rollouts, before `learn` is traced. Returns the policy that collects."""
         return self.policy
 
     def resume(self) -> None:

@@ -16,6 +16,10 @@ from tfagents_lite.runners.learner import Learner
 from tfagents_lite.settings import Settings, setting
 from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory, fold_batch, select
 
+LEAST_HOST_ROLLOUT = 32
+"""In env steps. Beside a host env each rollout launches the update's program anew, which costs as much as
+several small updates. So those that fall due within so many steps run together."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(Settings):
@@ -24,6 +28,7 @@ class OffPolicySettings(Settings):
     batch_size: int = setting(64, checks.integer())
     train_every: int = setting(4, checks.integer())
     gradient_steps: int = setting(1, checks.integer())
+    rollout_steps: int | None = setting(None, checks.optional(checks.integer()))
     n_step: int = setting(1, checks.integer(1, 256))
 
 
@@ -72,11 +77,13 @@ class OffPolicyLearner(Learner):
         space, capacity = self.policy.env_spaces.observation, self.settings.replay_capacity
         self.replay = Replay(step_specs(self.policy), space, capacity, priority_exponent) if capacity else None
 
-    def rollout_steps(self, num_envs: int) -> int:
-        return max(1, self.settings.train_every // num_envs)
+    def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
+        settings = self.settings
+        least = 1 if in_graph else LEAST_HOST_ROLLOUT
+        return settings.rollout_steps or max(1, max(settings.train_every, least) // num_envs)
 
-    def start(self, num_envs: int) -> Policy:
-        self._rollout_shape, policy = (num_envs, self.rollout_steps(num_envs)), self.collector(num_envs)
+    def start(self, num_envs: int, steps: int) -> Policy:
+        self._rollout_shape, policy = (num_envs, steps), self.collector(num_envs)
         if self.replay:
             self.replay.check_fits()
         if self.replay and self.settings.warmup_steps:

@@ -18,8 +18,8 @@ from tfagents_lite.trajectory import Nest
 
 def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int | None = None) -> Runner:
     kind = EpisodeRunner if learner.whole_episodes else LaggingRunner if envs.lags else Runner
-    policy = learner.start(envs.num_envs)
-    return kind(policy, envs, steps or learner.rollout_steps(envs.num_envs), learner.context, episodes)
+    steps = steps or learner.rollout_steps(envs.num_envs, envs.in_graph)
+    return kind(learner.start(envs.num_envs, steps), envs, steps, learner.context, episodes)
 
 
 class Program:

@@ -90,10 +90,11 @@ def remote_program(
     learner: Learner, make_learner: Callable[[], Learner], env: Any, num_envs: int, workers: int, episodes: Any
 ) -> Iterator["RemoteProgram"]:
     """Starts the workers, which share `num_envs` envs equally, and stops them whatever happens."""
-    assignment = Assignment(make_learner, env, num_envs // workers, learner.rollout_steps(num_envs))
+    steps = learner.rollout_steps(num_envs, in_graph=False)
+    assignment = Assignment(make_learner, env, num_envs // workers, steps)
     seeds = np.random.default_rng(learner.context.seed().numpy().view(np.uint32))
     with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, assignment, seeds)) as pool:
-        yield RemoteProgram(learner, pool, num_envs, episodes)
+        yield RemoteProgram(learner, pool, num_envs, steps, episodes)
 
 
 class WorkerPool:
@@ -138,9 +139,9 @@ class WorkerPool:
 class RemoteProgram(Program):
     """Each round waits for all workers, and joins their rollouts side by side as if one runner had made them."""
 
-    def __init__(self, learner: Learner, pool: WorkerPool, num_envs: int, episodes: EpisodeWindow) -> None:
-        self._pool, self._policy = pool, learner.start(num_envs)
-        super().__init__(learner, episodes, learner.rollout_steps(num_envs) * num_envs)
+    def __init__(self, learner: Learner, pool: WorkerPool, num_envs: int, steps: int, episodes: EpisodeWindow) -> None:
+        self._pool, self._policy = pool, learner.start(num_envs, steps)
+        super().__init__(learner, episodes, steps * num_envs)
         self._absorb: Callable[..., Any] | None = None
 
     def _advance(self, until_steps: int, max_rounds: int) -> None:
