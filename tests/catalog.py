@@ -76,6 +76,6 @@ def small(name, make_env, **arguments):
 
 def fitted(name, make_env, steps=64, num_envs=2, **arguments):
     """Eager by default, which for so few steps is several times quicker than compiling."""
-    agent = small(name, make_env, **{"run_eagerly": True} | arguments)
+    agent = small(name, make_env, **{"run_eagerly": SMALL.get("run_eagerly", True)} | arguments)
     agent.fit(make_env, steps, num_envs=num_envs, epochs=1, verbose=0)
     return agent

@@ -9,3 +9,7 @@ import tfagents_lite  # noqa: F401  It quiets TensorFlow, so it comes before any
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compiled", action="store_true", help="compile the agents that test_every_agent.py runs eagerly")

@@ -1,12 +1,16 @@
 """Faults that RL libraries commonly have, each checked on every agent."""
 
+import gc
+import weakref
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
-from catalog import AGENTS, accepts, fitted, simple_actions, small, takes
+from catalog import AGENTS, SMALL, accepts, fitted, simple_actions, small, takes
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from probes import AnySpaces, Counter, Masked, time_limited
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from probes import AnySpaces, Constant, Counter, Masked, time_limited
 
 import tfagents_lite as rl
 
@@ -21,6 +25,12 @@ EVERY_LEAF = Dict(
         ("inner", Dict(scalar=Box(-1, 1, (), np.float64), cards=Tuple([Discrete(3), MultiBinary(2)]))),
     ]
 )
+
+
+@pytest.fixture(autouse=True)
+def mode(request, monkeypatch):
+    """Compiling takes seconds for each agent, so CI runs most of these eagerly."""
+    monkeypatch.setitem(SMALL, "run_eagerly", not request.config.getoption("--compiled"))
 
 
 def same(first, second):
@@ -53,7 +63,7 @@ def test_logs_budget_and_evaluation(name):
         made.append(time_limited(action_space=simple_actions(name), reward=7.0))
         return made[-1]
 
-    agent = small(name, make_env, clip_rewards=True, run_eagerly=True)
+    agent = small(name, make_env, clip_rewards=True)
     made.clear()
     logs = agent.fit(make_env, 100, num_envs=3, epochs=2, verbose=0).history
     assert logs["env_steps"][-1] == sum(env.unwrapped.steps for env in made) == agent.env_steps
@@ -63,6 +73,54 @@ def test_logs_budget_and_evaluation(name):
     weights, steps = agent.get_weights(), agent.env_steps
     assert agent.evaluate(make_env, 3, deterministic=False).mean == 35 and agent.env_steps == steps
     same(weights, agent.get_weights())
+    with pytest.warns(UserWarning, match="cut at max_steps=7"):
+        assert agent.evaluate(Constant(simple_actions(name)), 1, max_steps=7).lengths.tolist() == [7]
+
+
+def test_images_of_every_layout(name):
+    layouts = {
+        "bits": Box(0, 1, (10, 10, 4), np.bool_),
+        "grey": Box(0, 255, (36, 36), np.uint8),
+        "first": Box(0, 255, (4, 36, 36), np.uint8),
+        "last": Box(0, 1, (36, 36, 4)),
+    }
+    space = Dict(layouts)
+    agent = fitted(name, lambda: AnySpaces(space, simple_actions(name)), steps=32)
+    assert np.isfinite(agent.history.history["loss"]).all() and int(agent.optimizer.iterations)
+    assert simple_actions(name).contains(agent.actor()(space.sample()))
+
+
+def test_every_autoreset_mode_teaches_the_same(name):
+    def make_env(length=3):
+        return Counter(length, simple_actions(name))
+
+    def weights_after(mode):
+        envs = SyncVectorEnv([make_env, lambda: make_env(5)], autoreset_mode=mode)
+        agent = small(name, make_env)
+        logs = agent.fit(envs, 32, epochs=1, verbose=0).history
+        return agent.get_weights(), logs["env_steps"], logs["episode_return"]
+
+    first, *others = map(weights_after, AutoresetMode)
+    for other in others:
+        same(first, other)
+
+
+def test_an_envs_faults_are_its_own_exception_or_one_sentence(name):
+    def make_env(step=None):
+        env = Constant(simple_actions(name))
+        env.step = step or env.step
+        return env
+
+    agent = small(name, make_env)
+    for step, kind, message in [
+        (lambda _: {}["gripper"], KeyError, "^'gripper'$"),
+        (lambda _: (np.zeros(1), 0.0, False, {}), ValueError, "^The env's step returned 4 values"),
+        (lambda _: (np.zeros(3), 0.0, False, False, {}), ValueError, r"^At step 1 .* has shape \(3,\)"),
+        (lambda _: (np.zeros(1), np.inf, False, False, {}), ValueError, "^The reward of env 0 at step 1"),
+    ]:
+        with pytest.raises(kind, match=message):
+            agent.fit(make_env(step), 32, verbose=0)
+    assert agent.env_steps == 0 and int(agent.optimizer.iterations) == 0
 
 
 def test_a_time_limit_is_not_an_ending(name):
@@ -75,7 +133,7 @@ def test_a_time_limit_is_not_an_ending(name):
     def make_env():
         return time_limited(action_space=simple_actions(name))
 
-    agent = small(name, make_env, gamma=0.9, learning_rate=0.01, **quick)
+    agent = small(name, make_env, gamma=0.9, learning_rate=0.01, run_eagerly=False, **quick)
     agent.fit(make_env, 12_000, num_envs=2, epochs=1, verbose=0)
     assert agent.estimates([0.0])["value"] == pytest.approx(10, abs=0.7)  # An ending would give 2.6.
 
@@ -94,7 +152,7 @@ def test_a_nan_is_named_and_the_agent_survives(name, tmp_path):
     def make_env(at_step=-1):
         return Poisoned(Counter(action_space=simple_actions(name)), at_step)
 
-    agent, steps = small(name, make_env, run_eagerly=True), iter([-1, -1, 17])
+    agent, steps = small(name, make_env), iter([-1, -1, 17])
     with pytest.raises(ValueError, match=r"observation\['bad'\] of env 2 at step 17 is not finite"):
         agent.fit(lambda: make_env(next(steps)), 200, num_envs=3, verbose=0)
     agent.save(tmp_path / "agent.keras")
@@ -131,3 +189,17 @@ def test_seed_save_load_and_resume(name, tmp_path):
     loaded.fit(make_env, 64, num_envs=2, epochs=1, verbose=0)
     assert loaded.env_steps >= steps + 64 and loaded.optimizer.iterations.numpy() > updates > 0
     assert loaded.optimizer.learning_rate.numpy() == pytest.approx(0.01 * (1 - loaded.env_steps / 1000), rel=0.02)
+
+
+def test_a_dropped_agent_is_freed_and_a_lambda_schedule_is_refused_at_once(name):
+    def make_env():
+        return Constant(simple_actions(name))
+
+    with pytest.raises(TypeError, match="could not be saved"):
+        small(name, make_env, learning_rate=lambda step: 0.1)
+    agent = fitted(name, make_env, steps=32)
+    agent.actor()([0.0])
+    parts = [weakref.ref(x) for x in (agent, agent._learner, agent._learner.policy)]
+    del agent
+    gc.collect()
+    assert [part() for part in parts] == [None] * 3

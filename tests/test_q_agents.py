@@ -128,15 +128,27 @@ def test_n_step_double_q_targets_on_set_tables(name, double, monkeypatch):
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 8])
-def test_counts_are_env_steps_whatever_the_number_of_envs(num_envs):
+@pytest.mark.parametrize("rollouts", [1, 24])
+def test_counts_are_env_steps_whatever_the_envs_and_rollouts(num_envs, rollouts):
     counts = {"warmup_steps": 13, "train_every": 6, "gradient_steps": 2}
-    agent = catalog.fitted("DQN", probes.Constant, 24, num_envs, **counts, **TABLE)
+    steps = max(1, 24 // rollouts // num_envs)
+    agent = catalog.fitted("DQN", probes.Constant, 24, num_envs, rollout_steps=steps, **counts, **TABLE)
     assert int(agent.optimizer.iterations) == 2 * len([18, 24])
+
+
+@pytest.mark.parametrize(
+    ("env", "train_every", "rollout_size"),
+    [(probes.Constant, 1, 16), (probes.Constant, 8, 64), (probes.Constant, 100, 100), ("CartPole-v1", 8, 8)],
+)
+def test_only_host_envs_group_their_updates_by_default(env, train_every, rollout_size):
+    agent = rl.DQN(train_every=train_every, run_eagerly=True, **TABLE)
+    agent.fit(env, 1, num_envs=2, verbose=0)
+    assert agent.env_steps == rollout_size
 
 
 @pytest.mark.parametrize(("rate", "share"), [(1.0, 1.0), (0.5, 0.75)])
 def test_the_target_moves_once_for_each_period_that_passed(rate, share):
-    settings = {"target_update_every": 6, "target_update_rate": rate, "warmup_steps": 100, "train_every": 1}
+    settings = {"target_update_every": 6, "target_update_rate": rate, "warmup_steps": 100, "rollout_steps": 1}
     agent = catalog.fitted("DQN", probes.Constant, 4, 4, **settings, **TABLE)
     learner = agent._learner
     learner.policy.head[0].bias.assign([1.0, 1.0])

@@ -165,3 +165,16 @@ def test_atari_gives_stacked_frames_and_raw_scores():
     assert agent.settings.clip_rewards and agent._learner.policy.env_spaces.observation.shape == (4, 84, 84)
     result = agent.evaluate("ALE/Asterix-v5", 2, seed=0, deterministic=False)
     assert result.mean >= 50 and (result.returns % 50 == 0).all()  # Its smallest reward is 50.
+
+
+def test_the_training_loop_is_traced_once():
+    class Counting(rl.RewardStream):
+        traces = 0
+
+        def rewards(self, trajectory):
+            Counting.traces += 1
+            self.context.log(own=1.0)
+            return trajectory.reward
+
+    agent = rl.A2C(hidden_units=(), intrinsic=Counting())
+    assert agent.fit("CartPole-v1", 256, verbose=0).history["own"] == [1, 1] and Counting.traces == 1

@@ -16,9 +16,9 @@ from tfagents_lite.runners.learner import Learner
 from tfagents_lite.settings import Settings, setting
 from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory, fold_batch, select
 
-LEAST_HOST_ROLLOUT = 32
-"""In env steps. Beside a host env each rollout launches the update's program anew, which costs as much as
-several small updates. So those that fall due within so many steps run together."""
+HOST_UPDATES, HOST_STEPS = 16, 64
+"""Beside a host env, launching the update's program costs as much as ten small updates. So by default
+so many of them run together, unless that takes more than so many env steps."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,9 +78,11 @@ class OffPolicyLearner(Learner):
         self.replay = Replay(step_specs(self.policy), space, capacity, priority_exponent) if capacity else None
 
     def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
-        settings = self.settings
-        least = 1 if in_graph else LEAST_HOST_ROLLOUT
-        return settings.rollout_steps or max(1, max(settings.train_every, least) // num_envs)
+        if self.settings.rollout_steps:
+            return self.settings.rollout_steps
+        every = self.settings.train_every
+        steps = every if in_graph else max(every, min(HOST_UPDATES * every, HOST_STEPS))
+        return max(1, steps // num_envs)
 
     def start(self, num_envs: int, steps: int) -> Policy:
         self._rollout_shape, policy = (num_envs, steps), self.collector(num_envs)
