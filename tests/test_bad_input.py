@@ -172,3 +172,30 @@ def test_damaged_foreign_and_newer_files(agent, tmp_path):
             rl.load(tmp_path / f"{name}.keras")
     with pytest.raises(FileNotFoundError):
         rl.load(tmp_path / "missing.keras")
+
+
+@pytest.mark.parametrize("kind", [rl.PPO, rl.RANDAL, rl.GAIL])
+def test_an_env_in_the_constructor_is_sent_to_fit(kind):
+    with pytest.raises(TypeError, match="the env goes to fit"):
+        kind("MlpPolicy", "CartPole-v1")
+
+
+def test_a_newcomers_slips_get_a_way_forward(tmp_path):
+    space = gym.spaces.Dict(stock=gym.spaces.Discrete(3))
+    encoder = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(lambda x: 2 * x)])
+    agent, with_code = (rl.A2C(rollout_steps=2, run_eagerly=True, encoder=x) for x in (None, encoder))
+    env = AnySpaces(space, gym.spaces.Discrete(2))
+    agent.fit(env, 2, verbose=0)
+    with_code.fit(Constant(), 2, verbose=0)
+    with_code.save(tmp_path / "code.keras")
+    for slip, message in [
+        (lambda: rl.PPO(lr=0.1), "It takes seed, gamma, learning_rate"),
+        (lambda: rl.PPO().fit("Shop-v0"), "write module:Shop-v0"),
+        (lambda: rl.PPO().load_weights("x.weights.h5"), "rl.load"),
+        (lambda: agent({"stock": 1}), "agent.predict"),
+        (lambda: agent.predict([{"stock": 1}] * 2), "a leading axis on each array"),
+        (lambda: agent.fit(env, validation_env="CartPole-v1"), "The validation env's observation space"),
+        (lambda: rl.load(tmp_path / "code.keras"), "holds Python code"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            slip()

@@ -50,7 +50,8 @@ class Settings:
         known = {field.name: field.metadata["check"] for field in dataclasses.fields(cls)}
         for name in arguments:
             if name not in known:
-                raise TypeError(f"{owner} has no argument {name!r}.{checks.suggestion(name, known)}")
+                hint = checks.suggestion(name, known) or f" It takes {', '.join(known)}."
+                raise TypeError(f"{owner} has no argument {name!r}.{hint}")
         return {name: known[name](name, value) for name, value in arguments.items()}
 
     def as_dict(self) -> dict[str, Any]:

@@ -54,7 +54,10 @@ class Agent(keras.Model):
     _settings_type: ClassVar[type[Settings]] = Settings
     _learner_type: ClassVar[Any]
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, *misplaced: Any, **arguments: Any) -> None:
+        if misplaced:
+            kind = type(self).__name__
+            raise TypeError(f"{kind} takes only keywords, and the env goes to fit: {kind}(seed=0).fit(env).")
         super().__init__(name=type(self).__name__)
         arguments = self._settings_type.check(type(self).__name__, arguments)
         if arguments.get("optimizer") is not None:
@@ -182,6 +185,14 @@ class Agent(keras.Model):
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the policy's layers, with the arguments of Keras's `summary`."""
         self._inference("summary").policy.summary(*args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        if not self.built:
+            raise ValueError("This agent has no networks until its first fit: open a saved agent with rl.load.")
+        super().load_weights(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("An agent is not called on tensors: use agent.predict(observation), or agent.actor().")
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"An agent compiles itself in fit. To choose the optimiser, use {self.name}(optimizer=...).")

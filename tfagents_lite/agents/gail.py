@@ -60,8 +60,8 @@ class GAIL(PPO):
 
     _settings_type = GAILSettings
 
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**arguments)
+    def __init__(self, *misplaced: Any, **arguments: Any) -> None:
+        super().__init__(*misplaced, **arguments)
         self._use = _Use()
 
     @property

@@ -23,8 +23,8 @@ class UNREAL(A2C):
 class RANDAL(PPO):
     """PPO with an RND bonus and UNREAL's auxiliary tasks (Hare 2019)."""
 
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**{"intrinsic": RND()} | arguments)
+    def __init__(self, *misplaced: Any, **arguments: Any) -> None:
+        super().__init__(*misplaced, **{"intrinsic": RND()} | arguments)
 
     def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         return super()._defaults(env_spaces) | {"auxiliary": suitable_tasks(env_spaces)}

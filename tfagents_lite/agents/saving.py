@@ -57,6 +57,13 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
                 f"or pass custom_objects={{{missing[1]!r}: {missing[1]}}} to rl.load."
             ) from None
         raise
+    except ValueError as error:
+        if "enable_unsafe_deserialization" in str(error):
+            raise ValueError(
+                f"{path} holds Python code, such as a Lambda layer, which loading would run. If you trust the "
+                "file, call keras.config.enable_unsafe_deserialization() first. A layer class of your own avoids this."
+            ) from None
+        raise
 
 
 def check_version(version: int) -> None:

@@ -58,7 +58,8 @@ def find_spec(env_id: str) -> EnvSpec:
     try:
         return _find_spec(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:
-        raise ValueError(f"Gymnasium has no env {env_id!r}: {error}") from None
+        hint = "" if ":" in env_id else f" If your own module registers it, write module:{env_id}."
+        raise ValueError(f"Gymnasium has no env {env_id!r}: {error}{hint}") from None
 
 
 def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:

@@ -39,10 +39,10 @@ class Evaluation:
         return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped})"
 
 
-def open_envs(policy: Policy, env: Any, episodes: int) -> Stepper:
+def open_envs(policy: Policy, env: Any, episodes: int, holder: str = "The env") -> Stepper:
     envs = open_stepper(env, None, lambda _: min(episodes, 10), bool(policy.mask_size))
     try:
-        policy.env_spaces.check_matches(envs.env_spaces)
+        policy.env_spaces.check_matches(envs.env_spaces, holder)
     except ValueError:
         envs.close()
         raise
@@ -55,7 +55,7 @@ def validation(inference: Inference, env: Any, episodes: int) -> Iterator[Callab
     if env is None:
         yield dict
         return
-    with closing(open_envs(inference.policy, env, episodes)) as envs:
+    with closing(open_envs(inference.policy, env, episodes, "The validation env")) as envs:
         yield lambda: {"val_episode_return": evaluate(inference, envs, episodes, 0, True, MAX_STEPS).mean}
 
 

@@ -62,6 +62,8 @@ class Inference:
         if given.dtype.kind not in "biuf":
             from_reset = isinstance(observation, tuple) and isinstance(observation[-1], dict)
             hint = " Unpack `observation, info = env.reset()`." if from_reset else ""
+            if leaf.path and isinstance(observation, list):
+                hint = " A batch has the structure of one observation, with a leading axis on each array."
             raise ValueError(f"{leaf.name('observation')} is missing, or is not numbers that fit {leaf.space}.{hint}")
         if given.shape != shape and given.shape[1:] != shape:
             raise ValueError(
