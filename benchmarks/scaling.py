@@ -1,6 +1,5 @@
-"""Ray workers: the speed-up on a slow env, the cost of a round, and learning with and without them."""
+"""Ray workers: the speed-up on a slow env, and the cost of a round."""
 
-import argparse
 import time
 
 import gymnasium as gym
@@ -51,15 +50,5 @@ def speed():
         )
 
 
-def learning():
-    for name, steps in [("PPO", 100_000), ("A2C", 100_000)]:
-        for workers in (0, 2):
-            agent = getattr(rl, name)(seed=0)
-            agent.fit(lambda: gym.make("CartPole-v1"), steps, workers=workers, verbose=0)
-            print(f"{name}, {steps:,} steps, {workers} workers:", agent.evaluate("CartPole-v1", 20, seed=10_000))
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "learning"])
-    globals()[parser.parse_args().part]()
+    speed()

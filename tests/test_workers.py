@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import gymnasium as gym
 import keras
@@ -10,6 +12,7 @@ import psutil
 import pytest
 
 import tfagents_lite as rl
+from tfagents_lite.runners import cluster
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +82,15 @@ def test_an_env_that_always_fails_ends_the_run_with_its_own_traceback():
 
     with pytest.raises(KeyError, match=r"(?s)in step.*the arm fell off"):
         rl.A2C(run_eagerly=True).fit(Broken, workers=1, verbose=0)
+
+
+def test_the_command_line_joins_the_ray_at_ray_address_and_leaves_it_running(tmp_path):
+    command = [sys.executable, "-m", "tfagents_lite", "train", "tdl", "Pendulum-v1", "--steps", "400"]
+    command += ["--num-envs", "2", "--workers", "1", "--out", tmp_path, "--set", "rollout_steps=8", "update_epochs=1"]
+    with cluster.connected(1) as ray:
+        # The child also inherits the settings that keep Ray on loopback.
+        variables = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        subprocess.run(command, env=variables, check=True, timeout=300)
+        (actor,) = ray._private.state.actors().values()
+        assert (actor["ActorClassName"], actor["State"]) == ("Worker", "DEAD")
+    assert rl.load(tmp_path / "agent.keras").env_steps == 400
