@@ -22,14 +22,30 @@ PACKAGES = {
     "rejax": ["rejax==0.1.3", "gymnax<1"],
 }
 SCRIPTS = {"ours": "run_ours.py", "sb3": "run_baselines.py", "sbx": "run_baselines.py", "rejax": "run_rejax.py"}
-# The work, and the command of each library that does it. "env" is the env with no agent.
+# The work, and the command of each library that does it. "env" is the env with no agent. Ours groups
+# 16 updates on a host env and the peers do not, so each side is also timed the other's way.
 ROWS = {
     "PPO, Gymnasium CartPole": {"ours": "ppo", "sb3": "ppo", "sbx": "ppo", "env": "cartpole-alone 8"},
     "PPO, in-graph, 8 envs": {"ours": "ppo-in-graph 8", "sb3": "ppo", "rejax": "ppo-in-graph 8"},
     "PPO, in-graph, 64 envs": {"ours": "ppo-in-graph 64", "rejax": "ppo-in-graph 64"},
-    "DQN, Gymnasium CartPole": {"ours": "dqn", "sb3": "dqn", "sbx": "dqn", "env": "cartpole-alone 1"},
+    "DQN, Gymnasium CartPole": {
+        "ours": "dqn",
+        "sb3": "dqn",
+        "sbx": "dqn",
+        "ours, ungrouped": "dqn 4",
+        "sb3, grouped": "dqn 16",
+        "sbx, grouped": "dqn 16",
+        "env": "cartpole-alone 1",
+    },
     "DQN, in-graph": {"ours": "dqn-in-graph", "sb3": "dqn", "sbx": "dqn"},
-    "SAC, Gymnasium Pendulum": {"ours": "sac", "sb3": "sac", "sbx": "sac", "env": "pendulum-alone"},
+    "SAC, Gymnasium Pendulum": {
+        "ours": "sac",
+        "sb3": "sac",
+        "sbx": "sac",
+        "ours, ungrouped": "sac 1",
+        "sbx, grouped": "sac 16",
+        "env": "pendulum-alone",
+    },
     "PPO, Atari Pong": {"ours": "atari", "sb3": "atari", "env": "pong-alone"},
     "Seconds to a CartPole score of 475": dict.fromkeys(SCRIPTS, "solve"),
 }
@@ -50,8 +66,9 @@ def python_of(library, peers):
 class Contestant:
     """One library on one kind of work. `figures` holds the latest of each that it reported."""
 
-    def __init__(self, library, python, threads):
-        self.library, self.python, self.threads = library, python, threads
+    def __init__(self, name, peers, threads):
+        self.name, self.library, self.threads = name, name.partition(",")[0], threads
+        self.python = python_of(self.library, peers)
         self.values, self.figures = [], {}
 
     def launch(self, command):
@@ -87,9 +104,9 @@ def measure(commands, peers):
     """Each library's contestant, at its better number of threads."""
     solves = commands["ours"] == "solve"
     contestants = [
-        Contestant(library, python_of(library, peers), threads)
-        for library in commands
-        for threads in (sorted({1, os.cpu_count()}) if library == "sb3" else [None])
+        Contestant(name, peers, threads)
+        for name in commands
+        for threads in (sorted({1, os.cpu_count()}) if name.startswith("sb3") else [None])
     ]
     if solves:
         for seed, contestant in itertools.product(range(TURNS), contestants):
@@ -97,13 +114,13 @@ def measure(commands, peers):
             contestant.finish()
     else:
         for contestant in contestants:
-            contestant.launch(commands[contestant.library])
+            contestant.launch(commands[contestant.name])
         for contestant in contestants * TURNS:
             contestant.take_turn()
         for contestant in contestants:
             contestant.finish()
     ranked = sorted(contestants, key=lambda x: statistics.median(x.values), reverse=not solves)
-    return [next(x for x in ranked if x.library == library) for library in commands]
+    return [next(x for x in ranked if x.name == name) for name in commands]
 
 
 def main():
@@ -121,7 +138,7 @@ def main():
             values, figures = result.values, result.figures
             ratio = (statistics.median(results[0].values) / statistics.median(values)) ** (-1 if solves else 1)
             middle, low, high = (f"{f(values):,.{int(solves)}f}" for f in (statistics.median, min, max))
-            name = f"{result.library}, {result.threads} threads" if result.threads else result.library
+            name = f"{result.name}, {result.threads} threads" if result.threads else result.name
             times = [f"{figures[key]:.1f}" if key in figures else "" for key in ("start_up", "first_call")]
             cells = [work, name, f"{middle} ({low} to {high})", f"{ratio:.2f}x", *times, f"{figures['peak_mb']:,.0f}"]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 library = importlib.import_module(os.environ["LIBRARY"])
 PPO_SHAPE = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "seed": 0, "device": "cpu"}
-REPLAY = {"learning_starts": 100, "gradient_steps": 1, "buffer_size": 100_000, "seed": 0, "device": "cpu"}
+REPLAY = {"learning_starts": 100, "buffer_size": 100_000, "seed": 0, "device": "cpu"}
 
 
 def trainer(model):
@@ -25,16 +25,24 @@ def ppo():
     return throughput(trainer(model), 10_240, warm_up=2048)
 
 
-def dqn():
-    shape = {"batch_size": 64, "train_freq": 4, "target_update_interval": 500, "policy_kwargs": {"net_arch": [64, 64]}}
+def dqn(group=1):
+    shape = {"batch_size": 64, "target_update_interval": 500, "policy_kwargs": {"net_arch": [64, 64]}}
     # Exploration ends at once, so that nearly every step asks the network, as ours always does.
-    model = library.DQN("MlpPolicy", "CartPole-v1", exploration_fraction=0.01, **shape, **REPLAY)
-    return throughput(trainer(model), 2000, warm_up=500)
+    model = library.DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        exploration_fraction=0.01,
+        train_freq=4 * group,
+        gradient_steps=group,
+        **shape,
+        **REPLAY,
+    )
+    return throughput(trainer(model), 2048, warm_up=500)
 
 
-def sac():
-    shape = {"batch_size": 256, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}
-    return throughput(trainer(library.SAC("MlpPolicy", "Pendulum-v1", **shape, **REPLAY)), 200, warm_up=150)
+def sac(group=1):
+    shape = {"batch_size": 256, "train_freq": group, "gradient_steps": group, "policy_kwargs": {"net_arch": [256, 256]}}
+    return throughput(trainer(library.SAC("MlpPolicy", "Pendulum-v1", **shape, **REPLAY)), 192, warm_up=150)
 
 
 def atari():

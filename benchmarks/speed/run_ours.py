@@ -23,14 +23,16 @@ def ppo(env, num_envs, steps):
     return throughput(trainer(agent, env, num_envs), steps, warm_up=128 * num_envs)
 
 
-def dqn(env, steps):
+def dqn(env, steps, rollout_steps=None):
     shape = {"hidden_units": (64, 64), "batch_size": 64, "train_every": 4, "gradient_steps": 1, "warmup_steps": 100}
+    shape["rollout_steps"] = rollout_steps
     agent = rl.DQN(double=False, dueling=False, layer_norm=False, n_step=1, target_update_every=500, **shape, **PLAIN)
     return throughput(trainer(agent, env, 1), steps, warm_up=500)
 
 
-def sac():
+def sac(rollout_steps=None):
     shape = {"hidden_units": (256, 256), "batch_size": 256, "train_every": 1, "gradient_steps": 1, "warmup_steps": 100}
+    shape["rollout_steps"] = rollout_steps
     return throughput(trainer(rl.SAC(**shape, **PLAIN), lambda: gym.make("Pendulum-v1"), 1), 320, warm_up=150)
 
 
@@ -66,7 +68,7 @@ main(
     {
         "ppo": lambda: ppo(host_cartpole, 8, 51_200),
         "ppo-in-graph": lambda num_envs, steps=409_600: ppo("CartPole-v1", num_envs, steps),
-        "dqn": lambda: dqn(host_cartpole, 8000),
+        "dqn": lambda *rollout_steps: dqn(host_cartpole, 8000, *rollout_steps),
         "dqn-in-graph": lambda: dqn("CartPole-v1", 40_000),
         "sac": sac,
         "atari": atari,
