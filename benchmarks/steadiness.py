@@ -5,6 +5,7 @@ import gc
 import statistics
 import time
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import tensorflow as tf
@@ -25,9 +26,9 @@ def microseconds(call, count):
     return 1e6 * (time.perf_counter() - started) / count
 
 
-def trained(steps=1024, num_envs=8):
-    agent = rl.PPO(seed=0, rollout_steps=128, update_epochs=4, batch_size=32 * num_envs)
-    agent.fit("CartPole-v1", steps, num_envs=num_envs, verbose=0)
+def trained(steps=1024, num_envs=8, env="CartPole-v1", seed=0):
+    agent = rl.PPO(seed=seed, rollout_steps=128, update_epochs=4, batch_size=32 * num_envs)
+    agent.fit(env, steps, num_envs=num_envs, verbose=0)
     return agent
 
 
@@ -40,10 +41,9 @@ def predictions():
 
 
 def agents():
-    print(
-        "MB after every 5 agents that were trained and dropped:",
-        [[trained() and megabytes() for _ in range(5)][-1] for _ in range(6)],
-    )
+    for place, env in [("in-graph", "CartPole-v1"), ("host", lambda: gym.make("CartPole-v1"))]:
+        memory = [trained(env=env, seed=seed).env_steps and megabytes() for seed in range(30)]
+        print(f"MB after every 5 {place} agents that were trained and dropped:", memory[4::5])
 
 
 def timing():

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfagents_lite.sharing import call_compiled
 from tfagents_lite.trajectory import Nest, shape_of, take
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv", "SeparableConv")
@@ -26,8 +27,7 @@ def fuse(function: Callable[..., Any], xla: bool = True) -> Callable[..., Any]:
     """Makes `function` one XLA program when it is called inside a graph. Eager calls stay eager."""
     if not xla:
         return function
-    fused = tf.function(function, jit_compile=True, autograph=False)
-    return lambda *args: function(*args) if tf.executing_eagerly() else fused(*args)
+    return lambda *args: function(*args) if tf.executing_eagerly() else call_compiled(function, *args)
 
 
 def repeat(count: Any, body: Callable[[tf.Tensor], Any]) -> None:

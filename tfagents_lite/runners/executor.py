@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfagents_lite import graph
+from tfagents_lite import graph, sharing
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.runner import Runner
@@ -31,12 +31,13 @@ def compile_loop(
         return threaded if envs is None else lambda *arguments: envs.serve(lambda: threaded(*arguments))
     with tf.experimental.function_executor_type(_INLINE):
         concrete = traced.get_concrete_function()
+    name = sharing.register(concrete)[-1].signature.name
     dtypes = [output.dtype for output in concrete.outputs]
 
     def call(*arguments: tf.Tensor) -> Nest:
         inputs = [*arguments, *concrete.captured_inputs]
         with tf.experimental.function_executor_type(_INLINE):
-            outputs = tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=concrete, executor_type=_INLINE)
+            outputs = tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=dtypes, f=name, executor_type=_INLINE)
         return tf.nest.pack_sequence_as(concrete.structured_outputs, outputs)
 
     return call

@@ -30,7 +30,8 @@ class Program:
         optimizers = [x for layer in learner._flatten_layers() for x in vars(layer).values() if _is_optimizer(x)]
         tracked = [*learner.weights, *(variable for x in optimizers for variable in x.variables)]
         self._state = state = list({id(variable): variable.value for variable in tracked}.values())
-        self._read_state = tf.function(lambda: [variable.read_value() for variable in state], autograph=False)
+        read_state = tf.function(lambda: [variable.read_value() for variable in state], autograph=False)
+        self._read_state = read_state.get_concrete_function()
 
     def start(self) -> None:
         """Call it at each `fit`, once the callbacks have restored what they will."""
