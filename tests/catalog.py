@@ -66,7 +66,10 @@ def random_demonstrations(env, steps=24):
 
 def small(name, make_env, **arguments):
     """An unfitted agent that takes a few updates within 64 steps of the env that `make_env` makes."""
-    arguments = {"seed": 0} | {key: value for key, value in SMALL.items() if takes(name, key)} | arguments
+    defaults = {key: value for key, value in SMALL.items() if takes(name, key)}
+    if takes(name, "train_every"):  # That sets the length of its rollouts.
+        del defaults["rollout_steps"]
+    arguments = {"seed": 0} | defaults | arguments
     if name == "RANDAL":
         arguments.setdefault("intrinsic", rl.RND(warmup_steps=0))
     if takes(name, "demonstrations"):

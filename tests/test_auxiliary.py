@@ -146,7 +146,7 @@ def test_a_tasks_loss_reaches_the_shared_features_and_its_own_head(kind):
     def after_one_update(weight):
         task = kind(weight)
         learner = attached(task, VECTOR, optimizer=keras.optimizers.SGD(1.0), max_grad_norm=None)
-        learner.start(2, learner.rollout_steps(2, in_graph=False))
+        learner.start(2, learner.rollout_steps(2, grouped=False))
         learner.learn(rollout)
         parts = (learner.policy.trunk, task, learner.policy.actor)
         return [[weight.numpy() for weight in part.trainable_weights] for part in parts]

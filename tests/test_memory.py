@@ -21,7 +21,7 @@ def acted():
     env = rl.envs.PixelGrid(2, 3)
     agent = rl.PPO(seed=0, memory="lstm", memory_units=UNITS, previous_action_reward=True, rollout_steps=6)
     learner = learner_of(agent, env.observation_space, env.action_space)
-    runner = make_runner(learner, GraphBatch(env, 8, False), EpisodeWindow())
+    runner = make_runner(learner, GraphBatch(env, 8, False), EpisodeWindow(), learner.rollout_steps(8, grouped=False))
     runner.start()
     runner.collect()
     trajectory = runner.collect().trajectory

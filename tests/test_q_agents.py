@@ -137,12 +137,19 @@ def test_counts_are_env_steps_whatever_the_envs_and_rollouts(num_envs, rollouts)
 
 
 @pytest.mark.parametrize(
-    ("env", "train_every", "rollout_size"),
-    [(probes.Constant, 1, 16), (probes.Constant, 8, 64), (probes.Constant, 100, 100), ("CartPole-v1", 8, 8)],
+    ("env", "steps", "train_every", "rollout_size"),
+    [
+        (probes.Constant, 1000, 1, 16),
+        (probes.Constant, 1000, 8, 64),
+        (probes.Constant, 1000, 100, 100),
+        (probes.Constant, 999, 8, 8),
+        ("CartPole-v1", 1000, 8, 8),
+    ],
 )
-def test_only_host_envs_group_their_updates_by_default(env, train_every, rollout_size):
-    agent = rl.DQN(train_every=train_every, run_eagerly=True, **TABLE)
-    agent.fit(env, 1, num_envs=2, verbose=0)
+def test_only_long_fits_on_the_host_group_their_updates(env, steps, train_every, rollout_size):
+    agent = rl.DQN(train_every=train_every, run_eagerly=True, hidden_units=())
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: setattr(agent, "stop_training", True))
+    agent.fit(env, steps, num_envs=2, callbacks=[stop], verbose=0)
     assert agent.env_steps == rollout_size
 
 

@@ -177,4 +177,4 @@ def test_the_training_loop_is_traced_once():
             return trajectory.reward
 
     agent = rl.A2C(hidden_units=(), intrinsic=Counting())
-    assert agent.fit("CartPole-v1", 256, verbose=0).history["own"] == [1, 1] and Counting.traces == 1
+    assert agent.fit("CartPole-v1", 256, epochs=1, verbose=0).history["own"] == [1] and Counting.traces == 1

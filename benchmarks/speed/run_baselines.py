@@ -37,7 +37,7 @@ def dqn(group=1):
         **shape,
         **REPLAY,
     )
-    return throughput(trainer(model), 2048, warm_up=500)
+    return throughput(trainer(model), 2048, warm_up=1024)
 
 
 def sac(group=1):

@@ -27,13 +27,13 @@ def dqn(env, steps, rollout_steps=None):
     shape = {"hidden_units": (64, 64), "batch_size": 64, "train_every": 4, "gradient_steps": 1, "warmup_steps": 100}
     shape["rollout_steps"] = rollout_steps
     agent = rl.DQN(double=False, dueling=False, layer_norm=False, n_step=1, target_update_every=500, **shape, **PLAIN)
-    return throughput(trainer(agent, env, 1), steps, warm_up=500)
+    return throughput(trainer(agent, env, 1), steps, warm_up=1024)
 
 
 def sac(rollout_steps=None):
     shape = {"hidden_units": (256, 256), "batch_size": 256, "train_every": 1, "gradient_steps": 1, "warmup_steps": 100}
     shape["rollout_steps"] = rollout_steps
-    return throughput(trainer(rl.SAC(**shape, **PLAIN), lambda: gym.make("Pendulum-v1"), 1), 320, warm_up=150)
+    return throughput(trainer(rl.SAC(**shape, **PLAIN), lambda: gym.make("Pendulum-v1"), 1), 1008, warm_up=1008)
 
 
 def solve(seed):

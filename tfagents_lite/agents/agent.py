@@ -29,6 +29,9 @@ from tfagents_lite.runners.workers import remote_program
 from tfagents_lite.settings import Settings
 from tfagents_lite.spaces import EnvSpaces
 
+_LONG_FIT = 1000
+"""A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
+
 
 @dataclasses.dataclass
 class _Life:
@@ -110,9 +113,9 @@ class Agent(keras.Model):
 
         with ExitStack() as cleanup:
             if workers:
-                program, place = self._remote_program(env, num_envs, workers, cleanup)
+                program, place = self._remote_program(env, steps, num_envs, workers, cleanup)
             else:
-                program, place = self._local_program(env, num_envs, cleanup)
+                program, place = self._local_program(env, steps, num_envs, cleanup)
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
             validate = cleanup.enter_context(validation)
             if verbose:
@@ -270,23 +273,27 @@ class Agent(keras.Model):
         self._build_for(envs.env_spaces)
         return envs
 
-    def _local_program(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
+    def _local_program(self, env: Any, steps: int, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
         envs, life = self._open(env, num_envs, cleanup), self._life
+        length = self._learner.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
         # Compiling takes seconds, so the last program is kept for envs of the same kind.
-        if life.program is not None and life.program.runner.envs.key == envs.key:
+        if life.program is not None and (life.program.runner.envs.key, life.program.runner.steps) == (envs.key, length):
             life.program.runner.envs.take_over(envs)
         else:
             life.program = None
-            life.program = LocalProgram(self._learner, envs, life.episodes)
+            life.program = LocalProgram(self._learner, envs, length, life.episodes)
         return life.program, opening.describe(env, envs, envs.num_envs)
 
-    def _remote_program(self, env: Any, num_envs: int | None, workers: int, cleanup: ExitStack) -> tuple[Program, str]:
+    def _remote_program(
+        self, env: Any, steps: int, num_envs: int | None, workers: int, cleanup: ExitStack
+    ) -> tuple[Program, str]:
         remote.check_request(env, num_envs, workers)
         with ExitStack() as briefly:
             sample = self._open(env, 1, briefly)
         num_envs = num_envs or math.ceil(self._default_num_envs(sample.env_spaces) / workers) * workers
         self._life.program = None
-        program = remote_program(self._learner, remote.learner_maker(self), env, num_envs, workers, self._life.episodes)
+        length, make_learner = self._learner.rollout_steps(num_envs, steps >= _LONG_FIT), remote.learner_maker(self)
+        program = remote_program(self._learner, make_learner, env, num_envs, length, workers, self._life.episodes)
         return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
 
     def _inference(self, verb: str) -> Inference:

@@ -92,7 +92,7 @@ class ActorCriticLearner(Learner):
     def improve(self, batch: Batch) -> None:
         raise NotImplementedError
 
-    def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
         return self.settings.rollout_steps or max(self.rollout_size // num_envs, 8)
 
     def start(self, num_envs: int, steps: int) -> ActorCritic:

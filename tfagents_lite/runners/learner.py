@@ -29,8 +29,11 @@ class Learner(keras.Layer):
         self.context = context
         self.built = True
 
-    def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
-        """How many steps each env takes between two calls of `learn`. `in_graph` envs share its program."""
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
+        """How many steps each env takes between two calls of `learn`.
+
+        With `grouped`, each call is costly, so a learner whose rollouts are short should take several as one.
+        """
         raise NotImplementedError
 
     def start(self, num_envs: int, steps: int) -> Policy:

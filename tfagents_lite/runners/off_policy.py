@@ -16,7 +16,7 @@ from tfagents_lite.runners.learner import Learner
 from tfagents_lite.settings import Settings, setting
 from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory, fold_batch, select
 
-HOST_UPDATES, HOST_STEPS = 16, 64
+GROUP_UPDATES, GROUP_STEPS = 16, 64
 """Beside a host env, launching the update's program costs as much as ten small updates. So by default
 so many of them run together, unless that takes more than so many env steps."""
 
@@ -77,11 +77,11 @@ class OffPolicyLearner(Learner):
         space, capacity = self.policy.env_spaces.observation, self.settings.replay_capacity
         self.replay = Replay(step_specs(self.policy), space, capacity, priority_exponent) if capacity else None
 
-    def rollout_steps(self, num_envs: int, in_graph: bool) -> int:
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
         if self.settings.rollout_steps:
             return self.settings.rollout_steps
         every = self.settings.train_every
-        steps = every if in_graph else max(every, min(HOST_UPDATES * every, HOST_STEPS))
+        steps = max(every, min(GROUP_UPDATES * every, GROUP_STEPS)) if grouped else every
         return max(1, steps // num_envs)
 
     def start(self, num_envs: int, steps: int) -> Policy:

@@ -16,9 +16,8 @@ from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner
 from tfagents_lite.trajectory import Nest
 
 
-def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int | None = None) -> Runner:
+def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int) -> Runner:
     kind = EpisodeRunner if learner.whole_episodes else LaggingRunner if envs.lags else Runner
-    steps = steps or learner.rollout_steps(envs.num_envs, envs.in_graph)
     return kind(learner.start(envs.num_envs, steps), envs, steps, learner.context, episodes)
 
 
@@ -61,8 +60,8 @@ class LocalProgram(Program):
     """With an in-graph env the whole loop is one XLA program. With a host env it is one graph that calls
     the env, and the policy step and the update are XLA programs inside it."""
 
-    def __init__(self, learner: Learner, envs: EnvBatch, episodes: EpisodeWindow) -> None:
-        self.runner = runner = make_runner(learner, envs, episodes)
+    def __init__(self, learner: Learner, envs: EnvBatch, steps: int, episodes: EpisodeWindow) -> None:
+        self.runner = runner = make_runner(learner, envs, episodes, steps)
         super().__init__(learner, episodes, runner.steps * envs.num_envs)
         self._all_in_xla = learner.suits_xla() and runner.suits_xla
         self._play = graph.fuse(runner.play, runner.suits_xla and not self._all_in_xla)

@@ -87,10 +87,15 @@ class Worker:
 
 @contextmanager
 def remote_program(
-    learner: Learner, make_learner: Callable[[], Learner], env: Any, num_envs: int, workers: int, episodes: Any
+    learner: Learner,
+    make_learner: Callable[[], Learner],
+    env: Any,
+    num_envs: int,
+    steps: int,
+    workers: int,
+    episodes: Any,
 ) -> Iterator["RemoteProgram"]:
     """Starts the workers, which share `num_envs` envs equally, and stops them whatever happens."""
-    steps = learner.rollout_steps(num_envs, in_graph=False)
     assignment = Assignment(make_learner, env, num_envs // workers, steps)
     seeds = np.random.default_rng(learner.context.seed().numpy().view(np.uint32))
     with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, assignment, seeds)) as pool:
