@@ -51,9 +51,8 @@ def timing():
     policy, inputs = agent._learner.policy, agent._learner.policy.zero_inputs(1)
     greedy = tf.function(lambda x: policy.step(inputs._replace(observation=x), None).action, autograph=False)
     concrete = greedy.get_concrete_function(inputs.observation)
-    ours, bare = (
-        microseconds(x, 3000) for x in (lambda: agent.predict(observation), lambda: concrete(inputs.observation))
-    )
+    calls = [lambda: agent.predict(observation), lambda: concrete(inputs.observation)]
+    ours, bare = np.median([[microseconds(call, 300) for call in calls] for _ in range(11)], axis=0)
     print(f"predict: {ours:.0f} us; a bare concrete function on a ready tensor: {bare:.0f} us")
     for agent, num_envs, steps in [(agent, 8, 102_400), (agent, 8, 1_024_000), (trained(1, 80), 80, 1_024_000)]:  # noqa: B020
         logs = agent.fit("CartPole-v1", steps, num_envs=num_envs, epochs=3, verbose=0).history

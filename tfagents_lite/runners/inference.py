@@ -103,18 +103,29 @@ class Inference:
         return self._functions[deterministic, estimates]
 
     def _trace(self, specs: Nest, pick: Callable[[Decision], Nest]) -> Callable[..., Any]:
-        policy, flat_specs = self.policy, tf.nest.flatten(specs)
+        policy = self.policy
+
+        def passed(inputs: PolicyInput, noise: Nest) -> Nest:
+            """Each tensor that goes in costs as much as a layer. As in an export, acting does not see the time."""
+            return inputs._replace(reward=inputs.reward if policy.uses_reward else (), elapsed=()), noise
+
+        specs = passed(*specs)
+        flat_specs = tf.nest.flatten(specs)
 
         def step(*tensors: tf.Tensor) -> Nest:
             inputs, noise = tf.nest.pack_sequence_as(specs, tensors)
-            return pick(policy.step(inputs, noise if tf.is_tensor(noise) else None))
+            zero = tf.zeros(tf.shape(tensors[0])[:1], tf.int32)
+            reward = inputs.reward if policy.uses_reward else tf.cast(zero, tf.float32)
+            return pick(
+                policy.step(inputs._replace(reward=reward, elapsed=zero), noise if tf.is_tensor(noise) else None)
+            )
 
         function: Any = (
             step if self._run_eagerly else tf.function(step, autograph=False).get_concrete_function(*flat_specs)
         )
 
         def call(*arguments: Nest) -> Nest:
-            tensors = [tf.constant(array) for array in tf.nest.flatten(arguments)]
+            tensors = [tf.constant(array) for array in tf.nest.flatten(passed(*arguments))]
             if self._run_eagerly:
                 outputs = function(*tensors)
             else:  # The inputs are already checked, and TensorFlow's own checks cost more than a small policy.
