@@ -79,7 +79,7 @@ def evaluate(
             score += playing * outcome.reward
             length += playing
             playing &= ~(outcome.terminated | outcome.truncated)
-            inputs = PolicyInput(*outcome.next, state, outcome.reward, inputs.elapsed + 1)
+            inputs = PolicyInput(*outcome.next, state, outcome.reward, inputs.elapsed)  # Acting does not see the time.
         returns += score[:wanted].tolist()
         lengths += length[:wanted].tolist()
         capped += int(playing.sum())

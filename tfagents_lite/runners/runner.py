@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfagents_lite import graph
-from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.batch import EnvBatch, Outcome
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.faults import FaultFinder
@@ -97,12 +97,11 @@ class Runner:
         return (env_state, turn._replace(sample=())), turn
 
     def _decide(self, last: Turn, noise: tf.Tensor) -> tuple[Nest, Nest, Nest, tf.Tensor]:
-        inputs, tally = self._after(last)
+        inputs, tally = self._after(last, self.envs.unpack(last.outcome))
         return *self.policy.step(inputs, noise)[:3], tally
 
-    def _after(self, turn: Turn) -> tuple[PolicyInput, tf.Tensor]:
+    def _after(self, turn: Turn, outcome: Outcome) -> tuple[PolicyInput, tf.Tensor]:
         """What the policy sees after a turn, or after each of many, and the tally. An ending clears both."""
-        outcome = self.envs.unpack(turn.outcome)
         tally = turn.tally + tf.cast(tf.stack([outcome.reward, tf.ones_like(outcome.reward)], -1), tf.float64)
         starts = outcome.terminated | outcome.truncated | ~outcome.real
         state, reward, tally = zero_where(starts, (turn.state, outcome.reward, tally))
@@ -113,7 +112,8 @@ class Runner:
         return specs._replace(sample=self.policy.codec.sample_specs(self.envs.num_envs))
 
     def _rows(self, first: Turn, turns: Turn) -> Rows:
-        outcome, before, after = self.envs.unpack(turns.outcome), self._after(first)[0], self._after(turns)[0]
+        outcome = self.envs.unpack(turns.outcome)
+        before, after = self._after(first, self.envs.unpack(first.outcome))[0], self._after(turns, outcome)[0]
         inputs = tf.nest.map_structure(lambda x, later: tf.concat([x[None], later[:-1]], 0), before, after)
         successor = PolicyInput(*outcome.final, turns.state, outcome.reward, inputs.elapsed + 1)
         trajectory = Trajectory(inputs, turns.sample, outcome.reward, outcome.terminated, outcome.truncated, successor)

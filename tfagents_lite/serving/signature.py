@@ -119,8 +119,9 @@ class Signature:
             elif tensor.dtype.is_floating:
                 yield tf.math.is_finite(tf.cast(tensor, tf.float32)), f"{name} holds a value that is not finite."
         if self.policy.mask_size:
+            mask = self._mask(inputs)
             for part in spaces.mask_parts(self.policy.env_spaces.action):
-                yield tf.reduce_any(self._mask(inputs)[:, part], axis=1), "action_mask allows no action."
+                yield tf.reduce_any(mask[:, part], axis=1), "action_mask allows no action."
 
 
 def _named(root: str, space: Any, taken: tuple[str, ...] = ()) -> dict[str, spaces.Leaf]:
