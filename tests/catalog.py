@@ -7,14 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 
-AGENTS = [
-    name
-    for name, module in rl._PUBLIC.items()
-    if module.startswith("agents.")
-    and inspect.isclass(getattr(rl, name))
-    and issubclass(getattr(rl, name), rl.Agent)
-    and name != "Agent"
-]
+AGENTS = list(rl._ALGORITHMS)
 SMALL = {
     "hidden_units": (8,),
     "rollout_steps": 16,

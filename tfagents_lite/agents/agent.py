@@ -17,12 +17,12 @@ from tfagents_lite import checks, spaces
 from tfagents_lite.agents import remote, saving
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.progress import Progress
+from tfagents_lite.context import Context
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.runners import evaluation
-from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.inference import Actor, Inference, first_action
-from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import LocalProgram, Program
 from tfagents_lite.runners.workers import remote_program
@@ -175,7 +175,7 @@ class Agent(keras.Model):
         finally:
             self._life.saves_replay = False
 
-    def export(self, directory: str | os.PathLike[str], format: str = "saved_model") -> str:
+    def export(self, directory: str | os.PathLike[str], format: str = "saved_model", **options: Any) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
 
         With `format="litert"` or `"onnx"` it writes the greedy policy as one file: `directory` is that
@@ -183,7 +183,7 @@ class Agent(keras.Model):
         """
         from tfagents_lite.serving.export import export
 
-        return export(self._inference("export"), directory, format)
+        return export(self._inference("export"), directory, format, **options)
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the policy's layers, with the arguments of Keras's `summary`."""

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from tfagents_lite.agents.progress import Progress
+from tfagents_lite.compiling import private
 from tfagents_lite.runners.program import Program
 
 SECONDS_PER_CALL = 0.25
@@ -40,7 +41,7 @@ class Fitting:
         self._callbacks = keras.callbacks.CallbackList(
             callbacks, add_history=True, model=agent, epochs=self._epochs, steps=None, verbose=0
         )
-        self._callbacks._async_train = False  # A callback must be able to stop the next call.
+        private.call_back_in_order(self._callbacks)
 
     def run(self, validate: Callable[[], dict[str, float]]) -> keras.callbacks.History:
         try:
@@ -54,9 +55,9 @@ class Fitting:
 
     def _run_epochs(self, validate: Callable[[], dict[str, float]]) -> None:
         agent, logs = self._agent, None
-        agent.stop_training, agent._initial_epoch = False, None
+        agent.stop_training = False
         self._callbacks.on_train_begin()
-        first_epoch = agent._initial_epoch or 0
+        first_epoch = private.take_restored_epoch(agent)
         # BackupAndRestore turns the clock of an interrupted agent back, into a `fit` that began earlier.
         self._first_step = max(0, min(self._first_step, agent.env_steps - self._steps_after(first_epoch)))
         self._callbacks.params["last_step"] = self._first_step + self._steps

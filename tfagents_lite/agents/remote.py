@@ -8,7 +8,7 @@ import keras
 
 from tfagents_lite import checks
 from tfagents_lite.envs import opening
-from tfagents_lite.runners.learner import Learner
+from tfagents_lite.learning.learner import Learner
 
 
 def check_request(env: Any, num_envs: int | None, workers: int) -> None:

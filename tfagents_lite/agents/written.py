@@ -10,8 +10,7 @@ from typing import Any
 import tfagents_lite as rl
 from tfagents_lite import checks
 
-_NOT_ALGORITHMS = ("Agent", "StopAtReturn", "load", "recipe")
-AGENTS = [name for name, module in rl._PUBLIC.items() if module.startswith("agents.") and name not in _NOT_ALGORITHMS]
+AGENTS = list(rl._ALGORITHMS)
 """Found by name, since importing the classes would import TensorFlow."""
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

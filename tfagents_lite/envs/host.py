@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling.packing import Packing, Tables
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import Stepper
-from tfagents_lite.packing import Packing, Tables
 from tfagents_lite.trajectory import Nest
 
 

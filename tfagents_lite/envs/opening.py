@@ -7,9 +7,10 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, _find_spec
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from tfagents_lite.compiling import private
 from tfagents_lite.envs.atari import ATARI_SPACES, atari_env, is_atari
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.classic_control import TWINS
@@ -56,7 +57,7 @@ def open_stepper(env: Any, num_envs: int | None, default_count: Count, masked: b
 def find_spec(env_id: str) -> EnvSpec:
     gym.register_envs(ale_py)
     try:
-        return _find_spec(env_id)
+        return private.find_spec(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:
         hint = "" if ":" in env_id else f" If your own module registers it, write module:{env_id}."
         raise ValueError(f"Gymnasium has no env {env_id!r}: {error}{hint}") from None

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.reading import Reader
 
@@ -43,7 +44,7 @@ def time_limit(env: Any) -> int | None:
     limits = []
     while isinstance(env, gym.Wrapper):
         if isinstance(env, gym.wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)
+            limits.append(getattr(env, private.TIME_LIMIT))
         env = env.env
     return min(limits, default=getattr(env, "max_episode_steps", None))
 
@@ -209,6 +210,6 @@ def _limit_of(env: VectorEnv) -> int | None:
     inner: Any = env.unwrapped
     if isinstance(inner, SyncVectorEnv):
         return time_limit(inner.envs[0])
-    if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", "_max_episode_steps")[0]:
-        return inner.get_attr("_max_episode_steps")[0]
+    if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", private.TIME_LIMIT)[0]:
+        return inner.get_attr(private.TIME_LIMIT)[0]
     return getattr(inner, "max_episode_steps", None)

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfagents_lite.graph import scan
+from tfagents_lite.compiling.graph import scan
 from tfagents_lite.losses.shapes import check_same_shape
 
 

@@ -8,7 +8,8 @@ import gymnasium as gym
 import keras
 import tensorflow as tf
 
-from tfagents_lite import graph, spaces
+from tfagents_lite import spaces
+from tfagents_lite.compiling import graph
 from tfagents_lite.distributions import join
 from tfagents_lite.models.normalization import Preprocessor
 from tfagents_lite.trajectory import Nest, zeros

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.graph import scan
+from tfagents_lite.compiling.graph import scan
 from tfagents_lite.trajectory import PolicyInput, fold_batch, shape_of, unfold_batch, zero_where
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import graph, spaces
+from tfagents_lite import spaces
+from tfagents_lite.compiling import graph
 from tfagents_lite.replay.ring import Ring, check_fits, counter, head_of, put
 from tfagents_lite.trajectory import shape_of
 

@@ -4,8 +4,8 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
+from tfagents_lite.compiling.packing import Packing
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.packing import Packing
 from tfagents_lite.trajectory import Trajectory, fold_batch, shape_of
 
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from unittest import mock
 
 from tfagents_lite import checks
+from tfagents_lite.compiling import private
 
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name, the second keeps every Ray process on loopback on any system."""
@@ -23,12 +24,9 @@ def connected(workers: int) -> Iterator[ModuleType]:
         with ray.init(logging_level=logging.ERROR):
             yield ray
     else:
-        # Even with the dashboard and statistics off, Ray starts an API server that asks cloud metadata
-        # addresses where it is running. Actors do not need that server, so it is not started.
         with (
             mock.patch.dict(os.environ, _PRIVATE),
-            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            mock.patch("ray._private.node.Node.start_api_server"),
+            private.ray_on_loopback() as loopback,
             ray.init(
                 address="local",
                 num_cpus=workers,
@@ -37,7 +35,7 @@ def connected(workers: int) -> Iterator[ModuleType]:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                _node_ip_address="127.0.0.1",
+                **loopback,
             ),
         ):
             yield ray

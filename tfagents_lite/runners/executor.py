@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfagents_lite import graph, sharing
+from tfagents_lite.compiling import graph, sharing
 from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.runners.learner import Learner
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.runners.runner import Runner
 from tfagents_lite.startup import garbage_collection_paused
 from tfagents_lite.trajectory import Nest

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, spaces
+from tfagents_lite.compiling import private
 from tfagents_lite.envs.reading import unusable_rows
 from tfagents_lite.masks import allows_an_action, flat_mask
 from tfagents_lite.models.policy import Decision, Policy
@@ -127,10 +128,9 @@ class Inference:
         def call(*arguments: Nest) -> Nest:
             tensors = [tf.constant(array) for array in tf.nest.flatten(passed(*arguments))]
             if self._run_eagerly:
-                outputs = function(*tensors)
-            else:  # The inputs are already checked, and TensorFlow's own checks cost more than a small policy.
-                outputs = function._call_flat(tensors, function.captured_inputs)
-            return _to_numpy(outputs)
+                return _to_numpy(function(*tensors))
+            # The inputs are already checked, and TensorFlow's own checks cost more than a small policy.
+            return _to_numpy(private.call_unchecked(function, tensors))
 
         return call
 

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite import graph
+from tfagents_lite.compiling import graph
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
-from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
 from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner

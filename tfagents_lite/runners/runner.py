@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfagents_lite import graph
+from tfagents_lite.compiling import graph
+from tfagents_lite.context import Context
 from tfagents_lite.envs.batch import EnvBatch, Outcome
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.runners.context import Context
 from tfagents_lite.runners.faults import FaultFinder
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, Trajectory, zero_where

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfagents_lite import graph
+from tfagents_lite.compiling import graph
 from tfagents_lite.envs.batch import Outcome
 from tfagents_lite.runners.runner import Runner, Turn
 from tfagents_lite.trajectory import Nest, Rollout, select, take

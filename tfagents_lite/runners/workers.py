@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import graph
+from tfagents_lite.compiling import graph
 from tfagents_lite.envs.opening import open_batch
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
-from tfagents_lite.runners.learner import Learner
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import Program, make_runner
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout

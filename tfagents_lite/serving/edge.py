@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tfagents_lite import checks
+from tfagents_lite.compiling import private
 from tfagents_lite.serving import verification
 from tfagents_lite.serving.signature import Signature, Tensors
 
@@ -49,12 +49,12 @@ def _frozen(signature: Signature, float64: bool) -> Callable[[Tensors], Tensors]
     """The greedy step with its weights as constants, and without what the converters stumble over."""
     function = signature.trace(signature.greedy)
     verification.check_portable(function, signature.policy)
-    frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
+    frozen = private.with_constant_weights(function)
     graph, outputs = frozen.graph.as_graph_def(), function.structured_outputs
     for node in list(graph.node):
         # A custom gradient would make LiteRT's converter drop the signature, silently.
-        if "_gradient_op_type" in node.attr:
-            del node.attr["_gradient_op_type"]
+        if private.CUSTOM_GRADIENT in node.attr:
+            del node.attr[private.CUSTOM_GRADIENT]
         if node.op == "Log1p":
             _expand_log1p(graph, node)
     if not float64:

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
-from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
+from tfagents_lite.compiling import private
 from tfagents_lite.serving.names import GREEDY
 from tfagents_lite.serving.protocol import RequestError, Spec
 
@@ -49,7 +49,7 @@ class Servable:
         # With no pool of its own, a request runs on the caller's thread and saves two hand-overs.
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
         session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
-        definitions = SavedModelLoader(str(path)).load(session, ["serve"]).signature_def
+        definitions = private.saved_model_loader(str(path)).load(session, ["serve"]).signature_def
         self.signature_defs = dict(definitions)
         self.methods = {
             name: Method(session, definition) for name, definition in self.signature_defs.items() if definition.inputs

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.compiling import private
 from tfagents_lite.serving.signature import Arrays, Signature
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
@@ -54,7 +55,7 @@ def _rows_that_differ(ours: np.ndarray, theirs: np.ndarray) -> int:
 def _problems(node: Any, library: dict[str, Any]) -> Iterator[str]:
     if node.op in _PYTHON_OPS:
         yield "calls Python (tf.numpy_function or tf.py_function), which a server cannot. Use TensorFlow ops."
-    if node.op.startswith("Xla") or ("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b):
+    if node.op.startswith("Xla") or (private.MUST_COMPILE in node.attr and node.attr[private.MUST_COMPILE].b):
         yield (
             "needs XLA, which TensorFlow Serving turns off. Remove jit_compile=True; on a CPU, Keras also "
             "uses XLA for grouped and channels_first convolutions."
@@ -67,7 +68,7 @@ def _problems(node: Any, library: dict[str, Any]) -> Iterator[str]:
 
 def _owner(op_name: str, policy: keras.Model) -> str:
     """The innermost layer among an op's name scopes. TensorFlow may have numbered a scope."""
-    layers = {layer.name: layer for layer in policy._flatten_layers()}
+    layers = {layer.name: layer for layer in private.layers_in(policy)}
     for scope in reversed(op_name.split("/")[:-1]):
         for name in (re.sub(r"_\d+$", "", scope), scope):
             if name in layers:

@@ -1,0 +1,46 @@
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfagents_lite as rl
+from tfagents_lite.compiling import graph, sharing
+
+
+def counting_up(variable, other, step=1.0, swapped=False):
+    def count():
+        first, second = variable.read_value(), other.read_value()
+        graph.repeat(3, lambda _: variable.assign_add(step))
+        return second - first if swapped else first - second
+
+    return count
+
+
+def shared_name(function):
+    return sharing.register(tf.function(function, autograph=False).get_concrete_function())[-1].signature.name
+
+
+def test_only_equal_programs_share_a_name_and_each_keeps_its_own_variables():
+    options = [{}, {}, {"step": 2.0}, {"swapped": True}]
+    variables = [tf.Variable(10.0 * index) for index in range(4)]
+    functions = [counting_up(x, tf.Variable(1.0), **chosen) for x, chosen in zip(variables, options, strict=True)]
+    names = list(map(shared_name, functions))
+    assert names[0] == names[1] and len(set(names)) == 3
+    assert [float(tf.function(graph.fuse(x), autograph=False)()) for x in functions] == [-1, 9, 19, -29]
+    assert [float(x) for x in variables] == [3, 13, 26, 33]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has this limit.")
+def test_a_second_agent_of_a_kind_needs_no_new_program_and_learns_from_its_own_seed(monkeypatch, tmp_path):
+    def weights(seed, **arguments):
+        agent = rl.A2C(seed=seed, hidden_units=(), **arguments)
+        agent.fit("CartPole-v1", 256, verbose=0)
+        return np.concatenate([x.ravel() for x in agent.get_weights()])
+
+    first = weights(0)
+    (tmp_path / "limit").write_text("1")
+    monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
+    assert (weights(1) != first).any() and (weights(0) == first).all()
+    with pytest.raises(MemoryError, match="in a new process"):
+        weights(0, gamma=0.123)

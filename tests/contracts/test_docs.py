@@ -1,0 +1,64 @@
+"""Runs the examples and the manual's Python, with training cut short."""
+
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from catalog import AGENTS
+
+import tfagents_lite as rl
+from tfagents_lite.runners.inference import Inference
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.fixture
+def fits(monkeypatch, tmp_path):
+    """The agents that were fitted. Each `fit` is one short, eager epoch."""
+    agents, init, fit, compile_inference = [], rl.Agent.__init__, rl.Agent.fit, Inference.__init__
+
+    def short_fit(agent, env, steps=0, **options):
+        agents.append(agent)
+        return fit(agent, env, 64, **options | {"epochs": 1})
+
+    monkeypatch.setattr(rl.Agent, "__init__", lambda agent, **given: init(agent, **given | {"run_eagerly": True}))
+    monkeypatch.setattr(rl.Agent, "fit", short_fit)
+    monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
+    monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)
+    monkeypatch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 1)
+    monkeypatch.setattr("tfagents_lite.algorithms.ppo.PPOLearner.rollout_size", 64)
+    monkeypatch.setattr("tfagents_lite.algorithms.tdl.TDLLearner.rollout_size", 64)
+    monkeypatch.setattr("sys.argv", ["example"])
+    monkeypatch.chdir(tmp_path)
+    return agents
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_example(example, fits):
+    runpy.run_path(str(example), run_name="__main__")
+    assert fits and all(agent.env_steps for agent in fits)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda path: path.name)
+def test_page(page, fits):
+    exec(compile(python_of(page), str(page), "exec"), {"__name__": "__main__"})
+    assert all(agent.env_steps for agent in fits)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    arguments = {x for name in AGENTS for x in inspect.signature(getattr(rl, name)).parameters}
+    assert [name for name in sorted({*rl.__all__, *arguments}) if not re.search(rf"\b{name}\b", reference)] == []

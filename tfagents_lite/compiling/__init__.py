@@ -1,0 +1,1 @@
+"""Loops under XLA, packing, shared programs, and the private names of dependencies."""

@@ -1,0 +1,115 @@
+"""Every private name of a dependency that the package uses. Each has a test that says so when it goes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import gymnasium as gym
+import keras
+import tensorflow as tf
+
+# TensorFlow
+
+MUST_COMPILE = "_XlaMustCompile"
+"""The attribute of a call that runs under XLA."""
+CUSTOM_GRADIENT = "_gradient_op_type"
+TRACE_LABELS = ("_class", CUSTOM_GRADIENT, "_user_specified_name")
+"""Attributes that differ from trace to trace, and that mean nothing inside XLA."""
+
+
+def has_function(name: str) -> bool:
+    from tensorflow.python.eager.context import context
+
+    return context().has_function(name)
+
+
+def add_function(definition: Any) -> None:
+    """Gives the runtime a FunctionDef, which can then be called by its name."""
+    from tensorflow.python.eager.context import context
+
+    context().add_function_def(definition)
+
+
+def call_unchecked(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function without matching the arguments to its signature."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
+def with_constant_weights(function: Any) -> Any:
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    return convert_variables_to_constants_v2(function, lower_control_flow=False)
+
+
+def saved_model_loader(path: str) -> Any:
+    """Reads a SavedModel into a session, as TensorFlow Serving does."""
+    from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+
+    return SavedModelLoader(path)
+
+
+# Keras
+
+
+def layers_in(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer itself, and all that it holds at any depth."""
+    return layer._flatten_layers()
+
+
+def children(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def learnable_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """What `trainable_weights` would be if nothing were frozen."""
+    learnable = {id(weight) for part in layers_in(layer) for weight in part._trainable_variables}
+    return [weight for weight in layer.weights if id(weight) in learnable]
+
+
+def clear_losses(layer: keras.Layer) -> None:
+    """Forgets what earlier calls gave to `add_loss`."""
+    layer._clear_losses()
+
+
+def call_back_in_order(callbacks: keras.callbacks.CallbackList) -> None:
+    """Keras would run batch hooks on another thread, too late to stop the next batch."""
+    callbacks._async_train = False
+
+
+def take_restored_epoch(model: keras.Model) -> int:
+    """The epoch that `BackupAndRestore` has gone back to, or 0."""
+    epoch, model._initial_epoch = getattr(model, "_initial_epoch", None), None
+    return epoch or 0
+
+
+# Gymnasium
+
+TIME_LIMIT = "_max_episode_steps"
+"""Where a `TimeLimit` wrapper keeps its limit."""
+
+
+def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
+    """The spec that `gym.make` would use. Unlike `gym.spec`, it takes `module:id` and ids with no version."""
+    return gym.envs.registration._find_spec(env_id)
+
+
+# Ray
+
+
+@contextmanager
+def ray_on_loopback() -> Iterator[dict[str, Any]]:
+    """Yields the options with which `ray.init` stays on this machine.
+
+    Even with the dashboard and statistics off, Ray starts an API server that asks cloud metadata addresses
+    where it is running. Actors do not need that server, so it is not started.
+    """
+    with (
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield {"_node_ip_address": "127.0.0.1"}

@@ -1,0 +1,173 @@
+"""UNREAL's three auxiliary tasks (Jaderberg et al. 2017)."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+from gymnasium.spaces import Box, Discrete
+
+from tfagents_lite import checks, spaces
+from tfagents_lite.distributions import ILLEGAL, join
+from tfagents_lite.learning.auxiliary import AuxiliaryTask
+from tfagents_lite.losses.auxiliary import pixel_change, reward_sign_loss
+from tfagents_lite.losses.returns import lambda_returns
+from tfagents_lite.losses.value import value_loss
+from tfagents_lite.models.actor_critic import ActorCritic
+from tfagents_lite.models.auxiliary_heads import CellQValues
+from tfagents_lite.models.encoders import flatten, mlp
+from tfagents_lite.models.rnd import newest_frame
+from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, shape_of, unfold_batch
+
+
+class _Task(AuxiliaryTask):
+    _arguments: tuple[str, ...] = ()
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("weight", "sequence_steps", "batch_size", *self._arguments)}
+
+
+def _n_step_loss(
+    estimates: tf.Tensor, rewards: tf.Tensor, next_values: tf.Tensor, trajectory: Trajectory, gamma: float
+) -> tf.Tensor:
+    """Half the squared error against returns that run to the end of each sequence. All three are folded."""
+    rewards, next_values = unfold_batch((rewards, next_values), *shape_of(trajectory.reward))
+    targets = lambda_returns(rewards, next_values, trajectory.terminated, trajectory.ended, gamma, 1.0)
+    return 0.5 * value_loss(estimates, fold_batch(targets))
+
+
+def _changing_leaves(env_spaces: spaces.EnvSpaces) -> list[spaces.Leaf]:
+    """The images if there are any, and else the other Box leaves."""
+    boxes = [leaf for leaf in spaces.leaves(env_spaces.observation) if isinstance(leaf.space, Box)]
+    boxes = [leaf for leaf in boxes if (leaf.space.low < leaf.space.high).any() and leaf.path != (spaces.MASK_KEY,)]
+    return [leaf for leaf in boxes if spaces.image_axes(leaf.space)] or boxes
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class PixelControl(_Task):
+    """Learns, for each cell of the image, which actions change that cell most.
+
+    Without an image, each element of the normalised Box observations is a cell.
+
+    Args:
+        gamma: the discount of the changes.
+        cell_size: the side of a cell in pixels. None is 4, or 1 for an image under 16 pixels a side.
+    """
+
+    _arguments = ("gamma", "cell_size")
+
+    def __init__(self, weight: float = 1.0, *, gamma: float = 0.9, cell_size: int | None = None, **kwargs: Any) -> None:
+        super().__init__(weight, **kwargs)
+        self.gamma = checks.number(0, 1)("gamma", gamma)
+        self.cell_size = checks.optional(checks.integer())("cell_size", cell_size)
+
+    @staticmethod
+    def _obstacle(env_spaces: spaces.EnvSpaces) -> str | None:
+        if not isinstance(env_spaces.action, Discrete) or env_spaces.action.n < 2:
+            return f"learns Q-values, so it needs a Discrete space of two or more actions, not {env_spaces.action}"
+        if not _changing_leaves(env_spaces):
+            return f"has nothing to control: {env_spaces.observation} holds no image or Box that can change"
+        return None
+
+    def setup(self, policy: ActorCritic) -> None:
+        if obstacle := self._obstacle(policy.env_spaces):
+            raise ValueError(f"PixelControl {obstacle}. RewardPrediction and ValueReplay suit any spaces.")
+        grids = [self._grid(leaf.space) for leaf in _changing_leaves(policy.env_spaces)]
+        self.heads = [CellQValues(policy.feature_size, grid, policy.codec.width) for grid in grids]
+
+    def q_values(self, features: tf.Tensor) -> tf.Tensor:
+        """`[N, cells, actions]`."""
+        return tf.concat([head(features) for head in self.heads], axis=1)
+
+    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+        flat = fold_batch(trajectory)
+        chosen = tf.one_hot(flat.action, policy.codec.width)[:, None]
+        estimates = tf.reduce_sum(self.q_values(policy.unroll(trajectory.inputs)) * chosen, axis=-1)
+        following = self.q_values(policy.features(flat.successor))
+        if tf.is_tensor(mask := flat.successor.action_mask):
+            # The last observation of an episode may allow no action.
+            legal = mask | ~tf.reduce_any(mask, axis=-1, keepdims=True)
+            following = tf.where(legal[:, None], following, ILLEGAL)
+        changes = self._changes(policy, flat.observation, flat.next_observation)
+        return _n_step_loss(estimates, changes, tf.reduce_max(following, axis=-1), trajectory, self.gamma)
+
+    def _changes(self, policy: ActorCritic, before: Nest, after: Nest) -> tf.Tensor:
+        """`[N, cells]`."""
+
+        def change(leaf: spaces.Leaf) -> tf.Tensor:
+            if spaces.image_axes(leaf.space):
+                frames = [newest_frame(leaf.space, leaf.pick(observation)) for observation in (before, after)]
+                return pixel_change(frames[0], frames[1], self._cell_side(leaf.space))
+            convert = policy.trunk.preprocessor.convert
+            return tf.abs(leaf.pick(convert(after)) - leaf.pick(convert(before)))
+
+        return join([flatten(change(leaf)) for leaf in _changing_leaves(policy.env_spaces)])
+
+    def _cell_side(self, space: Box) -> int:
+        side = min(space.shape[axis] for axis in spaces.image_axes(space) or ())
+        if self.cell_size and self.cell_size > side:
+            raise ValueError(f"PixelControl has nothing to control: no cell of {self.cell_size} fits in {space}.")
+        return self.cell_size or (4 if side >= 16 else 1)
+
+    def _grid(self, space: Box) -> tuple[int, ...]:
+        if axes := spaces.image_axes(space):
+            return tuple(space.shape[axis] // self._cell_side(space) for axis in axes)
+        return (math.prod(space.shape),)
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class RewardPrediction(_Task):
+    """Tells the sign of a step's reward from its action and the latest `sequence_steps` observations.
+
+    Args:
+        rewarded_share: of the samples that end in a reward other than 0. None samples uniformly.
+    """
+
+    _arguments = ("rewarded_share",)
+
+    def __init__(
+        self,
+        weight: float = 1.0,
+        *,
+        sequence_steps: int = 3,
+        batch_size: int = 96,
+        rewarded_share: float | None = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        sequence_steps = checks.integer()("sequence_steps", sequence_steps)
+        super().__init__(weight, sequence_steps=sequence_steps, batch_size=batch_size, **kwargs)
+        self.rewarded_share = checks.optional(checks.number(0, 1))("rewarded_share", rewarded_share)
+
+    def setup(self, policy: ActorCritic) -> None:
+        self.head = mlp([128], "relu", 3, gain=0.1)
+        self.head.build((None, self.sequence_steps * policy.trunk.size + policy.codec.width))
+
+    def logits(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+        """`[B, 3]`: whether the last reward of each sequence is negative, zero or positive."""
+        steps = trajectory.reward.shape[0]
+        # The encoder without the LSTM, which would learn the skewed odds.
+        features = unfold_batch(policy.trunk.encode(fold_batch(trajectory.observation)), *shape_of(trajectory.reward))
+        same_episode = tf.range(steps)[::-1, None] <= trajectory.inputs.elapsed[-1]
+        features = tf.unstack(features * tf.cast(same_episode, tf.float32)[..., None], steps)
+        return self.head(join([*features, policy.codec.features(trajectory.action)[-1]]))
+
+    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+        return reward_sign_loss(self.logits(policy, trajectory), trajectory.reward[-1])
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class ValueReplay(_Task):
+    """Fits the critic of the env's reward to n-step returns of replayed steps, bootstrapped from its present values."""
+
+    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+        flat = fold_batch(trajectory)
+        values = policy.values(policy.unroll(trajectory.inputs), flat.inputs)[:, 0]
+        next_values = policy.values(policy.features(flat.successor), flat.successor)[:, 0]
+        return _n_step_loss(values, flat.reward / policy.value_scale, next_values, trajectory, self.agent_gamma)
+
+
+def suitable_tasks(env_spaces: spaces.EnvSpaces) -> tuple[AuxiliaryTask, ...]:
+    """Reward prediction and value replay, and pixel control where there are pixels and it can learn."""
+    has_image = any(spaces.image_axes(leaf.space) for leaf in _changing_leaves(env_spaces))
+    controls = has_image and not PixelControl._obstacle(env_spaces)
+    return (*([PixelControl()] if controls else []), RewardPrediction(), ValueReplay())

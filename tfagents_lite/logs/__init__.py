@@ -1,0 +1,1 @@
+"""Logged decisions: their readers, columns and labels."""
