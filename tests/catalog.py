@@ -25,11 +25,7 @@ def takes(name, argument):
 
 def accepts(name, action_space):
     """Whether the agent is meant to take this action space."""
-    if takes(name, "dueling"):
-        return isinstance(action_space, Discrete)
-    if name in ("SAC", "TDL"):
-        return isinstance(action_space, Box)
-    return True
+    return getattr(rl, name).supports.takes(action_space)
 
 
 def simple_actions(name):

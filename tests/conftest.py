@@ -13,3 +13,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--compiled", action="store_true", help="compile the agents that test_every_agent.py runs eagerly")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow sweeps over agents and options")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]

@@ -8,9 +8,13 @@ from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory
 
 
-def learner_of(agent, observation_space, action_space=None, time_limit=None):
+def training_of(agent, observation_space, action_space=None, time_limit=None):
     agent.build_from_config(EnvSpaces(observation_space, action_space or Discrete(2), time_limit).to_json())
-    return agent._learner
+    return agent._state.training
+
+
+def learner_of(*arguments):
+    return training_of(*arguments).learner
 
 
 def rollout_of(observations, rewards=0.0, actions=0, terminated=False, truncated=False):

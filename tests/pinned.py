@@ -145,7 +145,7 @@ def tensors_of(agent):
     layers = agent._learner._flatten_layers()
     holders = [x for layer in layers for value in vars(layer).values() for x in tf.nest.flatten(value)]
     optimizers = list({id(x): x for x in holders if isinstance(x, keras.Optimizer)}.values())
-    pairs = [pair for layer in layers if type(layer).__name__ == "TargetNetwork" for pair in layer._pairs()]
+    pairs = [pair for layer in layers if type(layer).__name__ == "TargetNetwork" for pair in layer.pairs()]
     copies = {id(copy) for _, copy in pairs}
     weights = {id(x): {"name": x.name, "value": checksum(x)} for x in agent._learner.weights if id(x) not in copies}
     for original, copy in pairs:
@@ -163,7 +163,8 @@ def tensors_of(agent):
 
 def replay_in(path):
     with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as weights:
-        return {key: checksum(value) for key, value in weights["vars"].items() if key.startswith("replay.")}
+        stored = [(key, value) for key, value in weights["vars"].items() if key.startswith("replay.")]
+        return {key.replace(".recent.", "."): checksum(value) for key, value in stored}
 
 
 def outputs_of(agent, case):

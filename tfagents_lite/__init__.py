@@ -15,16 +15,17 @@ _register_envs()
 
 # Public name -> the module that defines it. The command line and the shared tests take their agents from here.
 _ALGORITHMS = {
-    "A2C": "algorithms.a2c",
+    "SAC": "algorithms.sac",
     "PPO": "algorithms.ppo",
-    "UNREAL": "algorithms.presets",
-    "RANDAL": "algorithms.presets",
-    "TDL": "algorithms.tdl",
+    "A2C": "algorithms.a2c",
     "DQN": "algorithms.dqn",
-    "SyncDQN": "algorithms.sync_dqn",
+    "TD3": "algorithms.td3",
     "QRDQN": "algorithms.qrdqn",
     "QUOTA": "algorithms.quota",
-    "SAC": "algorithms.sac",
+    "SyncDQN": "algorithms.sync_dqn",
+    "TDL": "algorithms.tdl",
+    "UNREAL": "algorithms.presets",
+    "RANDAL": "algorithms.presets",
     "GAIL": "algorithms.gail",
 }
 _PUBLIC = _ALGORITHMS | {
@@ -38,6 +39,13 @@ _PUBLIC = _ALGORITHMS | {
     "StopAtReturn": "agents.callbacks",
     "recipe": "agents.recipes",
     "Agent": "agents.agent",
+    "Supports": "agents.supports",
+    "Learner": "learning.learner",
+    "Policy": "models.policy",
+    "Batch": "batch",
+    "Settings": "learning.settings",
+    "ReplaySettings": "learning.settings",
+    "setting": "settings",
     "load": "agents.saving",
     "Evaluation": "runners.evaluation",
     "AuxiliaryTask": "learning.auxiliary",
@@ -46,7 +54,7 @@ _PUBLIC = _ALGORITHMS | {
     "fold_batch": "trajectory",
     "unfold_batch": "trajectory",
 }
-_SUBPACKAGES = ["envs", "losses", "models", "schedules", "serving"]
+_SUBPACKAGES = ["checks", "envs", "losses", "models", "schedules", "serving", "testing"]
 
 __all__ = [*_PUBLIC, *_SUBPACKAGES]
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.schedules import Schedule, value_at
+from tfagents_lite.schedules import Linear, Schedule, interpolate
 
 MOST_LOGS = 128
+_MOST_NUMBERS = 128
 
 
 class Context:
@@ -24,6 +25,10 @@ class Context:
         # One table, made now: a variable that is made during tracing has TensorFlow trace everything twice.
         self._sums = tf.Variable(tf.zeros([MOST_LOGS, 2]), trainable=False)
         self._rows: dict[str, int] = {}
+        self._numbers = tf.Variable(tf.zeros([_MOST_NUMBERS]), trainable=False)
+        self._places: dict[tuple[str, float], int] = {}
+        self.notes: dict[str, tf.Tensor] = {}
+        """What a loss leaves for the code that called it."""
 
     def seed(self) -> tf.Tensor:
         """A new int32 `[2]` seed for `tf.random.stateless_*`."""
@@ -40,9 +45,24 @@ class Context:
             alg=tf.random.Algorithm.PHILOX.value,
         )
 
-    def now(self, value: float | Schedule) -> Any:
-        """A number, or a schedule's value at the current step."""
-        return value_at(value, self.env_steps)
+    def now(self, value: float | Schedule, name: str) -> Any:
+        """A number, or a schedule's value at the current step.
+
+        A traced program reads the number from a variable, so that another value needs no other program.
+        """
+        if type(value) is Linear:
+            parts = [self.now(getattr(value, part), f"{name}.{part}") for part in ("start", "end", "steps")]
+            return interpolate(self.env_steps, *parts)
+        if isinstance(value, Schedule):
+            return value(self.env_steps)
+        if tf.executing_eagerly():
+            return value
+        place = self._places.setdefault((name, value), len(self._places))
+        if place >= _MOST_NUMBERS:
+            return value
+        with tf.init_scope():
+            self._numbers[place].assign(value)
+        return self._numbers[place]
 
     def log(self, **values: Any) -> None:
         """Adds scalars to the epoch's logs, which show the mean of each."""

@@ -178,6 +178,10 @@ class ActionCodec:
             pieces += _split(tf.reshape(value, [*batch, sum(sizes)]), sizes)
         return pieces
 
+    def from_flat(self, flat: tf.Tensor) -> Nest:
+        """The sample of Box actions that stand side by side in `[..., width]`, as `features` puts them."""
+        return self.merge(_split(flat, [part.size for part in self.parts]))
+
     def merge(self, pieces: Sequence[tf.Tensor]) -> Nest:
         """The inverse of `split`."""
         remaining, values = iter(pieces), []

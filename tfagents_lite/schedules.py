@@ -38,8 +38,7 @@ class Linear(Schedule):
         self.steps = checks.integer()("steps", steps)
 
     def __call__(self, env_steps: Any) -> tf.Tensor:
-        share = tf.minimum(tf.cast(env_steps, tf.float32) / self.steps, 1.0)
-        return (1 - share) * self.start + share * self.end
+        return interpolate(env_steps, self.start, self.end, self.steps)
 
     def get_config(self) -> dict[str, Any]:
         return {"start": self.start, "end": self.end, "steps": self.steps}
@@ -66,5 +65,6 @@ def scheduled(inner: checks.Check) -> checks.Check:
     return check
 
 
-def value_at(value: float | Schedule, env_steps: Any) -> Any:
-    return value(env_steps) if isinstance(value, Schedule) else value
+def interpolate(elapsed: Any, start: Any, end: Any, duration: Any) -> tf.Tensor:
+    share = tf.minimum(tf.cast(elapsed, tf.float32) / duration, 1.0)
+    return (1 - share) * start + share * end

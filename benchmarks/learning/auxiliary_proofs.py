@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.compiling import graph
+from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import PolicyInput, take
 
@@ -31,12 +32,12 @@ def train_alone(task, env_spaces, trajectory, updates, seed):
     learner = agent._learner
     learner.tasks.start(1, steps)
     learner.tasks.observe(trajectory)
-    weights, optimizer = [*encoder.trainable_weights, *task.trainable_weights], keras.optimizers.Adam()
-    optimizer.build(weights)
+    optimizer = keras.optimizers.Adam()
+    minimizer = Minimizer(optimizer, [encoder, task], learner.context, "alone")
 
     def update(index):
         optimizer.learning_rate.assign(2e-3 * (1 - tf.cast(index, tf.float32) / updates))
-        learner.minimize(lambda: learner.tasks.loss(learner.policy), weights, optimizer)
+        minimizer.step(lambda: learner.tasks.loss(learner.policy), learner.settings.max_grad_norm)
 
     tf.function(lambda: graph.repeat(updates, update), jit_compile=True, autograph=False).get_concrete_function()()
     return learner.policy

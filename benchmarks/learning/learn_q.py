@@ -26,10 +26,10 @@ def traced_once(make_agent):
         first, fresh = agents[0], agents[-1]
         if first is not fresh:
             fresh.build_from_config(first.get_build_config())
-            ours, theirs = ([*x.weights, *x.optimizer.variables, *x._life.counters().values()] for x in agents)
+            ours, theirs = ([*x.weights, *x.optimizer.variables, *x._state._counters().values()] for x in agents)
             for variable, initial in zip(ours, theirs, strict=True):
                 variable.assign(initial)
-            if replay := first._learner.replay:
+            if replay := first._state.training.experience.buffer:
                 replay.ring.written.assign(0)
                 replay.ring.oldest.assign(0)
         return first
@@ -73,16 +73,16 @@ def tabular_quota(env):
 
             def decide(outputs, inputs, noise, epsilon):
                 decision = by_options(outputs, inputs, noise, epsilon)
-                scores = tf.reduce_sum(network.quantiles(outputs) * rule, axis=2)
+                scores = tf.reduce_sum(network.quantiles(outputs)[:, :, 0] * rule, axis=2)
                 fixed = epsilon_greedy(scores, (), None if noise is None else noise[:, -3:], epsilon)
                 sample = tf.where(tf.reduce_any(rule != 0), fixed, decision.sample)
-                return decision._replace(action=network.codec.to_env(sample), sample=sample)
+                return decision._replace(sample=sample)
 
             network.decide = decide
             return network
 
     class TabularQUOTA(rl.QUOTA):
-        _learner_type = Learner
+        learner = Learner
 
     quota = {"quantiles": 3, "options": 3, "termination_probability": 0, "option_epsilon": 0.1, "gamma": 1}
     table = {"hidden_units": (), "dueling": False, "target_update_every": None, "max_grad_norm": None}

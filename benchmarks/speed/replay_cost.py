@@ -19,7 +19,7 @@ def atari_memory(capacity, steps, results):
     rss = psutil.Process().memory_info().rss
     with open("/proc/self/status") as status:
         peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
-    frames = agent._learner.replay.arrays()["screen0.counters"][0] / agent.env_steps
+    frames = agent._state.training.replay_arrays()["screen0.counters"][0] / agent.env_steps
     results.put((rss, peak, frames, logs["loss"][-1]))
 
 
@@ -38,28 +38,27 @@ def memory(capacities=(30_000, 300_000), steps=5000):
     print(f"{(resident[1] - resident[0]) / (capacities[1] - capacities[0]) / 1e3:.2f} GB for each million steps")
 
 
-def round_cost(capacity, priority_exponent, rounds=20_000):
+def round_cost(capacity, prioritized, rounds=20_000):
     """CPU microseconds to add 4 CartPole steps to a full replay, draw 64 3-step transitions and rank them."""
     import tensorflow as tf
 
     from tfagents_lite.compiling import graph
-    from tfagents_lite.models.policy import Policy
-    from tfagents_lite.replay.buffer import Replay
     from tfagents_lite.replay.ring import step_specs
     from tfagents_lite.spaces import EnvSpaces
 
-    env = rl.envs.CartPole()
-    specs = step_specs(Policy(EnvSpaces(env.observation_space, env.action_space), masked=False))
-    replay, total = Replay(specs, env.observation_space, capacity, priority_exponent), tf.Variable(0.0)
+    env, total = rl.envs.CartPole(), tf.Variable(0.0)
+    agent = rl.DQN(replay_capacity=capacity, prioritized=prioritized, n_step=3, batch_size=64)
+    agent.build_from_config(EnvSpaces(env.observation_space, env.action_space).to_json())
+    experience, specs = agent._state.training.experience, step_specs(agent.policy)
+    replay = experience.buffer
 
     def steps(count):
         return tf.nest.map_structure(lambda spec: tf.zeros([count, 4, *spec.shape], spec.dtype), specs)
 
     def one_round(index):
         replay.add(steps(1))
-        drawn = replay.draw(64, tf.stack([index, 0]))
-        batch = replay.transitions(drawn.number, 3, 0.99)
-        replay.prioritize(drawn.number, batch.reward + 1)
+        batch = experience.sample(None)
+        experience.prioritize(batch, batch.extras["reward_sum"] + 1)
         total.assign_add(tf.reduce_sum(batch.inputs.observation + batch.successor.observation))
 
     replay.open(4, 1)
@@ -76,7 +75,7 @@ def round_cost(capacity, priority_exponent, rounds=20_000):
 def sampling():
     print("| Capacity | Uniform, us | Prioritised, us |\n|---|---|---|")
     for capacity in (10_000, 1_000_000):
-        print(f"| {capacity:,} | {round_cost(capacity, None):.0f} | {round_cost(capacity, 0.6):.0f} |", flush=True)
+        print(f"| {capacity:,} | {round_cost(capacity, False):.0f} | {round_cost(capacity, True):.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """Every tensor of every pinned agent comes back where it was. The fixtures are never written again."""
 
+import dataclasses
 import json
 from pathlib import Path
 
+import catalog
+import keras
 import numpy as np
+import probes
 import pytest
 from pinned import outputs_of, replay_in, tensors_of, train
 
@@ -35,5 +39,32 @@ def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
     assert replay_in(tmp_path / "again.keras") == record["replay"]
 
     updates = int(agent.optimizer.iterations)
+    agent._learner.settings.given = dataclasses.replace(agent.settings, run_eagerly=True)  # Compiling takes longer.
     train(agent, path.stem, 8)  # Fewer steps than a warm-up, so a replay agent needs its stored ones.
     assert int(agent.optimizer.iterations) > updates and np.isfinite(agent.history.history["loss"]).all()
+
+
+def test_keras_own_loaders_read_format_1_too():
+    folder = FILES[0].parents[2] / "format-1" / "pinned"
+    agent = keras.saving.load_model(folder / "sac.keras", {"SAC": rl.SAC})
+    train(agent, "sac", 8)
+    agent.load_weights(folder / "sac.weights.h5")
+    assert missing_tensors(agent, json.loads((folder / "sac.json").read_text())) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x.pop("weights.policy.epsilon"), "lacks policy.epsilon"),
+        (lambda x: x.update({"weights.policy.new": 1.0}), "has no policy.new"),
+        (lambda x: x.update({"weights.policy.layer_0.bias": np.zeros(1)}), r"policy.layer_0.bias has shape \(1,\)"),
+    ],
+)
+def test_loading_is_strict_and_changes_nothing_if_it_fails(change, message):
+    agent, stored = catalog.fitted("DQN", probes.Constant, 2), {}
+    agent.save_own_variables(stored)
+    change(stored)
+    agent.policy.noise_scale.assign(7.0)
+    with pytest.raises(ValueError, match=message):
+        agent.load_own_variables({name: np.asarray(value) for name, value in stored.items()})
+    assert agent.policy.noise_scale.numpy() == 7

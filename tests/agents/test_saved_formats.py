@@ -17,14 +17,16 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def test_the_current_format_has_fixtures():
-    assert list((FIXTURES / f"format-{FORMAT_VERSION}").glob("*.keras"))
+    assert list((FIXTURES / f"format-{FORMAT_VERSION}").glob("pinned/*.keras"))
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*.keras")), ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_saved_agent_acts_as_it_did_and_trains_on(path):
     agent, expected = rl.load(path), json.loads(path.with_suffix(".json").read_text())
     assert (agent.env_steps, agent.optimizer.iterations.numpy()) == (expected["env_steps"], expected["updates"])
-    assert sum(np.abs(x, dtype=float).sum() for x in agent.get_weights()) == pytest.approx(expected["weight_sum"])
+    newer = ["least_std", "unit"] + ["value_scale"] * (not agent._learner.on_policy)
+    total = sum(np.abs(x, dtype=float).sum() for x in agent.weights if x.name not in newer)
+    assert total == pytest.approx(expected["weight_sum"])
     actor = agent.actor()
     np.testing.assert_allclose([actor(x, 1.0) for x in expected["observations"]], expected["actions"], atol=1e-5)
     np.testing.assert_allclose(agent.estimates(expected["observations"])["value"], expected["values"], atol=1e-4)

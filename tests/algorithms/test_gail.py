@@ -40,7 +40,7 @@ def test_an_ending_is_sought_or_avoided_as_the_expert_does(ends, worth):
     log = rl.Demonstrations.record(lambda _: int(ends), rl.envs.GymnasiumView(Door()), 2)
     agent = rl.GAIL(demonstrations=log, discriminator_learning_rate=0, **TINY | {"learning_rate": 0.1})
     agent._build_for(rl.envs.graph_env.GraphBatch(Door(), 1, False).env_spaces)
-    for weight in agent._learner.streams[0].network.weights:
+    for weight in agent._learner.streams.all[0].network.weights:
         weight.assign(weight * 0)
     agent.fit(Door(), 6 * 64 * 4, num_envs=64, epochs=1, verbose=0)
     assert worth * (agent.estimates([0.0])["probabilities"][1] - 0.5) > 0.15
@@ -225,7 +225,7 @@ def test_a_worker_can_collect_without_the_demonstrations():
     agent = catalog.fitted("GAIL", Masked, 16, action_mask=True, memory="lstm", rollout_steps=4)
     worker = rl.GAIL.from_config(json.loads(json.dumps(agent.get_config())))
     worker.build_from_config(agent.get_build_config())
-    collector = worker._learner.start(2, 8)
+    collector = worker._state.training.start(2, 8)
     assert [x.shape for x in collector.weights] == [x.shape for x in agent._learner.policy.weights]
 
 

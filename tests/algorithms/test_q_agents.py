@@ -97,6 +97,15 @@ def set_table(agent, q_values):
     policy.head[0].kernel.assign(kernel)
 
 
+def lagged_outputs(learner):
+    with learner.target.applied():
+        return outputs(learner)
+
+
+def outputs(learner):
+    return learner.policy.outputs(learner.policy.features(learner.policy.zero_inputs(1))).numpy()
+
+
 def spy(monkeypatch, holder, method):
     calls, original = [], getattr(holder, method)
     monkeypatch.setattr(holder, method, lambda *args: calls.append(args) or original(*args))
@@ -113,7 +122,7 @@ def test_n_step_double_q_targets_on_set_tables(name, double, monkeypatch):
     set_table(agent, [20, 10, 1000])
     agent._learner.target.update()
     set_table(agent, [1, 2, 1000])
-    calls = spy(monkeypatch, agent._learner, "gradient_step")
+    calls = spy(monkeypatch, agent._learner, "loss")
     agent.fit(Corridor, 8, num_envs=1, epochs=1, verbose=0)
 
     def expected(state):
@@ -121,8 +130,8 @@ def test_n_step_double_q_targets_on_set_tables(name, double, monkeypatch):
         rewards = sum(0.5**k * (state % 5 + k + 1) for k in range(steps))
         return rewards + 0.5**steps * (state + steps != 4) * ((10 if double else 20) + state + steps)
 
-    ((inputs, _, targets, *_),) = calls
-    states = inputs.observation.numpy()
+    steps = calls[0][0].folded()
+    states, targets = steps.inputs.observation.numpy(), steps.extras["target"][:, 0]
     assert set(states) == {0, 1, 2, 3, 5, 6, 7, 8}
     np.testing.assert_allclose(targets, [[expected(state)] * targets.shape[1] for state in states], rtol=1e-6)
 
@@ -159,21 +168,19 @@ def test_the_target_moves_once_for_each_period_that_passed(rate, share):
     agent = catalog.fitted("DQN", probes.Constant, 4, 4, **settings, **TABLE)
     learner = agent._learner
     learner.policy.head[0].bias.assign([1.0, 1.0])
-    lagged = functools.partial(learner.lagged_outputs, learner.policy.zero_inputs(1))
     agent.fit(probes.Constant, 1, num_envs=1, verbose=0)
-    assert lagged().numpy().tolist() == [[0, 0]]
+    assert lagged_outputs(learner).tolist() == [[0, 0]]
     agent.fit(probes.Constant, 8, num_envs=8, verbose=0)
-    assert lagged().numpy().tolist() == [[share, share]]
+    assert lagged_outputs(learner).tolist() == [[share, share]]
 
 
 def test_a_users_encoder_lags_in_the_target_network_too():
     encoder = keras.Sequential([keras.layers.Dense(3), keras.layers.Lambda(lambda x: 2 * x)])
     agent = catalog.fitted("DQN", probes.Counter, 4, encoder=encoder)
-    learner, inputs = agent._learner, agent._learner.policy.zero_inputs(1)
-    before = learner.policy.outputs(inputs).numpy()
+    before = outputs(agent._learner)
     encoder.layers[0].bias.assign([1.0, 2.0, 3.0])
-    np.testing.assert_array_equal(learner.lagged_outputs(inputs), before)
-    assert not np.allclose(learner.policy.outputs(inputs), before)
+    np.testing.assert_array_equal(lagged_outputs(agent._learner), before)
+    assert not np.allclose(outputs(agent._learner), before)
 
 
 def test_pqn_has_layer_norms_and_no_target_network():
@@ -193,10 +200,13 @@ def test_the_default_annealing_scales_the_step_and_leaves_the_rate_to_callbacks(
     assert agent.estimates([0.0])["value"] == pytest.approx(0.5 * 0.25, rel=1e-2)  # Adam's first step is its rate.
 
 
-def test_rewards_are_clipped_in_the_replay_only_on_request():
-    for clip, stored in [(False, 7), (True, 1)]:
-        agent = catalog.fitted("DQN", lambda: probes.time_limited(2, reward=7.0), 4, clip_rewards=clip)
-        assert agent._learner.replay.ring.read(tf.constant([0], tf.int64)).reward == stored
+def test_the_replay_keeps_raw_rewards_which_are_clipped_only_on_request():
+    for clip, learnt in [(False, 7), (True, 1)]:
+        options = {"clip_rewards": clip, "normalize_rewards": False}
+        agent = catalog.fitted("DQN", lambda: probes.time_limited(2, reward=7.0), 4, **options)
+        experience = agent._state.training.experience
+        assert experience.buffer.ring.read(tf.constant([0], tf.int64)).reward == 7
+        assert (experience.sample(None).extras["rewards"].numpy() == learnt).all()
         assert agent.history.history["episode_return"] == [14]
 
 
@@ -209,7 +219,7 @@ def test_replay_is_saved_on_request_and_otherwise_refilled_before_learning(tmp_p
         loaded = rl.load(tmp_path / "agent.keras")
         loaded.fit(probes.Counter, 8, num_envs=4, epochs=1, verbose=0)
         assert int(loaded.optimizer.iterations) == updates + more_updates
-        assert int(loaded._learner.replay.ring.size) == size
+        assert int(loaded._state.training.experience.buffer.ring.size) == size
         assert float(loaded._learner.policy.epsilon) == 0.5
 
 

@@ -4,11 +4,11 @@ import pytest
 import tensorflow as tf
 from catalog import fitted
 from gymnasium.spaces import Box, Dict, Discrete
+from handmade import rollout_of
 from probes import AnySpaces, Constant
 
 import tfagents_lite as rl
-from tfagents_lite.models.soft_actor_critic import Squash
-from tfagents_lite.replay.buffer import Transitions
+from tfagents_lite.models import Squash
 
 TORQUE = Box(-1, 1, (1,))
 EVERY_BOUND = Box(np.float32([100, 0, -np.inf, -np.inf]), np.float32([200, np.inf, 0, np.inf]))
@@ -34,10 +34,10 @@ class Aim(rl.envs.GraphEnv):
 def ready(**arguments):
     """A learner that has taken no update, and a batch whose last transition terminates."""
     agent = fitted("SAC", lambda: AnySpaces(TORQUE, TORQUE), steps=2, **arguments)
-    inputs = agent._learner.policy.zero_inputs(3)._replace(observation=tf.constant([[0.1], [0.5], [-0.9]]))
-    action, reward = tf.constant([[0.3], [-1.0], [0.0]]), tf.constant([1.0, 2.0, 3.0])
-    successor = inputs._replace(observation=-inputs.observation)
-    return agent._learner, Transitions(inputs, action, (), reward, tf.constant([0.9, 0.9, 0.0]), successor)
+    rollout = rollout_of(np.float32([[[0.1], [0.5], [-0.9]], [[-0.1], [-0.5], [0.9]]]))
+    trajectory = rollout.trajectory._replace(action=tf.constant([[[0.3], [-1.0], [0.0]]]))
+    sums = {"reward_sum": tf.constant([[[1.0], [2.0], [3.0]]]), "discount": tf.constant([[[0.9], [0.9], [0.0]]])}
+    return agent._learner, rl.Batch.of(trajectory, **sums)
 
 
 def make_constant(critic, outputs):
@@ -65,22 +65,24 @@ def test_log_probabilities_are_the_density_of_the_samples():
 def test_targets_take_the_lower_lagging_twin_and_count_entropy_once():
     (learner, batch), noise = ready(entropy_weight=0.5), tf.constant([[0.2], [0.5], [0.9]])
     policy = learner.policy
-    make_constant(policy.critics[0], [10, 7])
-    make_constant(policy.critics[1], [12, 6])
+    make_constant(policy.critics.networks[0], [10, 7])
+    make_constant(policy.critics.networks[1], [12, 6])
     learner.target.update()
-    make_constant(policy.critics[0], [-99, -99])
-    log_probs = policy.sample(policy.trunk.encode(batch.successor.observation), noise)[1].numpy()
+    make_constant(policy.critics.networks[0], [-99, -99])
+    log_probs = policy.sample(learner.torso.encode_successors(batch), noise)[1].numpy()
     expected = [
         [r + d * (10 - 0.5 * p), r + d * 6] for r, d, p in zip([1, 2, 3], [0.9, 0.9, 0], log_probs, strict=True)
     ]
     np.testing.assert_allclose(learner.targets(batch, noise), expected, rtol=1e-6)
 
 
-def test_the_actors_loss_moves_only_the_actor(monkeypatch):
+def test_the_actors_loss_moves_only_the_actor():
     learner, batch = ready(encoder=keras.layers.Dense(3), entropy_weight=0.5)
-    monkeypatch.setattr("tfagents_lite.algorithms.sac.value_loss", lambda values, _: 0 * tf.reduce_sum(values))
+    batch, steps, (first, second) = learner.prepare(batch), batch.folded(), learner.policy.critics.networks
+    second.set_weights(first.get_weights())
+    already_right = learner.policy.critics.least(learner.torso.encode(batch), steps.action)
     before = {id(weight): weight.numpy() for weight in learner.trainable_weights}
-    learner.update(batch, tf.ones(3))
+    learner.update(batch.with_extras(target=already_right))
     moved = {id(weight) for weight in learner.trainable_weights if (weight.numpy() != before[id(weight)]).any()}
     assert moved == {id(weight) for weight in learner.policy.actor.trainable_weights}
 

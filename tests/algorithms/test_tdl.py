@@ -91,6 +91,5 @@ def test_an_endless_env_gives_rollouts_of_a_fixed_length():
 def test_what_cannot_work_is_refused():
     with pytest.raises(ValueError, match=r"needs Box actions.*PPO"):
         fitted("TDL", lambda: Constant(Tuple([TORQUE, Discrete(2)])))
-    for name, value in {"memory": "lstm", "entropy_weight": 0.1, "auxiliary": [rl.ValueReplay()]}.items():
-        with pytest.raises(ValueError, match=f"no {name}: use PPO"):
-            rl.TDL(**{name: value})
+    with pytest.raises(ValueError, match=r"cannot take entropy_weight.*use PPO"):
+        rl.TDL(entropy_weight=0.1)

@@ -42,6 +42,11 @@ def test_tensorflows_saved_model_loader(tmp_path):
     assert private.saved_model_loader(str(tmp_path)).get_meta_graph_def_from_tags(["serve"])
 
 
+def test_tensorflows_determinism_flag_and_memory_limits():
+    assert private.is_op_determinism_enabled() is False
+    assert private.memory_limit(tf.zeros(1).device) > 0
+
+
 def test_keras_layer_tree_and_frozen_weights():
     norm = keras.layers.BatchNormalization(trainable=False)
     inner = keras.Sequential([norm])
@@ -55,7 +60,7 @@ def test_keras_layer_tree_and_frozen_weights():
 def test_keras_clear_losses():
     layer = keras.layers.ActivityRegularization(l1=1.0)
     layer(tf.ones([1, 1]))
-    assert layer.losses
+    assert private.own_losses(layer) == layer.losses != []
     private.clear_losses(layer)
     assert not layer.losses
 

@@ -43,4 +43,18 @@ def test_a_second_agent_of_a_kind_needs_no_new_program_and_learns_from_its_own_s
     monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
     assert (weights(1) != first).any() and (weights(0) == first).all()
     with pytest.raises(MemoryError, match="in a new process"):
-        weights(0, gamma=0.123)
+        weights(0, rollout_steps=5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has this limit.")
+def test_other_numbers_need_no_new_program_and_take_effect(monkeypatch, tmp_path):
+    def weights(**arguments):
+        agent = rl.PPO(seed=0, hidden_units=(), rollout_steps=16, learning_rate=0.03, **arguments)
+        agent.fit("CartPole-v1", 256, verbose=0)
+        return np.concatenate([x.ravel() for x in agent.policy.actor.get_weights()])
+
+    first = weights()
+    (tmp_path / "limit").write_text("1")
+    monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
+    for change in ({"gamma": 0.5}, {"clip_ratio": 0.01}, {"entropy_weight": 1}):
+        assert (weights(**change) != first).any()

@@ -47,9 +47,8 @@ def test_a_loaded_agent_has_every_weight_and_trains_on_with_other_envs(agent, tm
     loaded = rl.load(tmp_path / "agent.keras")
 
     def state(agent):
-        learner = agent._learner
-        optimizers = [*agent.optimizer.variables, *learner.streams[1].optimizer.variables]
-        return [*agent.get_weights(), *(x.numpy() for x in optimizers), *learner.replay_arrays().values()]
+        optimizers = [*agent.optimizer.variables, *agent.settings.intrinsic.optimizer.variables]
+        return [*agent.get_weights(), *(x.numpy() for x in optimizers), *agent._state.training.replay_arrays().values()]
 
     for ours, theirs in zip(state(agent), state(loaded), strict=True):
         np.testing.assert_array_equal(ours, theirs)

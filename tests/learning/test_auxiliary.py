@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
+from tfagents_lite.learning.training import Training
 from tfagents_lite.losses.auxiliary import pixel_change, reward_sign_loss
 from tfagents_lite.models.auxiliary_heads import CellQValues
 from tfagents_lite.replay.recent import RecentSteps
@@ -146,8 +147,9 @@ def test_a_tasks_loss_reaches_the_shared_features_and_its_own_head(kind):
     def after_one_update(weight):
         task = kind(weight)
         learner = attached(task, VECTOR, optimizer=keras.optimizers.SGD(1.0), max_grad_norm=None)
-        learner.start(2, learner.rollout_steps(2, grouped=False))
-        learner.learn(rollout)
+        training = Training(learner)
+        training.start(2, training.experience.rollout_steps(2, grouped=False))
+        training.learn(rollout)
         parts = (learner.policy.trunk, task, learner.policy.actor)
         return [[weight.numpy() for weight in part.trainable_weights] for part in parts]
 

@@ -9,7 +9,6 @@ from gymnasium.spaces import Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.models.q_networks import epsilon_greedy
-from tfagents_lite.replay.buffer import Transitions
 
 MANY = 4000
 
@@ -20,6 +19,12 @@ def uniform(*shape, seed=0):
 
 def shares(choices, count):
     return np.bincount(np.asarray(choices, int), minlength=count) / len(choices)
+
+
+def batch_of(inputs, **extras):
+    flags = tf.zeros_like(inputs.reward, tf.bool)
+    steps = rl.Trajectory(inputs, inputs.elapsed, inputs.reward, flags, flags, inputs)
+    return rl.Batch.of(rl.unfold_batch(steps, 1)).with_extras(**extras)
 
 
 def unlearnt(name, **arguments):
@@ -35,7 +40,7 @@ def test_each_env_tosses_its_own_coin_for_a_uniform_legal_action():
 def test_the_warm_up_is_uniform_whatever_epsilon_is_and_then_ends():
     agent = unlearnt("DQN", exploration=rl.EpsilonGreedy(0), warmup_steps=12, learning_rate=0, dueling=False)
     agent._learner.policy.head[-1].bias.assign([0.0, 1.0, 0.0])
-    policy = agent._life.program.runner.policy
+    policy = agent._state.program.runner.policy
 
     def actions():
         return shares(policy.step(policy.zero_inputs(MANY), uniform(MANY, policy.noise_size)).action, 3)
@@ -80,7 +85,8 @@ def test_the_noise_scale_moves_towards_the_kl_of_epsilon_within_bounds(scale, ep
     # With one legal action the KL is 0 however large the noise.
     mask = tf.constant([[True, False, False]]) if scale == 10 else ()
     inputs = learner.policy.zero_inputs(1)._replace(action_mask=mask)
-    learner.settings.exploration.adapt(learner.policy, inputs, learner.context, tf.constant(1))
+    learner.optimizer.iterations.assign(1)
+    learner.settings.exploration.adapt(learner, batch_of(inputs))
     assert float(learner.policy.noise_scale) == pytest.approx(adapted)
 
 
@@ -115,8 +121,11 @@ def test_a_greedy_actor_keeps_its_option_for_the_mean_duration_or_until_a_reset(
 
 def test_the_option_target_mixes_going_on_with_the_best_option(quota):
     learner = quota._learner
-    inputs, state = learner.policy.zero_inputs(2), tf.constant([[1.0, 1.0], [2.0, 1.0]])
-    batch = Transitions(inputs, (), state, tf.ones(2), tf.constant([0.5, 0.0]), inputs._replace(state=state))
-    outputs = learner.policy.outputs(inputs)
-    losses = learner.other_losses(outputs, batch, 10 * outputs)
-    assert losses.numpy() == pytest.approx([(1 + 0.5 * (0.25 * 30 + 0.75 * 10) - 1) ** 2 / 2, (1 - 3) ** 2 / 2])
+    inputs = learner.policy.zero_inputs(2)._replace(state=tf.constant([[1.0, 1.0], [2.0, 1.0]]))
+    batch = batch_of(inputs, state=inputs.state, reward_sum=tf.ones([2, 1]), discount=tf.constant([[0.5], [0.0]]))
+    outputs = learner.policy.outputs(learner.policy.features(inputs))
+    targets = learner.targets(batch, 10 * outputs)
+    assert targets["option_target"].numpy()[:, 0] == pytest.approx([1 + 0.5 * (0.25 * 30 + 0.75 * 10), 1])
+    steps = batch.with_extras(**targets).folded()
+    of_options = learner.step_losses(outputs, steps) - rl.QRDQN.learner.step_losses(learner, outputs, steps)
+    assert of_options.numpy() == pytest.approx([(8.5 - 1) ** 2 / 2, (1 - 3) ** 2 / 2])

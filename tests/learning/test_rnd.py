@@ -8,7 +8,7 @@ from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
 from tfagents_lite.models.rnd import Distillation, newest_frame
-from tfagents_lite.runners.returns import make_batch
+from tfagents_lite.runners.returns import with_advantages
 from tfagents_lite.trajectory import fold_batch
 
 SPACE = Box(-np.inf, np.inf, (4,))
@@ -17,10 +17,16 @@ OBSERVATIONS = np.random.default_rng(0).normal(size=(3, 8, 3, 4)).astype(np.floa
 
 
 def started(envs=3, **options):
-    learner = learner_of(rl.PPO(seed=0, intrinsic=rl.RND(**{"warmup_steps": 0} | options)), SPACE)
-    learner.start(envs, 8)
+    learner = learner_of(rl.PPO(seed=0, gamma=0.9, intrinsic=rl.RND(**{"warmup_steps": 0} | options)), SPACE)
+    learner.streams.start(envs)
     learner.context.env_steps.assign(1)
-    return learner, learner.streams[1]
+    return learner, learner.streams.all[1]
+
+
+def extras_of(learner, rollout, rewards, lambda_):
+    batch = learner.receive(rollout)
+    batch.extras["rewards"] = tf.stack(rewards, axis=-1)
+    return with_advantages(batch, learner.policy, learner.streams, lambda_).extras
 
 
 def errors_of(rnd, observations):
@@ -76,10 +82,8 @@ def test_the_bonus_crosses_resets_and_the_envs_reward_does_not():
     nothing, after_reset = tf.zeros([4, 1]), tf.constant([[0.0], [0], [1], [0]])
 
     def gain(*rewards):
-        base, batch = (
-            make_batch(learner.policy, rollout, learner.streams, x, 0.9, 1.0) for x in ([nothing] * 2, rewards)
-        )
-        return (batch.target - base.target).numpy()[:, 0].T, (batch.advantage - base.advantage).numpy()[:, 0]
+        base, paid = (extras_of(learner, rollout, x, 1.0) for x in ([nothing] * 2, rewards))
+        return (paid["target"] - base["target"]).numpy()[:, 0].T, (paid["advantage"] - base["advantage"]).numpy()[:, 0]
 
     targets, advantages = gain(nothing, after_reset)
     np.testing.assert_allclose(targets, [[0, 0, 0, 0], [0.25, 0.5, 1, 0]], atol=1e-6)
@@ -92,15 +96,15 @@ def test_the_bonus_crosses_resets_and_the_envs_reward_does_not():
 def test_each_stream_bootstraps_from_its_own_head():
     learner, _ = started(gamma=0.5)
     rollout, policy = rollout_of(OBSERVATIONS[0]), learner.policy
-    batch = make_batch(policy, rollout, learner.streams, [tf.zeros([7, 3])] * 2, 0.9, 0.0)
+    targets = extras_of(learner, rollout, [tf.zeros([7, 3])] * 2, 0.0)["target"]
     successors = fold_batch(rollout.trajectory.successor)
     values = policy.values(policy.features(successors), successors)
-    np.testing.assert_allclose(fold_batch(batch.target), values * [0.99, 0.5], atol=1e-5)
+    np.testing.assert_allclose(fold_batch(targets), values * [0.9, 0.5], atol=1e-5)
 
 
 def test_nothing_but_the_statistics_learns_during_the_warm_up():
     agent = catalog.fitted("A2C", lambda: probes.Counter(), 32, intrinsic=rl.RND(warmup_steps=32))
-    rnd = agent._learner.streams[1]
+    rnd = agent.settings.intrinsic
     assert rnd.networks.moments[0].count.numpy() == 32
     assert agent.optimizer.iterations.numpy() == rnd.optimizer.iterations.numpy() == 0
     agent.fit(lambda: probes.Counter(), 32, num_envs=2, verbose=0)

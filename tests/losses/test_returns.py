@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import tfagents_lite as rl
 from tfagents_lite.losses import clipped_surrogate_loss, lambda_returns, policy_gradient_loss, value_loss
-from tfagents_lite.losses.returns import running_returns
+from tfagents_lite.losses.returns import n_step_sums, running_returns
 from tfagents_lite.models.normalization import RunningMoments
 
 seeds, sizes, shares = st.integers(0, 10**6), st.integers(1, 7), st.floats(0, 1, width=32, allow_subnormal=False)
@@ -17,6 +17,18 @@ def random_rollout(seed, steps, envs):
     rewards, values, next_values = generator.normal(size=(3, steps, envs)).astype(np.float32)
     terminated, truncated = generator.random((2, steps, envs)) < 0.2
     return rewards, values, next_values, terminated, terminated | truncated
+
+
+@given(seeds, sizes, sizes, sizes, shares)
+def test_n_step_sums_stop_at_n_at_endings_and_at_the_last_row(seed, steps, envs, n_step, gamma):
+    rewards, bonuses, _, _, ended = random_rollout(seed, steps, envs)
+    both, gammas = np.stack([rewards, bonuses], axis=-1), np.float32([gamma, 0.5])
+    sums, counts = n_step_sums(tf.constant(both), ended, gammas, n_step, steps)
+    for first, env in np.ndindex(steps, envs):
+        total, taken = 0, 0
+        while taken < min(n_step, steps - first) and not (taken and ended[first + taken - 1, env]):
+            total, taken = total + gammas**taken * both[first + taken, env], taken + 1
+        assert counts[first, env] == taken and sums[first, env].numpy() == pytest.approx(total, abs=1e-5)
 
 
 @given(seeds, sizes, sizes, shares, shares)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box
-from handmade import learner_of
+from handmade import learner_of, rollout_of, training_of
 
 import tfagents_lite as rl
 from tfagents_lite.context import Context
@@ -20,14 +20,14 @@ def acted():
     """A policy and its second rollout, whose episodes have unequal lengths and cross the rollout's start."""
     env = rl.envs.PixelGrid(2, 3)
     agent = rl.PPO(seed=0, memory="lstm", memory_units=UNITS, previous_action_reward=True, rollout_steps=6)
-    learner = learner_of(agent, env.observation_space, env.action_space)
-    runner = make_runner(learner, GraphBatch(env, 8, False), EpisodeWindow(), learner.rollout_steps(8, grouped=False))
+    training = training_of(agent, env.observation_space, env.action_space)
+    runner = make_runner(training, GraphBatch(env, 8, False), EpisodeWindow(), 6)
     runner.start()
     runner.collect()
     trajectory = runner.collect().trajectory
     starts = trajectory.inputs.elapsed.numpy() == 0
     assert not starts[0].all() and starts[1:].any() and not starts[1:].all(1).any()
-    return learner.policy, trajectory, starts
+    return agent.policy, trajectory, starts
 
 
 def test_training_unrolls_to_the_states_that_acting_had(acted):
@@ -55,22 +55,24 @@ def test_gradients_reach_back_to_the_start_of_the_episode_and_no_further():
 
 
 def test_a_step_is_kerass_lstm_on_features_action_and_reward(acted):
-    memory, random = acted[0].memory, np.random.default_rng(0)
+    memory, random = acted[0].torso.memory, np.random.default_rng(0)
     features = random.normal(size=(3, acted[0].trunk.size)).astype(np.float32)
     state = random.normal(size=(3, memory.state_size)).astype(np.float32)
     inputs = acted[0].zero_inputs(3)._replace(state=tf.constant(state), reward=tf.constant([-1.0, 0.0, 100.0]))
     hidden, cell, action = np.split(state, [UNITS, 2 * UNITS], axis=1)
     squashed = np.float32([[-np.log(2)], [0], [np.log(101)]])
     _, expected = memory.cell(np.hstack([features, action, squashed]), [hidden, cell])
-    np.testing.assert_allclose(memory.step(features, inputs), expected, atol=1e-5)
+    np.testing.assert_allclose(memory.step(features, inputs)[1], np.hstack(expected), atol=1e-5)
 
 
 @pytest.mark.parametrize(("envs", "batch_size", "shape"), [(4, 16, (8, 2)), (4, 8, (8, 1)), (1, 2, (2, 1))])
 def test_minibatches_hold_consecutive_steps_and_cover_the_rollout(envs, batch_size, shape):
-    numbers, seen = tf.transpose(tf.reshape(tf.range(8 * envs), [envs, 8])), []
-    for_each_minibatch(
-        numbers, lambda x: not seen.append(x.numpy()), Context(0), epochs=1, batch_size=batch_size, whole_sequences=True
-    )
+    batch, seen = rl.Batch.of(rollout_of(np.arange(9.0)[:, None] + 8 * np.arange(envs)).trajectory), []
+
+    def update(minibatch):
+        seen.append(minibatch.inputs.observation.numpy())
+
+    for_each_minibatch(batch, update, Context(0), epochs=1, batch_size=batch_size, sequences=True)
     assert all(x.shape == shape and (np.diff(x, axis=0) == 1).all() for x in seen)
     assert sorted(np.ravel(seen)) == list(range(8 * envs))
 

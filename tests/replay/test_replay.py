@@ -1,16 +1,24 @@
 """The replay against plain Python lists."""
 
+import functools
+
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete
+from handmade import learner_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tfagents_lite as rl
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.buffer import Replay
+from tfagents_lite.models.torso import Torso
+from tfagents_lite.replay.buffer import Draw, ReplayBuffer
+from tfagents_lite.replay.experience import ReplayedTransitions
 from tfagents_lite.replay.priorities import Priorities
 from tfagents_lite.replay.ring import Ring, step_specs
+from tfagents_lite.settings import LiveSettings
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import PolicyInput, Trajectory
 
@@ -20,12 +28,19 @@ fits = st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3
 """The (envs, rollout steps, rollouts) of each fit."""
 
 
+class Ignoring(keras.Layer):
+    def call(self, observation):
+        return tf.zeros([len(tf.nest.flatten(observation)[0]), 1])
+
+
 def specs_for(space):
-    return step_specs(Policy(EnvSpaces(space, Discrete(2)), masked=False))
+    return step_specs(
+        Policy(Torso(EnvSpaces(space, Discrete(2)), rl.Settings(encoder=Ignoring(), normalize_observations=False)))
+    )
 
 
 def make_replay(space, capacity, **options):
-    return Replay(specs_for(space), space, capacity, **options)
+    return ReplayBuffer(specs_for(space), space, capacity, **options)
 
 
 def trajectory(before, after, reward, terminated, truncated):
@@ -56,18 +71,30 @@ def fill_with_numbers(replay, plan, seed):
     return steps
 
 
+@functools.cache
+def learner():
+    return learner_of(rl.DQN(gamma=0.9, hidden_units=(), normalize_rewards=False), COUNTER)
+
+
+def replayed(**arguments):
+    settings = LiveSettings(rl.ReplaySettings(**arguments), learner().context)
+    return ReplayedTransitions(settings, learner().policy, learner().streams, learner().context)
+
+
 @given(fits, st.integers(1, 30), st.integers(1, 5), st.integers(0, 99))
 def test_n_step_transitions_stop_at_ends_at_new_fits_and_at_the_write_head(plan, capacity, n_step, seed):
-    replay = make_replay(COUNTER, capacity)
-    steps = fill_with_numbers(replay, plan, seed)
+    experience = replayed(replay_capacity=capacity, n_step=n_step)
+    steps = fill_with_numbers(replay := experience.buffer, plan, seed)
     assert held(replay).numpy().tolist() == list(range(len(steps)))[-capacity:]
-    batch = replay.transitions(held(replay), n_step, 0.9)
+    replay.draw = lambda *_: Draw(held(replay), tf.ones(len(held(replay))))
+    batch = experience.sample(None).folded()
+    sums = batch.extras["reward_sum"][:, 0], batch.extras["discount"][:, 0]
     for row, first in enumerate(held(replay).numpy()):
         last, taken, total = first, 1, steps[first]["reward"]
         while taken < n_step and not steps[last]["ended"] and steps[last]["next"] is not None:
             last = steps[last]["next"]
             total, taken = total + 0.9**taken * steps[last]["reward"], taken + 1
-        found = [x.numpy()[row] for x in (batch.inputs.observation, batch.successor.observation, *batch[3:5])]
+        found = [x.numpy()[row] for x in (batch.inputs.observation, batch.successor.observation, *sums)]
         assert found == pytest.approx([first, last + 0.5, total, 0.9**taken * ~steps[last]["terminated"]], abs=1e-5)
 
 
@@ -75,7 +102,7 @@ def test_n_step_transitions_stop_at_ends_at_new_fits_and_at_the_write_head(plan,
 def test_a_sequence_is_chained_only_where_one_step_followed_the_other(plan, capacity, length, seed):
     replay = make_replay(COUNTER, capacity)
     steps = fill_with_numbers(replay, plan, seed)
-    rows, real = replay.sequences(held(replay), length)
+    rows, real = replay.windows(held(replay), length)
     numbers, ended = rows.observation.numpy().astype(int), rows.ended.numpy()
     assert set(numbers.flat) == set(held(replay).numpy())
     assert (real.numpy()[1:] == (numbers[1:] != numbers[:-1])).all()
@@ -130,7 +157,7 @@ class Film:
         return (np.reshape(self.stack, sizes) * (1 + pattern)).astype(np.uint8)
 
 
-def play_films(replay, shape, axis, style, plan, seed=0, ending=0.2, tend=True, add=None):
+def play_films(replay, shape, axis, style, plan, seed=0, ending=0.2, grow=True, add=None):
     """Returns every step's screen and successor."""
     random, screens = np.random.default_rng(seed), []
     for envs, length, rollouts in plan:
@@ -142,15 +169,17 @@ def play_films(replay, shape, axis, style, plan, seed=0, ending=0.2, tend=True, 
             before, after, ended = (x.reshape(length, envs, *x.shape[1:]) for x in columns)
             (add or replay.add)(trajectory(before, after, np.zeros(ended.shape), np.zeros_like(ended), ended))
             screens += [step[:2] for step in steps]
-            if tend:
-                replay.tend()
+            if grow:
+                replay.between_calls()
     return np.array(screens)
 
 
 def assert_holds(replay, screens):
-    batch = replay.transitions(held(replay), 1, 0.9)
-    np.testing.assert_array_equal(batch.inputs.observation, screens[held(replay), 0], strict=True)
-    np.testing.assert_array_equal(batch.successor.observation, screens[held(replay), 1], strict=True)
+    rows = rl.fold_batch(replay.windows(held(replay), 1)[0])
+    for column, inputs in enumerate((rows.inputs, rows.successor)):
+        np.testing.assert_array_equal(
+            replay.with_screens(inputs).observation, screens[held(replay), column], strict=True
+        )
 
 
 @settings(max_examples=20)
@@ -161,9 +190,9 @@ def assert_holds(replay, screens):
     st.integers(1, 30),
     st.booleans(),
 )
-def test_screens_come_back_as_from_naive_storage(layout, style, plan, capacity, tend):
+def test_screens_come_back_as_from_naive_storage(layout, style, plan, capacity, grow):
     replay = make_replay(Box(0, 255, layout[0], np.uint8), capacity)
-    assert_holds(replay, play_films(replay, *layout, style, plan, tend=tend))
+    assert_holds(replay, play_films(replay, *layout, style, plan, grow=grow))
 
 
 STACK = Box(0, 255, (4, 36, 36), np.uint8)
@@ -173,18 +202,18 @@ STACK = Box(0, 255, (4, 36, 36), np.uint8)
 def test_a_true_stack_takes_one_frame_a_step_through_several_wraps(xla):
     replay = make_replay(STACK, 400)
     add = tf.function(replay.add, jit_compile=xla, autograph=False)
-    screens = play_films(replay, STACK.shape, 0, "zeros", [(2, 2, 220)], ending=0.005, tend=False, add=add)
+    screens = play_films(replay, STACK.shape, 0, "zeros", [(2, 2, 220)], ending=0.005, grow=False, add=add)
     assert int(replay.ring.size) == 400
     assert replay.arrays()["screen0.frames"].shape == (420, 36 * 36)
     assert_holds(replay, screens)
 
 
-@pytest.mark.parametrize("tend", [False, True])
-def test_a_look_alike_grows_the_pool_and_until_then_drops_steps_instead_of_spoiling_them(tend):
+@pytest.mark.parametrize("grow", [False, True])
+def test_a_look_alike_grows_the_pool_and_until_then_drops_steps_instead_of_spoiling_them(grow):
     replay = make_replay(STACK, 100)
     add = tf.function(replay.add, jit_compile=True, autograph=False)
-    screens = play_films(replay, STACK.shape, 0, "unrelated", [(2, 1, 80)], tend=tend, add=add)
-    assert int(replay.ring.size) == 100 if tend else 10 < int(replay.ring.size) < 30
+    screens = play_films(replay, STACK.shape, 0, "unrelated", [(2, 1, 80)], grow=grow, add=add)
+    assert int(replay.ring.size) == 100 if grow else 10 < int(replay.ring.size) < 30
     assert_holds(replay, screens)
 
 

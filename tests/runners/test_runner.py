@@ -12,7 +12,6 @@ import tfagents_lite as rl
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.runners.monitor import WINDOW, EpisodeWindow
 from tfagents_lite.runners.program import make_runner
-from tfagents_lite.runners.returns import make_batch
 
 LENGTHS = (2, 3, 5)
 COUNTERS = [lambda length=length: Counter(length) for length in LENGTHS]
@@ -22,7 +21,7 @@ def runner_for(env, num_envs=None, agent=None, steps=12):
     agent = agent or rl.A2C(seed=0)
     envs = open_batch(env, num_envs, None, agent.settings.action_mask)
     agent._build_for(envs.env_spaces)
-    runner = make_runner(agent._learner, envs, EpisodeWindow(), steps)
+    runner = make_runner(agent._state.training, envs, EpisodeWindow(), steps)
     runner.start()
     return runner
 
@@ -116,7 +115,7 @@ def test_each_a2c_return_matches_a_plain_loop(returns):
     gamma, agent = 0.9, rl.A2C(seed=0, gamma=0.9, gae_lambda=0.7, returns=returns, normalize_rewards=False)
     rollout = runner_for(Counter, 2, agent, steps=8).collect()
     learner, trajectory = agent._learner, rollout.trajectory
-    batch = make_batch(learner.policy, rollout, learner.streams, [trajectory.reward], gamma, learner.trace_decay())
+    batch = learner.prepare(learner.receive(rollout))
     rewards, terminated, ended = (x[:, 0].numpy() for x in (trajectory.reward, trajectory.terminated, trajectory.ended))
     values = agent.estimates(trajectory.observation[:, 0])["value"]
     next_values = agent.estimates(trajectory.next_observation[:, 0])["value"] * ~terminated

@@ -101,9 +101,9 @@ def test_sample_follows_the_probabilities_and_does_not_replay_after_a_restart(ag
 
 
 def test_export_leaves_the_agents_random_numbers_alone(agent, tmp_path):
-    before = agent._life.inference.generator.bit_generator.state
+    before = agent._state.inference.generator.bit_generator.state
     agent.export(tmp_path)
-    assert agent._life.inference.generator.bit_generator.state == before
+    assert agent._state.inference.generator.bit_generator.state == before
 
 
 class Through(keras.Layer):

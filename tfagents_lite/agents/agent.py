@@ -1,79 +1,72 @@
 """`Agent`: the verbs that all algorithms share."""
 
-import dataclasses
 import inspect
 import math
 import os
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfagents_lite import checks, spaces
-from tfagents_lite.agents import remote, saving
+from tfagents_lite.agents import format_1, keras_habits, remote, saving, sizes
 from tfagents_lite.agents.fitting import Fitting
+from tfagents_lite.agents.parts import own_classes
 from tfagents_lite.agents.progress import Progress
+from tfagents_lite.agents.state import AgentState
+from tfagents_lite.agents.supports import Supports
 from tfagents_lite.context import Context
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.training import Training
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners import evaluation
 from tfagents_lite.runners.inference import Actor, Inference, first_action
-from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import LocalProgram, Program
 from tfagents_lite.runners.workers import remote_program
-from tfagents_lite.settings import Settings
 from tfagents_lite.spaces import EnvSpaces
 
 _LONG_FIT = 1000
 """A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
 
 
-@dataclasses.dataclass
-class _Life:
-    """What an agent has beside its weights. It is a plain object, which Keras does not look into."""
-
-    arguments: dict[str, Any]
-    context: Context
-    episodes: EpisodeWindow = dataclasses.field(default_factory=EpisodeWindow)
-    inference: Inference | None = None
-    program: LocalProgram | None = None
-    saves_replay: bool = False
-
-    def counters(self) -> dict[str, Any]:
-        # Not weights, so that restoring the best weights does not turn back the clock.
-        context, episodes = self.context, self.episodes
-        clock = {"env_steps": context.env_steps, "draws": context.draws, "key": context.key}
-        return {**clock, "episode_count": episodes.count, "episodes": episodes.episodes}
-
-
 class Agent(keras.Model):
-    """The base of all agents. Arguments are keywords; the spaces come from the env at the first `fit`."""
+    """The base of all agents. Arguments are keywords; the spaces come from the env at the first `fit`.
 
-    _settings_type: ClassVar[type[Settings]] = Settings
-    _learner_type: ClassVar[Any]
+    A subclass sets `learner`, and if it cannot take every space and option, `supports`.
+    """
+
+    learner: ClassVar[type[Learner]] = Learner
+    supports: ClassVar[Supports] = Supports()
 
     def __init__(self, *misplaced: Any, **arguments: Any) -> None:
+        kind = type(self).__name__
         if misplaced:
-            kind = type(self).__name__
             raise TypeError(f"{kind} takes only keywords, and the env goes to fit: {kind}(seed=0).fit(env).")
-        super().__init__(name=type(self).__name__)
-        arguments = self._settings_type.check(type(self).__name__, arguments)
+        super().__init__(name=kind)
+        arguments = self.learner.settings_type.check(kind, arguments)
         if arguments.get("optimizer") is not None:
             arguments.setdefault("learning_rate", None)
-        self.settings: Any = self._settings_type(**arguments)
+        self.settings: Any = self.learner.settings_type(**arguments)
         """All arguments. Those that depend on the spaces are filled in at the first `fit`."""
+        self.supports.check_options(kind, self.settings)
         seed = secrets.randbits(32) if self.settings.seed is None else self.settings.seed
-        self._life = _Life(arguments, Context(seed))
+        self._state = AgentState(arguments, Context(seed))
         self.built = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.__signature__ = inspect.signature(cls._settings_type)
+        if not (isinstance(cls.learner, type) and issubclass(cls.learner, Learner)):
+            raise TypeError(f"{cls.__name__}.learner must be a subclass of rl.Learner, not {cls.learner!r}.")
+        cls.__signature__ = inspect.signature(cls.learner.settings_type)
+        if not cls.__module__.startswith("tfagents_lite."):
+            saving.agent_classes[cls.__name__] = cls
 
     def fit(
         self,
@@ -112,10 +105,13 @@ class Agent(keras.Model):
             raise ValueError("validation_env is the training env itself, whose episodes it would cut: pass another.")
 
         with ExitStack() as cleanup:
+            if self.built:
+                cleanup.enter_context(tf.device(self._state.device))
             if workers:
                 program, place = self._remote_program(env, steps, num_envs, workers, cleanup)
             else:
                 program, place = self._local_program(env, steps, num_envs, cleanup)
+            self._check_keras_habits(callbacks)
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
             validate = cleanup.enter_context(validation)
             if verbose:
@@ -169,11 +165,8 @@ class Agent(keras.Model):
         """Writes one `.keras` file, atomically, from which `rl.load` can act and go on training."""
         if not overwrite and os.path.exists(path):
             raise FileExistsError(f"{path} exists, and overwrite is False.")
-        self._life.saves_replay = checks.flag("replay", replay)
-        try:
+        with self._saving(checks.flag("replay", replay)):
             saving.save(self, path)
-        finally:
-            self._life.saves_replay = False
 
     def export(self, directory: str | os.PathLike[str], format: str = "saved_model", **options: Any) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
@@ -203,53 +196,110 @@ class Agent(keras.Model):
     @property
     def env_steps(self) -> int:
         """The env steps of all `fit` calls so far."""
-        return int(self._life.context.env_steps.numpy())
+        return int(self._state.context.env_steps.numpy())
 
     @property
     def optimizer(self) -> keras.Optimizer | None:
         return self._learner.optimizer if self.built else None
 
+    @property
+    def policy(self) -> Policy | None:
+        """The networks that act, from the first `fit` on."""
+        return self._learner.policy if self.built else None
+
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        """The defaults that depend on the spaces, or on other arguments as `self.settings` has them."""
+        if not env_spaces.has_screen:
+            return {}
+        sizes = {"hidden_units": (), "memory_units": 256, "auxiliary_replay": 4096}
+        return sizes | {"activation": "relu", "clip_rewards": True}
+
+    def default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        return 8
+
+    # How Keras saves and copies an agent
+
     def get_config(self) -> dict[str, Any]:
         # A built agent stores its defaults too, so that it loads the same after they change.
-        arguments = self.settings.as_dict() if self.built else self._life.arguments
+        arguments = self.settings.as_dict() if self.built else self._state.arguments
         return {"format_version": saving.FORMAT_VERSION, **keras.saving.serialize_keras_object(arguments)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Agent":
         config = dict(config)
-        saving.check_version(config.pop("format_version", saving.FORMAT_VERSION))
-        return cls(**{k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()})
+        saving.check_version(version := config.pop("format_version", saving.FORMAT_VERSION))
+        agent = cls(**{k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()})
+        agent._state.config_version = version
+        return agent
 
     def get_build_config(self) -> dict[str, Any] | None:
-        return self._learner.policy.env_spaces.to_json() if self.built else None
+        if not self.built:
+            return None
+        return self._learner.env_spaces.to_json() | {"dtype_policy": self._learner.dtype_policy.name}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        self._build_for(EnvSpaces.from_json(config))
+        if self._state.config_version == 1:
+            self._state.arguments = format_1.SETTINGS | self._state.arguments
+        usual = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(config.get("dtype_policy", usual))
+        try:
+            self._build_for(EnvSpaces.from_json(config))
+        finally:
+            keras.config.set_dtype_policy(usual)
 
     def save_own_variables(self, store: Any) -> None:
-        for name, variable in self._life.counters().items():
-            store[name] = variable.numpy()
-        if self._life.saves_replay and self.built:
-            for name, array in self._learner.replay_arrays().items():
-                store[f"replay.{name}"] = array
+        self._state.write(store)
+        self._show_keras_only_its_parts()
 
     def load_own_variables(self, store: Any) -> None:
-        for name, variable in self._life.counters().items():
-            variable.assign(store[name][()])
-        names = [name for name in store.keys() if name.startswith("replay.")]  # noqa: SIM118
-        if names:
-            self._learner.restore_replay({name.removeprefix("replay."): store[name][()] for name in names})
+        try:
+            self._state.read(store)
+        finally:
+            self._show_keras_only_its_parts()
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        """The defaults that depend on the spaces, or on other arguments as `self.settings` has them."""
-        if env_spaces.has_screen:
-            return {"hidden_units": (), "activation": "relu", "clip_rewards": True}
-        return {}
+    def _show_keras_only_its_parts(self) -> None:
+        """After an agent's own variables, Keras saves or loads each attribute that `dir` lists, under its name."""
+        self._state.listing = list(self._state.left_to_keras)
 
-    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
-        return 8
+    def __dir__(self) -> Iterable[str]:
+        listing, self._state.listing = self._state.listing, None
+        return super().__dir__() if listing is None else listing
+
+    def __getattr__(self, name: str) -> Any:
+        if name in getattr(vars(self).get("_state"), "left_to_keras", ()):
+            return self._state.left_to_keras.pop(name)
+        return object.__getattribute__(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced(replay=True)
+
+    def _reduced(self, replay: bool) -> tuple[Any, ...]:
+        """A function and its arguments, which make a copy in this process or another."""
+        with self._saving(replay):
+            unpickle, arguments = super().__reduce__()[:2]
+        given = [x for value in self.settings.as_dict().values() for x in tf.nest.flatten(value)]
+        return saving.rebuild, (unpickle, arguments, own_classes([self, *given]))
+
+    @contextmanager
+    def _saving(self, replay: bool) -> Iterator[None]:
+        self._state.saves_replay = replay
+        try:
+            yield
+        finally:
+            self._state.saves_replay = False
+
+    # From an env to a program
+
+    def _learner_type(self) -> type[Learner]:
+        return self.learner
+
+    def _settings_for(self, env_spaces: EnvSpaces) -> Any:
+        if self.built:
+            return self.settings
+        return self.learner.settings_type(**self.defaults(env_spaces) | self._state.arguments)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
+        state = self._state
         if self.built:
             ours = self._learner.policy.env_spaces
             ours.check_matches(env_spaces)
@@ -258,48 +308,65 @@ class Agent(keras.Model):
                     f"The env's time limit is {env_spaces.time_limit}, but append_time learnt with {ours.time_limit}."
                 )
             return
-        settings = self._settings_type(**self._defaults(env_spaces) | self._life.arguments)
+        self.supports.check_actions(self.name, env_spaces.action)
+        sizes.check(settings := self._settings_for(env_spaces), env_spaces)
+        settings = state.parts.unshared(settings)
+        state.move_to_present_device()
         if settings.action_mask and not spaces.mask_size(env_spaces.action):
             raise ValueError(f"action_mask=True needs Discrete or MultiDiscrete actions, not {env_spaces.action}.")
-        seed = int(self._life.context.key.numpy())
+        seed = int(state.context.key.numpy())
         with _seeded_initializers(seed):
-            self._learner: Learner = self._learner_type(settings, env_spaces, self._life.context)
-        self._life.inference = Inference(self._learner.policy, seed, settings.run_eagerly)
+            state.training = Training(self._learner_type()(settings, env_spaces, state.context))
+        self._learner: Learner = state.training.learner
+        if not self.trainable:
+            self._learner.trainable = False
+        state.parts.claim(self._learner)
+        state.inference = Inference(self._learner.policy, seed, settings.run_eagerly)
         self.settings, self.built = settings, True
 
-    def _open(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> EnvBatch:
-        envs = opening.open_batch(env, num_envs, self._default_num_envs, self.settings.action_mask)
+    def _open(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> tuple[EnvBatch, Training]:
+        envs = opening.open_batch(env, num_envs, self.default_num_envs, self.settings.action_mask)
         cleanup.callback(envs.close)
+        sizes.check(self._settings_for(envs.env_spaces), envs.env_spaces, envs.num_envs)
         self._build_for(envs.env_spaces)
-        return envs
+        self._state.parts.follow_freezing()
+        assert self._state.training
+        return envs, self._state.training
 
     def _local_program(self, env: Any, steps: int, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
-        envs, life = self._open(env, num_envs, cleanup), self._life
-        length = self._learner.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
+        (envs, training), state = self._open(env, num_envs, cleanup), self._state
+        length = training.experience.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
         # Compiling takes seconds, so the last program is kept for envs of the same kind.
-        if life.program is not None and (life.program.runner.envs.key, life.program.runner.steps) == (envs.key, length):
-            life.program.runner.envs.take_over(envs)
+        if state.program is not None and state.program.suits(envs, length):
+            state.program.runner.envs.take_over(envs)
         else:
-            life.program = None
-            life.program = LocalProgram(self._learner, envs, length, life.episodes)
-        return life.program, opening.describe(env, envs, envs.num_envs)
+            state.program = None
+            state.program = LocalProgram(training, envs, length, state.episodes)
+        return state.program, opening.describe(env, envs, envs.num_envs)
 
     def _remote_program(
         self, env: Any, steps: int, num_envs: int | None, workers: int, cleanup: ExitStack
     ) -> tuple[Program, str]:
         remote.check_request(env, num_envs, workers)
         with ExitStack() as briefly:
-            sample = self._open(env, 1, briefly)
-        num_envs = num_envs or math.ceil(self._default_num_envs(sample.env_spaces) / workers) * workers
-        self._life.program = None
-        length, make_learner = self._learner.rollout_steps(num_envs, steps >= _LONG_FIT), remote.learner_maker(self)
-        program = remote_program(self._learner, make_learner, env, num_envs, length, workers, self._life.episodes)
+            sample, training = self._open(env, 1, briefly)
+        num_envs = num_envs or math.ceil(self.default_num_envs(sample.env_spaces) / workers) * workers
+        sizes.check(self.settings, sample.env_spaces, num_envs)
+        self._state.program = None
+        length = training.experience.rollout_steps(num_envs, steps >= _LONG_FIT)
+        make_training = remote.training_maker(*self._reduced(replay=False))
+        program = remote_program(training, make_training, env, num_envs, length, workers, self._state.episodes)
         return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
 
+    def _check_keras_habits(self, callbacks: list[Any]) -> None:
+        keras_habits.check_callbacks(self, self._learner, callbacks)
+        for problem in keras_habits.problems(self, self._learner):
+            self._state.warn_once(problem)
+
     def _inference(self, verb: str) -> Inference:
-        if self._life.inference is None:
+        if self._state.inference is None:
             raise ValueError(f"Call fit before {verb}: an agent learns its spaces from its first env.")
-        return self._life.inference
+        return self._state.inference
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class Fitting:
             if monitors_return and getattr(callback, "mode", None) == "auto":
                 callback.mode = "max"
         # A callback that sets the learning rate stands in for the agent's schedule, for this fit.
-        program.learner.context.rate_is_scheduled.assign(not any(isinstance(x, _RATE_CALLBACKS) for x in callbacks))
+        program.training.context.rate_is_scheduled.assign(not any(isinstance(x, _RATE_CALLBACKS) for x in callbacks))
         self._callbacks = keras.callbacks.CallbackList(
             callbacks, add_history=True, model=agent, epochs=self._epochs, steps=None, verbose=0
         )
@@ -61,7 +61,7 @@ class Fitting:
         # BackupAndRestore turns the clock of an interrupted agent back, into a `fit` that began earlier.
         self._first_step = max(0, min(self._first_step, agent.env_steps - self._steps_after(first_epoch)))
         self._callbacks.params["last_step"] = self._first_step + self._steps
-        self._program.learner.context.drain_logs()
+        self._program.training.context.drain_logs()
         self._program.start()
         for epoch in range(first_epoch, self._epochs):
             until_steps = self._first_step + self._steps_after(epoch + 1)
@@ -70,9 +70,12 @@ class Fitting:
             self._callbacks.on_epoch_begin(epoch)
             logs = self._train(until_steps) | validate()
             self._callbacks.on_epoch_end(epoch, logs)
+            for problem in self._program.training.outliers.problems():
+                agent._state.warn_once(problem)
             self._forget_nan_records()
             if agent.stop_training:
                 break
+        self._program.training.finish()
         self._callbacks.on_train_end(logs)
 
     def _steps_after(self, epochs: int) -> int:
@@ -87,7 +90,7 @@ class Fitting:
             steps_before, losses_before, started = agent.env_steps, sums["loss"][1], time.perf_counter()
             finite = program.run(until_steps, self._rounds_per_call)
             steps, ended = agent.env_steps, time.perf_counter()
-            for name, pair in program.learner.context.drain_logs().items():
+            for name, pair in program.training.context.drain_logs().items():
                 sums[name] += pair
             self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)
             logs = {"env_steps": steps, **program.episodes.logs()}

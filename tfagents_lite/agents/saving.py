@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import weakref
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,10 @@ import keras
 import tfagents_lite
 from tfagents_lite.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+agent_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+"""Users' subclasses of `Agent`, by name, so that they load without being registered with Keras."""
 
 
 def save(agent: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -48,7 +53,7 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
     for name in set(re.findall(r'"tfagents_lite>(\w+)"', text)):  # Importing a class registers it with Keras.
         getattr(tfagents_lite, name, None)
     try:
-        return keras.saving.load_model(path, custom_objects=custom_objects, compile=False)
+        return keras.saving.load_model(path, custom_objects={**agent_classes, **(custom_objects or {})}, compile=False)
     except TypeError as error:
         # Keras says which class it lacks in the middle of a dump of the whole config.
         if missing := re.search(r"Could not locate (?:class|function) '(\w+)'", str(error)):
@@ -64,6 +69,12 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
                 "file, call keras.config.enable_unsafe_deserialization() first. A layer class of your own avoids this."
             ) from None
         raise
+
+
+def rebuild(unpickle: Callable[..., Any], arguments: tuple[Any, ...], custom_objects: dict[str, Any]) -> Any:
+    """Makes an agent from what Keras's `__reduce__` gave, which names the user's classes but does not hold them."""
+    with keras.saving.custom_object_scope(custom_objects):
+        return unpickle(*arguments)
 
 
 def check_version(version: int) -> None:

@@ -1,42 +1,42 @@
 """Synchronous advantage actor-critic (Mnih et al. 2016)."""
 
-import dataclasses
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.algorithms.actor_critic import ActorCriticAgent
-from tfagents_lite.algorithms.policy_gradient import ActorCriticLearner, ActorCriticSettings
+from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
+from tfagents_lite.batch import Batch
+from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.losses.policy import policy_gradient_loss
-from tfagents_lite.runners.returns import Batch
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class A2CSettings(ActorCriticSettings):
     returns: str = setting("gae", checks.one_of("gae", "n_step", "td", "q", "monte_carlo"))
 
 
 class A2CLearner(ActorCriticLearner):
+    settings_type = A2CSettings
     rollout_size = 128
 
-    @property
-    def whole_episodes(self) -> bool:  # type: ignore[override]
-        return self.settings.returns == "monte_carlo"
+    def setup(self) -> None:
+        super().setup()
+        self.whole_episodes = self.settings.returns == "monte_carlo"
 
-    def trace_decay(self) -> float:
+    def trace_decay(self) -> Any:
         decays = {"gae": self.settings.gae_lambda, "n_step": 1.0, "monte_carlo": 1.0, "td": 0.0, "q": 0.0}
         return decays[self.settings.returns]
 
-    def policy_weights(self, batch: Batch) -> Any:
+    def policy_weights(self, batch: Batch) -> tf.Tensor:
         if self.settings.returns == "q":  # No baseline.
-            return sum(stream.weight * batch.target[..., head] for head, stream in enumerate(self.streams))
-        return batch.advantage
+            return self.streams.mix(batch.extras["target"])
+        return batch.extras["advantage"]
 
-    def improve(self, batch: Batch) -> None:
-        self.gradient_step(batch, lambda log_probs, flat: policy_gradient_loss(log_probs, self.policy_weights(flat)))
+    def policy_loss(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
+        return policy_gradient_loss(distribution.log_prob(steps.action), self.policy_weights(steps))
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -47,8 +47,7 @@ class A2C(ActorCriticAgent):
     one-step return, with no baseline) or "monte_carlo" (whole episodes, less the baseline).
     """
 
-    _settings_type = A2CSettings
-    _learner_type = A2CLearner
+    learner = A2CLearner
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return ({"learning_rate": 7e-4} if env_spaces.has_screen else {}) | super()._defaults(env_spaces)
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        return ({"learning_rate": 7e-4} if env_spaces.has_screen else {}) | super().defaults(env_spaces)

@@ -1,23 +1,88 @@
-"""The defaults that A2C and PPO share."""
+"""What A2C, PPO and TDL share: the networks, the advantages, and the loss around the policy's own."""
 
 from typing import Any
 
+import tensorflow as tf
+
+from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.batch import Batch
+from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.settings import Settings
+from tfagents_lite.losses.value import explained_variance, value_loss
+from tfagents_lite.models.actor_critic import ActorCritic
+from tfagents_lite.runners.returns import with_advantages
+from tfagents_lite.schedules import Schedule, scheduled
+from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.trajectory import Rollout
+
+
+class ActorCriticSettings(Settings):
+    gae_lambda: float = setting(0.95, checks.number(0, 1))
+    entropy_weight: float | Schedule = setting(0.0, scheduled(checks.number(0)))
+    value_weight: float = setting(0.5, checks.number(0))
+    append_time: bool = setting(False, checks.flag)
+
+
+class ActorCriticLearner(Learner):
+    """A subclass writes `policy_loss`."""
+
+    policy: ActorCritic
+    trains_std = True
+
+    def setup(self) -> None:
+        settings = self.settings
+        if settings.append_time and not self.env_spaces.time_limit:
+            raise ValueError("append_time=True needs an env with a time limit: use gymnasium.wrappers.TimeLimit.")
+        self.policy = ActorCritic(
+            self.torso, settings.activation, self.streams.count, settings.append_time, self.trains_std
+        )
+
+    def endings(self, rollout: Rollout) -> tf.Tensor:
+        steps = rollout.trajectory
+        if self.settings.append_time:  # The critic sees the limit coming, so the limit is a real ending.
+            return steps.terminated | (steps.successor.elapsed >= self.env_spaces.time_limit)
+        return steps.terminated
+
+    def trace_decay(self) -> Any:
+        return self.settings.gae_lambda
+
+    def prepare(self, batch: Batch) -> Batch:
+        batch = with_advantages(batch, self.policy, self.streams, self.trace_decay())
+        self.log(explained_variance=explained_variance(batch.extras["value"][..., 0], batch.extras["target"][..., 0]))
+        return batch
+
+    def loss(self, batch: Batch) -> tf.Tensor:
+        # Not `training`: Dropout and batch statistics would make the trained policy differ from the one that acted.
+        features, steps, settings = self.torso.encode(batch), batch.folded(), self.settings
+        distribution = self.policy.distribution(features, steps.inputs)
+        values, targets = self.policy.values(features, steps.inputs), steps.extras["target"]
+        actor_loss, entropy = self.policy_loss(distribution, steps), tf.reduce_mean(distribution.entropy())
+        critic_losses = [value_loss(values[:, head], targets[:, head]) for head in range(self.streams.count)]
+        names = ["value_loss", "intrinsic_value_loss"]
+        self.log(policy_loss=actor_loss, entropy=entropy, **dict(zip(names, critic_losses, strict=False)))
+        return actor_loss + settings.value_weight * tf.add_n(critic_losses) - settings.entropy_weight * entropy
+
+    def policy_loss(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
+        """A scalar, from the policy as it is now and the folded steps."""
+        raise NotImplementedError
 
 
 class ActorCriticAgent(Agent):
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults = super()._defaults(env_spaces)
+    """The defaults that A2C and PPO share."""
+
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        defaults = super().defaults(env_spaces)
         if env_spaces.has_screen:
-            screen = {"entropy_weight": 0.01, "normalize_rewards": False, "memory_units": 256, "auxiliary_replay": 4096}
-            return defaults | screen
+            return defaults | {"entropy_weight": 0.01, "normalize_rewards": False}
         if self.settings.intrinsic:
             # Scaling would blow up the small costs that come before the first real reward.
             defaults |= {"normalize_rewards": False, "entropy_weight": 0.001}
         return defaults
 
-    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
+    def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.
         wide = (self.settings.memory or self.settings.intrinsic) and not env_spaces.has_screen
-        return 32 if wide else super()._default_num_envs(env_spaces)
+        return 32 if wide else super().default_num_envs(env_spaces)

@@ -7,40 +7,18 @@ from typing import Any
 import keras
 
 from tfagents_lite import checks
+from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLearner
-from tfagents_lite.algorithms.ppo import PPO, PPOSettings
+from tfagents_lite.algorithms.ppo import PPO
 from tfagents_lite.learning.simulator import LoggedStarts, Simulator, generate
 from tfagents_lite.logs import logged_episodes
 from tfagents_lite.logs.demonstrations import Demonstrations
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
 from tfagents_lite.models.transition import JointPolicy
 from tfagents_lite.schedules import Linear
-from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
 LONGEST_DEFAULT_HORIZON = 32
-_DEMONSTRATIONS = "made by rl.Demonstrations.record, .from_arrays or .from_csv"
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GAILSettings(PPOSettings):
-    demonstrations: Any = setting(None, checks.instance(Demonstrations, _DEMONSTRATIONS))
-    discriminator_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
-    discriminator_learning_rate: float = setting(1e-3, checks.number(0))
-    discriminator_epochs: int = setting(2, checks.integer())
-    discriminator_noise: float = setting(0.15, checks.number(0))
-    warm_start: bool = setting(True, checks.flag)
-    horizon: int | None = setting(None, checks.optional(checks.integer()))
-
-    def __post_init__(self) -> None:
-        if self.demonstrations is None:
-            raise TypeError(f"GAIL needs demonstrations=..., {_DEMONSTRATIONS}.")
-        if self.previous_action_reward:
-            raise ValueError(
-                "previous_action_reward=True would show the env's reward to the policy, and GAIL must ignore it: "
-                'use memory="lstm" alone, or PPO.'
-            )
-        super().__post_init__()
 
 
 @dataclasses.dataclass
@@ -58,7 +36,10 @@ class GAIL(PPO):
     transition model too, which `simulator` and `generate` run. `warm_start` and `horizon` belong to that use.
     """
 
-    _settings_type = GAILSettings
+    learner = ImitationLearner
+    supports = Supports(
+        refuses={"previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO"}
+    )
 
     def __init__(self, *misplaced: Any, **arguments: Any) -> None:
         super().__init__(*misplaced, **arguments)
@@ -118,12 +99,11 @@ class GAIL(PPO):
         super().load_own_variables(store)
         self.demonstrations._restore(store)
 
-    @property
-    def _learner_type(self) -> Any:  # type: ignore[override]
-        return SimulatorLearner if self._use.from_log else ImitationLearner
+    def _learner_type(self) -> Any:
+        return SimulatorLearner if self._use.from_log else self.learner
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults = super()._defaults(env_spaces) | {"clip_rewards": False}
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        defaults = super().defaults(env_spaces) | {"clip_rewards": False}
         if not self._use.from_log:
             # The reward moves as the discriminator learns, and endings are paid in one late sum.
             return defaults if env_spaces.has_screen else defaults | {"learning_rate": 1e-3, "gae_lambda": 0.95}
@@ -139,8 +119,8 @@ class GAIL(PPO):
             "discriminator_epochs": 4,
         }
 
-    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
-        return 128 if self._use.from_log else super()._default_num_envs(env_spaces)
+    def default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        return 128 if self._use.from_log else super().default_num_envs(env_spaces)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
         # Refused before anything is built, so that the agent can still be fitted on the right env.

@@ -1,60 +1,71 @@
 """GAIL's two learners. Both are PPO with a discriminator for its reward stream."""
 
 import math
-from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from gymnasium.spaces import Tuple
 
-from tfagents_lite.algorithms.ppo import PPOLearner
-from tfagents_lite.context import Context
+from tfagents_lite import checks
+from tfagents_lite.algorithms.ppo import PPOLearner, PPOSettings
+from tfagents_lite.batch import Batch
+from tfagents_lite.compiling import graph
+from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.learning.discriminator import Discriminator
 from tfagents_lite.learning.warm_start import maximize_likelihood
 from tfagents_lite.logs import logged_episodes
+from tfagents_lite.logs.demonstrations import Demonstrations
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
+from tfagents_lite.models.normalization import FROZEN_COUNT
 from tfagents_lite.models.transition import LEAST_STD, JointPolicy, TransitionModel
-from tfagents_lite.runners.returns import Batch
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Nest, Rollout, Trajectory, fold_batch, unfold_batch
+from tfagents_lite.settings import setting
+from tfagents_lite.trajectory import Nest, Rollout, Trajectory
 
-JointBatch = namedtuple("JointBatch", [*Batch._fields, "outcome"])  # type: ignore[misc]
-"""A `Batch` with the transition model's samples, whose `log_prob` is that of both."""
+_DEMONSTRATIONS = "made by rl.Demonstrations.record, .from_arrays or .from_csv"
 
-_FROZEN_COUNT = 1e30
+
+class GAILSettings(PPOSettings):
+    demonstrations: Any = setting(None, checks.instance(Demonstrations, _DEMONSTRATIONS))
+    discriminator_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
+    discriminator_learning_rate: float = setting(1e-3, checks.number(0))
+    discriminator_epochs: int = setting(2, checks.integer())
+    discriminator_noise: float = setting(0.15, checks.number(0))
+    warm_start: bool = setting(True, checks.flag)
+    horizon: int | None = setting(None, checks.optional(checks.integer()))
+
+    def __post_init__(self) -> None:
+        if self.demonstrations is None:
+            raise TypeError(f"GAIL needs demonstrations=..., {_DEMONSTRATIONS}.")
+        super().__post_init__()
 
 
 class ImitationLearner(PPOLearner):
     """In a real env, the discriminator sees (s, a)."""
 
-    def __init__(self, settings: Any, env_spaces: EnvSpaces, context: Context) -> None:
-        self.env_spaces = env_spaces
-        super().__init__(settings, env_spaces, context)
+    settings_type = GAILSettings
 
     @property
     def _discriminator(self) -> Any:
-        return self.streams[0]
+        return self.streams.all[0]
 
     def main_stream(self) -> Discriminator:
         space = Tuple([self.env_spaces.observation, self.env_spaces.action])
         return Discriminator(self.settings, space, self._examples, judges_endings=True)
 
-    def start(self, num_envs: int, steps: int) -> Any:
-        # Not in the constructor: a loaded agent is built before it has its demonstrations back.
-        # A Ray worker never has them, and only collects.
-        if self._discriminator.expert is None and self.settings.demonstrations._has_rows:
+    def resume(self) -> None:
+        # Not in `setup`: a loaded agent is built before it has its demonstrations back.
+        if self._discriminator.expert is None:
             self._read_demonstrations()
-        return super().start(num_envs, steps)
 
-    def learn(self, rollout: Rollout) -> None:
+    def receive(self, rollout: Rollout) -> Batch:
         def unpaid(record: Any) -> Any:
             return record._replace(reward=tf.zeros_like(record.reward))
 
         # Other streams and tasks must not see the env's reward either.
         trajectory = unpaid(rollout.trajectory)
         trajectory = trajectory._replace(inputs=unpaid(trajectory.inputs), successor=unpaid(trajectory.successor))
-        super().learn(Rollout(trajectory, unpaid(rollout.following)))
+        return super().receive(Rollout(trajectory, unpaid(rollout.following)))
 
     def _examples(self, steps: Trajectory) -> Nest:
         return steps.observation, self.policy.codec.to_env(steps.action)
@@ -71,17 +82,17 @@ class SimulatorLearner(ImitationLearner):
 
     rollout_size = 2048
 
-    def __init__(self, settings: Any, env_spaces: EnvSpaces, context: Context) -> None:
-        self.transitions = TransitionModel(env_spaces, settings.hidden_units, settings.activation)
-        super().__init__(settings, env_spaces, context)
+    def setup(self) -> None:
+        super().setup()
         self.prepared = self.add_weight(shape=(), initializer="zeros", trainable=False, name="prepared")
 
     def main_stream(self) -> Discriminator:
+        self.transitions = TransitionModel(self.env_spaces, self.settings.hidden_units, self.settings.activation)
         space = Tuple([self.env_spaces.observation, self.env_spaces.action, self.transitions.codec.space])
         return Discriminator(self.settings, space, self._examples, judges_endings=False)
 
-    def start(self, num_envs: int, steps: int) -> JointPolicy:
-        return JointPolicy(super().start(num_envs, steps), self.transitions)
+    def collector(self, num_envs: int) -> JointPolicy:
+        return JointPolicy(self.policy, self.transitions)
 
     def resume(self) -> None:
         super().resume()
@@ -94,27 +105,27 @@ class SimulatorLearner(ImitationLearner):
                 self.policy.log_std.assign(tf.maximum(self.policy.log_std, math.log(LEAST_STD)))
         self.prepared.assign(1.0)
 
-    def learn(self, rollout: Rollout) -> None:
+    def receive(self, rollout: Rollout) -> Batch:
         actions, outcomes = rollout.trajectory.action
-        self._outcomes = lambda: outcomes
-        super().learn(rollout._replace(trajectory=rollout.trajectory._replace(action=actions)))
+        batch = super().receive(rollout._replace(trajectory=rollout.trajectory._replace(action=actions)))
+        return batch._replace(extras=batch.extras | {"outcome": outcomes})
+
+    def prepare(self, batch: Batch) -> Batch:
+        return super().prepare(batch).with_extras(outcome_log_prob=self._outcome_log_prob(batch.folded()))
+
+    def log_ratios(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
+        of_outcomes = self._outcome_log_prob(steps) - steps.extras["outcome_log_prob"]
+        return super().log_ratios(distribution, steps) + of_outcomes
+
+    def update(self, batch: Batch) -> None:
+        super().update(batch)
         logged = self._discriminator.expert.sample(self.context.uniform([self.settings.batch_size, 2]))
         policy, transitions = tf.unstack(self._log_likelihoods(logged))
-        self.context.log(policy_log_likelihood=policy, transition_log_likelihood=transitions)
+        self.log(policy_log_likelihood=policy, transition_log_likelihood=transitions)
 
-    def improve(self, batch: Batch) -> None:
-        joint: Any = JointBatch(*batch, self._outcomes())  # type: ignore[call-arg]
-        log_prob = unfold_batch(self._outcome_log_prob(fold_batch(joint)), *batch.log_prob.shape)
-        super().improve(joint._replace(log_prob=batch.log_prob + log_prob))
-
-    def gradient_step(self, batch: Batch, policy_loss: Callable[[tf.Tensor, Batch], tf.Tensor]) -> None:
-        super().gradient_step(
-            batch, lambda log_probs, flat: policy_loss(log_probs + self._outcome_log_prob(flat), flat)
-        )
-
-    def _outcome_log_prob(self, flat: Any) -> tf.Tensor:
-        action = self.policy.codec.to_env(flat.action)
-        return self.transitions.distribution(flat.inputs.observation, action).log_prob(flat.outcome)
+    def _outcome_log_prob(self, steps: Batch) -> tf.Tensor:
+        action = self.policy.codec.to_env(steps.action)
+        return self.transitions.distribution(steps.inputs.observation, action).log_prob(steps.extras["outcome"])
 
     def _log_likelihoods(self, logged: Nest) -> tf.Tensor:
         """The policy's and the transition model's mean log-likelihood of some logged steps."""
@@ -133,13 +144,10 @@ class SimulatorLearner(ImitationLearner):
             self.transitions.adapt(observations, actions, successors)
             self.policy.trunk.preprocessor.update(observations)
             for moments in self.policy.trunk.preprocessor.moments:  # Generated states must not move them.
-                moments.count.assign(_FROZEN_COUNT)
+                moments.count.assign(FROZEN_COUNT)
         self._discriminator.show((observations, actions, self.transitions.outcome(observations, successors)))
-
-    def _trained(self) -> list[Any]:
-        return [*super()._trained(), *self.transitions.trainable_weights]
 
     def _compile(self, function: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
         if self.settings.run_eagerly:
             return function
-        return tf.function(function, autograph=False, jit_compile=self.suits_xla())
+        return tf.function(function, autograph=False, jit_compile=graph.suits_xla(self))

@@ -1,26 +1,24 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-import dataclasses
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.algorithms.actor_critic import ActorCriticAgent
-from tfagents_lite.algorithms.policy_gradient import ActorCriticLearner, ActorCriticSettings
+from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
+from tfagents_lite.batch import Batch
+from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.losses.policy import approximate_kl, clipped_surrogate_loss, standardize
-from tfagents_lite.runners.returns import Batch
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import redefault, setting
+from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOSettings(ActorCriticSettings):
-    learning_rate: float | Schedule | None = redefault(ActorCriticSettings, "learning_rate", 5e-4)
-    gae_lambda: float = redefault(ActorCriticSettings, "gae_lambda", 0.9)
+    learning_rate: float | Schedule | None = 5e-4
+    gae_lambda: float = 0.9
     update_epochs: int = setting(10, checks.integer())
     batch_size: int = setting(256, checks.integer(2))
     clip_ratio: float | Schedule = setting(0.2, scheduled(checks.positive))
@@ -28,41 +26,37 @@ class PPOSettings(ActorCriticSettings):
 
 
 class PPOLearner(ActorCriticLearner):
-    rollout_size = 1024
+    settings_type = PPOSettings
 
-    def improve(self, batch: Batch) -> None:
-        for_each_minibatch(
-            batch,
-            self._update,
-            self.context,
-            epochs=self.settings.update_epochs,
-            batch_size=self.settings.batch_size,
-            whole_sequences=self.policy.memory is not None,
-        )
+    def update(self, batch: Batch) -> None:
+        settings = self.settings
 
-    def _update(self, minibatch: Batch) -> tf.Tensor | bool:
-        clip_ratio, divergences = self.context.now(self.settings.clip_ratio), []
+        def step(minibatch: Batch) -> tf.Tensor | None:
+            self.minimize(lambda: self.loss(minibatch))
+            return None if settings.target_kl is None else self.context.notes["kl"] <= settings.target_kl
 
-        def policy_loss(log_probs: tf.Tensor, flat: Batch) -> tf.Tensor:
-            log_ratios = log_probs - flat.log_prob
-            divergences.append(approximate_kl(log_ratios))
-            clipped = tf.cast(tf.abs(tf.exp(log_ratios) - 1) > clip_ratio, tf.float32)
-            self.context.log(kl=divergences[0], clip_fraction=tf.reduce_mean(clipped))
-            return clipped_surrogate_loss(log_ratios, standardize(flat.advantage), clip_ratio)
+        sizes = {"epochs": settings.update_epochs, "batch_size": settings.batch_size}
+        for_each_minibatch(batch, step, self.context, **sizes, sequences=bool(settings.memory))
 
-        self.gradient_step(minibatch, policy_loss)
-        return self.settings.target_kl is None or divergences[0] <= self.settings.target_kl
+    def policy_loss(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
+        log_ratios, clip_ratio = self.log_ratios(distribution, steps), self.settings.clip_ratio
+        kl, clipped = approximate_kl(log_ratios), tf.cast(tf.abs(tf.exp(log_ratios) - 1) > clip_ratio, tf.float32)
+        self.note(kl=kl)
+        self.log(kl=kl, clip_fraction=tf.reduce_mean(clipped))
+        return clipped_surrogate_loss(log_ratios, standardize(steps.extras["advantage"]), clip_ratio)
+
+    def log_ratios(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
+        return distribution.log_prob(steps.action) - steps.extras["log_prob"]
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class PPO(ActorCriticAgent):
     """Several epochs of clipped policy-gradient steps on each rollout. It takes any space: start here."""
 
-    _settings_type = PPOSettings
-    _learner_type = PPOLearner
+    learner = PPOLearner
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults, settings = super()._defaults(env_spaces), self.settings
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        defaults, settings = super().defaults(env_spaces), self.settings
         if env_spaces.has_screen:
             return defaults | {"learning_rate": 2.5e-4, "gae_lambda": 0.95, "update_epochs": 4, "clip_ratio": 0.1}
         if settings.memory or settings.intrinsic:

@@ -15,8 +15,8 @@ from tfagents_lite.spaces import EnvSpaces
 class UNREAL(A2C):
     """A2C with reward prediction, value replay and, for images, pixel control (Jaderberg et al. 2017)."""
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return super()._defaults(env_spaces) | {"auxiliary": suitable_tasks(env_spaces)}
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        return super().defaults(env_spaces) | {"auxiliary": suitable_tasks(env_spaces)}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -26,5 +26,5 @@ class RANDAL(PPO):
     def __init__(self, *misplaced: Any, **arguments: Any) -> None:
         super().__init__(*misplaced, **{"intrinsic": RND()} | arguments)
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return super()._defaults(env_spaces) | {"auxiliary": suitable_tasks(env_spaces)}
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        return super().defaults(env_spaces) | {"auxiliary": suitable_tasks(env_spaces)}

@@ -1,6 +1,5 @@
 """Distributional Q-learning by quantile regression (Dabney et al. 2018)."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -15,16 +14,17 @@ from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class QRDQNSettings(DQNSettings):
     quantiles: int = setting(10, checks.integer(2, 1000))
 
 
 class QRDQNLearner(QLearner):
-    def make_network(self, *args: Any, **kwargs: Any) -> QNetwork:
-        return QNetwork(*args, quantiles=self.settings.quantiles, **kwargs)
+    settings_type = QRDQNSettings
 
-    def losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    def make_network(self) -> QNetwork:
+        return QNetwork(self.torso, self.settings, self.streams.given_weights, self.settings.quantiles)
+
+    def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return quantile_loss(taken, targets)
 
 
@@ -32,8 +32,7 @@ class QRDQNLearner(QLearner):
 class QRDQN(DQN):
     """DQN that learns `quantiles` of each action's return, and acts on their mean."""
 
-    _settings_type = QRDQNSettings
-    _learner_type = QRDQNLearner
+    learner = QRDQNLearner
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return super()._defaults(env_spaces) | ({"quantiles": 200} if env_spaces.has_screen else {})
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        return super().defaults(env_spaces) | ({"quantiles": 200} if env_spaces.has_screen else {})

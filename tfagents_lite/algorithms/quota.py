@@ -1,6 +1,5 @@
 """The quantile option architecture (Zhang and Yao 2019)."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -8,21 +7,22 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.algorithms.qrdqn import QRDQN, QRDQNLearner, QRDQNSettings
+from tfagents_lite.batch import Batch
 from tfagents_lite.losses.q_learning import values_of
 from tfagents_lite.models.q_networks import OptionNetwork
-from tfagents_lite.replay.buffer import Transitions
 from tfagents_lite.schedules import Linear, Schedule, scheduled
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.trajectory import fold_batch
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class QUOTASettings(QRDQNSettings):
     options: int = setting(5, checks.integer())
     termination_probability: float = setting(0.01, checks.number(0, 1))
     option_epsilon: float | Schedule = setting(Linear(1.0, 0.05, 40_000), scheduled(checks.number(0, 1)))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.quantiles % self.options:
             raise ValueError(
                 f"Each option takes an equal block of quantiles, so options={self.options} must divide "
@@ -31,25 +31,30 @@ class QUOTASettings(QRDQNSettings):
 
 
 class QUOTALearner(QRDQNLearner):
+    settings_type = QUOTASettings
     policy: OptionNetwork
 
-    def make_network(self, *args: Any, **kwargs: Any) -> OptionNetwork:
-        own = {name: getattr(self.settings, name) for name in ("quantiles", "options", "termination_probability")}
-        return OptionNetwork(*args, **own, **kwargs)
+    def make_network(self) -> OptionNetwork:
+        return OptionNetwork(self.torso, self.settings, self.streams.given_weights)
 
-    def prepare(self) -> None:
-        super().prepare()
-        self.policy.option_epsilon.assign(self.context.now(self.settings.option_epsilon))
+    def between_rollouts(self) -> None:
+        super().between_rollouts()
+        self.policy.option_epsilon.assign(self.settings.option_epsilon)
 
-    def other_losses(self, outputs: tf.Tensor, batch: Transitions, lagged: tf.Tensor) -> tf.Tensor:
+    def targets(self, batch: Batch, lagged: tf.Tensor) -> dict[str, tf.Tensor]:
         """Intra-option Q-learning: at the successor, the option either goes on or gives way to the best one."""
-        policy, beta = self.policy, self.settings.termination_probability
-        later = tf.stop_gradient(policy.option_values(lagged))
-        going_on = values_of(later, policy.option_in(batch.successor.state))
-        targets = batch.reward + batch.discount * (beta * tf.reduce_max(later, axis=1) + (1 - beta) * going_on)
-        losses = 0.5 * tf.square(targets - values_of(policy.option_values(outputs), policy.option_in(batch.state)))
-        self.context.log(option_loss=tf.reduce_mean(losses))
-        return losses
+        policy, option = self.policy, self.policy.option_in(fold_batch(batch.successor.state))
+        later = policy.option_values(lagged)
+        best = values_of(later, tf.argmax(policy.mix(later), axis=1))
+        ends = tf.where(option < 0, 1.0, self.settings.termination_probability)[:, None]
+        option_target = batch.targets(ends * best + (1 - ends) * values_of(later, option))
+        return super().targets(batch, lagged) | {"option_target": option_target}
+
+    def step_losses(self, outputs: tf.Tensor, steps: Batch) -> tf.Tensor:
+        followed = values_of(self.policy.option_values(outputs), self.policy.option_in(steps.extras["state"]))
+        losses = 0.5 * tf.reduce_sum(tf.square(steps.extras["option_target"] - followed), axis=1)
+        self.log(option_loss=tf.reduce_mean(losses))
+        return super().step_losses(outputs, steps) + losses
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -61,9 +66,8 @@ class QUOTA(QRDQN):
     with `actor()`, not `predict`.
     """
 
-    _settings_type = QUOTASettings
-    _learner_type = QUOTALearner
+    learner = QUOTALearner
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         atari = {"options": 10, "option_epsilon": Linear(1.0, 0.05, 4_000_000)}
-        return super()._defaults(env_spaces) | (atari if env_spaces.has_screen else {})
+        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else {})

@@ -1,112 +1,138 @@
 """Soft actor-critic, with a learnt temperature (Haarnoja et al. 2018)."""
 
-import dataclasses
 from typing import Any
 
 import gymnasium as gym
 import keras
 import tensorflow as tf
+from tensorflow_probability import distributions as tfd
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.context import Context
-from tfagents_lite.distributions import ActionCodec, join
-from tfagents_lite.learning.off_policy import OffPolicyLearner, OffPolicySettings
-from tfagents_lite.losses.value import value_loss
-from tfagents_lite.models.encoders import DefaultEncoder, Trunk
-from tfagents_lite.models.soft_actor_critic import SoftActorCritic
-from tfagents_lite.models.target import TargetNetwork
-from tfagents_lite.replay.buffer import Transitions
+from tfagents_lite.agents.supports import Supports
+from tfagents_lite.batch import Batch
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.settings import ReplaySettings
+from tfagents_lite.models import Critics, Squash, TargetNetwork, mlp, normal
+from tfagents_lite.models.policy import Choice, Policy
+from tfagents_lite.models.torso import Torso
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import redefault, setting
+from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.trajectory import Nest, PolicyInput
+
+LOG_STD_BOUNDS = (-10.0, 2.0)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SACSettings(OffPolicySettings):
-    learning_rate: float | Schedule | None = redefault(OffPolicySettings, "learning_rate", 3e-4)
-    max_grad_norm: float | None = redefault(OffPolicySettings, "max_grad_norm", None)
-    hidden_units: tuple[int, ...] = redefault(OffPolicySettings, "hidden_units", (256, 256))
-    activation: str = redefault(OffPolicySettings, "activation", "relu")
-    batch_size: int = redefault(OffPolicySettings, "batch_size", 256)
-    train_every: int = redefault(OffPolicySettings, "train_every", 1)
+class SACSettings(ReplaySettings):
+    learning_rate: float | Schedule | None = 3e-4
+    max_grad_norm: float | None = None
+    hidden_units: tuple[int, ...] = (256, 256)
+    activation: str = "relu"
+    batch_size: int = 256
+    train_every: int = 1
     target_update_rate: float = setting(0.005, checks.share)
     entropy_weight: float | Schedule | None = setting(None, checks.optional(scheduled(checks.number(0))))
     target_entropy: float | None = setting(None, checks.optional(checks.number()))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.hidden_units:
             raise ValueError("SAC needs hidden_units: a critic with none is linear in the action.")
         if self.entropy_weight is not None and self.target_entropy is not None:
             raise ValueError("target_entropy steers a learnt entropy_weight: pass one or the other.")
 
 
-class SACLearner(OffPolicyLearner):
+class SoftActorCritic(Policy):
+    """A squashed Normal actor and two critics. Actions here are flat samples `[N, codec.width]`.
+
+    A critic's first output is the soft value, which counts the env's rewards and the entropy. Then comes the
+    plain value of each reward stream, the first of which `estimates` reports.
+    """
+
+    def __init__(self, torso: Torso, settings: Any, streams: int) -> None:
+        super().__init__(torso)
+        units, activation, width = settings.hidden_units, settings.activation, self.codec.width
+        self.squash = Squash(self.env_spaces.action)
+        self.actor = mlp(torso.size, units, activation, 2 * width, gain=0.01, name="actor")
+        self.critics = Critics(torso.size + width, units, activation, 1 + streams)
+
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
+        mean, std = self._normal(features)
+        greedy = self.squash.forward(mean)
+        action = greedy if noise is None else self.squash.forward(mean + std * normal(noise))
+        value = self.critics.least(features, greedy)[:, 1] * self.value_scale
+        return Choice(self.codec.from_flat(action), {"value": value})
+
+    def sample(self, features: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Actions made from uniform noise, and their log-probabilities `[N]`. Both are differentiable."""
+        (mean, std), deviation = self._normal(features), normal(noise)
+        raw = mean + std * deviation
+        log_probs = tfd.Normal(0.0, 1.0).log_prob(deviation) - tf.math.log(std) - self.squash.log_slopes(raw)
+        return self.squash.forward(raw), tf.reduce_sum(log_probs, axis=1)
+
+    def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
+        return self.critics.least(features, self.codec.features(action))[:, 1:]
+
+    def _normal(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        mean, log_std = tf.split(self.actor(features), 2, axis=1)
+        return mean, tf.exp(tf.clip_by_value(log_std, *LOG_STD_BOUNDS))
+
+
+class SACLearner(Learner):
     """The critics, the actor and the temperature each have their own loss, and all take one step together."""
 
+    settings_type = SACSettings
     policy: SoftActorCritic
 
-    def __init__(self, settings: SACSettings, env_spaces: EnvSpaces, context: Context) -> None:
-        super().__init__(settings, context)
-        codec = ActionCodec(env_spaces.action)
-        if codec.continuous_size != codec.width:
-            raise ValueError(f"SAC needs Box actions, not {env_spaces.action}: use PPO, or DQN for one Discrete.")
-        encoder = settings.encoder or DefaultEncoder(env_spaces.observation)
-        self.policy = SoftActorCritic(
-            env_spaces,
-            Trunk(env_spaces.observation, encoder, settings.normalize_observations),
-            hidden_units=settings.hidden_units,
-            activation=settings.activation,
-            name="policy",
-        )
-        self.target = TargetNetwork([*self.policy.trunk.trainable_weights, *self._critic_weights()])
-        self.target_entropy = -codec.width if settings.target_entropy is None else settings.target_entropy
-        self.log_temperature = self.add_weight(
-            shape=(), initializer="zeros", trainable=settings.entropy_weight is None, name="log_temperature"
-        )
-        self.optimizer = self.make_optimizer(self.trainable_weights, keras.optimizers.Adam)
-        self.make_replay()
+    def setup(self) -> None:
+        self.policy = SoftActorCritic(self.torso, self.settings, self.streams.count)
+        self.target = TargetNetwork([self.torso, self.policy.critics])
+        learnt = self.settings.entropy_weight is None
+        self.log_temperature = self.add_weight((), "zeros", "float32", trainable=learnt, name="log_temperature")
 
-    def update(self, batch: Transitions, weights: tf.Tensor) -> None:
-        policy, temperature = self.policy, self.temperature()
-        noise = self.context.uniform([2, batch.reward.shape[0], policy.noise_size])
-        targets = self.targets(batch, noise[0])
+    def default_optimizer(self) -> keras.Optimizer:
+        return keras.optimizers.Adam()
 
-        def total_loss() -> tf.Tensor:
-            features = policy.trunk.encode(batch.inputs.observation)
-            twins = policy.values(features, join(policy.codec.split(batch.action)))
-            critic_loss = tf.add_n([value_loss(values, targets) for values in twins])
+    def prepare(self, batch: Batch) -> Batch:
+        noise = self.context.uniform([2, batch.weight.shape.num_elements(), self.policy.codec.width])
+        return batch.with_extras(target=self.targets(batch, noise[0]), noise=noise[1])
 
-            # The actor's loss reaches neither the encoder nor the critics' weights.
-            features = tf.stop_gradient(features)
-            action, log_probs = policy.sample(features, noise[1])
-            with keras.StatelessScope([(x, tf.stop_gradient(x.value)) for x in self._critic_weights()]):
-                soft_values = policy.lower_values(features, action)[:, 0]
-            actor_loss = tf.reduce_mean(temperature * log_probs - soft_values)
-
-            entropy = -tf.stop_gradient(tf.reduce_mean(log_probs))
-            self.context.log(value_loss=critic_loss, policy_loss=actor_loss, entropy=entropy)
-            return critic_loss + actor_loss + self.log_temperature * (entropy - self.target_entropy)
-
-        loss = self.minimize(total_loss, self.trainable_weights, self.optimizer)
-        self.context.log(loss=loss, entropy_weight=temperature)
-        self.target.update(self.settings.target_update_rate)
-
-    def targets(self, batch: Transitions, noise: tf.Tensor) -> tf.Tensor:
-        """`[N, 2]`, for the soft value and for the value of rewards alone."""
-        policy, observation = self.policy, batch.successor.observation
-        action, log_probs = policy.sample(policy.trunk.encode(observation), noise)
+    def targets(self, batch: Batch, noise: tf.Tensor) -> tf.Tensor:
+        """`[N, 1 + streams]`, as a critic's outputs."""
+        action, log_probs = self.policy.sample(self.torso.encode_successors(batch), noise)
         with self.target.applied():
-            values = policy.lower_values(policy.trunk.encode(observation), action)
-        values -= self.temperature() * log_probs[:, None] * [1.0, 0.0]
-        return batch.reward[:, None] + batch.discount[:, None] * values
+            values = self.policy.critics.least(self.torso.encode_successors(batch), action)
+        soft = tf.concat([values[:, :1] - self.temperature() * log_probs[:, None], values[:, 2:]], axis=1)
+        return tf.concat([batch.targets(soft)[:, :1], batch.targets(values[:, 1:])], axis=1)
+
+    def loss(self, batch: Batch) -> tf.Tensor:
+        policy, steps, temperature = self.policy, batch.folded(), self.temperature()
+        features = self.torso.encode(batch, training=True)
+        errors = steps.extras["target"] - tf.stack(policy.critics.values(features, policy.codec.features(steps.action)))
+        critic_loss = batch.mean(tf.reduce_sum(tf.reduce_mean(tf.square(errors), axis=2), axis=0))
+
+        # The actor's loss reaches neither the torso nor the critics' weights.
+        features = tf.stop_gradient(features)
+        action, log_probs = policy.sample(features, steps.extras["noise"])
+        with keras.StatelessScope([(x, tf.stop_gradient(x.value)) for x in policy.critics.weights]):
+            values = policy.critics.least(features, action)
+        soft_values = self.streams.mix(tf.concat([values[:, :1], values[:, 2:]], axis=1))
+        actor_loss = batch.mean(temperature * log_probs - soft_values)
+
+        entropy, wanted = -tf.stop_gradient(tf.reduce_mean(log_probs)), self.settings.target_entropy
+        self.note(td_error=tf.reduce_mean(tf.abs(errors[..., 0]), axis=0))
+        self.log(value_loss=critic_loss, policy_loss=actor_loss, entropy=entropy, entropy_weight=temperature)
+        surplus = entropy - (-policy.codec.width if wanted is None else wanted)
+        return critic_loss + actor_loss + self.log_temperature * surplus
+
+    def update(self, batch: Batch) -> None:
+        super().update(batch)
+        self.target.update(self.settings.target_update_rate)
 
     def temperature(self) -> Any:
         fixed = self.settings.entropy_weight
-        return tf.exp(self.log_temperature.value) if fixed is None else self.context.now(fixed)
-
-    def _critic_weights(self) -> list[Any]:
-        return [weight for critic in self.policy.critics for weight in critic.trainable_weights]
+        return tf.stop_gradient(tf.exp(self.log_temperature.value)) if fixed is None else fixed
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -117,15 +143,17 @@ class SAC(Agent):
     `target_entropy`, which is minus the number of action dimensions unless you set it.
     """
 
-    _settings_type = SACSettings
-    _learner_type = SACLearner
+    learner = SACLearner
+    supports = Supports(actions="box")
 
-    def _defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         observed = gym.spaces.flatdim(env_spaces.observation)
-        defaults: dict[str, Any] = {"replay_capacity": 1_000_000} if observed <= 128 else {}
+        defaults: dict[str, Any] = (
+            {"replay_capacity": 1_000_000} if observed <= 128 and not self.settings.memory else {}
+        )
         if observed + gym.spaces.flatdim(env_spaces.action) <= 8:
             defaults |= {"hidden_units": (64, 64), "learning_rate": 1e-3, "target_update_rate": 0.02}
         return defaults
 
-    def _default_num_envs(self, env_spaces: EnvSpaces) -> int:
+    def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 1

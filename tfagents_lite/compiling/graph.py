@@ -7,26 +7,25 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import private
+from tfagents_lite.compiling.devices import allows_xla, has_accelerator
 from tfagents_lite.compiling.sharing import call_compiled
 from tfagents_lite.trajectory import Nest, shape_of, take
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv", "SeparableConv")
-
-
-def has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+_IN_GPU_LISTS = {tf.uint8: tf.float16, tf.int8: tf.float16, tf.uint16: tf.float32, tf.int16: tf.float32}
+"""A GPU has no TensorList kernels for these, so each screen would cross to the host and back. The floats are exact."""
 
 
 def suits_xla(layer: keras.layers.Layer) -> bool:
     """False for layers that XLA cannot compile, and for convolutions on a CPU, where oneDNN is faster."""
     layers = private.layers_in(layer)
     convolves = any(kind.__name__.startswith(_CONVOLUTIONS) for part in layers for kind in type(part).__mro__)
-    return all(part.supports_jit for part in layers) and (has_accelerator() or not convolves)
+    return allows_xla() and all(part.supports_jit for part in layers) and (has_accelerator() or not convolves)
 
 
 def fuse(function: Callable[..., Any], xla: bool = True) -> Callable[..., Any]:
     """Makes `function` one XLA program when it is called inside a graph. Eager calls stay eager."""
-    if not xla:
+    if not xla or not allows_xla():
         return function
     return lambda *args: function(*args) if tf.executing_eagerly() else call_compiled(function, *args)
 
@@ -77,18 +76,21 @@ def scan(
 def row_arrays(like: Nest, length: Any = None) -> list[tf.TensorArray]:
     """Room for `length` rows shaped as `like`, or for any number."""
     size = 0 if length is None else length
+    widened = _IN_GPU_LISTS if has_accelerator() else {}
     return [
-        tf.TensorArray(leaf.dtype, size, dynamic_size=length is None, element_shape=leaf.shape)
+        tf.TensorArray(widened.get(leaf.dtype, leaf.dtype), size, dynamic_size=length is None, element_shape=leaf.shape)
         for leaf in tf.nest.flatten(like)
     ]
 
 
 def write_row(arrays: list[tf.TensorArray], index: tf.Tensor, row: Nest) -> list[tf.TensorArray]:
-    return [array.write(index, leaf) for array, leaf in zip(arrays, tf.nest.flatten(row), strict=True)]
+    return [
+        array.write(index, tf.cast(leaf, array.dtype)) for array, leaf in zip(arrays, tf.nest.flatten(row), strict=True)
+    ]
 
 
 def stack_rows(arrays: list[tf.TensorArray], like: Nest, length: int | None = None) -> Nest:
-    stacked = [array.stack() for array in arrays]
+    stacked = [tf.cast(array.stack(), leaf.dtype) for array, leaf in zip(arrays, tf.nest.flatten(like), strict=True)]
     for tensor, leaf in zip(stacked, tf.nest.flatten(like), strict=True):
         tensor.set_shape([length, *leaf.shape])
     return tf.nest.pack_sequence_as(like, stacked)

@@ -49,6 +49,20 @@ def saved_model_loader(path: str) -> Any:
     return SavedModelLoader(path)
 
 
+def is_op_determinism_enabled() -> bool:
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+
+    return is_op_determinism_enabled()
+
+
+def memory_limit(device: str) -> int:
+    """The bytes that TensorFlow may use on a device. Listing them with the user's own config claims no others."""
+    from tensorflow.python.client.device_lib import list_local_devices
+    from tensorflow.python.eager.context import context
+
+    return next(x.memory_limit for x in list_local_devices(context().config) if device.endswith(x.name))
+
+
 # Keras
 
 
@@ -69,6 +83,11 @@ def learnable_weights(layer: keras.Layer) -> list[keras.Variable]:
     """What `trainable_weights` would be if nothing were frozen."""
     learnable = {id(weight) for part in layers_in(layer) for weight in part._trainable_variables}
     return [weight for weight in layer.weights if id(weight) in learnable]
+
+
+def own_losses(layer: keras.Layer) -> list[tf.Tensor]:
+    """What the layer's latest call gave to `add_loss`, without the losses of the layers inside it."""
+    return layer._get_own_losses()
 
 
 def clear_losses(layer: keras.Layer) -> None:

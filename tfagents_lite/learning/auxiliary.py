@@ -8,8 +8,9 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.compiling import private
 from tfagents_lite.context import Context
-from tfagents_lite.models.actor_critic import ActorCritic
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.recent import RecentSteps
 from tfagents_lite.trajectory import Trajectory
 
@@ -37,15 +38,15 @@ class AuxiliaryTask(keras.Layer):
         self.sequence_steps = checks.optional(checks.integer())("sequence_steps", sequence_steps)
         self.batch_size = checks.integer()("batch_size", batch_size)
 
-    def attach(self, policy: ActorCritic, context: Context, gamma: float) -> None:
+    def attach(self, policy: Policy, context: Context, gamma: float) -> None:
         self.context, self.agent_gamma = context, gamma
         self.setup(policy)
         self.built = True
 
-    def setup(self, policy: ActorCritic) -> None:
+    def setup(self, policy: Policy) -> None:
         """Creates and builds the task's own layers, once. A ValueError here refuses the agent's spaces."""
 
-    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+    def loss(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         """A scalar, in TensorFlow ops, for sequences `[T, B, ...]` that are drawn anew for each gradient step."""
         raise NotImplementedError
 
@@ -54,16 +55,16 @@ class AuxiliaryTasks(keras.Layer):
     """An agent's tasks as one loss. With no tasks it stores nothing and adds 0."""
 
     def __init__(
-        self, tasks: Iterable[AuxiliaryTask], policy: ActorCritic, context: Context, gamma: float, capacity: int
+        self, tasks: Iterable[AuxiliaryTask], policy: Policy, context: Context, gamma: float, capacity: int
     ) -> None:
-        super().__init__()
+        super().__init__(name="tasks")
         self.context = context
         self.tasks: list[AuxiliaryTask] = []
         self._log_names: list[str] = []
         for task in tasks:
             task.attach(policy, context, gamma)
             kind = type(task).__name__
-            if unbuilt := [layer.name for layer in task._flatten_layers() if not layer.built and _has_build(layer)]:
+            if unbuilt := [layer.name for layer in private.layers_in(task) if not layer.built and _has_build(layer)]:
                 raise ValueError(f"{kind}.setup must build its layers, or they would not be trained: {unbuilt}.")
             earlier = sum(type(other).__name__ == kind for other in self.tasks)
             snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind).lower()
@@ -72,14 +73,14 @@ class AuxiliaryTasks(keras.Layer):
         self.replay = RecentSteps(policy, capacity) if self.tasks else None
         self.built = True
 
-    def start(self, num_envs: int, rollout_steps: int) -> None:
-        """Learning starts with the first rollout, so that must hold a whole sequence for each task."""
+    def start(self, num_envs: int, rollout_steps: int | None) -> None:
+        """With no replay, learning starts with the first rollout, so that must hold a sequence for each task."""
         if not self.replay:
             return
         capacity = self.replay.ring.capacity
         for task in self.tasks:
             steps, kind = task.sequence_steps or 1, type(task).__name__
-            if steps > rollout_steps:
+            if rollout_steps and steps > rollout_steps:
                 raise ValueError(
                     f"{kind} learns from sequences of {steps} steps, but a rollout has only {rollout_steps}: "
                     "raise rollout_steps, or lower the task's sequence_steps."
@@ -90,7 +91,7 @@ class AuxiliaryTasks(keras.Layer):
                     f"auxiliary_replay must be at least {steps * num_envs}, not {capacity}."
                 )
         self._num_envs = num_envs
-        self._usual_steps = min(_SEQUENCE_STEPS, rollout_steps, capacity // num_envs)
+        self._usual_steps = min(_SEQUENCE_STEPS, rollout_steps or capacity, capacity // num_envs)
 
     def resume(self) -> None:
         if self.replay:
@@ -100,7 +101,7 @@ class AuxiliaryTasks(keras.Layer):
         if self.replay:
             self.replay.add(trajectory)
 
-    def loss(self, policy: ActorCritic) -> Any:
+    def loss(self, policy: Policy) -> Any:
         total: Any = 0
         for task, name in zip(self.tasks, self._log_names, strict=True):
             assert self.replay
@@ -110,7 +111,7 @@ class AuxiliaryTasks(keras.Layer):
             if not tf.is_tensor(loss) or loss.shape.rank != 0:
                 raise ValueError(f"{type(task).__name__}.loss must return a scalar tensor, not {loss!r}.")
             self.context.log(**{name: loss})
-            total += task.weight * loss
+            total += self.context.now(task.weight, name) * loss
         return total
 
 

@@ -9,10 +9,11 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
-from tfagents_lite.learning.learner import minimize
+from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.streams import EnvReward
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
-from tfagents_lite.models.encoders import DefaultEncoder, Trunk, mlp
+from tfagents_lite.models.encoders import DefaultEncoder, Trunk
+from tfagents_lite.models.layers import mlp
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, take
 
@@ -60,16 +61,14 @@ class Discriminator(EnvReward):
         super().__init__(settings.gamma, False, settings.normalize_rewards)
         self.settings, self._examples = settings, examples
         self.trunk = Trunk(space, DefaultEncoder(space), normalize=True)
-        self.network = mlp(settings.discriminator_units, "relu", 1, name="network")
-        self.network.build((None, self.trunk.size))
-        self.endings = Endings() if judges_endings else None
-        self.optimizer = keras.optimizers.Adam(settings.discriminator_learning_rate)
-        self.optimizer.build(self.trainable_weights)
+        self.network = mlp(self.trunk.size, settings.discriminator_units, "relu", 1, name="network")
+        self.endings = Endings(name="endings") if judges_endings else None
         self.expert: Rows | None = None
 
     def setup(self, env_spaces: EnvSpaces) -> None:
-        forever = self.settings.gamma / (1 - self.settings.gamma) if self.settings.gamma < 1 else math.inf
-        self._steps_after_ending = min(forever, env_spaces.time_limit or 1000)
+        optimizer = keras.optimizers.Adam(self.settings.discriminator_learning_rate)
+        self.minimizer = Minimizer(optimizer, [self.trunk, self.network], self.context, "optimizer")
+        self._longest_episode = env_spaces.time_limit or 1000
 
     def show(self, examples: Nest, ending_rate: float | None = None) -> None:
         """Gives it the demonstrations, before `rewards` is traced. They alone set the scale of its inputs."""
@@ -89,7 +88,9 @@ class Discriminator(EnvReward):
                 after_ending = tf.reduce_mean(rewards)
             else:
                 after_ending = self.endings.reward(trajectory.terminated, self._ending_rate)
-            rewards += tf.where(trajectory.terminated, self._steps_after_ending * after_ending, 0.0)
+            gamma = tf.convert_to_tensor(self.settings.gamma)
+            steps_after_ending = tf.minimum(gamma / (1 - gamma), self._longest_episode)
+            rewards += tf.where(trajectory.terminated, steps_after_ending * after_ending, 0.0)
         return super().rewards(trajectory._replace(reward=rewards))
 
     def _learn(self, generated: Nest, count: int) -> None:
@@ -111,6 +112,6 @@ class Discriminator(EnvReward):
                 context.log(discriminator_accuracy=tf.reduce_mean(right))
                 return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels, logits))
 
-            context.log(discriminator_loss=minimize(loss, self.trainable_weights, self.optimizer, context))
+            context.log(discriminator_loss=self.minimizer.step(loss))
 
         graph.repeat(settings.discriminator_epochs * round(count / size), update)

@@ -1,19 +1,21 @@
 """How a Q-learning agent explores. Only acting changes: the clean network is what learns and is evaluated."""
 
+import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
 from tfagents_lite.context import Context
 from tfagents_lite.losses.q_learning import legal_only
-from tfagents_lite.models.policy import Decision, Policy
+from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.replay.ring import put
 from tfagents_lite.schedules import Linear, Schedule, scheduled
-from tfagents_lite.trajectory import Nest, PolicyInput
+from tfagents_lite.trajectory import PolicyInput
 
 _EPSILON = Linear(1.0, 0.1, 20_000)
 _ADAPT_EVERY = 8
@@ -34,8 +36,8 @@ class Exploration:
     def collector(self, network: QNetwork, num_envs: int) -> Policy:
         return network
 
-    def adapt(self, network: QNetwork, inputs: PolicyInput, context: Context, updates: tf.Tensor) -> None:
-        """Called after each gradient step, with its batch and the number of such steps so far."""
+    def adapt(self, learner: Any, batch: Batch) -> None:
+        """Called after each gradient step."""
 
     def get_config(self) -> dict[str, Any]:
         return keras.saving.serialize_keras_object(vars(self))
@@ -77,14 +79,14 @@ class ParameterNoise(Exploration):
     def collector(self, network: QNetwork, num_envs: int) -> Policy:
         return PerturbedPolicy(network, num_envs)
 
-    def adapt(self, network: QNetwork, inputs: PolicyInput, context: Context, updates: tf.Tensor) -> None:
-        graph.when(tf.equal((updates - 1) % _ADAPT_EVERY, 0), lambda: self._rescale(network, inputs, context))
+    def adapt(self, learner: Any, batch: Batch) -> None:
+        learner.every(_ADAPT_EVERY, lambda: self._rescale(learner.policy, batch.folded().inputs, learner.context))
 
     def _rescale(self, network: QNetwork, inputs: PolicyInput, context: Context) -> None:
-        features = network.trunk.encode(inputs.observation)
+        features = network.features(inputs)
         clean, noisy = (
-            tf.nn.log_softmax(legal_only(network.q_values(network.apply_head(features, weights)), inputs.action_mask))
-            for weights in (network.head_weights(), _as_head(network, _perturbed(network, context.seed())))
+            tf.nn.log_softmax(legal_only(network.scores(network.outputs(features, head)), inputs.action_mask))
+            for head in (network.head, _as_head(network, _perturbed(network, context.seed())))
         )
         distance = tf.reduce_mean(tf.reduce_sum(tf.exp(clean) * (clean - noisy), axis=1))
         wanted = -tf.math.log(1 - network.epsilon.value * (1 - 1 / network.actions))
@@ -93,19 +95,17 @@ class ParameterNoise(Exploration):
         context.log(noise_scale=network.noise_scale.value, noise_kl=distance)
 
 
-class PerturbedPolicy(Policy):
+class PerturbedPolicy(Collector):
     """Keeps a copy of the head for each env, and replaces it when that env starts an episode."""
 
     def __init__(self, network: QNetwork, num_envs: int) -> None:
-        super().__init__(network.env_spaces, bool(network.mask_size), name="perturbed")
-        self.network, self.state_size, self.noise_size = network, network.state_size, network.noise_size + 2
+        super().__init__(network, extra_noise=2)
         # Not a weight: each row belongs to one env's episode, and is neither saved nor sent to workers.
         self._copies = tf.Variable(tf.zeros([num_envs, sum(_sizes(network))]), trainable=False)
-        self.built = True
 
-    def step(self, inputs: PolicyInput, noise: tf.Tensor | None) -> Decision:
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
         assert noise is not None
-        network, starts_so_far = self.network, tf.cumsum(tf.cast(tf.equal(inputs.elapsed, 0), tf.int32))
+        network, starts_so_far = self.policy, tf.cumsum(tf.cast(tf.equal(inputs.elapsed, 0), tf.int32))
 
         def redraw(index: tf.Tensor) -> None:
             env = tf.reduce_sum(tf.cast(starts_so_far <= index, tf.int32))
@@ -114,24 +114,30 @@ class PerturbedPolicy(Policy):
 
         # The draw must depend on the loop's index: XLA would otherwise move it out, and pay for it at every step.
         graph.repeat(starts_so_far[-1], redraw)
-        features = network.trunk.encode(inputs.observation)
-        outputs = network.apply_head(features, _as_head(network, self._copies.read_value()))
+        outputs = network.outputs(features, _as_head(network, self._copies.read_value()))
         return network.decide(outputs, inputs, noise[:, 2:], epsilon=0.0)
 
 
+def _head_weights(network: QNetwork) -> list[tf.Tensor]:
+    return [weight.value for layer in network.head for weight in (layer.kernel, layer.bias)]
+
+
 def _sizes(network: QNetwork) -> list[int]:
-    return [weight.shape.num_elements() for weight in tf.nest.flatten(network.head_weights())]
+    return [weight.shape.num_elements() for weight in _head_weights(network)]
 
 
 def _perturbed(network: QNetwork, seed: tf.Tensor) -> tf.Tensor:
     """The head's kernels and biases as one vector, plus Gaussian noise."""
-    flat = tf.concat([tf.reshape(weight, [-1]) for weight in tf.nest.flatten(network.head_weights())], axis=0)
+    flat = tf.concat([tf.reshape(weight, [-1]) for weight in _head_weights(network)], axis=0)
     return flat + network.noise_scale.value * tf.random.stateless_normal(flat.shape, seed)
 
 
-def _as_head(network: QNetwork, flat: tf.Tensor) -> Nest:
-    """Such a vector, or a row of them for each env, as kernels and biases again."""
-    pieces = tf.nest.pack_sequence_as(network.head_weights(), tf.split(flat, _sizes(network), axis=-1))
-    return tf.nest.map_structure(
-        lambda piece, like: tf.reshape(piece, [*flat.shape[:-1], *like.shape]), pieces, network.head_weights()
-    )
+def _as_head(network: QNetwork, flat: tf.Tensor) -> list[Any]:
+    """Such a vector, or a row of them for each env, as dense layers again."""
+    pairs = zip(tf.split(flat, _sizes(network), axis=-1), _head_weights(network), strict=True)
+    weights = [tf.reshape(piece, [*flat.shape[:-1], *like.shape]) for piece, like in pairs]
+    return [functools.partial(_affine, *pair) for pair in zip(weights[::2], weights[1::2], strict=True)]
+
+
+def _affine(kernel: tf.Tensor, bias: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return (tf.matmul(x, kernel) if len(kernel.shape) == 2 else tf.matmul(x[:, None], kernel)[:, 0]) + bias

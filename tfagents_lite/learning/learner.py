@@ -1,116 +1,188 @@
-"""What an algorithm provides: a policy, the shape of its rollouts, and an update."""
+"""What an algorithm provides: a policy, and the loss of a batch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import graph
+from tfagents_lite.batch import Batch
+from tfagents_lite.compiling import graph, private
 from tfagents_lite.context import Context
+from tfagents_lite.learning.auxiliary import AuxiliaryTasks
+from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.learning.settings import Settings, StoreSettings
+from tfagents_lite.learning.streams import EnvReward, RewardStream, Streams
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.models.torso import Torso
 from tfagents_lite.schedules import Schedule
-from tfagents_lite.settings import Settings
+from tfagents_lite.settings import LiveSettings
+from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Rollout
+
+MAIN = "main"
 
 
 class Learner(keras.Layer):
-    """Holds all of an agent's weights and optimisers. A subclass builds them in its constructor."""
+    """An algorithm, with all of an agent's weights. A subclass writes `setup` and `loss`.
 
+    Its methods are traced into the training program, so they are written in TensorFlow ops.
+
+    Attributes:
+        settings: the agent's arguments. While tracing, a float or a schedule reads as a tensor.
+        torso: the normaliser, the encoder and the memory that the settings ask for.
+        streams: the env's reward and the `intrinsic` one. Values have an axis of `streams.count`.
+        context: noise, and the step count.
+    """
+
+    settings_type: ClassVar[type[Settings]] = Settings
+    rollout_size: ClassVar[int] = 1024
+    """The env steps in a rollout, over all envs, where neither a replay nor `rollout_steps` sets them."""
     policy: Policy
-    optimizer: keras.Optimizer
     whole_episodes = False
-    """Whether `learn` gets whole episodes, as `[N, 1, ...]` with an N that varies."""
+    """Whether a rollout is whole episodes end to end, `[N, 1, ...]`, with an N that varies."""
 
-    def __init__(self, settings: Settings, context: Context) -> None:
+    def __init__(self, settings: Settings, env_spaces: EnvSpaces, context: Context) -> None:
         super().__init__(name="learner")
-        self.settings: Any = settings
-        self.context = context
+        self.settings: Any = LiveSettings(settings, context)
+        self.env_spaces, self.context = env_spaces, context
+        self.on_policy = not isinstance(settings, StoreSettings)
+        streams = [self.main_stream(), *([settings.intrinsic] if settings.intrinsic else [])]
+        self.streams = Streams(streams, env_spaces, context, settings.gamma)
+        self.torso = Torso(env_spaces, settings)
+        self.setup()
+        if not isinstance(getattr(self, "policy", None), Policy):
+            raise TypeError(f"{type(self).__name__}.setup must set self.policy to an rl.Policy.")
+        trained = self.optimized()
+        self.tasks = AuxiliaryTasks(settings.auxiliary, self.policy, context, settings.gamma, settings.auxiliary_replay)
+        trained[MAIN] = [*trained[MAIN], self.tasks]
+        self.minimizers = {
+            name: Minimizer(self._make_optimizer(), trained[name], context, f"{name}_optimizer")
+            for name in sorted(trained, key=lambda name: name != MAIN)
+        }
         self.built = True
 
-    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
-        """How many steps each env takes between two calls of `learn`.
+    # What an algorithm writes
 
-        With `grouped`, each call is costly, so a learner whose rollouts are short should take several as one.
-        """
-        raise NotImplementedError
+    def setup(self) -> None:
+        """Sets `self.policy`, on `self.torso`, and builds any other layers."""
+        raise NotImplementedError(f"{type(self).__name__} must write setup.")
 
-    def start(self, num_envs: int, steps: int) -> Policy:
-        """Makes room for `[steps, num_envs]` rollouts, before `learn` is traced. Returns the policy that collects."""
+    def prepare(self, batch: Batch) -> Batch:
+        """Adds what takes no gradient, such as targets, once for each batch."""
+        return batch
+
+    def loss(self, batch: Batch) -> tf.Tensor:
+        """The scalar that the main optimiser minimises."""
+        raise NotImplementedError(f"{type(self).__name__} must write loss.")
+
+    def update(self, batch: Batch) -> None:
+        """Learns from a prepared batch: by default in one gradient step."""
+        self.minimize(lambda: self.loss(batch))
+
+    def optimized(self) -> dict[str, Sequence[Any]]:
+        """The layers and weights of each optimiser, by name. By default "main" has all."""
+        return {MAIN: [*(x for x in private.own_weights(self) if x.trainable), *self._networks()]}
+
+    def default_optimizer(self) -> keras.Optimizer:
+        return keras.optimizers.Adam(epsilon=1e-5)
+
+    def between_rollouts(self) -> None:
+        """Called before the first rollout and after each one's updates, for what follows the step count."""
+
+    # What an algorithm calls
+
+    def minimize(self, loss_function: Callable[[], tf.Tensor], optimizer: str = MAIN) -> None:
+        """One gradient step. It adds the layers' own losses, and to the main loss the auxiliary tasks'."""
+        settings, minimizer = self.settings, self.minimizers[optimizer]
+
+        def total_loss() -> tf.Tensor:
+            private.clear_losses(self)
+            loss = loss_function()
+            if not tf.is_tensor(loss) or loss.shape.rank != 0:
+                raise ValueError(f"{type(self).__name__}'s loss must be a scalar tensor, not {loss!r}.")
+            loss += _sum({id(x): x for x in self._layer_losses()}.values())
+            return loss + self.tasks.loss(self.policy) + _sum(self.tasks.losses) if optimizer == MAIN else loss
+
+        # A constant rate is left alone, and the factor holds only during the step, so that callbacks can set it.
+        rate, scaled = minimizer.optimizer.learning_rate, settings.given.learning_rate_factor != 1
+        if optimizer != MAIN and isinstance(rate, keras.Variable):
+            rate.assign(self.optimizer.learning_rate)
+        elif isinstance(settings.given.learning_rate, Schedule):
+            rate.assign(tf.where(self.context.rate_is_scheduled, settings.learning_rate, rate.value))
+        if scaled:
+            unscaled = tf.identity(rate)
+            rate.assign(unscaled * settings.learning_rate_factor)
+        loss = minimizer.step(total_loss, settings.max_grad_norm)
+        if scaled:
+            rate.assign(unscaled)
+        self.log(**{"loss" if optimizer == MAIN else f"{optimizer}_loss": loss})
+
+    def every(self, updates: int, body: Callable[[], Any]) -> None:
+        """Calls `body` if the main optimiser's latest step was its first, or a multiple of `updates` after that."""
+        graph.when(tf.equal((self.optimizer.iterations - 1) % updates, 0), body)
+
+    def log(self, **scalars: Any) -> None:
+        """Adds to the epoch's logs, which show the mean of each."""
+        self.context.log(**scalars)
+
+    def note(self, **tensors: tf.Tensor) -> None:
+        """Leaves tensors in `context.notes`. Prioritised replay takes `td_error`, which has one for each step."""
+        self.context.notes.update(tensors)
+
+    @property
+    def optimizer(self) -> keras.Optimizer:
+        return self.minimizers[MAIN].optimizer
+
+    # How it meets its data
+
+    def main_stream(self) -> RewardStream:
+        return EnvReward(self.settings.gamma, self.settings.clip_rewards, self.settings.normalize_rewards)
+
+    def collector(self, num_envs: int) -> Policy:
+        """The policy that acts while training."""
         return self.policy
 
     def resume(self) -> None:
-        """Called eagerly at each `fit`, after the callbacks have restored what they will. The envs are new."""
+        """Called eagerly at each `fit`, after the callbacks have restored what they will."""
 
-    def learn(self, rollout: Rollout) -> None:
-        """Updates the weights, in TensorFlow ops. It logs at least `loss`."""
-        raise NotImplementedError
+    def receive(self, rollout: Rollout) -> Batch:
+        """A fresh rollout as a batch, once the streams and the tasks have seen it."""
+        trajectory = rollout.trajectory
+        rewards = self.streams.rewards(trajectory)
+        self.policy.value_scale.assign(self.streams.scale())
+        trajectory = trajectory._replace(terminated=self.endings(rollout))
+        # Tasks see the reward that the first critic learns, before a scale that will have moved on.
+        self.tasks.observe(trajectory._replace(reward=rewards[..., 0] * self.policy.value_scale))
+        following = tf.nest.map_structure(
+            lambda rows, last: tf.concat([rows[1:], last[None]], 0), trajectory.inputs, rollout.following
+        )
+        return Batch.of(trajectory, rewards=rewards, following=following)
 
-    def tend(self) -> None:
-        """Called eagerly between compiled calls, for what a graph cannot do, such as growing a buffer."""
+    def endings(self, rollout: Rollout) -> tf.Tensor:
+        """The steps after which nothing is bootstrapped."""
+        return rollout.trajectory.terminated
 
-    def suits_xla(self) -> bool:
-        """Whether all of `learn` should be one XLA program."""
-        return graph.suits_xla(self) and not self.whole_episodes
+    def _networks(self) -> list[keras.Layer]:
+        return [x for x in private.children(self) if not isinstance(x, Streams | AuxiliaryTasks | Minimizer)]
 
-    def replay_arrays(self) -> dict[str, np.ndarray]:
-        """What `save(replay=True)` stores."""
-        return {}
+    def _layer_losses(self) -> list[tf.Tensor]:
+        """Of regularisers and `add_loss`. Each layer counts once, though the torso is part of the policy too."""
+        layers = {id(x): x for network in self._networks() for x in private.layers_in(network)}.values()
+        weights = [x for layer in layers for x in private.own_weights(layer) if x.trainable and x.regularizer]
+        return [*(loss for x in layers for loss in private.own_losses(x)), *(x.regularizer(x) for x in weights)]
 
-    def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:
-        pass
-
-    def make_optimizer(self, variables: Sequence[Any], default: Callable[[], keras.Optimizer]) -> keras.Optimizer:
-        """The user's optimiser, or a copy if that is in use, or else `default()`; built for `variables`."""
-        optimizer = self.settings.optimizer or default()
+    def _make_optimizer(self) -> keras.Optimizer:
+        """The user's optimiser, or a copy if that is in use, or else the default."""
+        optimizer = self.settings.optimizer or self.default_optimizer()
         if optimizer.built:
             optimizer = type(optimizer).from_config(optimizer.get_config())
         if self.settings.learning_rate is not None:
-            optimizer.learning_rate = self.context.now(self.settings.learning_rate)
-        optimizer.build(list(variables))
+            optimizer.learning_rate = self.settings.learning_rate
+        if self.settings.given.learning_rate_factor != 1 and not isinstance(optimizer.learning_rate, keras.Variable):
+            raise ValueError("learning_rate_factor cannot scale an optimizer's own schedule: use one of them.")
         return optimizer
 
-    def minimize(
-        self, loss_function: Callable[[], tf.Tensor], variables: Sequence[Any], optimizer: keras.Optimizer
-    ) -> tf.Tensor:
-        """One gradient step, with the agent's learning-rate schedule and norm limit. Returns the loss."""
-        settings, context, factor = self.settings, self.context, self.rate_factor()
-        rate = optimizer.learning_rate
-        # A constant rate is left alone, and the factor holds only during the step, so that callbacks can set it.
-        if isinstance(settings.learning_rate, Schedule):
-            rate.assign(tf.where(context.rate_is_scheduled, context.now(settings.learning_rate), rate.value))
-        if factor == 1:
-            return minimize(loss_function, variables, optimizer, context, settings.max_grad_norm)
-        unscaled = tf.identity(rate)
-        rate.assign(unscaled * context.now(factor))
-        loss = minimize(loss_function, variables, optimizer, context, settings.max_grad_norm)
-        rate.assign(unscaled)
-        return loss
 
-    def rate_factor(self) -> float | Schedule:
-        return 1.0
-
-
-def minimize(
-    loss_function: Callable[[], tf.Tensor],
-    variables: Sequence[Any],
-    optimizer: keras.Optimizer,
-    context: Context,
-    max_grad_norm: float | None = None,
-) -> tf.Tensor:
-    """One gradient step. A loss or gradient that is not finite stops the run, which undoes the step."""
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch([variable.value for variable in variables])
-        loss = loss_function()
-    gradients = tape.gradient(loss, [variable.value for variable in variables])
-    if unused := [variable.path for variable, found in zip(variables, gradients, strict=True) if found is None]:
-        raise ValueError(f"No loss depends on the trainable weights {unused}: use them or freeze them.")
-    gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-    norm = tf.linalg.global_norm(gradients)
-    context.diverged.assign(context.diverged | ~tf.math.is_finite(loss + norm))
-    if max_grad_norm is not None:
-        scale = max_grad_norm / tf.maximum(norm, max_grad_norm)
-        gradients = [gradient * scale for gradient in gradients]
-    optimizer.apply(gradients, list(variables))
-    return loss
+def _sum(losses: Any) -> Any:
+    return sum(tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.compiling import graph
-from tfagents_lite.learning.learner import minimize
+from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.streams import ReturnScale, RewardStream
 from tfagents_lite.models.rnd import Distillation
 from tfagents_lite.spaces import EnvSpaces
@@ -50,10 +50,14 @@ class RND(RewardStream):
         return {name: getattr(self, name) for name in names}
 
     def setup(self, env_spaces: EnvSpaces) -> None:
-        self.networks = Distillation(env_spaces.observation)
-        self.return_scale = ReturnScale(self.gamma)
-        self.optimizer = keras.optimizers.Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
-        self.optimizer.build(self.networks.predictor.trainable_weights)
+        self.networks = Distillation(env_spaces.observation, name="networks")
+        self.return_scale = ReturnScale()
+        optimizer = keras.optimizers.Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
+        self._minimizer = Minimizer(optimizer, [self.networks.predictor], self.context, "optimizer")
+
+    @property
+    def optimizer(self) -> keras.Optimizer:
+        return self._minimizer.optimizer
 
     def start(self, num_envs: int) -> None:
         self.return_scale.start(num_envs)
@@ -69,24 +73,23 @@ class RND(RewardStream):
 
         targets = networks.target.embed(whitened)
         errors = unfold_batch(networks.errors(whitened, targets), *shape_of(trajectory.reward))
-        self.return_scale.update(errors, trajectory.ended & self.episodic)
+        self.return_scale.update(errors, trajectory.ended & self.episodic, self.context.now(self.gamma, "rnd_gamma"))
         self._train_predictor(whitened, targets, warm)
         self.context.log(predictor_loss=tf.reduce_mean(errors))
         return errors / self.return_scale.std()
+
+    def score(self, trajectory: Trajectory) -> tf.Tensor:
+        whitened = self.networks.whiten(self.networks.select(fold_batch(trajectory.next_observation)))
+        errors = self.networks.errors(whitened, self.networks.target.embed(whitened))
+        return unfold_batch(errors, *shape_of(trajectory.reward)) / self.return_scale.std()
 
     def _train_predictor(self, whitened: list[tf.Tensor], targets: tf.Tensor, warm: tf.Tensor) -> None:
         count = shape_of(targets)[0]
         samples = self.update_share * tf.cast(count, tf.float32)
         size = max(1, min(_BATCH_SIZE, round(self.update_share * count))) if isinstance(count, int) else _BATCH_SIZE
-        weights = self.networks.predictor.trainable_weights
 
         def step(_: tf.Tensor) -> None:
             rows = tf.random.stateless_uniform([size], self.context.seed(), 0, count, tf.int32)
-            minimize(
-                lambda: tf.reduce_mean(self.networks.errors(whitened, targets, rows)),
-                weights,
-                self.optimizer,
-                self.context,
-            )
+            self._minimizer.step(lambda: tf.reduce_mean(self.networks.errors(whitened, targets, rows)))
 
         graph.repeat(tf.where(warm, tf.maximum(tf.round(samples / size), 1), 0), step)

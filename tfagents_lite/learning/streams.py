@@ -3,10 +3,12 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.context import Context
+from tfagents_lite.learning.minimizer import state_of
 from tfagents_lite.losses.returns import running_returns
 from tfagents_lite.models.normalization import RunningMoments
 from tfagents_lite.spaces import EnvSpaces
@@ -46,31 +48,92 @@ class RewardStream(keras.Layer):
         """float32 `[T, B]`, in TensorFlow ops. It is called once for each rollout, and may update weights."""
         raise NotImplementedError
 
+    def score(self, trajectory: Trajectory) -> tf.Tensor:
+        """What replayed steps would earn now. It changes nothing: by default it is `rewards`, with that undone."""
+        variables = state_of(self)
+        before = [variable.read_value() for variable in variables]
+        rewards = self.rewards(trajectory)
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
+        return rewards
 
-def checked_rewards(stream: RewardStream, trajectory: Trajectory) -> tf.Tensor:
-    rewards = tf.cast(stream.rewards(trajectory), tf.float32)
-    if not rewards.shape.is_compatible_with(trajectory.reward.shape):
-        raise ValueError(
-            f"{type(stream).__name__}.rewards must return one reward for each step and env, of shape "
-            f"{trajectory.reward.shape}, not {rewards.shape}."
-        )
-    return tf.ensure_shape(rewards, trajectory.reward.shape)
+
+class Streams(keras.Layer):
+    """An agent's reward streams side by side, with the main one first."""
+
+    def __init__(self, streams: list[RewardStream], env_spaces: EnvSpaces, context: Context, gamma: float) -> None:
+        super().__init__(name="streams")
+        self.all, self.count, self.context, self._gamma = streams, len(streams), context, gamma
+        for stream in streams:
+            stream.attach(env_spaces, context)
+        self.episodic = np.array([stream.episodic for stream in streams])
+        self.given_weights = tuple(stream.weight for stream in streams)
+        self.warmup_steps = max(stream.warmup_steps for stream in streams)
+        self.built = True
+
+    def start(self, num_envs: int) -> None:
+        for stream in self.all:
+            stream.start(num_envs)
+
+    def check_replayable(self) -> None:
+        for kind in [type(stream) for stream in self.all]:
+            if kind.start is not RewardStream.start and kind.score is RewardStream.score:
+                raise ValueError(
+                    f"{kind.__name__} keeps something for each env, which replayed steps do not line up with: "
+                    "write its score(trajectory) too, or use an agent with no replay, such as PPO."
+                )
+
+    def rewards(self, trajectory: Trajectory) -> tf.Tensor:
+        """`[T, B, streams]` for a fresh rollout, which the streams learn from."""
+        rewards = self._each("rewards", trajectory)
+        if self.count > 1:
+            self.context.log(intrinsic_reward=tf.reduce_mean(rewards[..., 1]))
+        return rewards
+
+    def score(self, trajectory: Trajectory) -> tf.Tensor:
+        """`[T, B, streams]` for replayed steps."""
+        return self._each("score", trajectory)
+
+    def gammas(self) -> tf.Tensor:
+        given = [self._gamma if stream.gamma is None else stream.gamma for stream in self.all]
+        return tf.stack([self.context.now(gamma, f"gamma_{index}") for index, gamma in enumerate(given)])
+
+    def mix(self, values: tf.Tensor) -> tf.Tensor:
+        """The sum over the last axis, which counts the streams, by their weights."""
+        main, *others = tf.unstack(values, self.count, axis=-1)
+        pairs = zip(self.all[1:], others, strict=True)
+        return sum((self.context.now(stream.weight, "stream_weight") * x for stream, x in pairs), main)
+
+    def scale(self) -> tf.Tensor:
+        """What the main stream's rewards have been divided by."""
+        return self.all[0].scale()
+
+    def _each(self, method: str, trajectory: Trajectory) -> tf.Tensor:
+        columns, shape = [], trajectory.reward.shape
+        for stream in self.all:
+            rewards = tf.cast(getattr(stream, method)(trajectory), tf.float32)
+            if not rewards.shape.is_compatible_with(shape):
+                raise ValueError(
+                    f"{type(stream).__name__}.{method} must return one reward for each step and env, of shape "
+                    f"{shape}, not {rewards.shape}."
+                )
+            columns.append(tf.ensure_shape(rewards, shape))
+        return tf.stack(columns, axis=-1)
 
 
 class ReturnScale(keras.Layer):
     """Running statistics of each env's discounted sum of rewards, to divide the rewards by."""
 
-    def __init__(self, gamma: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.gamma = gamma
-        self.moments = RunningMoments()
+    def __init__(self) -> None:
+        super().__init__(name="return_scale")
+        self.moments = RunningMoments(name="moments")
         self.built = True
 
     def start(self, num_envs: int) -> None:
         self._sums = tf.Variable(tf.zeros([num_envs]), trainable=False)
 
-    def update(self, rewards: tf.Tensor, ended: tf.Tensor) -> None:
-        sums, carried = running_returns(rewards, ended, self.gamma, self._sums.read_value())
+    def update(self, rewards: tf.Tensor, ended: tf.Tensor, gamma: Any) -> None:
+        sums, carried = running_returns(rewards, ended, gamma, self._sums.read_value())
         self._sums.assign(carried)
         self.moments.update(tf.reshape(sums, [-1]))
 
@@ -91,17 +154,22 @@ class EnvReward(RewardStream):
     def __init__(self, gamma: float, clip: bool, normalize: bool) -> None:
         super().__init__(gamma=gamma, name="extrinsic")
         self.clip = clip
-        self.return_scale = ReturnScale(gamma) if normalize else None
+        self.return_scale = ReturnScale() if normalize else None
 
     def start(self, num_envs: int) -> None:
         if self.return_scale:
             self.return_scale.start(num_envs)
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
-        rewards = tf.clip_by_value(trajectory.reward, -1.0, 1.0) if self.clip else trajectory.reward
         if self.return_scale:
-            self.return_scale.update(rewards, trajectory.ended)
-        return rewards / self.scale()
+            self.return_scale.update(self._clipped(trajectory), trajectory.ended, self.context.now(self.gamma, "gamma"))
+        return self._clipped(trajectory) / self.scale()
+
+    def score(self, trajectory: Trajectory) -> tf.Tensor:
+        return self._clipped(trajectory) / self.scale()
 
     def scale(self) -> tf.Tensor:
         return self.return_scale.root_mean_square() if self.return_scale else tf.constant(1.0)
+
+    def _clipped(self, trajectory: Trajectory) -> tf.Tensor:
+        return tf.clip_by_value(trajectory.reward, -1.0, 1.0) if self.clip else trajectory.reward

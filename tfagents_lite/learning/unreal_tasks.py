@@ -13,9 +13,9 @@ from tfagents_lite.learning.auxiliary import AuxiliaryTask
 from tfagents_lite.losses.auxiliary import pixel_change, reward_sign_loss
 from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.losses.value import value_loss
-from tfagents_lite.models.actor_critic import ActorCritic
 from tfagents_lite.models.auxiliary_heads import CellQValues
-from tfagents_lite.models.encoders import flatten, mlp
+from tfagents_lite.models.layers import flatten, mlp
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.rnd import newest_frame
 from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, shape_of, unfold_batch
 
@@ -28,11 +28,11 @@ class _Task(AuxiliaryTask):
 
 
 def _n_step_loss(
-    estimates: tf.Tensor, rewards: tf.Tensor, next_values: tf.Tensor, trajectory: Trajectory, gamma: float
+    estimates: tf.Tensor, rewards: tf.Tensor, next_values: tf.Tensor, rows: Trajectory, gamma: Any, traces: Any = 1.0
 ) -> tf.Tensor:
     """Half the squared error against returns that run to the end of each sequence. All three are folded."""
-    rewards, next_values = unfold_batch((rewards, next_values), *shape_of(trajectory.reward))
-    targets = lambda_returns(rewards, next_values, trajectory.terminated, trajectory.ended, gamma, 1.0)
+    rewards, next_values = unfold_batch((rewards, next_values), *shape_of(rows.reward))
+    targets = lambda_returns(rewards, next_values, rows.terminated, rows.ended, gamma, traces)
     return 0.5 * value_loss(estimates, fold_batch(targets))
 
 
@@ -69,17 +69,19 @@ class PixelControl(_Task):
             return f"has nothing to control: {env_spaces.observation} holds no image or Box that can change"
         return None
 
-    def setup(self, policy: ActorCritic) -> None:
+    def setup(self, policy: Policy) -> None:
         if obstacle := self._obstacle(policy.env_spaces):
             raise ValueError(f"PixelControl {obstacle}. RewardPrediction and ValueReplay suit any spaces.")
         grids = [self._grid(leaf.space) for leaf in _changing_leaves(policy.env_spaces)]
-        self.heads = [CellQValues(policy.feature_size, grid, policy.codec.width) for grid in grids]
+        self.heads = [
+            CellQValues(policy.feature_size, x, policy.codec.width, name=f"head_{i}") for i, x in enumerate(grids)
+        ]
 
     def q_values(self, features: tf.Tensor) -> tf.Tensor:
         """`[N, cells, actions]`."""
         return tf.concat([head(features) for head in self.heads], axis=1)
 
-    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+    def loss(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         flat = fold_batch(trajectory)
         chosen = tf.one_hot(flat.action, policy.codec.width)[:, None]
         estimates = tf.reduce_sum(self.q_values(policy.unroll(trajectory.inputs)) * chosen, axis=-1)
@@ -91,7 +93,7 @@ class PixelControl(_Task):
         changes = self._changes(policy, flat.observation, flat.next_observation)
         return _n_step_loss(estimates, changes, tf.reduce_max(following, axis=-1), trajectory, self.gamma)
 
-    def _changes(self, policy: ActorCritic, before: Nest, after: Nest) -> tf.Tensor:
+    def _changes(self, policy: Policy, before: Nest, after: Nest) -> tf.Tensor:
         """`[N, cells]`."""
 
         def change(leaf: spaces.Leaf) -> tf.Tensor:
@@ -99,7 +101,7 @@ class PixelControl(_Task):
                 frames = [newest_frame(leaf.space, leaf.pick(observation)) for observation in (before, after)]
                 return pixel_change(frames[0], frames[1], self._cell_side(leaf.space))
             convert = policy.trunk.preprocessor.convert
-            return tf.abs(leaf.pick(convert(after)) - leaf.pick(convert(before)))
+            return tf.abs(tf.subtract(*(tf.cast(leaf.pick(convert(x)), tf.float32) for x in (after, before))))
 
         return join([flatten(change(leaf)) for leaf in _changing_leaves(policy.env_spaces)])
 
@@ -138,11 +140,11 @@ class RewardPrediction(_Task):
         super().__init__(weight, sequence_steps=sequence_steps, batch_size=batch_size, **kwargs)
         self.rewarded_share = checks.optional(checks.number(0, 1))("rewarded_share", rewarded_share)
 
-    def setup(self, policy: ActorCritic) -> None:
-        self.head = mlp([128], "relu", 3, gain=0.1)
-        self.head.build((None, self.sequence_steps * policy.trunk.size + policy.codec.width))
+    def setup(self, policy: Policy) -> None:
+        size = self.sequence_steps * policy.trunk.size + policy.codec.width
+        self.head = mlp(size, [128], "relu", 3, gain=0.1, name="head")
 
-    def logits(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+    def logits(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         """`[B, 3]`: whether the last reward of each sequence is negative, zero or positive."""
         steps = trajectory.reward.shape[0]
         # The encoder without the LSTM, which would learn the skewed odds.
@@ -151,7 +153,7 @@ class RewardPrediction(_Task):
         features = tf.unstack(features * tf.cast(same_episode, tf.float32)[..., None], steps)
         return self.head(join([*features, policy.codec.features(trajectory.action)[-1]]))
 
-    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+    def loss(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         return reward_sign_loss(self.logits(policy, trajectory), trajectory.reward[-1])
 
 
@@ -159,11 +161,19 @@ class RewardPrediction(_Task):
 class ValueReplay(_Task):
     """Fits the critic of the env's reward to n-step returns of replayed steps, bootstrapped from its present values."""
 
-    def loss(self, policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
+    def loss(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         flat = fold_batch(trajectory)
-        values = policy.values(policy.unroll(trajectory.inputs), flat.inputs)[:, 0]
-        next_values = policy.values(policy.features(flat.successor), flat.successor)[:, 0]
-        return _n_step_loss(values, flat.reward / policy.value_scale, next_values, trajectory, self.agent_gamma)
+        values = policy.action_values(policy.unroll(trajectory.inputs), flat.inputs, flat.action)[:, 0]
+        after = policy.features(flat.successor)
+        next_values = policy.values(after, flat.successor)[:, 0]
+        # A critic of actions learns the greedy policy's value, so its return stops at an action that is worse.
+        next_actions = fold_batch(tf.nest.map_structure(lambda x: tf.roll(x, -1, axis=0), trajectory.action))
+        as_good = policy.action_values(after, flat.successor, next_actions)[:, 0] >= next_values - 1e-5 * tf.abs(
+            next_values
+        )
+        traces = unfold_batch(tf.cast(as_good, tf.float32), *shape_of(trajectory.reward))
+        gamma = self.context.now(self.agent_gamma, "gamma")
+        return _n_step_loss(values, flat.reward / policy.value_scale, next_values, trajectory, gamma, traces)
 
 
 def suitable_tasks(env_spaces: spaces.EnvSpaces) -> tuple[AuxiliaryTask, ...]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.context import Context
-from tfagents_lite.learning.learner import minimize
+from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
 from tfagents_lite.trajectory import Nest
 
@@ -37,13 +37,12 @@ def maximize_likelihood(
     held = min(max(rows.count // 10, 1), MOST_HELD_OUT)
     held_out, trained_on = (tf.Variable(part) for part in (order[:held], order[min(held, rows.count - 1) :]))
     variables = [weight for weights in models for weight in weights]
-    optimizer = keras.optimizers.Adam(FIRST_RATE)
-    optimizer.build(variables)
+    minimizer = Minimizer(keras.optimizers.Adam(FIRST_RATE), variables, context, "warm_start")
 
     def update(_: tf.Tensor) -> None:
         places = random_rows(context.uniform([BATCH_SIZE, 2]), trained_on.shape[0])
         batch = rows.take(tf.gather(trained_on, places))
-        minimize(lambda: -tf.reduce_sum(log_likelihoods(batch)), variables, optimizer, context, max_grad_norm=10.0)
+        minimizer.step(lambda: -tf.reduce_sum(log_likelihoods(batch)), max_grad_norm=10.0)
 
     @wrap
     def train_and_score() -> tf.Tensor:
@@ -55,7 +54,7 @@ def maximize_likelihood(
     for _ in range(MOST_ROUNDS):
         scores = train_and_score().numpy()
         if not (scores > best_scores + 1e-4).any():
-            optimizer.learning_rate = rate = rate * SLOWING
+            minimizer.optimizer.learning_rate = rate = rate * SLOWING
         for index in np.flatnonzero(scores > best_scores).tolist():
             best_scores[index], best_weights[index] = scores[index], [weight.numpy() for weight in models[index]]
         if rate < LAST_RATE:

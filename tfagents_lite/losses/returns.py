@@ -1,7 +1,8 @@
-"""The one return function, and the running sum that reward scaling uses."""
+"""Lambda returns, the n-step sums of replay, and the running sum that reward scaling uses."""
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling.graph import scan
@@ -55,8 +56,27 @@ def lambda_returns(
     return tf.stop_gradient(scan(backup, zeros, tf.nest.map_structure(tf.stop_gradient, rows), zeros, True)[1])
 
 
+def n_step_sums(
+    rewards: tf.Tensor, ended: tf.Tensor, gammas: tf.Tensor, n_step: int, starts: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`sum over k < m of gamma^k * r[t + k]`, and m: `n_step`, or fewer at the end of an episode or of the rows.
+
+    Takes rewards `[T, B, streams]`, bool `[T, B]` and `[streams]`. Returns `[starts, B, streams]` and int32
+    `[starts, B]`, for the first so many rows.
+    """
+    length = rewards.shape[0]
+    ahead = np.arange(length) - np.arange(starts)[:, None]
+    # A product with a triangle of ones is the cheapest running sum.
+    earlier = np.tri(length, k=-1, dtype=np.float32)[..., None]
+    episode = tf.reduce_sum(earlier * tf.cast(ended, tf.float32), axis=1)
+    counts = tf.equal(episode, episode[:starts, None]) & ((ahead >= 0) & (ahead < n_step))[..., None]
+    powers = tf.pow(gammas, np.maximum(ahead, 0).astype(np.float32)[..., None, None])
+    sums = tf.reduce_sum(tf.where(counts[..., None], powers * rewards, 0.0), axis=1)
+    return sums, tf.reduce_sum(tf.cast(counts, tf.int32), axis=1)
+
+
 def running_returns(
-    rewards: tf.Tensor, ended: tf.Tensor, gamma: float, carried: tf.Tensor
+    rewards: tf.Tensor, ended: tf.Tensor, gamma: Any, carried: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The forward sum `z[t] = gamma * z[t - 1] + r[t]` of each env, which starts again after `ended`.
 

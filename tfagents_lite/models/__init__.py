@@ -1,5 +1,9 @@
-"""Keras models: encoders and policies."""
+"""Keras models: encoders, and the parts of policies."""
 
+from tfagents_lite.distributions import normal
+from tfagents_lite.models.continuous import Critics, Squash
+from tfagents_lite.models.layers import mlp
+from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.models.value_iteration import ValueIteration
 
-__all__ = ["ValueIteration"]
+__all__ = ["Critics", "Squash", "TargetNetwork", "ValueIteration", "mlp", "normal"]

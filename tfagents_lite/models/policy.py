@@ -1,42 +1,101 @@
 """The one policy step that rollouts, `predict`, `actor` and `export` share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import spaces
-from tfagents_lite.distributions import ActionCodec
+from tfagents_lite.distributions import ActionCodec, join
+from tfagents_lite.models.encoders import Trunk
+from tfagents_lite.models.layers import full_precision
+from tfagents_lite.models.torso import Torso
 from tfagents_lite.trajectory import Nest, PolicyInput, zeros
+
+
+class Choice(NamedTuple):
+    """What `Policy.choose` returns."""
+
+    sample: Nest
+    """The action as a trajectory stores it: indices from 0, and Box values for which -1 and 1 are the bounds."""
+    estimates: dict[str, tf.Tensor]
+    """`value` in the env's reward units, and whatever else `agent.estimates` and the export should give."""
+    state: Nest = ()
+    """`[N, own_state_size]`, for a policy that keeps more than its torso's memory."""
 
 
 class Decision(NamedTuple):
     action: Nest
     """Ready for the env."""
     sample: Nest
-    """The same action as the trajectory stores it."""
     state: Nest
-    """The policy's state after this step, or `()`."""
+    """The policy's whole state after this step, or `()`."""
     estimates: dict[str, tf.Tensor]
-    """`value` in the env's reward units, and `probabilities` or `q_values` where they exist."""
 
 
 class Policy(keras.Model):
-    """All that is needed to act, and nothing else: this is what `export` writes."""
+    """All that is needed to act: this is what `export` writes.
 
-    state_size = 0
-    uses_reward = False
+    A subclass builds its networks on `torso.size` features in its constructor, and writes `choose`.
+    """
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.env_spaces = env_spaces
-        self.codec = ActionCodec(env_spaces.action)
-        self.mask_size = spaces.mask_size(env_spaces.action) if masked else 0
+    own_state_size = 0
+    """How many numbers it keeps at the end of the state."""
+
+    def __init__(self, torso: Torso) -> None:
+        super().__init__(name="policy")
+        self.torso, self.env_spaces = torso, torso.env_spaces
+        self.codec = ActionCodec(self.env_spaces.action)
+        self.mask_size = spaces.mask_size(self.env_spaces.action) if torso.masked else 0
         self.noise_size = self.codec.width
+        self.value_scale = self.add_weight((), "ones", "float32", trainable=False, name="value_scale")
+        """Takes the value of the env's rewards, as the networks learn it, back to the env's units."""
+        self.built = True
+
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
+        """Acts on a batch `[N, ...]`: greedily, or exploring with uniform noise `[N, noise_size]`."""
+        raise NotImplementedError(f"{type(self).__name__} must write choose.")
+
+    def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
+        """`[N, streams]`: what the critic expects of each step, in the units that it learns in."""
+        raise ValueError(f"{type(self).__name__} has no action_values method, which this auxiliary task needs.")
+
+    def values(self, features: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
+        """The same for the policy's own greedy action."""
+        return self.action_values(features, inputs, self.choose(features, inputs, None).sample)
 
     def step(self, inputs: PolicyInput, noise: tf.Tensor | None) -> Decision:
-        """Acts on a batch `[N, ...]`: greedily, or exploring with uniform noise `[N, noise_size]`."""
-        raise NotImplementedError
+        # Mixed precision is for updates. What acts and is exported must run on any processor.
+        with full_precision(self):
+            features, cells = self.torso.step(inputs)
+            sample, estimates, own_state = Choice(*self.choose(features, inputs, noise))
+        state = [self.torso.memory.next_state(cells, self.codec.features(sample))] if self.torso.memory else []
+        state += [own_state] * bool(self.own_state_size)
+        return Decision(self.codec.to_env(sample), sample, join(state) if state else (), estimates)
+
+    def features(self, inputs: PolicyInput) -> tf.Tensor:
+        """The torso's features of independent steps `[N, ...]`, each from the state that it carries."""
+        return self.torso.step(inputs)[0]
+
+    def unroll(self, inputs: PolicyInput) -> tf.Tensor:
+        """The torso's features of sequences `[T, B, ...]`, folded to `[T * B, feature_size]`."""
+        return self.torso.unroll(inputs)[0]
+
+    @property
+    def trunk(self) -> Trunk:
+        return self.torso.trunk
+
+    @property
+    def feature_size(self) -> int:
+        return self.torso.size
+
+    @property
+    def state_size(self) -> int:
+        return self.torso.state_size + self.own_state_size
+
+    @property
+    def uses_reward(self) -> bool:
+        return self.torso.uses_reward
 
     def input_specs(self, batch: int | None = None) -> PolicyInput:
         return PolicyInput(
@@ -49,3 +108,12 @@ class Policy(keras.Model):
 
     def zero_inputs(self, batch: int) -> PolicyInput:
         return zeros(self.input_specs(batch))
+
+
+class Collector(Policy):
+    """Explores in its own way on another policy's torso and state, with `extra_noise` more random numbers."""
+
+    def __init__(self, policy: Policy, extra_noise: int) -> None:
+        super().__init__(policy.torso)
+        self.policy, self.own_state_size = policy, policy.own_state_size
+        self.noise_size = policy.noise_size + extra_noise

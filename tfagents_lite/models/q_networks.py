@@ -1,15 +1,15 @@
 """The policies of the Q-learning agents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite.losses.q_learning import legal_only, values_of
-from tfagents_lite.models.encoders import Trunk, dense
-from tfagents_lite.models.policy import Decision, Policy
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.models.layers import LayerNorm, dense_stack
+from tfagents_lite.models.policy import Choice, Policy
+from tfagents_lite.models.torso import Torso
 from tfagents_lite.trajectory import Nest, PolicyInput
 
 
@@ -23,124 +23,104 @@ def epsilon_greedy(scores: tf.Tensor, mask: Nest, noise: tf.Tensor | None, epsil
     return tf.argmax(scores, axis=1, output_type=tf.int32)
 
 
-class LayerNorm(keras.Layer):
-    """Layer normalisation of `[N, size]`. It averages by matrix products, which XLA runs faster than reductions."""
-
-    def __init__(self, size: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.gain = self.add_weight(shape=(size,), initializer="ones", name="gain")
-        self.offset = self.add_weight(shape=(size,), initializer="zeros", name="offset")
-        self.built = True
-
-    def call(self, features: tf.Tensor) -> tf.Tensor:
-        size = features.shape[-1]
-        average, spread = tf.fill([size, 1], 1 / size), tf.ones([1, size])
-        centred = features - features @ average @ spread
-        return centred * (tf.math.rsqrt(tf.square(centred) @ average + 1e-5) @ spread) * self.gain + self.offset
-
-
 class QNetwork(Policy):
-    """A trunk, then a head of dense layers that gives `quantiles` numbers for each action, whose mean is Q.
+    """Dense layers that give `quantiles` numbers, whose mean is Q, for each action and reward stream.
 
-    A dueling head splits only in its last layer. `extra_outputs` follow the others, for a subclass.
+    It acts on the sum over the streams, weighted by `stream_weights`. A dueling head splits only in its last
+    layer. `extra_outputs` follow the others, for a subclass.
     """
 
     def __init__(
-        self,
-        env_spaces: EnvSpaces,
-        trunk: Trunk,
-        *,
-        hidden_units: Sequence[int],
-        activation: str,
-        masked: bool = False,
-        dueling: bool = False,
-        layer_norm: bool = False,
-        quantiles: int = 1,
-        extra_outputs: int = 0,
-        **kwargs: Any,
+        self, torso: Torso, settings: Any, stream_weights: Sequence[float], quantiles: int = 1, extra_outputs: int = 0
     ) -> None:
-        super().__init__(env_spaces, masked, **kwargs)
-        self.trunk, self.dueling, self.quantile_count = trunk, dueling, quantiles
+        super().__init__(torso)
+        self.dueling, self.quantile_count, self.stream_weights = settings.dueling, quantiles, tuple(stream_weights)
         self.actions, self.noise_size = self.codec.width, self.codec.width + 1
-        self._activation = keras.activations.get(activation)
-        outputs = (self.actions + dueling) * quantiles + extra_outputs
-        self.head = [*(dense(units) for units in hidden_units), dense(outputs, gain=1.0)]
-        for layer, size in zip(self.head, [trunk.size, *hidden_units], strict=True):
+        self._activation, units = keras.activations.get(settings.activation), torso.head_units
+        self._table_shape = (self.actions + self.dueling, len(stream_weights), quantiles)
+        self._table_size = (self.actions + self.dueling) * len(stream_weights) * quantiles
+        self.head = dense_stack(units, None, self._table_size + extra_outputs, gain=1.0)
+        for layer, size in zip(self.head, [torso.size, *units], strict=True):
             layer.build((None, size))
-        # With no hidden layer here, the encoder's features are the last hidden layer.
-        self.norms = [LayerNorm(size) for size in hidden_units or [trunk.size] if layer_norm]
-        self.epsilon = self.add_weight(shape=(), initializer="zeros", trainable=False, name="epsilon")
-        self.noise_scale = self.add_weight(shape=(), initializer="zeros", trainable=False, name="noise_scale")
-        self.built = True
+        # With no hidden layer here, the torso's features are the last hidden layer.
+        sizes = (units or [torso.size]) if settings.layer_norm else ()
+        self.norms = [LayerNorm(size, f"norm_{index}") for index, size in enumerate(sizes)]
+        self.epsilon = self.add_weight((), "zeros", "float32", trainable=False, name="epsilon")
+        self.noise_scale = self.add_weight((), "zeros", "float32", trainable=False, name="noise_scale")
 
-    def step(self, inputs: PolicyInput, noise: tf.Tensor | None) -> Decision:
-        return self.decide(self.outputs(inputs), inputs, noise, self.epsilon.value)
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
+        return self.decide(self.outputs(features), inputs, noise, self.epsilon.value)
 
-    def outputs(self, inputs: PolicyInput) -> tf.Tensor:
-        return self.apply_head(self.trunk.encode(inputs.observation), self.head_weights())
-
-    def head_weights(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        return [(layer.kernel.value, layer.bias.value) for layer in self.head]
-
-    def apply_head(self, features: tf.Tensor, weights: Sequence[tuple[tf.Tensor, tf.Tensor]]) -> tf.Tensor:
-        """`weights` holds each layer's kernel and bias. With a leading axis, each row has its own."""
-
-        def affine(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-            return (tf.matmul(x, kernel) if len(kernel.shape) == 2 else tf.matmul(x[:, None], kernel)[:, 0]) + bias
-
-        norms: list[Any] = list(self.norms) or [lambda x: x] * len(weights)
-        if len(weights) == 1:
+    def outputs(self, features: tf.Tensor, head: Sequence[Callable[[tf.Tensor], tf.Tensor]] = ()) -> tf.Tensor:
+        """The last layer's. `head` stands in for the dense layers."""
+        *hidden, last = head or self.head
+        norms: list[Any] = list(self.norms) or [lambda x: x] * len(self.head)
+        if not hidden:
             features = norms[0](features)
-        for (kernel, bias), norm in zip(weights[:-1], norms, strict=False):
-            features = self._activation(norm(affine(features, kernel, bias)))
-        return affine(features, *weights[-1])
+        for layer, norm in zip(hidden, norms, strict=False):
+            features = self._activation(norm(layer(features)))
+        return last(features)
 
     def quantiles(self, outputs: tf.Tensor) -> tf.Tensor:
-        """`[N, actions, quantiles]`."""
-        rows = self.actions + self.dueling
-        table = tf.reshape(outputs[:, : rows * self.quantile_count], [-1, rows, self.quantile_count])
+        """`[N, actions, streams, quantiles]`."""
+        table = tf.reshape(outputs[:, : self._table_size], [-1, *self._table_shape])
         if not self.dueling:
             return table
         value, advantages = tf.split(table, [1, self.actions], axis=1)
         return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True)
 
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
-        """`[N, actions]`."""
-        return tf.reduce_mean(self.quantiles(outputs), axis=2)
+        """`[N, actions, streams]`."""
+        return tf.reduce_mean(self.quantiles(outputs), axis=3)
 
-    def decide(self, outputs: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None, epsilon: Any) -> Decision:
-        sample = epsilon_greedy(self.q_values(outputs), inputs.action_mask, noise, epsilon)
-        return Decision(self.codec.to_env(sample), sample, (), self._estimates(outputs, inputs))
+    def scores(self, outputs: tf.Tensor) -> tf.Tensor:
+        """`[N, actions]`: what the policy maximises."""
+        return self.mix(self.q_values(outputs))
+
+    def mix(self, values: tf.Tensor) -> tf.Tensor:
+        """The weighted sum over axis 2, which counts the streams."""
+        main, *others = tf.unstack(values, axis=2)
+        return sum((weight * x for weight, x in zip(self.stream_weights[1:], others, strict=True)), main)
+
+    def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
+        return values_of(self.q_values(self.outputs(features)), action)
+
+    def decide(self, outputs: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None, epsilon: Any) -> Choice:
+        sample = epsilon_greedy(self.scores(outputs), inputs.action_mask, noise, epsilon)
+        return Choice(sample, self._estimates(outputs, inputs))
 
     def _estimates(self, outputs: tf.Tensor, inputs: PolicyInput) -> dict[str, tf.Tensor]:
-        q_values = legal_only(self.q_values(outputs), inputs.action_mask)
-        estimates = {"value": tf.reduce_max(q_values, axis=1), "q_values": q_values}
-        return estimates | ({"quantiles": self.quantiles(outputs)} if self.quantile_count > 1 else {})
+        """Of the env's rewards alone."""
+        quantiles = self.quantiles(outputs)[:, :, 0] * self.value_scale
+        q_values = tf.reduce_mean(quantiles, axis=2)
+        value = values_of(q_values, epsilon_greedy(self.scores(outputs), inputs.action_mask, None, 0.0))
+        estimates = {"value": value, "q_values": legal_only(q_values, inputs.action_mask)}
+        return estimates | ({"quantiles": quantiles} if self.quantile_count > 1 else {})
 
 
 class OptionNetwork(QNetwork):
     """QUOTA's policy. Option j acts on the mean of the j-th block of quantiles, from pessimistic to optimistic.
 
-    The state is `[1 + the option, the steps for which it has been followed]`, so zeros mean "choose one".
+    Its own state is `[1 + the option, the steps for which it has been followed]`, so zeros mean "choose one".
     """
 
-    state_size = 2
+    own_state_size = 2
 
-    def __init__(self, *args: Any, options: int, termination_probability: float, **kwargs: Any) -> None:
-        super().__init__(*args, extra_outputs=options, **kwargs)
-        self.options, self.termination_probability = options, termination_probability
-        self.noise_size += options + 2
-        self.option_epsilon = self.add_weight(shape=(), initializer="zeros", trainable=False, name="option_epsilon")
+    def __init__(self, torso: Torso, settings: Any, stream_weights: Sequence[float]) -> None:
+        super().__init__(torso, settings, stream_weights, settings.quantiles, settings.options * len(stream_weights))
+        self.options, self.termination_probability = settings.options, settings.termination_probability
+        self.noise_size += self.options + 2
+        self.option_epsilon = self.add_weight((), "zeros", "float32", trainable=False, name="option_epsilon")
 
     def option_values(self, outputs: tf.Tensor) -> tf.Tensor:
-        """`[N, options]`."""
-        return outputs[:, -self.options :]
+        """`[N, options, streams]`."""
+        return tf.reshape(outputs[:, self._table_size :], [-1, self.options, len(self.stream_weights)])
 
     def option_in(self, state: tf.Tensor) -> tf.Tensor:
-        return tf.cast(state[:, 0], tf.int32) - 1
+        return tf.cast(state[:, -2], tf.int32) - 1
 
-    def decide(self, outputs: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None, epsilon: Any) -> Decision:
-        option, age = self.option_in(inputs.state), inputs.state[:, 1]
+    def decide(self, outputs: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None, epsilon: Any) -> Choice:
+        option, age = self.option_in(inputs.state), inputs.state[:, -1]
         if noise is None:
             # Without a coin, an option lasts exactly as long as it would on average.
             ends, option_noise = age * self.termination_probability >= 1 - 1e-6, None
@@ -149,12 +129,11 @@ class OptionNetwork(QNetwork):
             ends = coin[:, 0] < self.termination_probability
         ends |= option < 0
         option_values = self.option_values(outputs)
-        option = tf.where(ends, epsilon_greedy(option_values, (), option_noise, self.option_epsilon.value), option)
-        blocks = tf.reshape(
-            self.quantiles(outputs), [-1, self.actions, self.options, self.quantile_count // self.options]
-        )
+        best = epsilon_greedy(self.mix(option_values), (), option_noise, self.option_epsilon.value)
+        option, block_size = tf.where(ends, best, option), self.quantile_count // self.options
+        blocks = tf.reshape(self.mix(self.quantiles(outputs)), [-1, self.actions, self.options, block_size])
         scores = values_of(tf.transpose(tf.reduce_mean(blocks, axis=3), [0, 2, 1]), option)
         sample = epsilon_greedy(scores, inputs.action_mask, noise, epsilon)
         state = tf.stack([tf.cast(option, tf.float32) + 1, tf.where(ends, 0.0, age) + 1], axis=1)
-        estimates = self._estimates(outputs, inputs) | {"option_values": option_values}
-        return Decision(self.codec.to_env(sample), sample, state, estimates)
+        estimates = self._estimates(outputs, inputs) | {"option_values": option_values[..., 0] * self.value_scale}
+        return Choice(sample, estimates, state)

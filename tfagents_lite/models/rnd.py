@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import join
-from tfagents_lite.models.encoders import channels_last, convolutions, dense, flatten
-from tfagents_lite.models.normalization import RunningMoments, as_floats
+from tfagents_lite.models.encoders import channels_last
+from tfagents_lite.models.layers import HIDDEN_GAIN, convolutions, dense_stack, flatten
+from tfagents_lite.models.normalization import as_floats, moments_for
 from tfagents_lite.trajectory import Nest, take, zeros
 
 
@@ -33,13 +34,14 @@ class Embedding(keras.Layer):
     def __init__(self, leaves: list[spaces.Leaf], units: list[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         screens = [leaf.space for leaf in leaves if spaces.is_screen(leaf.space)]
-        self.cnns = [keras.Sequential(convolutions(screen, "leaky_relu")) for screen in screens]
-        self.head = keras.Sequential([*(dense(size, "leaky_relu") for size in units[:-1]), dense(units[-1])])
+        self.cnns = [keras.Sequential(convolutions(x, "leaky_relu"), name=f"image_{i}") for i, x in enumerate(screens)]
+        self.head = keras.Sequential(dense_stack(units[:-1], "leaky_relu", units[-1], HIDDEN_GAIN), name="head")
         self.built = True
 
     def embed(self, whitened: list[tf.Tensor]) -> tf.Tensor:
         cnns = iter(self.cnns)
-        return self.head(join([flatten(next(cnns)(x)) if len(x.shape) == 4 else x for x in whitened]))
+        parts = [flatten(tf.cast(next(cnns)(x), tf.float32)) if len(x.shape) == 4 else x for x in whitened]
+        return self.head(join(parts))
 
 
 class Distillation(keras.Layer):
@@ -50,29 +52,32 @@ class Distillation(keras.Layer):
         leaves = spaces.leaves(space)
         self.space = space
         example = self.select(zeros(spaces.tensor_specs(space, 1)))
-        self.moments = [RunningMoments(tuple(leaf.shape[1:])) for leaf in example]
+        self.moments = [moments_for(tuple(x.shape[1:]), x.numpy().dtype, f"leaf_{i}") for i, x in enumerate(example)]
         has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
         self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")
         self.predictor = Embedding(leaves, [512, 512, 512] if has_screen else [64, 64, 64], name="predictor")
-        self.errors(example, self.target.embed(example))
+        self.errors(self.whiten(example), self.target.embed(self.whiten(example)))
         self.target.trainable = False
         self.built = True
 
     def select(self, observation: Nest) -> list[tf.Tensor]:
         """What the networks look at in a batch `[N, ...]`: each screen's newest frame, and other leaves flat."""
-        return [
-            newest_frame(leaf.space, leaf.pick(observation))
-            if spaces.is_screen(leaf.space)
-            else flatten(as_floats(leaf.space, leaf.pick(observation)))
-            for leaf in spaces.leaves(self.space)
-        ]
+
+        def selected(space: Any, values: tf.Tensor) -> tf.Tensor:
+            if spaces.is_screen(space):
+                return newest_frame(space, values)
+            # Numbers keep their dtype until they are whitened.
+            is_numbers = isinstance(space, gym.spaces.Box) and not spaces.image_axes(space)
+            return flatten(tf.convert_to_tensor(values) if is_numbers else as_floats(space, values))
+
+        return [selected(leaf.space, leaf.pick(observation)) for leaf in spaces.leaves(self.space)]
 
     def update_moments(self, selected: list[tf.Tensor]) -> None:
         for moments, leaf in zip(self.moments, selected, strict=True):
             moments.update(leaf)
 
     def whiten(self, selected: list[tf.Tensor]) -> list[tf.Tensor]:
-        return [moments.standardize(x, 5.0, 1e-6) for moments, x in zip(self.moments, selected, strict=True)]
+        return [moments.standardize(x, 5.0) for moments, x in zip(self.moments, selected, strict=True)]
 
     def errors(self, whitened: list[tf.Tensor], targets: tf.Tensor, rows: tf.Tensor | None = None) -> tf.Tensor:
         """The predictor's mean squared error on each observation, or on the given rows."""

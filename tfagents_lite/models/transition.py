@@ -11,8 +11,9 @@ from gymnasium.spaces import Box, Tuple
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec, ActionDistribution, join
-from tfagents_lite.models.encoders import DefaultEncoder, Trunk, flatten, mlp
-from tfagents_lite.models.policy import Decision, Policy
+from tfagents_lite.models.encoders import DefaultEncoder, Trunk
+from tfagents_lite.models.layers import flatten, mlp
+from tfagents_lite.models.policy import Collector, Decision, Policy
 from tfagents_lite.trajectory import Nest, PolicyInput
 
 LEAST_STD = 0.02
@@ -65,10 +66,9 @@ class TransitionModel(keras.Layer):
         self.codec = ActionCodec(Tuple([*(leaf.space for leaf in self._choices), *numbers]))
         pair = Tuple([env_spaces.observation, env_spaces.action])
         self.trunk = Trunk(pair, DefaultEncoder(pair), normalize=True)
-        self.network = mlp(hidden_units, activation, self.codec.width, gain=0.01, name="network")
-        self.network.build((None, self.trunk.size))
+        self.network = mlp(self.trunk.size, hidden_units, activation, self.codec.width, gain=0.01, name="network")
         if size:
-            self.scaling = Scaling(size)
+            self.scaling = Scaling(size, name="scaling")
             self.log_std = self.add_weight(shape=(size,), initializer="zeros", name="log_std")
         self.built = True
 
@@ -109,14 +109,13 @@ class TransitionModel(keras.Layer):
         return join([flatten(tf.cast(leaf.pick(observation), tf.float32)) for leaf in self._boxes])
 
 
-class JointPolicy(Policy):
+class JointPolicy(Collector):
     """Chooses an action and then the next state, as if the pair were one action."""
 
     def __init__(self, policy: Policy, transitions: TransitionModel) -> None:
-        both = Tuple([policy.env_spaces.action, transitions.codec.space])
-        super().__init__(spaces.EnvSpaces(policy.env_spaces.observation, both), masked=False)
-        self.policy, self.transitions = policy, transitions
-        self.built = True
+        super().__init__(policy, transitions.codec.width)
+        self.transitions = transitions
+        self.codec = ActionCodec(Tuple([policy.env_spaces.action, transitions.codec.space]))
 
     def step(self, inputs: PolicyInput, noise: tf.Tensor | None) -> Decision:
         width = self.policy.noise_size

@@ -44,6 +44,7 @@ class ValueIteration(keras.Layer):
                 f"goals and the agent, not {input_shape}."
             )
         planes, constant = input_shape[-1] - 1, keras.initializers.Constant
+        # Inside a user's model Keras saves these by position, so their order must stay.
         # The maximum spreads only what is positive, so a goal that began as a penalty would never be planned for.
         self.reward_kernel = self.add_weight((planes,), constant(np.eye(planes)[-1]), name="reward_kernel")
         self.reward_bias = self.add_weight((), "zeros", name="reward_bias")

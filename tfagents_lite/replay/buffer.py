@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling import devices
 from tfagents_lite.replay.frames import FrameLayout, FramePool
 from tfagents_lite.replay.priorities import Priorities
 from tfagents_lite.replay.ring import Ring, check_fits
-from tfagents_lite.trajectory import Nest, PolicyInput, Trajectory
+from tfagents_lite.trajectory import PolicyInput, Trajectory
 
 
 class Draw(NamedTuple):
@@ -21,22 +22,7 @@ class Draw(NamedTuple):
     """The importance weight of its loss: 1 without priorities."""
 
 
-class Transitions(NamedTuple):
-    """`[N, ...]` transitions of up to n steps. The target of each is `reward + discount * value(successor)`."""
-
-    inputs: PolicyInput
-    action: Nest
-    state: Nest
-    """The policy's state just after it chose `action`."""
-    reward: tf.Tensor
-    """The discounted sum over the steps."""
-    discount: tf.Tensor
-    """Gamma to the number of steps, or 0 if the episode terminated."""
-    successor: PolicyInput
-    """What the last step led to."""
-
-
-class Replay:
+class ReplayBuffer:
     """Takes no memory until `open` or `restore`, so an agent that only acts pays nothing for it.
 
     Args:
@@ -45,6 +31,9 @@ class Replay:
     """
 
     ring: Ring
+    is_apart = False
+    """Whether it is on another device than the networks, where their XLA program cannot reach it."""
+    _device = devices.HOST
 
     def __init__(
         self, specs: Trajectory, space: gym.Space, capacity: int, priority_exponent: float | None = None
@@ -63,19 +52,27 @@ class Replay:
         return self.capacity * per_step + sum(layout.pool_bytes(self.capacity) for layout in self._layouts.values())
 
     def check_fits(self) -> None:
-        if not self._parts:
+        """Chooses the device. A GPU keeps half of its memory for the networks, or else the replay stays on the host."""
+        if self._parts:
+            return
+        training_device = devices.current()
+        self.is_apart = devices.has_accelerator() and 2 * self.bytes_needed > devices.free_bytes(training_device)
+        self._device = devices.HOST if self.is_apart else training_device
+        with tf.device(self._device):
             check_fits(self.bytes_needed, self.capacity)
 
     def open(self, num_envs: int, steps: int) -> None:
         """Gets ready, eagerly, for rollouts of `[steps, num_envs]` that do not follow on from the stored ones."""
         self._allocate()
-        self.ring.cut()
-        for pool in self._pools.values():
-            pool.open(num_envs, steps)
+        with tf.device(self._device):
+            self.ring.cut()
+            for pool in self._pools.values():
+                pool.open(num_envs, steps)
 
-    def tend(self) -> None:
+    def between_calls(self) -> None:
         for pool in self._pools.values():
-            pool.tend()
+            with tf.device(self._device):
+                pool.grow_if_needed()
 
     def add(self, trajectory: Trajectory) -> None:
         before, after = {}, {}
@@ -104,28 +101,17 @@ class Replay:
         if self._priorities:
             self._priorities.update(numbers % self.capacity, errors)
 
-    def transitions(self, numbers: tf.Tensor, n_step: int, gamma: float) -> Transitions:
-        """Each stops early at the end of its episode, at a cut, or at the write head."""
-        first = last = self.ring.read(numbers)
-        reward, discount = first.reward, tf.constant(gamma)
-        if n_step > 1:
-            rows, row_numbers = self.ring.window(numbers, n_step)
-            # A row counts unless one before it ended. A product with a triangle of ones is the cheapest running sum.
-            earlier = np.tri(n_step, k=-1, dtype=np.float32)[..., None]
-            counts = tf.reduce_sum(earlier * tf.cast(rows.ended, tf.float32), axis=1) < 1
-            powers = (gamma ** np.arange(n_step + 1)).astype(np.float32)[:, None]
-            reward = tf.reduce_sum(tf.where(counts, powers[:-1] * rows.reward, 0.0), axis=0)
-            discount = tf.reduce_min(tf.where(counts, powers[1:], 1.0), axis=0)
-            last = self.ring.read(tf.reduce_max(tf.where(counts, row_numbers, numbers), axis=0))
-        discount = tf.where(last.terminated, 0.0, discount)
-        inputs, successor = self._with_screens(first.inputs), self._with_screens(last.successor)
-        return Transitions(inputs, first.action, first.successor.state, reward, discount, successor)
+    def windows(self, numbers: tf.Tensor, length: int) -> tuple[Trajectory, tf.Tensor]:
+        """Steps `[length, N, ...]`, and which of them are real: not repeats at the write head.
 
-    def sequences(self, numbers: tf.Tensor, length: int) -> tuple[Trajectory, tf.Tensor]:
-        """Windows `[length, N, ...]`, and which of their rows are real: not repeats at the write head."""
+        Their screens are still ids, which are cheap to move. `with_screens` loads the rows that are wanted.
+        """
         rows, row_numbers = self.ring.window(numbers, length)
-        real = row_numbers > tf.concat([row_numbers[:1] - 1, row_numbers[:-1]], axis=0)
-        return rows._replace(inputs=self._with_screens(rows.inputs), successor=self._with_screens(rows.successor)), real
+        return rows, row_numbers > tf.concat([row_numbers[:1] - 1, row_numbers[:-1]], axis=0)
+
+    def with_screens(self, inputs: PolicyInput) -> PolicyInput:
+        screens = [leaf for leaf in spaces.leaves(self._space) if leaf.path in self._pools]
+        return self._swap(inputs, {x.path: self._pools[x.path].load(x.pick(inputs.observation)) for x in screens})
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {f"{name}.{key}": x for name, part in self._parts.items() for key, x in part.arrays().items()}
@@ -133,21 +119,19 @@ class Replay:
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self._allocate()
         for name, part in self._parts.items():
-            part.restore({key.split(".")[1]: x for key, x in arrays.items() if key.split(".")[0] == name})
+            with tf.device(self._device):
+                part.restore({key.split(".")[1]: x for key, x in arrays.items() if key.split(".")[0] == name})
 
     def _allocate(self) -> None:
         if self._parts:
             return
         self.check_fits()
-        self.ring = Ring(self._specs, self.capacity)
-        self._pools = {path: FramePool(layout, self.ring) for path, layout in self._layouts.items()}
-        self._parts = {"ring": self.ring, **{f"screen{index}": x for index, x in enumerate(self._pools.values())}}
-        if self._exponent is not None:
-            self._parts["priorities"] = self._priorities = Priorities(self.capacity, self._exponent)
-
-    def _with_screens(self, inputs: PolicyInput) -> PolicyInput:
-        screens = [leaf for leaf in spaces.leaves(self._space) if leaf.path in self._pools]
-        return self._swap(inputs, {x.path: self._pools[x.path].load(x.pick(inputs.observation)) for x in screens})
+        with tf.device(self._device):
+            self.ring = Ring(self._specs, self.capacity)
+            self._pools = {path: FramePool(layout, self.ring) for path, layout in self._layouts.items()}
+            self._parts = {"ring": self.ring, **{f"screen{i}": x for i, x in enumerate(self._pools.values())}}
+            if self._exponent is not None:
+                self._parts["priorities"] = self._priorities = Priorities(self.capacity, self._exponent)
 
     def _swap(self, inputs: PolicyInput, leaves: dict[Any, Any]) -> PolicyInput:
         """`inputs` with other values at some paths of its observation."""

@@ -48,8 +48,8 @@ class FramePool:
     """A circular store of one screen's frames. The ring holds their ids in place of the screen.
 
     A frame is shared only after its pixels were compared, so resets, padding and screens that are no stacks
-    at all come back exactly. Those take more than one frame a step: `tend` then grows the pool, and until it
-    has, the ring drops its oldest steps before their frames are overwritten.
+    at all come back exactly. Those take more than one frame a step: the pool then grows between compiled calls, and
+    until it has, the ring drops its oldest steps before their frames are overwritten.
     """
 
     def __init__(self, layout: FrameLayout, ring: Ring) -> None:
@@ -90,7 +90,7 @@ class FramePool:
     def load(self, ids: tf.Tensor) -> tf.Tensor:
         return self._layout.join(self._frames.sparse_read(ids % self._size))
 
-    def tend(self) -> None:
+    def grow_if_needed(self) -> None:
         """Once the pool is half full, grows it if a full ring will need more frames than it has."""
         used, size = len(self._ids_in_use()), int(self._size)
         if 2 * used > size and (needed := used * self._ring.capacity / int(self._ring.size)) > size:

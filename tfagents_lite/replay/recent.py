@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.ring import Ring, put, step_specs
+from tfagents_lite.replay.ring import Ring, check_fits, put, step_specs
 from tfagents_lite.trajectory import Trajectory
 
 
@@ -12,6 +12,7 @@ class RecentSteps:
     """A ring from which sequences that end in a reward can be drawn more often."""
 
     def __init__(self, policy: Policy, capacity: int) -> None:
+        check_fits(capacity * Ring.step_bytes(step_specs(policy)), capacity, "auxiliary_replay")
         self.ring = Ring(step_specs(policy), capacity)
         # Apart from the ring, so that a skewed draw need not read every observation.
         self._rewarded = tf.Variable(tf.zeros([capacity]), trainable=False)
@@ -40,7 +41,8 @@ class RecentSteps:
         totals, (coins, places) = counts[:, -1:], tf.unstack(tf.random.stateless_uniform([2, count], seed))
         slots = tf.searchsorted(counts, tf.minimum(tf.floor(places * totals) + 1, totals))
         takes_rewarded = ((coins < rewarded_share) & (totals[1] > 0)) | tf.equal(totals[0], 0)
-        return ring.window(tf.gather(numbers, tf.where(takes_rewarded, slots[1], slots[0])) - span, length)[0]
+        starts = tf.gather(numbers, tf.where(takes_rewarded, slots[1], slots[0])) - span
+        return ring.window(tf.maximum(starts, ring.oldest), length)[0]  # There may be no whole sequence yet.
 
     def arrays(self) -> dict[str, np.ndarray]:
         return self.ring.arrays() | {"rewarded": self._rewarded.numpy()}

@@ -1,9 +1,9 @@
 """The latest steps of all envs, in variables that a compiled program updates in place."""
 
 import numpy as np
-import psutil
 import tensorflow as tf
 
+from tfagents_lite.compiling import devices
 from tfagents_lite.compiling.packing import Packing
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.trajectory import Trajectory, fold_batch, shape_of
@@ -16,13 +16,13 @@ def step_specs(policy: Policy) -> Trajectory:
     return tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), batched)
 
 
-def check_fits(size: int, capacity: int) -> None:
-    """Refuses a replay of `size` bytes that the system would answer by killing the process."""
-    free = psutil.virtual_memory().available
+def check_fits(size: int, capacity: int, argument: str = "replay_capacity") -> None:
+    """Refuses a replay of `size` bytes that the present device cannot hold. The system would end the process."""
+    free = devices.free_bytes(devices.current())
     if size > free:
         raise ValueError(
             f"A replay of {capacity:,} steps needs {size / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free: "
-            f"lower replay_capacity to under {capacity * free // size:,}."
+            f"lower {argument} to under {capacity * free // size:,}."
         )
 
 
@@ -53,7 +53,6 @@ class Ring:
 
     def __init__(self, specs: Trajectory, capacity: int) -> None:
         self.capacity, self._packing = capacity, _packing(specs)
-        check_fits(capacity * self.step_bytes(specs), capacity)
         self._tables = {
             name: tf.Variable(tf.zeros(spec.shape, spec.dtype), trainable=False)
             for name, spec in self._packing.table_specs(capacity).items()

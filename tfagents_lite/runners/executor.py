@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfagents_lite.compiling import graph, sharing
+from tfagents_lite.compiling import devices, graph, sharing
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.runners.runner import Runner
@@ -26,7 +26,7 @@ def compile_loop(
     if learner.settings.run_eagerly:
         return function
     traced = tf.function(function, input_signature=signature, autograph=False)
-    if graph.has_accelerator() or not graph.suits_xla(learner):
+    if devices.has_accelerator() or not graph.suits_xla(learner):
         threaded = traced.get_concrete_function()
         return threaded if envs is None else lambda *arguments: envs.serve(lambda: threaded(*arguments))
     with tf.experimental.function_executor_type(_INLINE):

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tfagents_lite.compiling import graph
+from tfagents_lite.compiling import graph, private
 from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.minimizer import state_of
+from tfagents_lite.learning.training import Training
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
@@ -16,25 +16,23 @@ from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner
 from tfagents_lite.trajectory import Nest
 
 
-def make_runner(learner: Learner, envs: EnvBatch, episodes: Any, steps: int) -> Runner:
-    kind = EpisodeRunner if learner.whole_episodes else LaggingRunner if envs.lags else Runner
-    return kind(learner.start(envs.num_envs, steps), envs, steps, learner.context, episodes)
+def make_runner(training: Training, envs: EnvBatch, episodes: Any, steps: int) -> Runner:
+    kind = EpisodeRunner if training.learner.whole_episodes else LaggingRunner if envs.lags else Runner
+    return kind(training.start(envs.num_envs, steps), envs, steps, training.context, episodes)
 
 
 class Program:
     """Rounds of collecting and learning. A subclass says where the rollouts come from."""
 
-    def __init__(self, learner: Learner, episodes: EpisodeWindow, rollout_size: int) -> None:
-        self.learner, self.episodes, self.rollout_size = learner, episodes, rollout_size
-        optimizers = [x for layer in learner._flatten_layers() for x in vars(layer).values() if _is_optimizer(x)]
-        tracked = [*learner.weights, *(variable for x in optimizers for variable in x.variables)]
-        self._state = state = list({id(variable): variable.value for variable in tracked}.values())
+    def __init__(self, training: Training, episodes: EpisodeWindow, rollout_size: int) -> None:
+        self.training, self.episodes, self.rollout_size = training, episodes, rollout_size
+        self._state = state = state_of(training.learner)
         read_state = tf.function(lambda: [variable.read_value() for variable in state], autograph=False)
         self._read_state = read_state.get_concrete_function()
 
     def start(self) -> None:
         """Call it at each `fit`, once the callbacks have restored what they will."""
-        self.learner.resume()
+        self.training.resume()
 
     def run(self, until_steps: int, max_rounds: int) -> bool:
         """Trains until the agent has `until_steps` env steps, for at most `max_rounds` rollouts.
@@ -45,11 +43,11 @@ class Program:
         try:
             self._advance(until_steps, max_rounds)
         finally:
-            if diverged := bool(self.learner.context.diverged.numpy()):
-                self.learner.context.diverged.assign(False)
+            if diverged := bool(self.training.context.diverged.numpy()):
+                self.training.context.diverged.assign(False)
                 for variable, value in zip(self._state, backup, strict=True):
                     variable.assign(value)
-        self.learner.tend()
+        self.training.between_calls()
         return not diverged
 
     def _advance(self, until_steps: int, max_rounds: int) -> None:
@@ -60,16 +58,25 @@ class LocalProgram(Program):
     """With an in-graph env the whole loop is one XLA program. With a host env it is one graph that calls
     the env, and the policy step and the update are XLA programs inside it."""
 
-    def __init__(self, learner: Learner, envs: EnvBatch, steps: int, episodes: EpisodeWindow) -> None:
-        self.runner = runner = make_runner(learner, envs, episodes, steps)
-        super().__init__(learner, episodes, runner.steps * envs.num_envs)
-        self._all_in_xla = learner.suits_xla() and runner.suits_xla
+    def __init__(self, training: Training, envs: EnvBatch, steps: int, episodes: EpisodeWindow) -> None:
+        self.runner = runner = make_runner(training, envs, episodes, steps)
+        super().__init__(training, episodes, runner.steps * envs.num_envs)
+        self._all_in_xla = training.suits_xla() and runner.suits_xla
         self._play = graph.fuse(runner.play, runner.suits_xla and not self._all_in_xla)
         # Launching an XLA program costs as much as a small update, so `finish` joins the update's where it can.
-        fuses = learner.suits_xla() and not self._all_in_xla
-        self._learn = graph.fuse(learner.learn, fuses and not runner.fixed_shape)
+        fuses = training.suits_xla() and not self._all_in_xla
+        self._learn = graph.fuse(training.learn, fuses and not runner.fixed_shape)
         self._finish = graph.fuse(self._finish_and_learn, fuses and runner.fixed_shape)
         self._loop: Callable[..., tf.Tensor] | None = None
+        self._frozen = self._frozen_now()
+
+    def suits(self, envs: EnvBatch, steps: int) -> bool:
+        """Whether it would be traced the same again."""
+        return (self.runner.envs.key, self.runner.steps, self._frozen) == (envs.key, steps, self._frozen_now())
+
+    def _frozen_now(self) -> list[bool]:
+        learner = self.training.learner
+        return [not x.trainable for x in (*private.layers_in(learner), *learner.weights)]
 
     def start(self) -> None:
         super().start()
@@ -78,11 +85,11 @@ class LocalProgram(Program):
     def _advance(self, until_steps: int, max_rounds: int) -> None:
         if self._loop is None:
             loop, signature = graph.fuse(self._rounds, self._all_in_xla), [tf.TensorSpec([], tf.int64)] * 2
-            self._loop = compile_loop(loop, signature, self.learner, self.runner.envs)
+            self._loop = compile_loop(loop, signature, self.training.learner, self.runner.envs)
         call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
 
     def _rounds(self, until_steps: tf.Tensor, max_rounds: tf.Tensor) -> tf.Tensor:
-        context = self.learner.context
+        context = self.training.context
 
         def unfinished(done: tf.Tensor) -> tf.Tensor:
             goes_on = (done < max_rounds) & (context.env_steps < until_steps) & ~context.diverged
@@ -100,7 +107,3 @@ class LocalProgram(Program):
             graph.when(self.runner.faults.clean, lambda: self._learn(rollout))
         else:
             self._learn(rollout)
-
-
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, keras.Optimizer)

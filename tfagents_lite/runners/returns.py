@@ -1,71 +1,46 @@
-"""From a rollout and its rewards to advantages and value targets, one pass for each reward stream."""
+"""Extrinsic and intrinsic returns: from a rollout's rewards to advantages and value targets."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from tfagents_lite.learning.streams import RewardStream
+from tfagents_lite.batch import Batch
+from tfagents_lite.learning.streams import Streams
 from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.models.actor_critic import ActorCritic
-from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, Trajectory, fold_batch, shape_of, unfold_batch
+from tfagents_lite.trajectory import fold_batch, shape_of, unfold_batch
 
 
-class Batch(NamedTuple):
-    """What an actor-critic update needs, `[T, B, ...]`."""
+def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_: Any) -> Batch:
+    """Gives a fresh rollout the extras of an actor-critic update, in one pass, which is cheaper than while acting.
 
-    inputs: PolicyInput
-    action: Nest
-    log_prob: tf.Tensor
-    """Under the policy that acted."""
-    advantage: tf.Tensor
-    """The weighted sum over the streams."""
-    value: tf.Tensor
-    """`[T, B, streams]`, before the update."""
-    target: tf.Tensor
-    """`[T, B, streams]`."""
-
-
-def real_endings(policy: ActorCritic, trajectory: Trajectory) -> tf.Tensor:
-    if policy.append_time:  # The critic sees the limit coming, so the limit is a real ending.
-        return trajectory.terminated | (trajectory.successor.elapsed >= policy.env_spaces.time_limit)
-    return trajectory.terminated
-
-
-def make_batch(
-    policy: ActorCritic,
-    rollout: Rollout,
-    streams: Sequence[RewardStream],
-    rewards: Sequence[tf.Tensor],
-    gamma: float,
-    lambda_: float,
-) -> Batch:
-    """Values and log-probabilities are computed here in one pass, which is cheaper than during the rollout."""
-    trajectory = rollout.trajectory
+    They are `log_prob`, under the policy that acted; `value` and `target`, for each stream; and `advantage`,
+    the weighted sum over the streams.
+    """
+    trajectory, rewards = batch.trajectory, batch.extras["rewards"]
     steps, envs = shape_of(trajectory.reward)
-    inputs = tf.nest.map_structure(lambda x, last: tf.concat([x, last[None]], 0), trajectory.inputs, rollout.following)
+    inputs = tf.nest.map_structure(
+        lambda x, later: tf.concat([x, later[-1:]], 0), batch.inputs, batch.extras["following"]
+    )
     features = policy.features(fold_batch(inputs))
     values = unfold_batch(policy.values(features, fold_batch(inputs)), steps + 1, envs)
-    distribution = policy.distribution(features[: steps * envs], fold_batch(trajectory.inputs))
-    log_prob = unfold_batch(distribution.log_prob(fold_batch(trajectory.action)), steps, envs)
+    distribution = policy.distribution(features[: steps * envs], fold_batch(batch.inputs))
+    log_prob = unfold_batch(distribution.log_prob(fold_batch(batch.action)), steps, envs)
     values, following_values = values[:-1], values[1:]
 
-    terminated = real_endings(policy, trajectory)
-
     def evaluate_successors() -> tf.Tensor:
-        successors = fold_batch(trajectory.successor)
+        successors = fold_batch(batch.successor)
         return unfold_batch(policy.values(policy.features(successors), successors), steps, envs)
 
     # A step's successor is the next row unless its episode ended, and only a cut episode needs that value.
-    any_cut = tf.reduce_any(trajectory.truncated & ~terminated)
+    any_cut = tf.reduce_any(trajectory.truncated & ~trajectory.terminated)
     successor_values = tf.cond(any_cut, evaluate_successors, lambda: following_values)
 
-    never, targets = tf.zeros_like(terminated), []
-    for head, (stream, reward) in enumerate(zip(streams, rewards, strict=True)):
-        ends = (terminated, trajectory.ended) if stream.episodic else (never, never)
-        next_values = (successor_values if stream.episodic else following_values)[..., head]
-        discount = gamma if stream.gamma is None else stream.gamma
-        targets.append(lambda_returns(reward, next_values, *ends, discount, lambda_))
+    never, gammas, targets = tf.zeros_like(trajectory.terminated), streams.gammas(), []
+    for head, episodic in enumerate(streams.episodic):
+        ends = (trajectory.terminated, trajectory.ended) if episodic else (never, never)
+        next_values = (successor_values if episodic else following_values)[..., head]
+        targets.append(lambda_returns(rewards[..., head], next_values, *ends, gammas[head], lambda_))
     target = tf.stack(targets, axis=-1)
-    advantage = tf.reduce_sum((target - values) * [stream.weight for stream in streams], axis=-1)
-    return Batch(trajectory.inputs, trajectory.action, log_prob, advantage, values, target)
+    extras = {"log_prob": log_prob, "value": values, "target": target, "advantage": streams.mix(target - values)}
+    return batch._replace(extras={name: x for name, x in batch.extras.items() if name != "following"} | extras)

@@ -13,7 +13,7 @@ from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, Trajectory, zero_where
 
 
-class Turn(NamedTuple):
+class StepRecord(NamedTuple):
     """One step of all envs, with little in it that can be derived afterwards."""
 
     outcome: Nest
@@ -26,7 +26,7 @@ class Turn(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Turns, unpacked."""
+    """Step records, unpacked."""
 
     rollout: Rollout
     score: tf.Tensor
@@ -67,9 +67,9 @@ class Runner:
         """Steps the envs. Returns what `finish` takes."""
         assert self._carry is not None
         _, first = carry = self._carry.read()
-        carry, turns = graph.scan(self._step, carry, self._draw(self.steps), self._turn_specs(first))
+        carry, records = graph.scan(self._step, carry, self._draw(self.steps), self._record_specs(first))
         self._carry.write(carry)
-        return first, turns
+        return first, records
 
     def finish(self, played: Nest) -> Rollout:
         rows = self._rows(*played)
@@ -80,45 +80,51 @@ class Runner:
         self.envs.raise_failure()
         self.faults.raise_fault()
 
-    def _reset(self) -> tuple[Nest, Turn]:
+    def _reset(self) -> tuple[Nest, StepRecord]:
         env_state, outcome = self.envs.reset(self.context.seed())
         count = self.envs.num_envs
-        return env_state, Turn(outcome, (), self.policy.zero_inputs(count).state, tf.zeros([count, 2], tf.float64))
+        return env_state, StepRecord(
+            outcome, (), self.policy.zero_inputs(count).state, tf.zeros([count, 2], tf.float64)
+        )
 
     def _draw(self, steps: int) -> Nest:
         noise = self.context.uniform([steps, self.envs.num_envs, self.policy.noise_size])
         return noise, self.envs.draw(steps, self.context.seed()) if self.envs.in_graph else ()
 
-    def _step(self, carry: tuple[Nest, Turn], drawn: Nest, *park: Any) -> tuple[tuple[Nest, Turn], Turn]:
+    def _step(
+        self, carry: tuple[Nest, StepRecord], drawn: Nest, *park: Any
+    ) -> tuple[tuple[Nest, StepRecord], StepRecord]:
         (env_state, last), (noise, env_drawn) = carry, drawn
         action, *decided = self._act(last, noise)
         env_state, outcome = self._step_envs(env_state, action, env_drawn, *park)
-        turn = Turn(outcome, *decided)
-        return (env_state, turn._replace(sample=())), turn
+        record = StepRecord(outcome, *decided)
+        return (env_state, record._replace(sample=())), record
 
-    def _decide(self, last: Turn, noise: tf.Tensor) -> tuple[Nest, Nest, Nest, tf.Tensor]:
+    def _decide(self, last: StepRecord, noise: tf.Tensor) -> tuple[Nest, Nest, Nest, tf.Tensor]:
         inputs, tally = self._after(last, self.envs.unpack(last.outcome))
         return *self.policy.step(inputs, noise)[:3], tally
 
-    def _after(self, turn: Turn, outcome: Outcome) -> tuple[PolicyInput, tf.Tensor]:
-        """What the policy sees after a turn, or after each of many, and the tally. An ending clears both."""
-        tally = turn.tally + tf.cast(tf.stack([outcome.reward, tf.ones_like(outcome.reward)], -1), tf.float64)
+    def _after(self, record: StepRecord, outcome: Outcome) -> tuple[PolicyInput, tf.Tensor]:
+        """What the policy sees after a step, or after each of many, and the tally. An ending clears both."""
+        tally = record.tally + tf.cast(tf.stack([outcome.reward, tf.ones_like(outcome.reward)], -1), tf.float64)
         starts = outcome.terminated | outcome.truncated | ~outcome.real
-        state, reward, tally = zero_where(starts, (turn.state, outcome.reward, tally))
+        state, reward, tally = zero_where(starts, (record.state, outcome.reward, tally))
         return PolicyInput(*outcome.next, state, reward, tf.cast(tally[..., 1], tf.int32)), tally
 
-    def _turn_specs(self, like: Turn) -> Turn:
+    def _record_specs(self, like: StepRecord) -> StepRecord:
         specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, like)
         return specs._replace(sample=self.policy.codec.sample_specs(self.envs.num_envs))
 
-    def _rows(self, first: Turn, turns: Turn) -> Rows:
-        outcome = self.envs.unpack(turns.outcome)
-        before, after = self._after(first, self.envs.unpack(first.outcome))[0], self._after(turns, outcome)[0]
+    def _rows(self, first: StepRecord, records: StepRecord) -> Rows:
+        outcome = self.envs.unpack(records.outcome)
+        before, after = self._after(first, self.envs.unpack(first.outcome))[0], self._after(records, outcome)[0]
         inputs = tf.nest.map_structure(lambda x, later: tf.concat([x[None], later[:-1]], 0), before, after)
-        successor = PolicyInput(*outcome.final, turns.state, outcome.reward, inputs.elapsed + 1)
-        trajectory = Trajectory(inputs, turns.sample, outcome.reward, outcome.terminated, outcome.truncated, successor)
+        successor = PolicyInput(*outcome.final, records.state, outcome.reward, inputs.elapsed + 1)
+        trajectory = Trajectory(
+            inputs, records.sample, outcome.reward, outcome.terminated, outcome.truncated, successor
+        )
         following = tf.nest.map_structure(lambda x: x[-1], after)
-        return Rows(Rollout(trajectory, following), turns.tally[..., 0] + tf.cast(outcome.reward, tf.float64))
+        return Rows(Rollout(trajectory, following), records.tally[..., 0] + tf.cast(outcome.reward, tf.float64))
 
     def _account(self, rows: Rows, ended: tf.Tensor, env_steps: Any) -> None:
         trajectory = rows.rollout.trajectory

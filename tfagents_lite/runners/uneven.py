@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.envs.batch import Outcome
-from tfagents_lite.runners.runner import Runner, Turn
+from tfagents_lite.runners.runner import Runner, StepRecord
 from tfagents_lite.trajectory import Nest, Rollout, select, take
 
 LONGEST_EPISODE = 100_000
@@ -17,23 +17,26 @@ class _UnevenRunner(Runner):
     fixed_shape = False
 
     def _step_until(
-        self, carry: tuple[Nest, Turn], satisfied: Callable[[tf.Tensor, Turn, Outcome], tf.Tensor], parks: bool
+        self,
+        carry: tuple[Nest, StepRecord],
+        satisfied: Callable[[tf.Tensor, StepRecord, Outcome], tf.Tensor],
+        parks: bool,
     ) -> tuple[Nest, Nest]:
-        """Steps until `satisfied(real steps so far, turn, its outcome)` has held once for every env.
+        """Steps until `satisfied(real steps so far, record, its outcome)` has held once for every env.
 
-        Returns the carry, and for `finish`: the turn before the first, all turns, which of them are real,
+        Returns the carry, and for `finish`: the record before the first, all records, which of them are real,
         and which of those came before that point.
         """
         count, first = self.envs.num_envs, carry[1]
-        like = (self._turn_specs(first), *[tf.TensorSpec([count], tf.bool)] * 2)
+        like = (self._record_specs(first), *[tf.TensorSpec([count], tf.bool)] * 2)
 
         def draw_and_step(index: tf.Tensor, carry: Nest, taken: tf.Tensor, done: tf.Tensor, arrays: Nest) -> Nest:
             park = [tf.reduce_min(taken) + 1 >= self.steps] if parks and not self.envs.lags else []
-            carry, turn = self._step(carry, draw_one(), *park)
-            outcome = self.envs.unpack(turn.outcome)
+            carry, record = self._step(carry, draw_one(), *park)
+            outcome = self.envs.unpack(record.outcome)
             taken += tf.cast(outcome.real, tf.int32)
-            arrays = graph.write_row(arrays, index, (turn, outcome.real, outcome.real & ~done))
-            return index + 1, carry, taken, done | (outcome.real & satisfied(taken, turn, outcome)), arrays
+            arrays = graph.write_row(arrays, index, (record, outcome.real, outcome.real & ~done))
+            return index + 1, carry, taken, done | (outcome.real & satisfied(taken, record, outcome)), arrays
 
         draw_one = graph.fuse(lambda: take(self._draw(1), 0), self.envs.supports_xla)
         start = (tf.constant(0), carry, tf.zeros([count], tf.int32), tf.zeros([count], tf.bool))
@@ -60,8 +63,8 @@ class LaggingRunner(_UnevenRunner):
         return played
 
     def finish(self, played: Nest) -> Rollout:
-        first, turns, real, kept = played
-        rows = self._rows(first, turns)
+        first, records, real, kept = played
+        rows = self._rows(first, records)
         everything, following = rows.rollout
         self._account(rows, everything.ended, tf.math.count_nonzero(real))
 
@@ -87,15 +90,15 @@ class EpisodeRunner(_UnevenRunner):
         self._steps_taken.assign(0)
 
     def play(self) -> Nest:
-        def satisfied(taken: tf.Tensor, turn: Turn, outcome: Outcome) -> tf.Tensor:
-            ended = outcome.terminated | outcome.truncated | self._too_long(turn.tally[:, 1] + 1)
+        def satisfied(taken: tf.Tensor, record: StepRecord, outcome: Outcome) -> tf.Tensor:
+            ended = outcome.terminated | outcome.truncated | self._too_long(record.tally[:, 1] + 1)
             return (taken >= self.steps) & ended
 
         return self._step_until(self._reset(), satisfied, parks=True)[1]
 
     def finish(self, played: Nest) -> Rollout:
-        first, turns, real, kept = played
-        rows = self._rows(first, turns)
+        first, records, real, kept = played
+        rows = self._rows(first, records)
         whole = rows.rollout.trajectory
         # A vector env cannot wait for the others. Its surplus steps were really taken, so they count.
         counted = kept if self.envs.in_graph else real

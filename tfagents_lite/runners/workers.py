@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.envs.opening import open_batch
-from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.training import Training
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
-    make_learner: Callable[[], Learner]
+    make_training: Callable[[], Training]
     env: Any
     num_envs: int
     rollout_steps: int
@@ -67,11 +67,11 @@ class Worker:
 
     def _set_up(self) -> Callable[..., Report]:
         job, episodes = self._assignment, _EpisodeList()
-        learner = job.make_learner()
-        context = learner.context
+        training = job.make_training()
+        learner, context = training.learner, training.context
         context.key.assign(self._seed)
         self._envs = open_batch(job.env, job.num_envs, lambda _: job.num_envs, learner.settings.action_mask)
-        self._runner = runner = make_runner(learner, self._envs, episodes, job.rollout_steps)
+        self._runner = runner = make_runner(training, self._envs, episodes, job.rollout_steps)
         runner.start()
         variables = runner.policy.weights
 
@@ -87,8 +87,8 @@ class Worker:
 
 @contextmanager
 def remote_program(
-    learner: Learner,
-    make_learner: Callable[[], Learner],
+    training: Training,
+    make_training: Callable[[], Training],
     env: Any,
     num_envs: int,
     steps: int,
@@ -96,10 +96,10 @@ def remote_program(
     episodes: Any,
 ) -> Iterator["RemoteProgram"]:
     """Starts the workers, which share `num_envs` envs equally, and stops them whatever happens."""
-    assignment = Assignment(make_learner, env, num_envs // workers, steps)
-    seeds = np.random.default_rng(learner.context.seed().numpy().view(np.uint32))
+    assignment = Assignment(make_training, env, num_envs // workers, steps)
+    seeds = np.random.default_rng(training.context.seed().numpy().view(np.uint32))
     with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, assignment, seeds)) as pool:
-        yield RemoteProgram(learner, pool, num_envs, steps, episodes)
+        yield RemoteProgram(training, pool, num_envs, steps, episodes)
 
 
 class WorkerPool:
@@ -144,19 +144,21 @@ class WorkerPool:
 class RemoteProgram(Program):
     """Each round waits for all workers, and joins their rollouts side by side as if one runner had made them."""
 
-    def __init__(self, learner: Learner, pool: WorkerPool, num_envs: int, steps: int, episodes: EpisodeWindow) -> None:
-        self._pool, self._policy = pool, learner.start(num_envs, steps)
-        super().__init__(learner, episodes, steps * num_envs)
+    def __init__(
+        self, training: Training, pool: WorkerPool, num_envs: int, steps: int, episodes: EpisodeWindow
+    ) -> None:
+        self._pool, self._policy = pool, training.start(num_envs, steps)
+        super().__init__(training, episodes, steps * num_envs)
         self._absorb: Callable[..., Any] | None = None
 
     def _advance(self, until_steps: int, max_rounds: int) -> None:
-        context = self.learner.context
+        context = self.training.context
         for _ in range(max_rounds):
             if (env_steps := int(context.env_steps.numpy())) >= until_steps or context.diverged.numpy():
                 return
             reports, replaced = self._pool.collect([x.numpy() for x in self._policy.weights], env_steps)
             if replaced:
-                self.learner.resume()
+                self.training.resume()
             report = self._join(reports)
             self._absorb = self._absorb or self._compile(report)
             self._absorb(*map(tf.constant, tf.nest.flatten(report)))
@@ -165,15 +167,15 @@ class RemoteProgram(Program):
         def concatenate(parts: list[Nest], axis: int) -> Nest:
             return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
-        in_sequence = self.learner.whole_episodes
+        in_sequence = self.training.learner.whole_episodes
         trajectory = concatenate([x.rollout.trajectory for x in reports], 0 if in_sequence else 1)
         following: PolicyInput = concatenate([x.rollout.following for x in reports[: 1 if in_sequence else None]], 0)
         episodes = np.concatenate([x.episodes for x in reports])
         return Report(Rollout(trajectory, following), np.int64(sum(x.env_steps for x in reports)), episodes)
 
     def _compile(self, example: Report) -> Callable[..., Any]:
-        learner = self.learner
-        learn = graph.fuse(learner.learn, learner.suits_xla())
+        learner = self.training.learner
+        learn = graph.fuse(self.training.learn, self.training.suits_xla())
 
         def absorb(*tensors: tf.Tensor) -> tf.Tensor:
             rollout, env_steps, episodes = tf.nest.pack_sequence_as(specs, tensors)

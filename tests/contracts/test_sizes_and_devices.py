@@ -1,0 +1,56 @@
+"""Sizes that cannot fit are refused by name, and an agent stays on the device that it was built on."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import probes
+import pytest
+
+import tfagents_lite as rl
+from tfagents_lite.compiling import devices
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("PPO", {"rollout_steps": 10**10}),
+        ("PPO", {"hidden_units": (10**6, 10**6)}),
+        ("PPO", {"update_epochs": 10**11}),
+        ("PPO", {"memory_units": 10**6, "memory": "gru"}),
+        ("A2C", {"auxiliary_replay": 10**12, "auxiliary": [rl.ValueReplay()]}),
+        ("A2C", {"auxiliary": [rl.ValueReplay(batch_size=10**11)]}),
+        ("DQN", {"batch_size": 10**11}),
+    ],
+)
+def test_a_size_that_cannot_fit_is_named_before_the_first_step(name, arguments):
+    env = probes.Constant()
+    with pytest.raises(ValueError, match=next(iter(arguments))) as raised:
+        getattr(rl, name)(**arguments).fit(env, 10)
+    assert "GB is free" in str(raised.value) and env.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "names", "cache"),
+    [
+        ("0::/jobs/7", "jobs", ("memory.max", "memory.current"), "inactive_file"),
+        ("4:memory:/gone", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_inactive_file"),
+    ],
+)
+def test_a_containers_limit_counts(line, folder, names, cache, tmp_path, monkeypatch):
+    (tmp_path / folder).mkdir()
+    for name, text in zip((*names, "memory.stat"), ("5000000", "4500000", f"anon 1\n{cache} 500000"), strict=True):
+        (tmp_path / folder / name).write_text(text + "\n")
+    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
+    monkeypatch.setattr(devices, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_GROUPS", tmp_path)
+    assert devices.free_bytes() == 1_000_000
+    with pytest.raises(ValueError, match="replay_capacity"):
+        rl.DQN(replay_capacity=100_000).fit(probes.Constant(), 10)
+
+
+def test_placement_with_a_second_cpu_device_in_place_of_a_card():
+    """In a process of its own, since devices are fixed once TensorFlow has started."""
+    script = Path(__file__).parents[2] / "benchmarks" / "reliability" / "check_device.py"
+    result = subprocess.run([sys.executable, script, "--second-cpu"], capture_output=True, text=True, check=False)
+    assert result.returncode == 0 and "All checks passed" in result.stdout, result.stderr[-3000:]

@@ -1,0 +1,104 @@
+"""The normaliser is right at any offset and scale that a leaf's dtype can express."""
+
+import catalog
+import gymnasium as gym
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium.spaces import Box, Discrete
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tfagents_lite as rl
+from tfagents_lite.models.normalization import Preprocessor
+
+LEVELS = np.random.default_rng(0).integers(4, size=(3, 20, 1))
+
+
+def box(dtype, shape=(1,)):
+    limits = np.finfo(dtype) if np.dtype(dtype).kind == "f" else np.iinfo(dtype)
+    return Box(limits.min, limits.max, shape, dtype)
+
+
+def assert_standardised(values):
+    preprocessor = Preprocessor(box(values.dtype), normalize=True)
+    for batch in values:
+        preprocessor.update(tf.constant(batch))
+    expected = (LEVELS[0] - LEVELS.mean()) / LEVELS.std()
+    np.testing.assert_allclose(preprocessor.convert(tf.constant(values[0])), expected, atol=0.07)
+
+
+@given(st.sampled_from([np.float16, np.float32, np.float64]), st.floats(-0.9, 0.7), st.floats(0, 1), st.booleans())
+def test_floats(dtype, size, offset, negative):
+    limits = np.finfo(dtype)
+    step = 2.0 ** int(size * (limits.maxexp - 3))
+    start = min(2.0 ** int(offset * (limits.nmant - 4)) * step, 2.0 ** (limits.maxexp - 3))
+    assert_standardised(((-1) ** negative * start + LEVELS * step).astype(dtype))
+
+
+@given(st.sampled_from([np.uint8, np.int16, np.int32, np.uint32, np.int64]), st.data())
+def test_integers(dtype, data):
+    limits = np.iinfo(dtype)
+    step = data.draw(st.integers(1, limits.max // 4))
+    assert_standardised((data.draw(st.integers(limits.min, limits.max - 3 * step)) + LEVELS * step).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_what_never_changed_gives_zero_and_a_first_change_is_clipped(dtype):
+    preprocessor = Preprocessor(box(dtype), normalize=True)
+    for _ in range(3):
+        preprocessor.update(np.full((7, 1), 1234.567).astype(dtype))
+    assert preprocessor.convert(np.array([[1234.567], [1236]]).astype(dtype)).numpy().tolist() == [[0], [10]]
+
+
+class Cue(gym.Env):
+    """Shows `show(cue, steps so far)`, and pays `rewards[1]` for the action that matches the cue."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, space, show, rewards=(0, 1)):
+        self.observation_space, self._show, self._rewards, self.steps = space, show, rewards, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._next(), {}
+
+    def step(self, action):
+        self.steps, reward = self.steps + 1, self._rewards[int(action == self.cue)]
+        return self._next(), reward, self.steps % 10 == 0, False, {}
+
+    def _next(self):
+        self.cue, space = int(self.np_random.integers(2)), self.observation_space
+        return np.full(space.shape, self._show(self.cue, self.steps), space.dtype)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_timestamp_is_learnt_from_and_exported(tmp_path):
+    agent = rl.PPO(seed=0)
+    agent.fit(lambda: Cue(box(np.float64), lambda cue, _: 1.7e9 + 30 * cue), 4096, verbose=0)
+    observations = np.array([[1.7e9], [1.7e9 + 30]])
+    served = tf.saved_model.load(agent.export(tmp_path)).signatures["serving_default"](observation=observations)
+    assert agent.predict(observations).tolist() == served["action"].numpy().tolist() == [0, 1]
+    with pytest.raises(ValueError, match="64-bit"):
+        agent.export(tmp_path / "policy.tflite", format="litert")
+
+
+def test_a_table_with_a_screens_shape_keeps_its_values_and_rewards():
+    def make_env():
+        return Cue(Box(-1e10, 1e10, (64, 64)), lambda cue, _: 10 + cue, rewards=(5, 10))
+
+    agent = rl.PPO(seed=0, rollout_steps=16, batch_size=32, update_epochs=2)
+    agent.fit(make_env, 768, verbose=0)
+    assert not agent.settings.clip_rewards and agent.evaluate(make_env, 2, seed=0).mean == 100
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_an_outlier_that_blinds_a_feature_is_named(name):
+    with pytest.warns(UserWarning, match=r"Outliers have blinded observation\[0\]"):
+        catalog.fitted(name, lambda: Cue(box(np.float32), lambda cue, step: 1e9 if step == 7 else cue))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("show", [lambda _, step: step == 7, lambda _, step: step], ids=["rare flag", "clock"])
+def test_ordinary_features_are_not_taken_for_blinded(show):
+    assert catalog.fitted("DQN", lambda: Cue(box(np.float32), show), 400, warmup_steps=400).env_steps == 400

@@ -1,0 +1,99 @@
+"""The name under which each of a learner's tensors is saved, such as `policy.actor.layer_0.kernel`.
+
+A name is the path of the layers' own names, so it does not depend on classes, attributes or the order of
+`add_weight` calls. Only a layer or weight that was given no name goes by its position among its like.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from tfagents_lite.compiling import private
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.models.target import TargetNetwork
+
+
+class Names:
+    """
+    Attributes:
+        variables: by name, all that is saved by name: weights, their lagging copies, and optimisers' state.
+        layers: every layer, by name.
+        user_parts: by name, the encoder, cell, stream and tasks that are the user's. Keras saves those itself,
+            since they can hold more than weights, such as a vocabulary.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        self.variables: dict[str, keras.Variable] = {}
+        self.layers: dict[str, keras.Layer] = {}
+        self.user_parts: dict[str, keras.Layer] = {}
+        self._of: dict[int, str] = {}
+        settings, torso = learner.settings.given, learner.torso
+        roles = {"encoder": torso.trunk.encoder, "cell": torso.memory and torso.memory.cell}
+        roles |= dict(zip(("extrinsic", "intrinsic"), learner.streams.all, strict=False))
+        roles |= {f"auxiliary_{index}": task for index, task in enumerate(learner.tasks.tasks)}
+        self._roles = {id(layer): role for role, layer in roles.items() if layer}
+        given = [settings.encoder, settings.memory, settings.intrinsic, *settings.auxiliary]
+        self._users = {id(x) for x in given if not type(x).__module__.startswith("tfagents_lite.")}
+        self._add_layer(learner, "", by_name=True)
+        for path, layer in self.layers.items():
+            if isinstance(layer, TargetNetwork):
+                self.variables |= {f"{path}.{self.of(original)}": copy for original, copy in layer.pairs()}
+        for path, layer in {"learner": learner, **self.layers}.items():
+            for attribute, value in vars(layer).items():
+                if isinstance(value, keras.Optimizer):
+                    self._add_optimizer(value, layer, path if isinstance(layer, Minimizer) else f"{path}.{attribute}")
+
+    def of(self, weight: keras.Variable) -> str:
+        return self._of[id(weight)]
+
+    def _add_layer(self, layer: keras.Layer, prefix: str, by_name: bool) -> None:
+        weights = [] if isinstance(layer, TargetNetwork) else private.own_weights(layer)
+        weights = [x for x in weights if id(x) not in self._of]
+        for name, weight in zip(_numbered(_plain(x.name, "variable") for x in weights), weights, strict=True):
+            self._of[id(weight)] = prefix + name
+            if by_name:
+                self.variables[prefix + name] = weight
+        children = [x for x in private.children(layer) if id(x) not in self._of]
+        names = _numbered(self._roles.get(id(x)) or _plain(x.name, snake_case(type(x))) for x in children)
+        self._of |= {id(child): prefix + name for name, child in zip(names, children, strict=True)}
+        for name, child in zip(names, children, strict=True):
+            is_users = id(child) in self._users
+            if by_name:
+                (self.user_parts if is_users else self.layers)[prefix + name] = child
+            self._add_layer(child, f"{prefix}{name}.", by_name and not is_users)
+
+    def _add_optimizer(self, optimizer: keras.Optimizer, holder: keras.Layer, path: str) -> None:
+        slots = holder.slots() if isinstance(holder, Minimizer) else {}
+
+        def name(variable: keras.Variable) -> str:
+            if id(variable) in slots:
+                weight, kind = slots[id(variable)]
+                return f"{self.of(weight)}.{kind}"
+            return variable.name if variable.name in ("iteration", "learning_rate") else "state"
+
+        pairs = zip(_numbered(map(name, optimizer.variables)), optimizer.variables, strict=True)
+        self.variables |= {f"{path}.{name}": variable for name, variable in pairs}
+
+
+def snake_case(kind: Any) -> str:
+    """As Keras names a layer after its class."""
+    words = re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", kind.__name__))
+    return re.sub(r"([a-z])([A-Z])", r"\1_\2", words).lower()
+
+
+def _plain(name: str, automatic: str) -> str:
+    """Without the number that Keras adds to an automatic name, which counts all such objects in the process."""
+    return automatic if re.fullmatch(rf"{automatic}(_\d+)?", name) else name
+
+
+def _numbered(names: Iterable[str]) -> list[str]:
+    """The second of a name gets `#1`, and so on."""
+    counts: dict[str, int] = {}
+    unique = []
+    for name in names:
+        unique.append(f"{name}#{counts[name]}" if name in counts else name)
+        counts[name] = counts.get(name, 0) + 1
+    return unique

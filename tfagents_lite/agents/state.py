@@ -1,0 +1,115 @@
+"""What an agent has beside its weights, and how all of it goes into a Keras file and back."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import keras
+
+from tfagents_lite.agents import format_1
+from tfagents_lite.agents.naming import Names
+from tfagents_lite.agents.parts import Parts
+from tfagents_lite.agents.saving import FORMAT_VERSION, check_version
+from tfagents_lite.context import Context
+from tfagents_lite.learning.training import Training
+from tfagents_lite.runners.inference import Inference
+from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.runners.program import LocalProgram
+
+_WEIGHTS, _REPLAY = "weights.", "replay."
+
+
+@dataclasses.dataclass
+class AgentState:
+    """A plain object, so that Keras does not take what it holds for the agent's layers and weights."""
+
+    arguments: dict[str, Any]
+    """As the user gave them."""
+    context: Context
+    episodes: EpisodeWindow = dataclasses.field(default_factory=EpisodeWindow)
+    parts: Parts = dataclasses.field(default_factory=Parts)
+    training: Training | None = None
+    inference: Inference | None = None
+    program: LocalProgram | None = None
+    warned: set[str] = dataclasses.field(default_factory=set)
+    saves_replay: bool = False
+    config_version: int = FORMAT_VERSION
+    left_to_keras: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
+    """While a file is written or read: the layers that Keras is yet to go through, by their folder."""
+    listing: list[str] | None = None
+    """Their names, until Keras has asked for them."""
+
+    def move_to_present_device(self) -> None:
+        """An agent lives where it was built. Its counters, which are still 0, may have been made elsewhere."""
+        self.context, self.episodes = Context(int(self.context.key.numpy())), EpisodeWindow()
+
+    @property
+    def device(self) -> str | None:
+        return self.context.key.device if self.training else None
+
+    def warn_once(self, problem: str) -> None:
+        if problem not in self.warned:
+            self.warned.add(problem)
+            warnings.warn(problem, stacklevel=4)
+
+    def write(self, store: Any) -> None:
+        store["format_version"] = FORMAT_VERSION
+        for name, variable in self._counters().items():
+            store[name] = variable.numpy()
+        if not self.training:
+            self.left_to_keras = self._pretrained()
+            return
+        names = Names(self.training.learner)
+        for name, variable in names.variables.items():
+            store[_WEIGHTS + name] = variable.numpy()
+        for name, array in (self.training.replay_arrays() if self.saves_replay else {}).items():
+            store[_REPLAY + name] = array
+        self.left_to_keras = names.user_parts
+
+    def read(self, store: Any) -> None:
+        keys = list(store.keys())
+        if not self._counters().keys() <= set(keys):
+            raise ValueError("These weights are not a tfagents_lite agent's.")
+        version = int(store["format_version"][()]) if "format_version" in keys else 1
+        check_version(version)
+        if not self.training:
+            self.left_to_keras = self._pretrained() if version > 1 else {}
+        elif version == 1:
+            self.left_to_keras = format_1.readers(self.training.learner)
+        else:
+            names = Names(self.training.learner)
+            _read_named(names, {x.removeprefix(_WEIGHTS): store[x][()] for x in keys if x.startswith(_WEIGHTS)})
+            self.left_to_keras = names.user_parts
+        for name, variable in self._counters().items():
+            variable.assign(store[name][()])
+        replay = {key.removeprefix(_REPLAY): store[key][()] for key in keys if key.startswith(_REPLAY)}
+        if self.training and replay:
+            self.training.restore_replay({format_1.replay_name(name): x for name, x in replay.items()})
+
+    def _counters(self) -> dict[str, Any]:
+        # Not weights, so that restoring the best weights does not turn back the clock.
+        context, episodes = self.context, self.episodes
+        clock = {"env_steps": context.env_steps, "draws": context.draws, "key": context.key}
+        return {**clock, "episode_count": episodes.count, "episodes": episodes.episodes}
+
+    def _pretrained(self) -> dict[str, keras.Layer]:
+        """Before the first `fit`, only an encoder or a cell that was built elsewhere has weights."""
+        return {name: x for name in ("encoder", "memory") if getattr(x := self.arguments.get(name), "built", False)}
+
+
+def _read_named(names: Names, arrays: dict[str, Any]) -> None:
+    """All of them or none: a tensor that is missing, left over or of another shape is an error."""
+    shapes = {name: tuple(variable.shape) for name, variable in names.variables.items()}
+    problems = [f"it lacks {name}" for name in shapes if name not in arrays]
+    problems += [f"this agent has no {name}" for name in arrays if name not in shapes]
+    problems += [
+        f"{k} has shape {x.shape}, not {shapes[k]}" for k, x in arrays.items() if shapes.get(k, x.shape) != x.shape
+    ]
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise ValueError(f"The file does not fit this agent: {'; '.join(problems[:3])}{more}.")
+    for name, variable in names.variables.items():
+        variable.assign(arrays[name])
+    for layer in names.layers.values():
+        if hasattr(layer, "finalize_state"):  # Keras's Normalization computes with a copy of its weights.
+            layer.finalize_state()

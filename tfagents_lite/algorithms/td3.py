@@ -1,0 +1,111 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018). It uses only public names."""
+
+from typing import Any
+
+import gymnasium as gym
+import keras
+import tensorflow as tf
+
+import tfagents_lite as rl
+
+
+class TD3Settings(rl.ReplaySettings):
+    """Noise is in units where the action's bounds are -1 and 1."""
+
+    learning_rate: Any = 3e-4
+    max_grad_norm: float | None = None
+    hidden_units: tuple[int, ...] = (256, 256)
+    activation: str = "relu"
+    batch_size: int = 256
+    train_every: int = 1
+    target_update_rate: float = rl.setting(0.005, rl.checks.share)
+    policy_delay: int = rl.setting(2, rl.checks.integer())
+    exploration_noise: float = rl.setting(0.1, rl.checks.number(0))
+    target_noise: float = rl.setting(0.2, rl.checks.number(0))
+    target_noise_clip: float = rl.setting(0.5, rl.checks.number(0))
+
+
+class TD3Policy(rl.Policy):
+    def __init__(self, torso: Any, settings: Any, streams: int) -> None:
+        super().__init__(torso)
+        units, activation, width = settings.hidden_units, settings.activation, self.codec.width
+        self.squash, self.exploration_noise = rl.models.Squash(self.env_spaces.action), settings.exploration_noise
+        self.actor = rl.models.mlp(torso.size, units, activation, width, gain=0.01, name="actor")
+        self.critics = rl.models.Critics(torso.size + width, units, activation, streams)
+
+    def act(self, features: tf.Tensor, offset: Any = 0.0) -> tf.Tensor:
+        """The flat greedy action plus an offset, clipped to the bounds."""
+        return self.codec.features(self.codec.from_flat(self.squash.forward(self.actor(features)) + offset))
+
+    def choose(self, features: tf.Tensor, inputs: Any, noise: tf.Tensor | None) -> Any:
+        greedy = self.act(features)
+        action = greedy if noise is None else self.act(features, self.exploration_noise * rl.models.normal(noise))
+        return self.codec.from_flat(action), {"value": self.critics.least(features, greedy)[:, 0] * self.value_scale}
+
+    def action_values(self, features: tf.Tensor, inputs: Any, action: Any) -> tf.Tensor:
+        return self.critics.least(features, self.codec.features(action))
+
+
+class TD3Learner(rl.Learner):
+    settings_type = TD3Settings
+
+    def setup(self) -> None:
+        self.policy = TD3Policy(self.torso, self.settings, self.streams.count)
+        self.target = rl.models.TargetNetwork([self.torso, self.policy.actor, self.policy.critics])
+
+    def optimized(self) -> dict[str, Any]:
+        return {"main": [self.torso, self.policy.critics], "policy": [self.policy.actor]}
+
+    def prepare(self, batch: rl.Batch) -> rl.Batch:
+        policy, limit = self.policy, self.settings.target_noise_clip
+        noise = rl.models.normal(self.context.uniform([batch.weight.shape.num_elements(), policy.codec.width]))
+        smoothing = tf.clip_by_value(self.settings.target_noise * noise, -limit, limit)
+        with self.target.applied():
+            features = self.torso.encode_successors(batch)
+            next_values = policy.critics.least(features, policy.act(features, smoothing))
+        return batch.with_extras(target=batch.targets(next_values))
+
+    def loss(self, batch: rl.Batch) -> tf.Tensor:
+        steps, features = batch.folded(), self.torso.encode(batch, training=True)
+        twins = tf.stack(self.policy.critics.values(features, self.policy.codec.features(steps.action)))
+        errors = steps.extras["target"] - twins
+        self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=[0, 2]))
+        self.log(q_value=tf.reduce_mean(twins[..., 0]) * self.policy.value_scale)
+        return batch.mean(tf.reduce_sum(tf.square(errors), axis=[0, 2]))
+
+    def update(self, batch: rl.Batch) -> None:
+        super().update(batch)
+        self.every(self.settings.policy_delay, lambda: self.update_policy(batch))
+
+    def update_policy(self, batch: rl.Batch) -> None:
+        features = self.torso.encode(batch)
+
+        def policy_loss() -> tf.Tensor:
+            return -batch.mean(self.streams.mix(self.policy.critics.values(features, self.policy.act(features))[0]))
+
+        self.minimize(policy_loss, "policy")
+        self.target.update(self.settings.target_update_rate)
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class TD3(rl.Agent):
+    """A deterministic actor that climbs a critic, from replay. For Box actions.
+
+    The critics' target is the lesser of two lagging critics at a noisy action. The actor and the lagging
+    networks move at every `policy_delay`-th update.
+    """
+
+    learner = TD3Learner
+    supports = rl.Supports(actions="box")
+
+    def defaults(self, env_spaces: Any) -> dict[str, Any]:
+        observed = gym.spaces.flatdim(env_spaces.observation)
+        defaults: dict[str, Any] = (
+            {"replay_capacity": 1_000_000} if observed <= 128 and not self.settings.memory else {}
+        )
+        if observed + gym.spaces.flatdim(env_spaces.action) <= 8:
+            defaults |= {"hidden_units": (64, 64), "learning_rate": 1e-3, "target_update_rate": 0.02}
+        return defaults
+
+    def default_num_envs(self, env_spaces: Any) -> int:
+        return 1

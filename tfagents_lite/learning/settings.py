@@ -1,0 +1,96 @@
+"""The arguments that every agent takes, and those of agents with a replay."""
+
+from typing import Any
+
+import keras
+
+from tfagents_lite import checks
+from tfagents_lite.learning.auxiliary import AuxiliaryTask
+from tfagents_lite.learning.streams import RewardStream
+from tfagents_lite.models.memory import CELLS
+from tfagents_lite.schedules import Linear, Schedule, scheduled
+from tfagents_lite.settings import Declared, setting
+
+
+def _activation(name: str, value: Any) -> str:
+    known = [item for item in dir(keras.activations) if not item.startswith(("_", "get", "serial", "deserial"))]
+    if value not in known:
+        raise ValueError(
+            f"{name} must be the name of a Keras activation, not {value!r}.{checks.suggestion(str(value), known)}"
+        )
+    return value
+
+
+def _memory(name: str, value: Any) -> Any:
+    if isinstance(value, keras.layers.RNN):
+        raise TypeError(
+            f"{name} takes a cell, such as {type(value.cell).__name__}, not a whole {type(value).__name__}."
+        )
+    if isinstance(value, keras.Layer) and hasattr(value, "state_size"):
+        return value
+    if value is None or (isinstance(value, str) and value in CELLS):
+        return value
+    raise ValueError(f"{name} must be one of None, 'lstm', 'gru' or a Keras RNN cell, not {value!r}.")
+
+
+def _raw_inputs(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return (value,)
+    return tuple(value) if isinstance(value, list | tuple) else checks.flag(f"{name}, unless it lists keys,", value)
+
+
+class Settings(Declared):
+    """The arguments of every agent. An algorithm with just these learns from its latest rollout."""
+
+    seed: int | None = setting(None, checks.optional(checks.integer(0, 2**32 - 1)))
+    gamma: float = setting(0.99, checks.number(0, 1))
+    learning_rate: float | Schedule | None = setting(1e-3, checks.optional(scheduled(checks.number(0))))
+    learning_rate_factor: float | Schedule = setting(1.0, scheduled(checks.number(0)))
+    optimizer: Any = setting(None, checks.optional(checks.instance(keras.Optimizer, "a Keras optimizer")))
+    max_grad_norm: float | None = setting(0.5, checks.optional(checks.positive))
+    rollout_steps: int | None = setting(None, checks.optional(checks.integer()))
+    hidden_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
+    activation: str = setting("tanh", _activation)
+    encoder: Any = setting(None, checks.optional(checks.instance(keras.Layer, "a Keras layer or model")))
+    raw_inputs: bool | tuple[Any, ...] = setting(False, _raw_inputs)
+    normalize_observations: bool = setting(True, checks.flag)
+    normalize_rewards: bool = setting(True, checks.flag)
+    clip_rewards: bool = setting(False, checks.flag)
+    action_mask: bool = setting(False, checks.flag)
+    memory: Any = setting(None, _memory)
+    memory_units: int = setting(64, checks.integer())
+    previous_action_reward: bool = setting(False, checks.flag)
+    intrinsic: Any = setting(None, checks.optional(checks.instance(RewardStream, "a stream such as rl.RND()")))
+    auxiliary: tuple[Any, ...] = setting(
+        (), checks.sequence(checks.instance(AuxiliaryTask, "a task such as rl.RewardPrediction()"))
+    )
+    auxiliary_replay: int = setting(8192, checks.integer())
+    run_eagerly: bool = setting(False, checks.flag)
+
+    def __post_init__(self) -> None:
+        if self.previous_action_reward and not self.memory:
+            raise ValueError('previous_action_reward=True feeds the memory, so it needs memory="lstm" or another.')
+        if self.raw_inputs and self.encoder is None:
+            raise ValueError("raw_inputs go to an encoder of your own, such as an Embedding: pass encoder=... too.")
+
+
+class StoreSettings(Settings):
+    """What is kept in a replay, and how it is drawn."""
+
+    normalize_rewards: bool = False
+    replay_capacity: int = setting(100_000, checks.integer())
+    warmup_steps: int = setting(1000, checks.integer(0))
+    batch_size: int = setting(64, checks.integer())
+    prioritized: bool = setting(False, checks.flag)
+    priority_exponent: float = setting(0.6, checks.number(0, 1))
+    priority_correction: float | Schedule = setting(Linear(0.4, 1.0, 100_000), scheduled(checks.number(0, 1)))
+    sequence_steps: int | None = setting(None, checks.optional(checks.integer(1, 1024)))
+    burn_in: int = setting(4, checks.integer(0, 1024))
+
+
+class ReplaySettings(StoreSettings):
+    """An algorithm with these learns from replayed n-step transitions."""
+
+    train_every: int = setting(4, checks.integer())
+    gradient_steps: int = setting(1, checks.integer())
+    n_step: int = setting(1, checks.integer(1, 256))

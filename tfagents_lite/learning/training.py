@@ -1,0 +1,111 @@
+"""One round of training: a learner, and the experience that feeds it."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.batch import Batch
+from tfagents_lite.compiling import graph, private
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.outliers import OutlierWatch
+from tfagents_lite.learning.settings import ReplaySettings, StoreSettings
+from tfagents_lite.models.policy import Policy
+from tfagents_lite.replay.experience import Experience, ReplayedRollouts, ReplayedTransitions
+from tfagents_lite.trajectory import Nest, Rollout, fold_batch, shape_of, take
+
+_STATISTICS_BATCH = 256
+
+
+class Training:
+    """What a program runs after each rollout."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self.context, settings = learner, learner.context, learner.settings
+        self.outliers = OutlierWatch(learner.torso.trunk.preprocessor)
+        self.experience = Experience(settings, learner.rollout_size)
+        if isinstance(settings.given, StoreSettings) and settings.replay_capacity:
+            kind = ReplayedTransitions if isinstance(settings.given, ReplaySettings) else ReplayedRollouts
+            self.experience = kind(settings, learner.policy, learner.streams, learner.context)
+            learner.streams.check_replayable()
+
+    def start(self, num_envs: int, steps: int) -> Policy:
+        """Makes room for `[steps, num_envs]` rollouts, before `learn` is traced. Returns the policy that collects."""
+        learner = self.learner
+        columns = 1 if learner.whole_episodes else num_envs
+        learner.streams.start(columns)
+        learner.tasks.start(columns, None if self.experience.buffer else steps)
+        return self.experience.start(learner.collector(num_envs), num_envs, steps)
+
+    def resume(self) -> None:
+        """Called eagerly whenever the envs are reset."""
+        self.learner.tasks.resume()
+        self.learner.resume()
+        self.experience.resume()
+        self.learner.between_rollouts()
+
+    def learn(self, rollout: Rollout) -> None:
+        learner, experience = self.learner, self.experience
+        fresh = learner.receive(rollout)
+        observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
+        self.outliers.observe(observations)
+        if not learner.on_policy:
+            learner.torso.trunk.preprocessor.update(observations)
+        experience.add(fresh)
+        due = experience.due(fresh)
+        if warmup_steps := learner.streams.warmup_steps:
+            due = tf.where(self.context.env_steps > warmup_steps, tf.cast(due, tf.int32), 0)
+        if isinstance(due, int):
+            self._update(fresh)
+        else:
+            graph.repeat(due, lambda _: self._update(fresh))
+        if learner.on_policy:
+            # Update the statistics last: PPO's ratio needs those that the rollout used.
+            learner.torso.trunk.preprocessor.update(observations)
+            self._update_batch_statistics(observations, learner.optimizer.iterations - steps_before)
+        learner.between_rollouts()
+
+    def between_calls(self) -> None:
+        """Called eagerly, for what a graph cannot do."""
+        if self.experience.buffer:
+            self.experience.buffer.between_calls()
+
+    def finish(self) -> None:
+        for minimizer in self.learner.minimizers.values():
+            minimizer.finalize()
+
+    def suits_xla(self) -> bool:
+        """Whether all of `learn` should be one XLA program."""
+        replay_is_apart = self.experience.buffer and self.experience.buffer.is_apart
+        return graph.suits_xla(self.learner) and not self.learner.whole_episodes and not replay_is_apart
+
+    def replay_arrays(self) -> dict[str, np.ndarray]:
+        """What `save(replay=True)` stores."""
+        return {prefix + key: x for prefix, store in self._stores().items() for key, x in store.arrays().items()}
+
+    def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:
+        for prefix, store in self._stores().items():
+            if own := {key.removeprefix(prefix): arrays.pop(key) for key in list(arrays) if key.startswith(prefix)}:
+                store.restore(own)
+
+    def _stores(self) -> dict[str, Any]:
+        stores = {"recent.": self.learner.tasks.replay, "": self.experience.buffer}
+        return {prefix: store for prefix, store in stores.items() if store}
+
+    def _update(self, fresh: Batch) -> None:
+        batch = self.experience.sample(fresh)
+        self.learner.update(self.learner.prepare(batch))
+        self.experience.prioritize(batch, self.context.notes.get("td_error"))
+        self.context.notes.clear()
+
+    def _update_batch_statistics(self, observations: Nest, gradient_steps: tf.Tensor) -> None:
+        """An on-policy loss runs with `training=False`, so BatchNormalization gets its batches here: one a step."""
+        encoder, count = self.learner.settings.encoder, shape_of(tf.nest.flatten(observations)[0])[0]
+        if encoder is None or len(private.learnable_weights(encoder)) == len(encoder.weights):
+            return
+
+        def observe(_: tf.Tensor) -> None:
+            rows = tf.random.stateless_uniform([_STATISTICS_BATCH], self.context.seed(), 0, count, tf.int32)
+            self.learner.torso.trunk.encode(take(observations, rows), training=True)
+
+        graph.repeat(gradient_steps, observe)

@@ -1,0 +1,87 @@
+"""The dense and convolutional layers of our own networks. Each has a name, under which it is saved."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+import keras
+import tensorflow as tf
+
+from tfagents_lite import spaces
+from tfagents_lite.compiling import private
+
+HIDDEN_GAIN = math.sqrt(2)
+
+
+def dense(units: int, activation: Any = None, gain: float = HIDDEN_GAIN, **options: Any) -> keras.layers.Dense:
+    return keras.layers.Dense(units, activation, kernel_initializer=keras.initializers.Orthogonal(gain), **options)
+
+
+def dense_stack(hidden_units: Sequence[int], activation: Any, outputs: int, gain: float) -> list[keras.layers.Dense]:
+    """The last layer is linear, and float32 under any dtype policy."""
+    hidden = [dense(units, activation, name=f"layer_{index}") for index, units in enumerate(hidden_units)]
+    return [*hidden, dense(outputs, None, gain, name=f"layer_{len(hidden)}", dtype="float32")]
+
+
+def mlp(
+    inputs: int, hidden_units: Sequence[int], activation: Any, outputs: int, *, gain: float = 1.0, name: str
+) -> keras.Sequential:
+    """Hidden layers, then a linear layer whose initial weights have the given gain. It is built."""
+    network = keras.Sequential(dense_stack(hidden_units, activation, outputs, gain), name=name)
+    network.build((None, inputs))
+    return network
+
+
+def convolutions(space: gym.Space, activation: Any = "relu") -> list[keras.Layer]:
+    """The Nature CNN's convolutions for a screen, and a lighter stack for a smaller image."""
+    side = min(space.shape[axis] for axis in spaces.image_axes(space))  # type: ignore[index, union-attr]
+    if side >= spaces.SCREEN_SIDE:
+        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    else:
+        shapes = [(16, 4, 2), (32, 3, 2)] if side >= 16 else [(16, 3, 1)]
+    return [
+        keras.layers.Conv2D(
+            *shape,
+            data_format="channels_last",
+            activation=activation,
+            kernel_initializer=keras.initializers.Orthogonal(HIDDEN_GAIN),
+            name=f"convolution_{index}",
+        )
+        for index, shape in enumerate(shapes)
+    ]
+
+
+class LayerNorm(keras.Layer):
+    """Layer normalisation of `[N, size]`. It averages by matrix products, which XLA runs faster than the
+    reductions of Keras's own layer."""
+
+    def __init__(self, size: int, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.gain = self.add_weight(shape=(size,), initializer="ones", name="gain")
+        self.offset = self.add_weight(shape=(size,), initializer="zeros", name="offset")
+        self.built = True
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        size = features.shape[-1]
+        average, spread = tf.fill([size, 1], 1 / size), tf.ones([1, size])
+        centred = features - features @ average @ spread
+        return centred * (tf.math.rsqrt(tf.square(centred) @ average + 1e-5) @ spread) * self.gain + self.offset
+
+
+def flatten(batch: tf.Tensor) -> tf.Tensor:
+    return batch if len(batch.shape) == 2 else tf.reshape(batch, [-1, math.prod(batch.shape[1:])])
+
+
+@contextmanager
+def full_precision(model: keras.Layer) -> Iterator[None]:
+    """Inside it, layers with a mixed dtype policy compute in the dtype of their weights."""
+    mixed = [(x, x.dtype_policy) for x in private.layers_in(model) if x.dtype_policy.name.startswith("mixed")]
+    try:
+        for layer, policy in mixed:
+            layer.dtype_policy = policy.variable_dtype
+        yield
+    finally:
+        for layer, policy in mixed:
+            layer.dtype_policy = policy

@@ -1,0 +1,214 @@
+"""Where batches come from, and when an update is due. No learner knows which kind it has."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.batch import Batch
+from tfagents_lite.context import Context
+from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.losses.returns import n_step_sums
+from tfagents_lite.models.policy import Choice, Collector, Policy
+from tfagents_lite.replay.buffer import ReplayBuffer
+from tfagents_lite.replay.ring import step_specs
+from tfagents_lite.trajectory import Nest, PolicyInput, Trajectory, fold_batch, select, take, unfold_batch
+
+GROUP_UPDATES, GROUP_STEPS = 16, 64
+"""Beside a host env, launching the update's program costs as much as ten small updates. So by default
+so many of them run together, unless that takes more than so many env steps."""
+SEQUENCE_STEPS = 16
+
+
+class Scorer(Protocol):
+    """The agent's reward streams."""
+
+    count: int
+    episodic: np.ndarray
+
+    def score(self, trajectory: Trajectory) -> tf.Tensor: ...
+
+    def gammas(self) -> tf.Tensor: ...
+
+
+class Experience:
+    """The latest rollout, learnt from once and dropped. The other kinds add a store to this."""
+
+    buffer: ReplayBuffer | None = None
+
+    def __init__(self, settings: Any, rollout_size: int) -> None:
+        self.settings, self._rollout_size = settings, rollout_size
+
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
+        """How many steps each env takes in a round. With `grouped` a round is costly, so short ones are joined."""
+        return self.settings.rollout_steps or max(self._rollout_size // num_envs, 8)
+
+    def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
+        """Gets ready for rollouts `[steps, num_envs]`. Returns the policy that is to collect them."""
+        return collector
+
+    def resume(self) -> None:
+        """Called eagerly when the envs have been reset."""
+
+    def add(self, fresh: Batch) -> None:
+        pass
+
+    def due(self, fresh: Batch) -> Any:
+        """How many updates the rollout that was just added has made due."""
+        return 1
+
+    def sample(self, fresh: Batch) -> Batch:
+        return fresh
+
+    def prioritize(self, batch: Batch, errors: tf.Tensor | None) -> None:
+        """Takes each step's TD error, if the learner gave them."""
+
+
+class WarmUp(Collector):
+    """Takes uniformly random legal actions instead of the policy's, while `active` is 1."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy, policy.codec.width)
+        self.active = self.add_weight((), "ones", "float32", trainable=False, name="active")
+
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
+        codec, (noise, uniform) = self.codec, tf.split(noise, [self.policy.noise_size, self.codec.width], axis=1)
+        choice = Choice(*self.policy.choose(features, inputs, noise))
+        # The mode of each part: the legal choice with the highest noise, a fair bit, or a point in the bounds.
+        spread = ActionDistribution(codec, 2 * uniform - 1, tf.zeros([codec.continuous_size]), inputs.action_mask)
+        return choice._replace(sample=select(self.active.value > 0, spread.choose(None), choice.sample))
+
+
+class Stored(Experience):
+    """Keeps raw steps in a replay, which a warm-up fills first. Their rewards are worked out when they are drawn."""
+
+    buffer: ReplayBuffer
+
+    def __init__(self, settings: Any, policy: Policy, streams: Scorer, context: Context) -> None:
+        self.settings, self._streams, self._context = settings, streams, context
+        exponent = settings.given.priority_exponent if settings.prioritized else None
+        space, self._recurrent = policy.env_spaces.observation, bool(policy.torso.memory)
+        self.buffer = ReplayBuffer(step_specs(policy), space, settings.replay_capacity, exponent)
+        self._burn_in = settings.burn_in if self._recurrent else 0
+        self._warm_up: WarmUp | None = None
+
+    def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
+        self.buffer.check_fits()
+        self._rollout_shape = (num_envs, steps)
+        if self._recurrent and (size := (self._burn_in + self._length()) * num_envs) > self.buffer.capacity:
+            raise ValueError(
+                f"With memory, the replay must hold burn_in + sequence_steps steps of each of {num_envs} envs: "
+                f"raise replay_capacity to at least {size}."
+            )
+        self._warm_up = WarmUp(collector) if self.settings.warmup_steps else None
+        return self._warm_up or collector
+
+    def resume(self) -> None:
+        self.buffer.open(*self._rollout_shape)
+        self._end_warm_up()
+
+    def add(self, fresh: Batch) -> None:
+        self.buffer.add(fresh.trajectory)
+        self._end_warm_up()
+
+    def prioritize(self, batch: Batch, errors: tf.Tensor | None) -> None:
+        if not self.settings.prioritized:
+            return
+        if errors is None:
+            raise ValueError("prioritized=True needs each step's TD error: the learner must call note(td_error=...).")
+        valid = tf.cast(batch.valid, tf.float32)
+        # A sequence with no valid row yet gives NaN, for which it keeps the highest priority.
+        mean = tf.reduce_sum(valid * tf.abs(tf.reshape(errors, valid.shape)), axis=0) / tf.reduce_sum(valid, axis=0)
+        self.buffer.prioritize(batch.keys[0], mean)
+
+    def _length(self) -> int:
+        """The rows in a drawn window, after its burn-in."""
+        raise NotImplementedError
+
+    def _end_warm_up(self) -> None:
+        if self._warm_up:
+            self._warm_up.active.assign(tf.cast(self._context.env_steps < self.settings.warmup_steps, tf.float32))
+
+    def _windows(self, count: int, whole: bool) -> Batch:
+        """`count` scored windows, with their screens still as ids. With `whole`, none meets the write head."""
+        first, end = self._burn_in, self._burn_in + self._length()
+        looks_past_endings = not self._streams.episodic.all()
+        drawn = self.buffer.draw(count, self._context.seed(), end if whole else 1, self.settings.priority_correction)
+        everything, real = self.buffer.windows(drawn.number, end + looks_past_endings)
+        rows, valid = _rows((everything, real), first, end)
+        # The env's own reward needs no screens, and loading them is most of the cost of a draw.
+        rewards = self._streams.score(self._with_screens(rows) if self._streams.count > 1 else rows)
+        weight, keys = (tf.broadcast_to(x, valid.shape) for x in (drawn.weight, drawn.number))
+        burn_in = self.buffer.with_screens(_rows(everything.inputs, 0, first)) if first else ()
+        batch = Batch(rows, valid, weight, {"rewards": rewards, "state": rows.successor.state}, keys, burn_in)
+        if not looks_past_endings:
+            return batch
+        following, is_stored = _rows((everything.inputs, real), first + 1, end + 1)
+        return batch.past_endings(select(is_stored, following, rows.successor))
+
+    def _with_screens(self, rows: Trajectory) -> Trajectory:
+        load = self.buffer.with_screens
+        return rows._replace(inputs=load(rows.inputs), successor=load(rows.successor))
+
+
+class ReplayedTransitions(Stored):
+    """`gradient_steps` batches of n-step transitions for every `train_every` steps. With memory, in sequences."""
+
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
+        every = self.settings.train_every
+        steps = max(every, min(GROUP_UPDATES * every, GROUP_STEPS)) if grouped else every
+        return self.settings.rollout_steps or max(1, steps // num_envs)
+
+    def due(self, fresh: Batch) -> tf.Tensor:
+        settings, written = self.settings, self.buffer.ring.written.read_value()
+        before = tf.maximum(written - fresh.weight.shape.num_elements(), settings.warmup_steps - 1)
+        periods = written // settings.train_every - tf.maximum(before, 0) // settings.train_every
+        return periods * settings.gradient_steps
+
+    def sample(self, fresh: Batch) -> Batch:
+        starts, gammas = self._length() if self._recurrent else 1, self._streams.gammas()
+        windows = self._windows(max(1, self.settings.batch_size // starts), whole=self._recurrent)
+        rows, rewards = windows.trajectory, windows.extras["rewards"]
+        reward_sum, steps = n_step_sums(rewards, rows.ended, gammas, self.settings.n_step, starts)
+        batch = _rows(windows._replace(burn_in=()), 0, starts)._replace(burn_in=windows.burn_in)
+        batch.extras.update(reward_sum=reward_sum, steps=steps)
+        last = batch.trajectory
+        if self._length() > 1:
+            last = unfold_batch(take(fold_batch(rows), batch.last_rows()), *steps.shape)
+        stops = last.terminated[..., None] & self._streams.episodic
+        batch.extras["discount"] = tf.where(stops, 0.0, tf.pow(gammas, tf.cast(steps, tf.float32)[..., None]))
+        if starts == 1:  # A transition leads straight to its last successor, so the rows between need no network.
+            rows = last._replace(inputs=batch.inputs, action=batch.action, reward=batch.trajectory.reward)
+        return batch._replace(trajectory=self._with_screens(rows))
+
+    def _length(self) -> int:
+        return (self.settings.sequence_steps or SEQUENCE_STEPS) if self._recurrent else self.settings.n_step
+
+
+class ReplayedRollouts(Stored):
+    """For each rollout, one batch of as many stored sequences as there are envs."""
+
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
+        return self.settings.rollout_steps
+
+    def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
+        if self.buffer.capacity < (size := num_envs * steps):
+            raise ValueError(
+                f"replay_capacity={self.buffer.capacity} cannot hold one rollout of {num_envs} envs: "
+                f"make it at least {size}, or 0 to learn from the newest rollout."
+            )
+        return super().start(collector, num_envs, steps)
+
+    def due(self, fresh: Batch) -> tf.Tensor:
+        return tf.cast(self.buffer.ring.written >= self.settings.warmup_steps, tf.int64)
+
+    def sample(self, fresh: Batch) -> Batch:
+        windows = self._windows(fresh.weight.shape[1], whole=True)
+        return windows._replace(trajectory=self._with_screens(windows.trajectory))
+
+    def _length(self) -> int:
+        return self.settings.sequence_steps or self._rollout_shape[1]
+
+
+def _rows(nest: Nest, start: int, stop: int) -> Nest:
+    return tf.nest.map_structure(lambda x: x if x.shape[0] == stop - start else x[start:stop], nest)
