@@ -47,6 +47,16 @@ def test_tensorflows_determinism_flag_and_memory_limits():
     assert private.memory_limit(tf.zeros(1).device) > 0
 
 
+def test_tensorflows_session_config_and_callable():
+    from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+    config = private.session_config()
+    assert config.allow_soft_placement == tf.config.get_soft_device_placement()
+    assert config is not private.session_config()
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        assert private.session_callable(session, CallableOptions(fetch=[tf.constant(3).name]))() == [3]
+
+
 def test_keras_layer_tree_and_frozen_weights():
     norm = keras.layers.BatchNormalization(trainable=False)
     inner = keras.Sequential([norm])

@@ -63,6 +63,18 @@ def memory_limit(device: str) -> int:
     return next(x.memory_limit for x in list_local_devices(context().config) if device.endswith(x.name))
 
 
+def session_config() -> Any:
+    """A new ConfigProto with what the user set through `tf.config`: visible devices, memory growth, threads."""
+    from tensorflow.python.eager.context import context
+
+    return context().config
+
+
+def session_callable(session: Any, options: Any) -> Any:
+    """A function that runs fixed feeds and fetches, without looking them up on each call."""
+    return session._make_callable_from_options(options)
+
+
 # Keras
 
 
