@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import spaces
+from tfagents_lite import spaces, stopping
 from tfagents_lite.compiling.packing import Packing, Tables
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import Stepper
@@ -27,6 +27,7 @@ class HostCalls:
 
     def call(self, function: Callable[..., list[np.ndarray]], arguments: list[Any], specs: Nest) -> Nest:
         """`function` takes arrays and returns one for each leaf of `specs`."""
+        function = stopping.stoppable(function)
 
         def guarded(*arrays: np.ndarray) -> list[np.ndarray]:
             try:

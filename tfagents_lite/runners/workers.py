@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite import stopping
 from tfagents_lite.compiling import graph
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.learning.training import Training
@@ -110,6 +111,7 @@ class WorkerPool:
         self._actor_type = ray.remote(num_cpus=1)(Worker)
         self._actors = [self._spawn() for _ in range(count)]
 
+    @stopping.stoppable
     def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[list[Report], bool]:
         """One report from each worker, and whether any was replaced, which starts its envs anew."""
         pending = [actor.collect.remote(weights, env_steps) for actor in self._actors]
