@@ -43,7 +43,7 @@ def test_the_next_number_follows_the_highest(agent, version, tmp_path):
         (tmp_path / name).mkdir()
     (tmp_path / "11").write_text("a file, which is no version")
     assert agent.export(tmp_path) == str(tmp_path / "12")
-    assert sorted(os.listdir(tmp_path)) == ["10", "11", "12", "9", "notes", "²"]
+    assert sorted(os.listdir(tmp_path)) == [".versions", "10", "11", "12", "9", "notes", "²"]
     assert (tmp_path / "12").stat().st_mode == (tmp_path / "9").stat().st_mode, "a server may run as another user"
 
 
@@ -149,11 +149,56 @@ def test_a_weight_that_is_not_finite_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["litert", "onnx"])
-def test_a_failed_conversion_names_the_op_and_keeps_the_old_file(format, tmp_path):
+def test_a_failed_conversion_names_the_layer_and_keeps_the_old_file(format, tmp_path, capfd):
     (path := tmp_path / "policy").write_text("old")
-    with pytest.raises(ValueError, match="Digamma"):
-        built_with(Through(lambda x: tf.math.digamma(x + 2))).export(path, format=format)
+    with pytest.raises(ValueError, match=r"^[^\n]*the layer 'odd' \(Through\) needs the op Digamma[^\n]{,80}$"):
+        built_with(Through(lambda x: tf.math.digamma(x + 2), name="odd")).export(path, format=format)
+    assert not capfd.readouterr().err
     assert (os.listdir(tmp_path), path.read_text()) == (["policy"], "old")
+
+
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_recurrent_layers_and_rarer_activations_convert(format, tmp_path):
+    import onnxruntime
+    from ai_edge_litert.interpreter import Interpreter
+
+    layers = keras.layers
+    activations = [layers.Dense(4, name) for name in ("gelu", "celu", "mish")]
+    recurrent = [layers.Bidirectional(layers.GRU(2, return_sequences=True)), layers.LSTM(4)]
+    agent = rl.PPO(seed=0, hidden_units=(), encoder=keras.Sequential([*recurrent, *activations]))
+    agent.build_from_config(EnvSpaces(Box(-1, 1, (3, 2)), Discrete(2)).to_json())
+    path, rows = agent.export(tmp_path, format=format), np.linspace(-1, 1, 30, dtype=np.float32).reshape(5, 3, 2)
+    if format == "onnx":
+        (values,) = onnxruntime.InferenceSession(path).run(["value"], {"observation": rows})
+    else:
+        values = Interpreter(model_path=path).get_signature_runner()(observation=rows)["value"]
+    np.testing.assert_allclose(values, agent.estimates(rows)["value"], atol=1e-5)
+    assert np.ptp(values) > 1e-3 and not recurrent[-1].unroll
+
+
+def test_export_works_under_op_determinism(agent, tmp_path):
+    from tensorflow.python.framework import config
+
+    config.enable_op_determinism()
+    try:
+        path = agent.export(tmp_path)
+    finally:
+        config.disable_op_determinism()
+    assert len(set(Servable(path).method("sample")({"observation": np.zeros((200, 3), np.float32)})["action"])) > 1
+
+
+def test_a_server_takes_the_users_device_settings_and_an_exports_check_takes_no_gpu(version, monkeypatch):
+    def users():
+        options = {"allow_growth": True, "visible_device_list": "1"}
+        return tf.compat.v1.ConfigProto(device_count={"CPU": 2, "GPU": 1}, gpu_options=options)
+
+    configs, session = [], tf.compat.v1.Session
+    monkeypatch.setattr("tfagents_lite.compiling.private.session_config", users)
+    monkeypatch.setattr(tf.compat.v1, "Session", lambda graph, config: configs.append(config) or session(graph=graph))
+    Servable(version), Servable(version, cpu_only=True)
+    served, checked = configs
+    assert (served.gpu_options, served.device_count) == (users().gpu_options, users().device_count)
+    assert dict(checked.device_count) == {"CPU": 2, "GPU": 0} and not checked.HasField("gpu_options")
 
 
 def test_litert_keeps_a_float64_action_inside_its_bounds(tmp_path):

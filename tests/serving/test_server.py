@@ -11,12 +11,14 @@ import time
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
+from prometheus_client.parser import text_string_to_metric_families
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
@@ -36,8 +38,7 @@ def exported(directory, observation_space, action_space, **arguments):
 @pytest.fixture(scope="module")
 def always(tmp_path_factory):
     """Two versions, each with only one action: `always[1]` and `always[2]`."""
-    folder = tmp_path_factory.mktemp("versions")
-    return {action: exported(folder, Box(-1, 1, (2,)), Discrete(1, start=action)) for action in (1, 2)}
+    return {n: exported(tmp_path_factory.mktemp("model"), Box(-1, 1, (2,)), Discrete(1, start=n)) for n in (1, 2)}
 
 
 @pytest.fixture
@@ -59,8 +60,12 @@ def publish(version, target, spoil=lambda folder: None):
     draft.rename(target)
 
 
+def connect(server):
+    return http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
+
+
 def send(server, suffix="", body=None, headers=None):
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    connection = connect(server)
     try:
         connection.request("GET" if body is None else "POST", f"/v1/models/{server.name}{suffix}", body, headers or {})
         response = connection.getresponse()
@@ -131,6 +136,95 @@ def test_removing_a_version_rolls_back_and_removing_all_changes_nothing(server, 
         wait_for(lambda: client([0, 0]) == 2)
 
 
+@pytest.mark.parametrize("url", ["url", "grpc_url"])
+def test_a_pinned_client_survives_a_rollout_and_each_learns_which_version_answered(base, always, url):
+    with (
+        Server(base, port=0, grpc_port=0, versions=2) as server,
+        Client(getattr(server, url), "model", version=1) as pinned,
+        Client(getattr(server, url), "model") as newest,
+    ):
+        publish(always[2], base / "2")
+        wait_for(lambda: newest([0, 0]) == 2)
+        assert (pinned([0, 0]), pinned.last_version, newest.last_version) == (1, 1, 2)
+        publish(always[1], base / "3")
+        wait_for(lambda: states(server) == {3: "AVAILABLE", 2: "AVAILABLE", 1: "END"})
+        with pytest.raises(ValueError, match="at version 2 and 3, not 1"):
+            pinned([0, 0])
+
+
+def test_a_client_with_memory_ends_its_episode_on_the_version_that_began_it(tmp_path):
+    first = exported(tmp_path, Box(-1, 1, (2,)), Discrete(2), memory="lstm", memory_units=2)
+    with Server(tmp_path, "model", port=0, grpc_port=0, versions=2) as server, Client(server.url, "model") as client:
+
+        def step_after_publishing(*numbers):
+            for number in numbers:
+                publish(first, tmp_path / str(number))
+                wait_for(lambda number=number: number in states(server))
+            client([0, 0])
+            return client.last_version
+
+        assert (step_after_publishing(), step_after_publishing(2)) == (1, 1)
+        client.reset()
+        assert step_after_publishing(3) == 3
+        shutil.rmtree(tmp_path / "3")
+        wait_for(lambda: 3 not in states(server))
+        with pytest.warns(UserWarning, match="Version 3 left the server"):
+            assert step_after_publishing() == 2
+
+
+def test_prometheus_reads_requests_by_outcome_and_version(server, base):
+    (base / "2").mkdir()
+    wait_for(lambda: 2 in states(server))
+    for url in (server.url, server.url, server.grpc_url):
+        with Client(url, "model") as client:
+            client([0, 0])
+    assert (send(server, ":predict", b"{")[0], send(server, "s:predict", b"{")[0]) == (400, 404)
+    with closing(connect(server)) as connection:
+        connection.request("GET", "/monitoring/prometheus/metrics")
+        families = list(text_string_to_metric_families(connection.getresponse().read().decode()))
+
+    def values(name, *labels):
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        assert {sample.labels["model_name"] for sample in samples} == {"model"}
+        return {" ".join(sample.labels[label] for label in labels): sample.value for sample in samples}
+
+    assert values(":tensorflow:serving:request_count", "status") == {"OK": 3, "INVALID_ARGUMENT": 1, "NOT_FOUND": 1}
+    assert values(":tensorflow:serving:request_latency_count", "entrypoint") == {"REST": 2, "GRPC": 1}
+    assert values("tfagents_lite_requests_total", "version", "status") == {"1 OK": 3, "1 INVALID_ARGUMENT": 1}
+    assert values("tfagents_lite_version_available", "version") == {"1": 1, "2": 0}
+
+
+def test_stalled_uploads_hold_up_nobody_and_can_still_finish(server, monkeypatch):
+    monkeypatch.setattr("tfagents_lite.serving.uploads._MEMORY_BYTES", 2**16)  # So that some go to disk.
+    large = json.dumps({"inputs": [[0.5, 0.5]] * 3000}).encode()
+    with ExitStack() as stack:
+        stalled = {stack.enter_context(closing(connect(server))): sent for sent in [1, len(large) - 1] * 32}
+        for connection, sent in stalled.items():
+            connection.request("POST", "/v1/models/model:predict", large[:sent], {"Content-Length": len(large)})
+        for body in (b'{"inputs": [[0, 0]]}', large, iter([large])):
+            assert send(server, ":predict", body)[0] == 200
+        for connection, sent in stalled.items():
+            connection.send(large[sent:])
+            assert json.load(connection.getresponse())["outputs"]["action"] == [1] * 3000
+
+
+def test_an_upload_that_never_ends_is_given_up(server, monkeypatch):
+    monkeypatch.setattr("tfagents_lite.serving.uploads._UPLOAD_SECONDS", 0.05)
+    status, reply = send(server, ":predict", b"{", {"Content-Length": "2"})
+    assert (status, "did not arrive" in reply["error"]) == (400, True)
+
+
+def test_a_body_that_cannot_be_decoded_gets_400_and_no_traceback(base, caplog):
+    whole = gzip.compress(b'{"inputs": [[0, 0]]}')
+    with Server(base, port=0, grpc_port=0) as server:
+        for body, encoding in [(b"not gzip", "gzip"), (whole[:15], "gzip"), (b"x" * 10**5, "gzip"), (b"x", "deflate")]:
+            with closing(connect(server)) as connection:
+                connection.request("POST", "/v1/models/model:predict", body, {"Content-Encoding": encoding})
+                assert connection.getresponse().status == 400
+        assert send(server, ":predict", whole, {"Content-Encoding": "gzip"})[0] == 200
+    assert [record for record in caplog.records if record.exc_info] == []
+
+
 def test_it_starts_from_a_run_folder_on_the_newest_version_that_works(always, tmp_path):
     shutil.copytree(always[1], tmp_path / "run/export/9")
     (tmp_path / "run/export/10").mkdir()
@@ -148,6 +242,7 @@ def test_start_up_errors_name_the_cause_and_leave_no_thread(server, base, tmp_pa
         (tmp_path / "broken", {}, "Version 1 is broken"),
         (base / "1", {}, "is one version"),
         (base, {"name": "a/b"}, "goes into a URL"),
+        (base, {"versions": 0}, "versions must be"),
         (base, {"port": 70_000}, "port must be"),
         (base, {"port": rest}, f"REST on 127.0.0.1:{rest}"),
         (base, {"grpc_port": rpc}, f"gRPC on 127.0.0.1:{rpc}"),
@@ -225,9 +320,10 @@ def test_a_batch_of_atari_frames_fits_and_a_tensor_cannot_be_blown_up(tmp_path):
                 predict(rows, int_val=[7])
 
 
-def test_the_command_serves_a_client_that_has_no_tensorflow_and_stops_on_sigterm(base):
+def test_the_command_serves_a_client_that_has_no_tensorflow_and_stops_on_sigterm(base, always):
+    publish(always[2], base / "2")
     command = [sys.executable, "-m", "tfagents_lite", "serve", base]
-    options = ["--port", "0", "--grpc-port", "0", "--name", "named"]
+    options = ["--port", "0", "--grpc-port", "0", "--name", "named", "--versions", "2"]
     with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as process:
         try:
             url, name = process.stdout.readline().split()[1].split("/v1/models/")
@@ -235,7 +331,7 @@ def test_the_command_serves_a_client_that_has_no_tensorflow_and_stops_on_sigterm
             script = (
                 "import sys; sys.modules.update(tensorflow=None, aiohttp=None, grpc=None)\n"
                 "from tfagents_lite.serving import Client\n"
-                "print(Client(*sys.argv[1:])([0, 0]))"
+                "print(Client(*sys.argv[1:], version=1)([0, 0]))"
             )
             assert subprocess.check_output([sys.executable, "-c", script, url, name], text=True) == "1\n"
         finally:

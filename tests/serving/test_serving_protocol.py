@@ -15,12 +15,14 @@ from types import SimpleNamespace
 
 import catalog
 import grpc
+import gymnasium as gym
 import numpy as np
 import probes
 import pytest
 import requests
 import tensorflow as tf
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Tuple, flatten
+from gymnasium.vector.utils import iterate
 from tensorflow_serving.apis import get_model_metadata_pb2 as metadata_pb2
 from tensorflow_serving.apis import get_model_status_pb2, model_service_pb2_grpc, prediction_service_pb2_grpc
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
@@ -131,7 +133,7 @@ def test_rows(plain, instances):
     np.testing.assert_allclose([row["value"] for row in rows], plain.agent.estimates(ROWS)["value"], atol=1e-5)
 
 
-@pytest.mark.parametrize("inputs", [ROWS, {"observation": ROWS}])
+@pytest.mark.parametrize("inputs", [ROWS, {"observation": ROWS}, {"observation": ROWS, "ignored": 1}])
 def test_columns(plain, inputs):
     outputs = plain.http.post(f"{plain.model}/versions/1:predict", json={"inputs": inputs}).json()["outputs"]
     assert outputs["action"] == list(plain.agent.predict(ROWS))
@@ -169,7 +171,7 @@ def test_the_example_request_works(servers, name):
         (b'{"instances": []}', "batch size is 0"),
         (b'{"inputs": 3}', "batch axis first"),
         (b'{"instances": [{"obs": [1, 2, 3]}]}', "'observation' (float32 of shape [batch, 3]) is missing"),
-        (b'{"inputs": {"observation": [[1, 2, 3]], "state": [1]}}', "'state' is not an input"),
+        (b'{"instances": [{"observation": [1, 2, 3], "state": 1}]}', "'state' is not an input"),
         (b'{"instances": [1, 2, 3]}', "axis 1 is missing"),
         (b'{"instances": [[1]]}', "axis 1 has size 1"),
         (b'{"instances": [[1, 2, 3], [1, 2]]}', "axis 1 has size 2"),
@@ -246,6 +248,12 @@ def test_grpc_metadata_and_status(plain):
     assert (status.version, status.state) == (1, status.AVAILABLE)
 
 
+def asking_twice():
+    request = predict_request()
+    request.output_filter.extend(["action", "action"])
+    return request
+
+
 def cut_short():
     tensor = tf.make_tensor_proto(np.float32(ROWS))
     tensor.tensor_content = tensor.tensor_content[:-4]
@@ -253,12 +261,13 @@ def cut_short():
 
 
 @pytest.mark.parametrize(
-    ("message", "codes", "wording"),
+    ("message", "code", "wording"),
     [
         (predict_request(name="other"), "NOT_FOUND", "'other'"),
         (predict_request(version={"value": 7}), "NOT_FOUND", "not 7"),
         (predict_request(name=""), "INVALID_ARGUMENT", "must name a model"),
-        (predict_request(signature_name="best"), "INVALID_ARGUMENT FAILED_PRECONDITION", "'best'"),
+        (predict_request(signature_name="best"), "FAILED_PRECONDITION", "'best'"),
+        (asking_twice(), "INVALID_ARGUMENT", "duplicate"),
         (predict_request(key="obs"), "INVALID_ARGUMENT", "'observation'"),
         (predict_request(tf.make_tensor_proto(ROWS, tf.float64)), "INVALID_ARGUMENT", "DT_DOUBLE"),
         (predict_request(tf.make_tensor_proto([[1.0]])), "INVALID_ARGUMENT", "has shape [1, 1]"),
@@ -267,10 +276,10 @@ def cut_short():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_grpc_errors(plain, message, codes, wording):
+def test_grpc_errors(plain, message, code, wording):
     with pytest.raises(grpc.RpcError) as caught:
         plain.stub.Predict(message)
-    assert caught.value.code().name in codes.split()
+    assert caught.value.code().name == code
     assert wording in caught.value.details() or not plain.embedded
     assert plain.stub.Predict(predict_request()).outputs
 
@@ -303,12 +312,37 @@ def test_two_interleaved_clients_each_play_as_an_actor(servers, url):
 
 
 @both_transports
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
+def test_a_client_plays_a_vector_env_as_one_actor_for_each_row_would(servers, url):
+    rich = servers["rich"]
+    envs, actors = gym.vector.SyncVectorEnv([NestedMasked] * 3), [rich.agent.actor() for _ in range(3)]
+    (observations, _), rewards = envs.reset(seed=0), np.full(3, 9.0)
+    with Client(getattr(rich.server, url), "rich", action_space=MIXED) as client:
+        for step in range(4):
+            masks = envs.call("action_masks")
+            actions = client(observations, rewards, masks)
+            rows = zip(iterate(envs.observation_space, observations), iterate(envs.action_space, actions), strict=True)
+            for row, (observation, action) in enumerate(rows):
+                expected = actors[row](observation, rewards[row], masks[row])
+                np.testing.assert_allclose(flatten(MIXED, action), flatten(MIXED, expected), rtol=1e-5, atol=1e-5)
+            observations, rewards, *_ = envs.step(actions)
+            client.reset(np.arange(3) == step % 3)
+            actors[step % 3].reset()
+        with pytest.raises(ValueError, match="holds 3 episodes, not 1"):
+            client(NESTED.sample(), action_mask=[1, 1, 1])
+        with pytest.raises(ValueError, match="one bool for each row"):
+            client.reset([0, 2])
+
+
+@both_transports
 def test_client_of_a_plain_model(plain, url):
     address = getattr(plain.server, url)
     with Client(address, "plain", version=1) as client:
         assert [repr(client(row)) for row in ROWS] == [repr(plain.agent.predict(row)) for row in ROWS]
+        np.testing.assert_array_equal(client(ROWS), plain.agent.predict(ROWS), strict=True)
+        assert (client(ROWS[:1]).shape, client.last_version) == ((1,), 1)
         for arguments, wording in [
-            ((ROWS,), "has shape"),
+            (([ROWS],), "has shape"),
             (([0, np.nan, 0],), "not finite"),
             ((ROWS[0], 0, [1]), "mask"),
         ]:

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_PUBLIC = {"Client": "client", "Server": "server"}
+_PUBLIC = {"Client": "client", "Server": "server", "rollback": "rolling_back"}
 
 __all__ = [*_PUBLIC]
 

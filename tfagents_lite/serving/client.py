@@ -1,5 +1,6 @@
 """`agent.actor()`, with the policy on a server."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -12,13 +13,13 @@ from tfagents_lite import checks
 from tfagents_lite.masks import flat_mask
 from tfagents_lite.serving import transports
 from tfagents_lite.serving.names import GREEDY, SAMPLE, Path, named_leaves
-from tfagents_lite.serving.protocol import Spec
+from tfagents_lite.serving.protocol import NotFound, Spec
 
 _TRANSPORTS = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
 
 
 class Client:
-    """Plays one episode at a time through TensorFlow Serving or the embedded server, and holds the memory.
+    """Plays one episode, or a batch of them, through TensorFlow Serving or the embedded server, and holds the memory.
 
     A refused request raises `ValueError`, and a server that does not answer raises `ConnectionError`. Either
     leaves the memory as it was, so the step can be sent again.
@@ -27,9 +28,14 @@ class Client:
         url: `http://host:port` or `https://host:port` for REST, `grpc://host:port` for gRPC.
         name: the model's name.
         deterministic: whether to act greedily, or to explore.
-        version: a version to insist on. By default the server's newest answers.
+        version: a version to insist on. By default the server's newest answers, but a policy with memory
+            stays with one version until `reset()`.
         action_space: the env's. Only Dict and Tuple actions need it: a signature does not say how they nest.
         timeout: seconds to wait for an answer.
+
+    Attributes:
+        last_version: the version that gave the last answer. TensorFlow Serving's REST API does not say, so there
+            it is `version`.
     """
 
     def __init__(
@@ -46,38 +52,56 @@ class Client:
         if parts.scheme not in _TRANSPORTS or not parts.netloc:
             raise ValueError(f"url must be like http://localhost:8501 or grpc://localhost:8500, not {url!r}.")
         signature_name = GREEDY if checks.flag("deterministic", deterministic) else SAMPLE
-        version = checks.optional(checks.integer(0))("version", version)
+        self._version = checks.optional(checks.integer(0))("version", version)
         timeout = checks.positive("timeout", timeout)
         self._action_space = action_space
+        self.last_version: int | None = None
         self._state: np.ndarray | None = None
-        self._transport: Any = _TRANSPORTS[parts.scheme](parts, name, version, signature_name, timeout)
+        self._playing = np.zeros(0, bool)
+        """For each row of `_state`, whether its episode has begun."""
+        self._transport: Any = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
         try:
             self._read_signature()
         except Exception:
             self.close()
             raise
 
-    def reset(self) -> None:
-        """Starts a new episode."""
+    def reset(self, rows: Any = None) -> None:
+        """Starts a new episode. For a batch, `rows` can say where: one bool a row, like `terminated | truncated`."""
+        if rows is not None:
+            ended = np.asarray(rows)
+            if ended.dtype != bool or ended.ndim != 1 or (self._state is not None and len(ended) != len(self._state)):
+                raise ValueError(f"rows must hold one bool for each row of the batch, not {rows!r}.")
+            if self._state is not None and (playing := self._playing & ~ended).any():
+                self._playing = playing
+                return
         if self._state is not None:  # A newer version may have a memory of another size.
             self._read_signature()
 
-    def __call__(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
-        """The action for one observation. `reward` is what the previous action earned."""
-        if "observation" in self._inputs:
-            given = {"observation": observation}
-        else:
-            given = {name: leaf for name, (_, leaf) in named_leaves("observation", observation).items()}
-        if action_mask is not None:
-            given["action_mask"] = self._read_mask(action_mask, observation)
-        if "state" in self._inputs:
-            given["state"] = np.zeros(self._inputs["state"].shape) if self._state is None else self._state
-        given["reward"] = 0.0 if self._state is None else reward
-        inputs = {name: _row(name, given.get(name), spec) for name, spec in self._inputs.items()}
-        outputs = self._transport.predict(inputs, self._wanted)
+    def __call__(self, observation: Any, reward: Any = 0.0, action_mask: Any = None) -> Any:
+        """The action for one observation, or the actions for a batch. `reward` is what the previous action earned.
+
+        A batch has the structure of one observation, with a leading axis on each array, as a vector env gives it.
+        """
+        # One version's memory means nothing to another.
+        version = self._version if self._state is None else self.last_version
+        inputs, single = self._read(observation, reward, action_mask)
+        try:
+            outputs, self.last_version = self._transport.predict(version, inputs, self._wanted)
+        except NotFound:
+            if version == self._version:
+                raise
+            self._read_signature()
+            warnings.warn(
+                f"Version {version} left the server during an episode, which goes on with the newest version and an "
+                "empty memory. A server with --versions 2 keeps the last one through a rollout.",
+                stacklevel=2,
+            )
+            return self(observation, reward, action_mask)
         if "next_state" in outputs:
-            self._state = outputs["next_state"][0]
-        return self._action(self._action_space, (), outputs)
+            self._state = outputs["next_state"]
+            self._playing = np.ones(len(self._state), bool)
+        return self._action(self._action_space, (), outputs, single)
 
     def close(self) -> None:
         self._transport.close()
@@ -89,7 +113,7 @@ class Client:
         self.close()
 
     def _read_signature(self) -> None:
-        self._inputs, outputs = self._transport.specs()
+        self._inputs, outputs = self._transport.specs(self._version)
         leaves = named_leaves("action", self._action_space, taken=self._inputs)
         served = sorted(name for name in outputs if name.startswith("action"))
         if sorted(leaves) != served:
@@ -98,33 +122,89 @@ class Client:
         self._wanted = {name: outputs[name] for name in (*served, "next_state") if name in outputs}
         self._state = None
 
-    def _read_mask(self, mask: Any, observation: Any) -> np.ndarray:
-        flat = flat_mask(mask)
-        if "action_mask" not in self._inputs:
+    def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[transports.Arrays, bool]:
+        """The model's inputs as a batch, and whether there was a single observation."""
+        if "observation" in self._inputs:
+            given = {"observation": observation}
+        else:
+            given = {name: leaf for name, (_, leaf) in named_leaves("observation", observation).items()}
+        specs = {name: spec for name, spec in self._inputs.items() if name not in ("action_mask", "state", "reward")}
+        leaves = {name: _array(name, given.get(name), spec) for name, spec in specs.items()}
+        batches = {x.shape[: x.ndim - len(specs[name].shape)] for name, x in leaves.items()}
+        if len(batches) > 1:
+            raise ValueError(f"The parts of the observation have different batch shapes: {sorted(batches)}.")
+        (batch,) = batches
+        count = batch[0] if batch else 1
+        inputs = {name: x if batch else x[None] for name, x in leaves.items()}
+        if "action_mask" in self._inputs:
+            inputs["action_mask"] = _masks(mask, count, *self._inputs["action_mask"].shape)
+        elif mask is not None:
             own = observation.get("action_mask") if isinstance(observation, Mapping) else None
-            if own is None or not np.array_equal(flat_mask(own), flat):
+            if own is None or not np.array_equal(flat_mask(own), flat_mask(mask)):
                 raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
-        return flat
+        return inputs | self._memory(count, reward), not batch
 
-    def _action(self, space: Any, path: Path, outputs: transports.Arrays) -> Any:
+    def _memory(self, count: int, reward: Any) -> transports.Arrays:
+        """The state and the last reward, where the model takes them. Both are 0 as an episode starts."""
+        specs = {name: self._inputs[name] for name in ("state", "reward") if name in self._inputs}
+        inputs = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
+        if self._state is None:
+            return inputs
+        if count != len(self._state):
+            raise ValueError(f"The client holds {len(self._state)} episodes, not {count}: reset() it to play others.")
+        inputs["state"][self._playing] = self._state[self._playing]
+        if "reward" in specs:
+            earned = _array("reward", reward, specs["reward"])
+            if earned.size not in (1, count):
+                raise ValueError(f"reward must be one number, or one for each of {count} rows, not {earned.size}.")
+            np.copyto(inputs["reward"], earned, where=self._playing)
+        return inputs
+
+    def _action(self, space: Any, path: Path, outputs: transports.Arrays, single: bool) -> Any:
         if isinstance(space, Dict):
-            return {key: self._action(part, (*path, key), outputs) for key, part in space.items()}
+            return {key: self._action(part, (*path, key), outputs, single) for key, part in space.items()}
         if isinstance(space, Tuple):
-            return tuple(self._action(part, (*path, index), outputs) for index, part in enumerate(space))
+            return tuple(self._action(part, (*path, index), outputs, single) for index, part in enumerate(space))
         batch = outputs[self._action_names[path]]
+        if not single:
+            return batch
         is_choice = isinstance(space, Discrete) or (space is None and batch.dtype.kind in "iu")
         return batch[0] if is_choice else batch[0, ...]
 
 
-def _row(name: str, value: Any, spec: Spec) -> np.ndarray:
-    """One value as a batch of one, in the signature's dtype."""
+def _array(name: str, value: Any, spec: Spec) -> np.ndarray:
+    """One value or a batch, in the signature's dtype."""
     given = np.asarray(value)
     if given.dtype.kind not in "biuf":
         raise ValueError(f"The model needs {name}, but it is missing or is not numbers.")
-    if given.shape != spec.shape:
-        raise ValueError(f"{name} has shape {given.shape}, but must have {spec.shape}: a client plays one episode.")
+    if spec.shape not in (given.shape, given.shape[1:]):
+        raise ValueError(
+            f"{name} has shape {given.shape}, but must have {spec.shape}, with or without a leading batch axis."
+        )
     with np.errstate(invalid="ignore", over="ignore"):
         array = given.astype(spec.dtype)
     if spec.dtype.kind != "f" and not np.array_equal(array, given):
         raise ValueError(f"{name} holds a value that is not {spec.dtype}.")
-    return array[None]
+    return array
+
+
+def _masks(mask: Any, count: int, size: int) -> np.ndarray:
+    """`[count, size]`, from one mask for all rows, or one for each."""
+    if mask is None:
+        raise ValueError("The model needs action_mask, but it is missing.")
+    flat = flat_mask(mask)
+    if flat.size == size:
+        return np.broadcast_to(flat, (count, size))
+    if flat.size != count * size:
+        raise ValueError(f"action_mask must have {size} entries for each observation, but has {flat.size} in all.")
+    return _by_rows(mask, count)
+
+
+def _by_rows(mask: Any, count: int) -> np.ndarray:
+    """A dict or a tuple may hold a batch for each part of the action, where anything else holds the rows."""
+    parts = [part for _, part in named_leaves("", mask).values() if part is not None]
+    if all(isinstance(part, np.ndarray | list) and len(part) == count and np.iterable(part[0]) for part in parts):
+        return np.concatenate([np.stack([flat_mask(row) for row in part]) for part in parts], axis=1)
+    if isinstance(mask, Mapping) or len(mask) != count:
+        raise ValueError(f"action_mask must have a leading axis of {count}, as the observations do.")
+    return np.stack([flat_mask(row) for row in mask])

@@ -1,7 +1,11 @@
 """The greedy policy as one LiteRT or ONNX file, checked in that format's own runtime."""
 
+import logging
+import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +15,97 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.compiling import private
 from tfagents_lite.serving import verification
-from tfagents_lite.serving.signature import Signature, Tensors
+from tfagents_lite.serving.signature import Arrays, Signature, Tensors, recurrent_layers_with
 
 _ONNX_OPSET = 18
 _INWARDS = {"Maximum": 1, "Minimum": -1}
+_NAMED_OP = re.compile(r"'tf\.(\w+)' op|No Op registered for (\w+)")
+_SCOPED_NAME = re.compile(r"import/([\w.\-/]+)")
 
 
 def write_litert(signature: Signature, path: Path) -> None:
     runtime = checks.require("ai_edge_litert.interpreter", "litert")
-    step = _frozen(signature, float64=False)
     try:
+        # LiteRT takes a loop over time only for a fixed batch size.
+        with recurrent_layers_with(signature.policy, unroll=True):
+            function = signature.trace(signature.greedy)
+    except ValueError:  # The number of time steps is not known. The conversion will name the layer.
+        function = signature.trace(signature.greedy)
+    step = _frozen(signature, function, "LiteRT")
+    with _converting(signature, function, "LiteRT"):
         model = tf.lite.TFLiteConverter.from_concrete_functions([signature.trace(step)], tf.Module()).convert()
-    except Exception as error:
-        ops = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
-        reason = f"LiteRT lacks these ops: {', '.join(ops)}." if ops else str(error)[:500]
-        raise ValueError(f"The policy cannot be converted. {reason}") from None
+        runner = runtime.Interpreter(model_content=model).get_signature_runner()
+        runner(**signature.examples(1))  # Some ops convert, and then have no kernel for their types.
+    verification.check_equal(signature, lambda inputs: runner(**inputs))
     path.write_bytes(model)
-    run = runtime.Interpreter(model_content=model).get_signature_runner()
-    verification.check_equal(signature, lambda inputs: run(**inputs))
 
 
 def write_onnx(signature: Signature, path: Path) -> None:
     tf2onnx, runtime = checks.require("tf2onnx", "onnx"), checks.require("onnxruntime", "onnx")
-    step = _frozen(signature, float64=True)
-    function = tf.function(lambda *inputs: step(dict(zip(signature.specs, inputs, strict=True))), autograph=False)
-    try:
-        tf2onnx.convert.from_function(function, list(signature.specs.values()), _ONNX_OPSET, output_path=str(path))
-        # tf2onnx leaves an op that it does not know in the file, so only loading shows that it failed.
-        session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise ValueError(f"The policy cannot be converted to ONNX: {str(error)[:800]}") from None
-    names = [output.name for output in session.get_outputs()]
-    verification.check_equal(signature, lambda inputs: dict(zip(names, session.run(names, inputs), strict=True)))
-
-
-def _frozen(signature: Signature, float64: bool) -> Callable[[Tensors], Tensors]:
-    """The greedy step with its weights as constants, and without what the converters stumble over."""
     function = signature.trace(signature.greedy)
+    step = _frozen(signature, function, "ONNX")
+    flat = tf.function(lambda *inputs: step(dict(zip(signature.specs, inputs, strict=True))), autograph=False)
+    with _converting(signature, function, "ONNX"):
+        model = tf2onnx.convert.from_function(flat, list(signature.specs.values()), _ONNX_OPSET)[0].SerializeToString()
+        # tf2onnx leaves an op that it does not know in the file, so only loading shows that it failed.
+        session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        session.run(None, signature.examples(1))
+
+    def run(inputs: Arrays) -> Arrays:
+        return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
+
+    verification.check_equal(signature, run)
+    path.write_bytes(model)
+
+
+@contextmanager
+def _converting(signature: Signature, function: Any, target: str) -> Iterator[None]:
+    """Turns a converter's pages of output into one sentence that names the layer."""
+    try:
+        with _converter_logs_hidden():
+            yield
+    except Exception as error:
+        reason = _reason(str(error), signature, function, target) or " ".join(str(error).split())[:200]
+        raise ValueError(f"The policy cannot be converted to {target}: {reason}.") from None
+
+
+def _reason(report: str, signature: Signature, function: Any, target: str) -> str | None:
+    ops = {litert or onnx for litert, onnx in _NAMED_OP.findall(report)}
+    suspects = [(name, node.op) for name, node in verification.nodes_in(function) if node.op in ops]
+    suspects += [(name, name.rpartition("/")[2]) for name in _SCOPED_NAME.findall(report)]
+    named = [(verification.layer_of(name, signature.policy), op) for name, op in suspects]
+    for layer, op in sorted(named, key=lambda pair: pair[0] is None):
+        return f"{layer or 'it'} needs the op {op}, which {target} lacks or cannot run on such inputs"
+    return None
+
+
+@contextmanager
+def _converter_logs_hidden() -> Iterator[None]:
+    """As with TensorFlow's own logs, `TF_CPP_MIN_LOG_LEVEL=0` shows them. LiteRT's come from C++."""
+    with ExitStack() as restoring:
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0":
+            logger = logging.getLogger("tf2onnx")
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+            sys.stderr.flush()
+            restoring.callback(os.close, stderr := os.dup(2))
+            restoring.callback(os.dup2, stderr, 2)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
+
+
+def _frozen(signature: Signature, function: Any, target: str) -> Callable[[Tensors], Tensors]:
+    """The traced step with its weights as constants, and without what the target's converter stumbles over."""
     verification.check_portable(function, signature.policy)
-    frozen = private.with_constant_weights(function)
+    frozen, float64 = private.with_constant_weights(function), target == "ONNX"
     graph, outputs = frozen.graph.as_graph_def(), function.structured_outputs
     for node in list(graph.node):
         # A custom gradient would make LiteRT's converter drop the signature, silently.
         if private.CUSTOM_GRADIENT in node.attr:
             del node.attr[private.CUSTOM_GRADIENT]
-        if node.op == "Log1p":
-            _expand_log1p(graph, node)
+        if node.op == "Log1p" or (target == "ONNX" and node.op in ("Erfc", "Expm1")):
+            _expand(graph, node)
     if not float64:
         _narrow_float64(graph)
 
@@ -69,13 +118,17 @@ def _frozen(signature: Signature, float64: bool) -> Callable[[Tensors], Tensors]
     return step
 
 
-def _expand_log1p(graph: Any, node: Any) -> None:
-    """ONNX has no Log1p, which softplus uses."""
-    kind = node.attr["T"]
-    one = {"dtype": kind, "value": {"tensor": tf.make_tensor_proto(1, kind.type)}}
-    graph.node.add(name=f"{node.name}/one", op="Const", attr=one)
-    graph.node.add(name=f"{node.name}/sum", op="AddV2", input=[node.input[0], f"{node.name}/one"], attr={"T": kind})
-    node.op, node.input[0] = "Log", f"{node.name}/sum"
+def _expand(graph: Any, node: Any) -> None:
+    """Spells out an op that ONNX lacks: Log1p in softplus, Erfc in gelu, and Expm1 in celu."""
+    kind, x, one, inner = node.attr["T"], node.input[0], f"{node.name}/one", f"{node.name}/inner"
+    (inner_op, *inner_inputs), (outer_op, *outer_inputs) = {
+        "Log1p": (("AddV2", x, one), ("Log", inner)),
+        "Erfc": (("Erf", x), ("Sub", one, inner)),
+        "Expm1": (("Exp", x), ("Sub", inner, one)),
+    }[node.op]
+    graph.node.add(name=one, op="Const", attr={"dtype": kind, "value": {"tensor": tf.make_tensor_proto(1, kind.type)}})
+    graph.node.add(name=inner, op=inner_op, input=inner_inputs, attr={"T": kind})
+    node.op, node.input[:1] = outer_op, outer_inputs
 
 
 def _narrow_float64(graph: Any) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.serving.protocol import MAX_BATCH, MAX_NESTING, RequestError, Spec, check_batch, check_names
-from tfagents_lite.serving.servable import Servable
+from tfagents_lite.serving.repository import log
+from tfagents_lite.serving.servable import Method, Servable
 
 _JSON_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}}
 _TYPE_NAMES = {
@@ -36,7 +37,10 @@ def predict(servable: Servable, body: bytes) -> bytes:
         raise RequestError('"signature_name" must be a string.')
     method, by_rows = servable.method(signature_name), "instances" in request
 
-    columns = _columns(request["instances"], method.inputs) if by_rows else _named(request["inputs"], method.inputs)
+    if by_rows:
+        columns = _columns(request["instances"], method.inputs)
+    else:
+        columns = _named(_without_extras(request["inputs"], method), method.inputs)
     for name, column in columns.items():
         if not isinstance(column, list):
             raise RequestError(f"The input {name!r} must be a list with the batch axis first: {method.inputs[name]}.")
@@ -69,6 +73,17 @@ def _check_size(servable: Servable, body: bytes) -> None:
         or body.count(b",") > rows * sum(map(math.prod, shapes))
     ):
         raise RequestError(f"The body holds more values than fit the batch size limit of {MAX_BATCH:,} rows.")
+
+
+def _without_extras(inputs: Any, method: Method) -> Any:
+    """Serving ignores a key that is no input, in this form only. It may be a mask, so the log tells of the first."""
+    if not isinstance(inputs, dict) or not inputs.keys() > method.inputs.keys():
+        return inputs
+    if not method.has_ignored_an_input:
+        method.has_ignored_an_input = True
+        extra = next(name for name in inputs if name not in method.inputs)
+        log.warning("A request has %r, which is ignored: the inputs are %s.", extra[:80], list(method.inputs))
+    return {name: inputs[name] for name in method.inputs}
 
 
 def _named(value: Any, specs: dict[str, Spec]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The names of a signature's tensors. The client needs them too, so nothing here imports TensorFlow."""
+"""The names in an export. The client needs them too, so nothing here imports TensorFlow."""
 
 import re
 from collections.abc import Collection, Mapping

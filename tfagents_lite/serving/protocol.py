@@ -9,6 +9,9 @@ MAX_BODY_BYTES = 64 * 2**20
 MAX_BATCH = 16_384
 MAX_NESTING = 32
 
+VERSION_HEADER = "X-Model-Version"
+"""Which version answered over REST, where Serving's reply has no place for it."""
+
 
 class RequestError(ValueError):
     """A request that cannot be answered, through the sender's fault."""
@@ -18,6 +21,10 @@ class RequestError(ValueError):
 
 class NotFound(RequestError):
     http_status, grpc_status = 404, "NOT_FOUND"
+
+
+class UnknownSignature(RequestError):
+    grpc_status = "FAILED_PRECONDITION"
 
 
 class TooLarge(RequestError):

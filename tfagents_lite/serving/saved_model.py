@@ -1,6 +1,7 @@
 """One version of a TensorFlow Serving model."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from google.protobuf.wrappers_pb2 import BytesValue
 import tfagents_lite
 from tfagents_lite.serving import verification
 from tfagents_lite.serving.names import GREEDY, SAMPLE
+from tfagents_lite.serving.paths import plainly_named
 from tfagents_lite.serving.servable import WARMUP_FILE, Servable
 from tfagents_lite.serving.signature import Arrays, Signature
 
@@ -18,6 +20,14 @@ DESCRIPTION_FILE = "assets.extra/policy.json"
 
 def write(signature: Signature, path: Path) -> None:
     """Writes the model, loads it as a server would, and checks it against the live policy."""
+    path.mkdir()
+    with plainly_named(path) as folder:
+        _write(signature, folder)
+        if not folder.samefile(path):
+            shutil.copytree(folder, path, dirs_exist_ok=True)
+
+
+def _write(signature: Signature, path: Path) -> None:
     functions = {
         name: signature.trace(signature.guarded(step))
         for name, step in ((GREEDY, signature.greedy), (SAMPLE, signature.sample))
@@ -38,7 +48,7 @@ def write(signature: Signature, path: Path) -> None:
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in description.items()]
     (path / DESCRIPTION_FILE).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-    servable = Servable(path)
+    servable = Servable(path, cpu_only=True)
     verification.check_equal(signature, servable.method(GREEDY))
     servable.method(SAMPLE)(example)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from tfagents_lite.compiling import private
 from tfagents_lite.serving.names import GREEDY
-from tfagents_lite.serving.protocol import RequestError, Spec
+from tfagents_lite.serving.paths import plainly_named
+from tfagents_lite.serving.protocol import RequestError, Spec, UnknownSignature
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -20,19 +22,15 @@ class Method:
     """One signature of a loaded model."""
 
     def __init__(self, session: tf.compat.v1.Session, definition: SignatureDef) -> None:
-        self.inputs = {
-            name: Spec(
-                np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype), tuple(dim.size for dim in info.tensor_shape.dim[1:])
-            )
-            for name, info in sorted(definition.inputs.items())
-        }
+        self.inputs = specs_of(definition.inputs)
         self.outputs = sorted(definition.outputs)
+        self.has_ignored_an_input = False
         options = CallableOptions(
             feed=[definition.inputs[name].name for name in self.inputs],
             fetch=[definition.outputs[name].name for name in self.outputs],
         )
         # `Session.run` looks up every tensor on each call, which costs more than a small policy.
-        self._run = session._make_callable_from_options(options)
+        self._run = private.session_callable(session, options)
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         try:
@@ -45,22 +43,42 @@ class Method:
 class Servable:
     """Its memory is freed when the last request that holds it ends."""
 
-    def __init__(self, path: Path) -> None:
-        # With no pool of its own, a request runs on the caller's thread and saves two hand-overs.
-        config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
-        session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
-        definitions = private.saved_model_loader(str(path)).load(session, ["serve"]).signature_def
-        self.signature_defs = dict(definitions)
+    def __init__(self, path: str | Path, cpu_only: bool = False) -> None:
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(cpu_only))
+        with plainly_named(Path(path)) as folder:
+            self.signature_defs = dict(private.saved_model_loader(str(folder)).load(session, ["serve"]).signature_def)
+            warmup = folder / WARMUP_FILE
+            records = tf.data.TFRecordDataset(str(warmup)).as_numpy_iterator() if warmup.exists() else ()
+            self.warmup_records: list[bytes] = list(records)
         self.methods = {
             name: Method(session, definition) for name, definition in self.signature_defs.items() if definition.inputs
         }
+        if not self.methods:
+            raise ValueError("The SavedModel has no signatures.")
 
     def method(self, name: str) -> Method:
         if (name or GREEDY) not in self.methods:
-            raise RequestError(f"Serving signature name {name[:80]!r} not found: the model has {sorted(self.methods)}.")
+            known = sorted(self.methods)
+            raise UnknownSignature(f"Serving signature name {name[:80]!r} not found: the model has {known}.")
         return self.methods[name or GREEDY]
 
 
-def versions_in(base: Path) -> dict[int, Path]:
-    """The numbered folders under `base`."""
-    return {int(x.name): x for x in base.iterdir() if x.name.isascii() and x.name.isdigit() and x.is_dir()}
+def specs_of(tensors: Mapping[str, Any]) -> dict[str, Spec]:
+    """The inputs or outputs of a SignatureDef."""
+    return {
+        name: Spec(np.dtype(tf.as_dtype(x.dtype).as_numpy_dtype), tuple(dim.size for dim in x.tensor_shape.dim[1:]))
+        for name, x in sorted(tensors.items())
+    }
+
+
+def _session_config(cpu_only: bool) -> Any:
+    # A blank config would claim all of every GPU, whatever the user has set through tf.config.
+    config = private.session_config()
+    config.ClearField("graph_options")  # Serving has none of this process's graph rewrites, such as XLA.
+    # With no pool of its own, a request runs on the caller's thread and saves two hand-overs.
+    config.inter_op_parallelism_threads = -1
+    if cpu_only:
+        config.device_count.update({kind: 0 for kind in config.device_count if kind != "CPU"})
+        config.ClearField("gpu_options")
+        config.ClearField("pluggable_device_options")
+    return config

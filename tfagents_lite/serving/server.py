@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from tfagents_lite import checks
-from tfagents_lite.serving.servable import versions_in
+from tfagents_lite.serving.versions import find_base
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 5
 _USUAL_GRPC_PORT = 8500
+_NOT_IN_A_NAME = re.compile("[/:\n\ud800-\udfff]")
 
 
 class Server:
-    """Serves the newest working version under `directory` from background threads, until `close`.
+    """Serves the newest working versions under `directory` from background threads, until `close`.
 
     Args:
         directory: the folder that was given to `agent.export`, or a run folder with `export/` in it.
@@ -25,6 +26,7 @@ class Server:
         port: for REST. 0 takes any free port.
         grpc_port: for gRPC. By default it is 8500, or any free port if that one is in use.
         host: the address to listen on. There is no authentication and no TLS.
+        versions: how many of the newest versions to serve. A request that names none goes to the newest.
     """
 
     def __init__(
@@ -35,18 +37,21 @@ class Server:
         port: int = 8501,
         grpc_port: int | None = None,
         host: str = "127.0.0.1",
+        versions: int = 1,
     ) -> None:
         port = checks.integer(0, 65_535)("port", port)
         grpc_port = checks.optional(checks.integer(0, 65_535))("grpc_port", grpc_port)
-        directory = Path(os.path.abspath(directory))
-        base, self.name = _versions_folder(directory), directory.name if name is None else name
-        if not re.fullmatch(r"[^/:]+", self.name):
+        versions, directory = checks.integer()("versions", versions), Path(os.path.abspath(directory))
+        base, self.name = find_base(directory), _NOT_IN_A_NAME.sub("-", directory.name) if name is None else name
+        if not self.name or _NOT_IN_A_NAME.search(self.name):
             raise ValueError(f"The model's name goes into a URL, so it cannot be empty or hold / or : ({self.name!r}).")
-        for module in ("aiohttp", "grpc", "tensorflow_serving"):
+        for module in ("aiohttp", "grpc", "prometheus_client", "tensorflow_serving"):
             checks.require(module, "serve")
+        from tfagents_lite.serving.metrics import Metrics
         from tfagents_lite.serving.repository import Repository
 
-        self._repository = Repository(base, self.name)
+        self._repository = Repository(base, self.name, versions)
+        self._metrics = Metrics(self._repository)
         self._host = f"[{host}]" if ":" in host else host
         with ExitStack() as self._cleanup:
             self.url = f"http://{self._host}:{self._start_rest(host, port)}"
@@ -77,7 +82,7 @@ class Server:
         def run(coroutine: Any) -> None:
             asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-        runner = web.AppRunner(rest.application(self._repository), access_log=None, shutdown_timeout=_GRACE_SECONDS)
+        runner = rest.runner(self._repository, self._metrics, _GRACE_SECONDS)
         run(runner.setup())
         self._cleanup.callback(lambda: run(runner.cleanup()))
         try:
@@ -89,7 +94,7 @@ class Server:
     def _start_grpc(self, port: int | None) -> int:
         from tfagents_lite.serving import rpc
 
-        server = rpc.server(self._repository)
+        server = rpc.server(self._repository, self._metrics)
         for candidate in (_USUAL_GRPC_PORT, 0) if port is None else (port,):
             try:
                 bound = server.add_insecure_port(f"{self._host}:{candidate}")
@@ -115,11 +120,3 @@ class Server:
         thread = threading.Thread(target=target, daemon=True)
         thread.start()
         self._cleanup.callback(thread.join)
-
-
-def _versions_folder(directory: Path) -> Path:
-    if not directory.is_dir():
-        raise FileNotFoundError(f"{directory} is not a folder. Pass the folder that was given to export.")
-    if (directory / "saved_model.pb").exists():
-        raise ValueError(f"{directory} is one version. Pass the folder that holds the versions: {directory.parent}.")
-    return directory / "export" if (directory / "export").is_dir() and not versions_in(directory) else directory

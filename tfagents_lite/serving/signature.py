@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling import private
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.names import named_leaves
@@ -39,10 +42,16 @@ class Signature:
         return self._step(inputs, None)
 
     def sample(self, inputs: Tensors) -> Tensors:
-        # With both seeds at 0 the kernel seeds itself. tf.random would bake in a global seed, and every
-        # replica and restart would replay the same numbers.
-        shape = [self._batch_size(inputs), self.policy.noise_size]
-        return self._step(inputs, tf.raw_ops.RandomUniform(shape=shape, dtype=tf.float32, seed=0, seed2=0))
+        # tf.random would bake in a global seed, so that every replica and restart replayed the same numbers, and
+        # under op determinism it refuses to run without one.
+        seed = tf.raw_ops.NonDeterministicInts(shape=[3], dtype=tf.int64)
+        noise = tf.raw_ops.StatelessRandomUniformV2(
+            shape=[self._batch_size(inputs), self.policy.noise_size],
+            key=tf.bitcast(seed[:1], tf.uint64),
+            counter=tf.bitcast(seed[1:], tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+        )
+        return self._step(inputs, noise)
 
     def guarded(self, step: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
         """`step`, refusing what `predict` refuses. The checks are ops, so that any server runs them."""
@@ -122,6 +131,18 @@ class Signature:
             mask = self._mask(inputs)
             for part in spaces.mask_parts(self.policy.env_spaces.action):
                 yield tf.reduce_any(mask[:, part], axis=1), "action_mask allows no action."
+
+
+@contextmanager
+def recurrent_layers_with(policy: Policy, **options: bool) -> Iterator[None]:
+    """Changes, for a while, options of Keras's RNN layers that choose their ops and not their results."""
+    with ExitStack() as restoring:
+        for layer in private.layers_in(policy):
+            for name, value in options.items():
+                if isinstance(layer, keras.layers.RNN) and hasattr(layer, name):
+                    restoring.callback(setattr, layer, name, getattr(layer, name))
+                    setattr(layer, name, value)
+        yield
 
 
 def _named(root: str, space: Any, taken: tuple[str, ...] = ()) -> dict[str, spaces.Leaf]:

@@ -1,4 +1,8 @@
-"""How a client reaches a server. Both transports give the same arrays and the same errors."""
+"""How a client reaches a server. Both transports give the same arrays and the same errors.
+
+Each call takes the version to ask, or None for the newest. `predict` also returns the version that answered, if the
+server says.
+"""
 
 import http.client
 import json
@@ -8,7 +12,7 @@ from urllib.parse import SplitResult, quote
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.serving.protocol import Spec
+from tfagents_lite.serving.protocol import VERSION_HEADER, NotFound, Spec
 
 Arrays = dict[str, np.ndarray]
 Specs = dict[str, Spec]
@@ -30,70 +34,72 @@ def _specs(signatures: dict[str, Any], signature_name: str) -> tuple[Specs, Spec
 
 
 class Rest:
-    def __init__(self, url: SplitResult, name: str, version: int | None, signature_name: str, timeout: float) -> None:
+    def __init__(self, url: SplitResult, name: str, signature_name: str, timeout: float) -> None:
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         self._url, self._connection = url.geturl(), kind(url.netloc, timeout=timeout)
         self._path = f"{url.path.rstrip('/')}/v1/models/{quote(name, safe='')}"
-        self._path += "" if version is None else f"/versions/{version}"
         self._signature_name = signature_name
 
-    def specs(self) -> tuple[Specs, Specs]:
-        metadata = self._request("GET", "/metadata", None)["metadata"]
-        return _specs(metadata["signature_def"]["signature_def"], self._signature_name)
+    def specs(self, version: int | None) -> tuple[Specs, Specs]:
+        reply, _ = self._request("GET", version, "/metadata", None)
+        return _specs(reply["metadata"]["signature_def"]["signature_def"], self._signature_name)
 
-    def predict(self, inputs: Arrays, wanted: Specs) -> Arrays:
+    def predict(self, version: int | None, inputs: Arrays, wanted: Specs) -> tuple[Arrays, int | None]:
         request = {"signature_name": self._signature_name, "inputs": {k: v.tolist() for k, v in inputs.items()}}
-        outputs = self._request("POST", ":predict", json.dumps(request).encode())["outputs"]
-        return {name: np.array(outputs[name], spec.dtype) for name, spec in wanted.items()}
+        reply, answered = self._request("POST", version, ":predict", json.dumps(request).encode())
+        return {name: np.array(reply["outputs"][name], spec.dtype) for name, spec in wanted.items()}, answered
 
     def close(self) -> None:
         self._connection.close()
 
-    def _request(self, method: str, suffix: str, body: bytes | None) -> Any:
+    def _request(self, method: str, version: int | None, suffix: str, body: bytes | None) -> tuple[Any, int | None]:
+        path = self._path + ("" if version is None else f"/versions/{version}") + suffix
         reused = self._connection.sock is not None
         try:
-            self._connection.request(method, self._path + suffix, body, {"Content-Type": "application/json"})
+            self._connection.request(method, path, body, {"Content-Type": "application/json"})
             response = self._connection.getresponse()
             reply = response.read()
         except (OSError, http.client.HTTPException) as error:
             self.close()
             if reused and isinstance(error, ConnectionError):  # The server had closed an idle connection.
-                return self._request(method, suffix, body)
+                return self._request(method, version, suffix, body)
             raise ConnectionError(f"No answer from {self._url}: {error}") from None
         if response.status == 200:
-            return json.loads(reply)
+            answered = response.headers.get(VERSION_HEADER, "")
+            return json.loads(reply), int(answered) if answered.isdecimal() else version
         is_json = response.headers.get_content_type() == "application/json"
         message = json.loads(reply).get("error") if is_json else response.reason
-        raise (ValueError if response.status < 500 else ConnectionError)(f"{self._url} ({response.status}): {message}")
+        kind = NotFound if response.status == 404 else ValueError if response.status < 500 else ConnectionError
+        raise kind(f"{self._url} ({response.status}): {message}")
 
 
 class Grpc:
-    def __init__(self, url: SplitResult, name: str, version: int | None, signature_name: str, timeout: float) -> None:
+    def __init__(self, url: SplitResult, name: str, signature_name: str, timeout: float) -> None:
         self._grpc = checks.require("grpc", "serve")
         stubs = checks.require("tensorflow_serving.apis.prediction_service_pb2_grpc", "serve")
         # Like the REST transport, it goes straight to the server, whatever proxy the environment names.
-        self._channel = self._grpc.insecure_channel(url.netloc, [("grpc.enable_http_proxy", 0)])
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        self._channel = self._grpc.insecure_channel(url.netloc, options)
         self._url, self._stub, self._timeout = url.geturl(), stubs.PredictionServiceStub(self._channel), timeout
-        self._model_spec: dict[str, Any] = {"name": name, "signature_name": signature_name}
-        if version is not None:
-            self._model_spec["version"] = {"value": version}
+        self._name, self._signature_name = name, signature_name
         self._request: Any = None
+        self._request_is_for: Any = None
 
-    def specs(self) -> tuple[Specs, Specs]:
+    def specs(self, version: int | None) -> tuple[Specs, Specs]:
         from google.protobuf.json_format import MessageToDict
         from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 
-        self._request = None
-        request = GetModelMetadataRequest(model_spec=self._model_spec, metadata_field=["signature_def"])
+        request = GetModelMetadataRequest(model_spec=self._model_spec(version), metadata_field=["signature_def"])
         packed = self._call(self._stub.GetModelMetadata, request).metadata["signature_def"]
         signatures = MessageToDict(SignatureDefMap.FromString(packed.value), preserving_proto_field_name=True)
-        return _specs(signatures["signature_def"], self._model_spec["signature_name"])
+        return _specs(signatures["signature_def"], self._signature_name)
 
-    def predict(self, inputs: Arrays, wanted: Specs) -> Arrays:
+    def predict(self, version: int | None, inputs: Arrays, wanted: Specs) -> tuple[Arrays, int | None]:
         import tensorflow as tf
         from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-        if self._request is None:  # Until the signature is read again, only the values change.
+        layout = version, [(name, x.dtype, x.shape) for name, x in inputs.items()], list(wanted)
+        if layout != self._request_is_for:  # From step to step, only the values change.
             protos = {
                 name: {
                     "dtype": tf.as_dtype(x.dtype).as_datatype_enum,
@@ -101,19 +107,26 @@ class Grpc:
                 }
                 for name, x in inputs.items()
             }
-            self._request = PredictRequest(model_spec=self._model_spec, inputs=protos, output_filter=wanted)
+            self._request = PredictRequest(model_spec=self._model_spec(version), inputs=protos, output_filter=wanted)
+            self._request_is_for = layout
         for name, array in inputs.items():
             self._request.inputs[name].tensor_content = array.tobytes()
-        outputs = self._call(self._stub.Predict, self._request).outputs
-        return {name: tf.make_ndarray(outputs[name]) for name in wanted}
+        reply = self._call(self._stub.Predict, self._request)
+        answered = reply.model_spec.version.value if reply.model_spec.HasField("version") else version
+        return {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}, answered
 
     def close(self) -> None:
         self._channel.close()
+
+    def _model_spec(self, version: int | None) -> dict[str, Any]:
+        pinned = {} if version is None else {"version": {"value": version}}
+        return {"name": self._name, "signature_name": self._signature_name, **pinned}
 
     def _call(self, method: Any, request: Any) -> Any:
         try:
             return method(request, timeout=self._timeout)
         except self._grpc.RpcError as error:
             code = error.code().name
-            refused = code in ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED")
-            raise (ValueError if refused else ConnectionError)(f"{self._url} ({code}): {error.details()}") from None
+            refused = code in ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED")
+            kind = NotFound if code == "NOT_FOUND" else ValueError if refused else ConnectionError
+            raise kind(f"{self._url} ({code}): {error.details()}") from None

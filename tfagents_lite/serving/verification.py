@@ -19,17 +19,20 @@ def check_portable(function: Any, policy: keras.Model) -> None:
     for variable in function.variables:
         if variable.dtype.is_floating and not np.isfinite(variable.numpy()).all():
             raise ValueError(f"The policy cannot be exported: its weight {variable.name} is not finite.")
-    graph = function.graph.as_graph_def()
-    library = {inner.signature.name: inner for inner in graph.library.function}
-    for node in graph.node:
-        for problem in _problems(node, library):
-            raise ValueError(f"The policy cannot be exported: {_owner(node.name, policy)} {problem}")
+    for outer, node in nodes_in(function):
+        for problem in _problems(node):
+            culprit = layer_of(outer, policy) or f"the op {outer!r}"
+            raise ValueError(f"The policy cannot be exported: {culprit} {problem}")
 
 
 def check_equal(signature: Signature, exported: Callable[[Arrays], Arrays]) -> None:
-    """Compares an exported greedy policy with the live one, on a batch and on a single row."""
+    """Compares an exported greedy policy with the live one, on a batch and on a single row.
+
+    Both run on the CPU: a recent GPU multiplies in TF32, whose rounding would fail a good export.
+    """
     inputs = signature.examples(8)
-    live = signature.greedy({name: tf.constant(array) for name, array in inputs.items()})
+    with tf.device("/CPU:0"):
+        live = signature.greedy({name: tf.constant(array) for name, array in inputs.items()})
     for count in (8, 1):
         outputs = exported({name: array[:count] for name, array in inputs.items()})
         for name, tensor in live.items():
@@ -43,6 +46,31 @@ def check_equal(signature: Signature, exported: Callable[[Arrays], Arrays]) -> N
                 )
 
 
+def nodes_in(function: Any) -> Iterator[tuple[str, Any]]:
+    """Every node of a concrete function, at any depth, with a name that has the scopes of all its callers."""
+    graph = function.graph.as_graph_def()
+    library = {inner.signature.name: inner for inner in graph.library.function}
+
+    def walk(nodes: Any, scope: str) -> Iterator[tuple[str, Any]]:
+        for node in nodes:
+            yield scope + node.name, node
+            for called in (x.name for value in node.attr.values() for x in (value.func, *value.list.func)):
+                if called in library:
+                    yield from walk(library[called].node_def, f"{scope}{node.name}/")
+
+    return walk(graph.node, "")
+
+
+def layer_of(op_name: str, policy: keras.Model) -> str | None:
+    """The innermost layer among an op's name scopes, as words. TensorFlow may have numbered a scope."""
+    layers = {layer.name: layer for layer in private.layers_in(policy)}
+    for scope in reversed(op_name.split("/")[:-1]):
+        for name in (scope, re.sub(r"_\d+$", "", scope)):
+            if name in layers:
+                return f"the layer {name!r} ({type(layers[name]).__name__})"
+    return None
+
+
 def _rows_that_differ(ours: np.ndarray, theirs: np.ndarray) -> int:
     if ours.dtype.kind == "f":
         scale = max(1.0, float(np.median(np.abs(ours))))
@@ -52,7 +80,7 @@ def _rows_that_differ(ours: np.ndarray, theirs: np.ndarray) -> int:
     return int((~same.reshape(len(ours), -1).all(axis=1)).sum())
 
 
-def _problems(node: Any, library: dict[str, Any]) -> Iterator[str]:
+def _problems(node: Any) -> Iterator[str]:
     if node.op in _PYTHON_OPS:
         yield "calls Python (tf.numpy_function or tf.py_function), which a server cannot. Use TensorFlow ops."
     if node.op.startswith("Xla") or (private.MUST_COMPILE in node.attr and node.attr[private.MUST_COMPILE].b):
@@ -60,17 +88,3 @@ def _problems(node: Any, library: dict[str, Any]) -> Iterator[str]:
             "needs XLA, which TensorFlow Serving turns off. Remove jit_compile=True; on a CPU, Keras also "
             "uses XLA for grouped and channels_first convolutions."
         )
-    for value in node.attr.values():
-        for called in (value.func, *value.list.func):
-            for inner in library[called.name].node_def if called.name in library else ():
-                yield from _problems(inner, library)
-
-
-def _owner(op_name: str, policy: keras.Model) -> str:
-    """The innermost layer among an op's name scopes. TensorFlow may have numbered a scope."""
-    layers = {layer.name: layer for layer in private.layers_in(policy)}
-    for scope in reversed(op_name.split("/")[:-1]):
-        for name in (re.sub(r"_\d+$", "", scope), scope):
-            if name in layers:
-                return f"the layer {name!r} ({type(layers[name]).__name__})"
-    return f"the op {op_name!r}"

@@ -1,0 +1,88 @@
+"""Where exports go. Nothing here imports TensorFlow, so a path can be checked before any work."""
+
+import errno
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from tfagents_lite import atomic
+
+LEDGER = ".versions"
+"""A folder with a file for each number that was ever given out. A rollback's holds the number that it copied."""
+
+_FILE_NAMES = {"litert": "policy.tflite", "onnx": "policy.onnx"}
+_LONGEST_PATH_INSIDE = 160
+"""In bytes: a draft folder, and the temporary names that TensorFlow gives to the variables' files."""
+
+
+def single_file(path: Path, format: str) -> Path:
+    """The file for a format that has no versions: `path` itself, or the usual one in that folder."""
+    if path.suffix == ".keras" and path.is_file():
+        raise ValueError(f"{path} is a saved agent, which an export would destroy: use {_FILE_NAMES[format]}.")
+    return path / _FILE_NAMES[format] if path.is_dir() else path
+
+
+def versions_in(base: Path) -> dict[int, Path]:
+    """The numbered folders under `base`."""
+    return {number: path for number, path in _numbered(base).items() if path.is_dir()}
+
+
+def find_base(directory: Path) -> Path:
+    """The folder of versions: `directory` itself, or the one in a run folder."""
+    if not directory.is_dir():
+        raise FileNotFoundError(f"{directory} is not a folder. Pass the folder that was given to export.")
+    if (directory / "saved_model.pb").exists():
+        raise ValueError(f"{directory} is one version. Pass the folder that holds the versions: {directory.parent}.")
+    return directory / "export" if (directory / "export").is_dir() and not versions_in(directory) else directory
+
+
+def check_writable(base: Path) -> None:
+    """Refuses a folder in which no version could be published."""
+    if base.is_symlink() and not base.exists():
+        raise FileNotFoundError(f"{base} is a link to {os.readlink(base)}, which does not exist.")
+    if base.exists() and not base.is_dir():
+        raise NotADirectoryError(f"{base} is a file, but export needs a folder to hold the numbered versions.")
+    if (base / "saved_model.pb").exists():
+        raise ValueError(f"{base} is itself a SavedModel. Pass the folder that holds the numbered versions.")
+    if os.name == "posix" and len(bytes(base.absolute())) + _LONGEST_PATH_INSIDE > os.pathconf("/", "PC_PATH_MAX"):
+        raise OSError(errno.ENAMETOOLONG, f"The path of {base} is too long to hold a SavedModel's files")
+    for folder in filter(Path.exists, (base, base / LEDGER)):
+        atomic.drafts(folder).cleanup()
+
+
+def publish(draft: Path, base: Path, copy_of: int | None = None) -> Path:
+    """Renames a whole version to a number that `base` has never had."""
+    for file in filter(Path.is_file, draft.rglob("*")):
+        atomic.flush(file)
+    ledger = base / LEDGER
+    with suppress(FileExistsError):
+        ledger.mkdir()
+        with suppress(OSError):  # Whoever may add a version must be able to claim its number.
+            shutil.copymode(base, ledger)
+    number = 0
+    while True:
+        number = max([number, *versions_in(base), *_numbered(ledger)]) + 1
+        try:
+            with (ledger / str(number)).open("x") as claim:
+                claim.write("" if copy_of is None else str(copy_of))
+            atomic.flush_folder(ledger)
+            version = draft.rename(base / str(number))
+        except OSError as error:  # Another export may have taken that number just now.
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                raise
+        else:
+            atomic.flush_folder(base)
+            return version
+
+
+def original_of(base: Path, number: int) -> int:
+    """The number under which a version was first published. Only a rollback's differs from its own."""
+    try:
+        return int((base / LEDGER / str(number)).read_text())
+    except (FileNotFoundError, ValueError):
+        return number
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    return {int(path.name): path for path in folder.iterdir() if path.name.isascii() and path.name.isdigit()}
