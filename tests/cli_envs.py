@@ -58,11 +58,11 @@ class Sized(Guess):
 
 
 class Stuck(Guess):
-    """Once the file named by STUCK_FLAG exists, it deletes it and stays in TensorFlow's C++ for minutes."""
+    """Once the file named by STUCK_FLAG exists, it deletes it at step 20 of 32, and stays in C++ for minutes."""
 
     def step(self, action):
         flag = Path(os.environ["STUCK_FLAG"])
-        if flag.exists():
+        if Guess.steps % 32 == 20 and flag.exists():
             spin = tf.function(lambda: tf.while_loop(lambda i: i < 2e9, lambda i: [i + 1], [tf.zeros([], "float64")]))
             spin = spin.get_concrete_function()
             flag.unlink()

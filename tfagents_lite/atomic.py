@@ -1,6 +1,7 @@
 """Replaces a file all at once, so that a crash or a full disk leaves the old one whole."""
 
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -37,6 +38,28 @@ def replacing(path: Path) -> Iterator[Path]:
             _inherit(target, draft)
         draft.replace(target)
         flush_folder(target.parent)
+
+
+def copy(source: Path, target: Path) -> None:
+    """Replaces `target` with a copy. A new file is as private as its source."""
+    with replacing(target) as draft:
+        shutil.copy(source, draft)
+
+
+def link_or_copy(source: Path, new: Path) -> None:
+    """A second name costs no time or space, and keeps the old content when `replacing` writes to the first."""
+    try:
+        os.link(os.path.realpath(source), new)
+    except OSError:
+        copy(source, new)
+
+
+def keep_aside(path: Path) -> Path:
+    """Keeps a file that is about to be replaced: log.csv as log.1.csv, then as log.2.csv, and so on."""
+    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    copy(path, kept)
+    return kept
 
 
 def drafts(parent: Path) -> tempfile.TemporaryDirectory[str]:

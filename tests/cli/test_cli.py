@@ -10,6 +10,7 @@ import catalog
 import imageio.v2 as imageio
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from cli_envs import Guess
@@ -65,7 +66,7 @@ assert not {{"tensorflow", "keras"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert all(name in result.stdout for name in ("train", "evaluate", "play", "plot", "export", "serve"))
+    assert all(name in result.stdout for name in ("train", "evaluate", "play", "plot", "export", "serve", "rollback"))
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,8 @@ assert not {{"tensorflow", "keras"}} & set(sys.modules)
         ("train --config missing.json", "missing.json"),
         ("evaluate nowhere", "no saved agent at nowhere"),
         ("export nowhere", "no saved agent at nowhere"),
+        ("rollback nowhere", "not a folder"),
+        ("rollback .", "no earlier version"),
         ("plot nowhere", "no training log"),
     ],
 )
@@ -155,10 +158,50 @@ def test_an_agent_with_a_class_that_cannot_be_found_names_it(capsys):
     assert rl.load("mine.keras", custom_objects={"Doubler": Doubler}).env_steps == 32
 
 
-def test_export_writes_the_format_asked_for(finished, capsys):
+def test_export_writes_the_format_asked_for_and_keeps_the_file_in_its_way(finished, capsys):
+    file, first, second = (finished / f"policy{number}.onnx" for number in ("", ".1", ".2"))
+    file.write_text("earlier")
     assert cli("export", finished, "--format", "onnx") == 0
-    written = Path(capsys.readouterr().out.splitlines()[-1])
-    assert written == finished / "policy.onnx" and written.is_file()
+    printed = capsys.readouterr()
+    assert printed.out.splitlines()[-1] == str(file) and "kept as policy.1.onnx" in printed.err
+    assert first.read_text() == "earlier" and onnx.load(file).graph.node
+    file.write_text("later")
+    assert cli("export", finished, "--format", "onnx", "--overwrite") == 0
+    assert onnx.load(file).graph.node and not second.exists()
+    assert "would destroy" in refusal(capsys, "export", finished, "--format", "onnx", "--out", finished / "best.keras")
+
+
+PLUGIN = """
+import gymnasium as gym
+from cli_envs import Guess
+
+class Told(Guess):
+    observation_space = gym.spaces.Dict(bit=Guess.observation_space, mission=gym.spaces.Text(9))
+
+    def _show(self):
+        return {"bit": super()._show(), "mission": "guess"}
+
+    def render(self):
+        return super().render() / 255
+
+def register_envs():
+    gym.register("Plugin/Told-v0", Told)
+"""
+
+
+@pytest.mark.filterwarnings("default:The agent does not see")
+def test_an_id_that_only_an_entry_point_registers_trains_and_plays_without_its_text(monkeypatch, capsys):
+    """As MinAtar registers and draws, and as MiniGrid observes."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("plugin.py").write_text(PLUGIN)
+    Path("plugin-1.dist-info").mkdir()
+    Path("plugin-1.dist-info/entry_points.txt").write_text("[gymnasium.envs]\nPlugin = plugin:register_envs\n")
+    assert cli(*command("run", env="plugin:Plugin/Told-v0", steps=16)) == 0
+    assert "does not see observation['mission']" in capsys.readouterr().err
+    assert rl.load("run/agent.keras").predict({"bit": [1.0]}) in (0, 1)
+    assert cli("play", "run", "--out", "a.gif") == 0
+    shades = [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(Image.open("a.gif"))]
+    assert shades == [0, 50, 100, 150, 200]
 
 
 def test_gail_takes_an_experts_run_as_its_demonstrations(finished):

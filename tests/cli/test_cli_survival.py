@@ -29,16 +29,16 @@ def test_resume_goes_on_with_the_schedule_the_optimiser_and_the_log():
     words = command(RUN, "learning_rate=Linear(0.1, 0, 100)", "--resume")
     Guess.on_step = lambda steps: steps == 20 and signal.raise_signal(signal.SIGTERM)
     assert cli(*words) == 128 + signal.SIGTERM
-    assert logged(RUN) == [16, 32]
+    assert (logged(RUN), Guess.steps) == ([16], 20)
     assert cli(*words) == 0
     agent = rl.load(RUN / "agent.keras")
     assert (logged(RUN), logged(RUN, "epoch"), logged(RUN, "episodes")) == ([16, 32, 48], [0, 1, 2], [4, 8, 12])
-    assert (Guess.steps, int(agent.optimizer.iterations)) == (48, 3)
+    assert (Guess.steps, int(agent.optimizer.iterations)) == (52, 3)
     assert float(agent.optimizer.learning_rate) == pytest.approx(0.052)
 
     before = contents(RUN)
     assert cli(*words) == 0
-    assert Guess.steps == 48 and contents(RUN)["log.csv"] == before["log.csv"]
+    assert Guess.steps == 52 and contents(RUN)["log.csv"] == before["log.csv"]
 
 
 def test_resume_keeps_the_replay():
@@ -109,6 +109,11 @@ def test_a_bad_path_is_reported_before_training(capsys):
     Path("file").touch()
     assert "Cannot use file/run as a run folder" in refusal(capsys, *command("file/run"))
     assert "Cannot use file as a run folder" in refusal(capsys, *command("file"))
+    assert "not a local path" in refusal(capsys, *command("gs://bucket/run"))
+    Path("linked").mkdir()
+    Path("linked/export").symlink_to("nowhere")
+    assert "does not exist" in refusal(capsys, *command("linked"))
+    assert "too long" in refusal(capsys, *command("/".join(["a" * 199] * 20)))
     assert Guess.steps == 0
 
 
@@ -142,7 +147,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_a_finite_checkpoint(epochs
 def test_an_envs_subprocess_can_still_be_terminated_without_stopping_the_run():
     fork = multiprocessing.get_context("fork")
     ready = fork.Event()
-    with Interruption("") as interruption:
+    with Interruption(lambda: True, str) as interruption:
         child = fork.Process(target=lambda: (ready.set(), time.sleep(30)))
         child.start()
         ready.wait()
@@ -160,7 +165,7 @@ def wait_for(condition, process):
 
 
 def test_real_processes_survive_ctrl_c_sigterm_inside_a_compiled_call_and_sigkill():
-    words = command(RUN, "--resume", env="cli_envs:Stuck", steps=16_000, epochs=1000)
+    words = command(RUN, "--resume", env="cli_envs:Stuck", steps=32_000, epochs=1000)
     paths = [str(Path(__file__).parents[1]), str(Path(rl.__file__).parents[1])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "STUCK_FLAG": "stuck"}
     for number, exit_code in [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143), (signal.SIGINT, 130)]:
@@ -178,12 +183,16 @@ def test_real_processes_survive_ctrl_c_sigterm_inside_a_compiled_call_and_sigkil
                 Path("stuck").touch()
                 wait_for(lambda: not Path("stuck").exists(), process)
                 time.sleep(1)
+                saved = logged(RUN)[-1]
             process.send_signal(number)
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
         assert process.returncode == exit_code
+        if number == signal.SIGTERM:  # The env was stuck in the second of an epoch's two rollouts.
+            assert rl.load(RUN / "agent.keras").env_steps == saved + 16
         # Nothing else: no traceback, and none of TensorFlow's start-up lines.
         farewell = "Stopped. To go on from the last checkpoint: tfagents-lite train --resume --out run"
-        assert errors.strip() == ("" if number == signal.SIGKILL else farewell)
-    assert logged(RUN) == list(range(16, rl.load(RUN / "agent.keras").env_steps + 1, 16))
+        lines = [line for line in errors.strip().splitlines() if "log.1.csv" not in line]  # The kill may cut a row.
+        assert "".join(lines) == ("" if number == signal.SIGKILL else farewell)
+    assert set(np.diff([0, *logged(RUN)])) == {16, 32} and logged(RUN)[-1] == rl.load(RUN / "agent.keras").env_steps

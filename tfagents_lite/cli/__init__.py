@@ -11,12 +11,12 @@ import warnings
 from collections.abc import Sequence
 
 import tfagents_lite
-from tfagents_lite.cli import console, evaluate, export, play, plot, serve, train
+from tfagents_lite.cli import console, evaluate, export, play, plot, rollback, serve, train
 from tfagents_lite.startup import import_tensorflow
 
 __all__ = ["main"]
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "play": play, "plot": plot, "export": export, "serve": serve}
+_COMMANDS = (train, evaluate, play, plot, export, serve, rollback)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = console.show_warning
             if options.command == "serve":
                 import_tensorflow()
-            return _COMMANDS[options.command].run(options) or 0
+            return options.run_command(options) or 0
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {tfagents_lite.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for module in _COMMANDS:
         summary = (module.__doc__ or "").partition("\n")[0]
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
+        command.set_defaults(run_command=module.run)
+        module.add_arguments(command)
     return parser

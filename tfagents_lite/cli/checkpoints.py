@@ -1,41 +1,79 @@
 """The callback that keeps a run folder up to date. It imports Keras, so `train` loads it late."""
 
 import math
+import threading
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import keras
 import numpy as np
 
+from tfagents_lite import stopping
 from tfagents_lite.agents.fitting import diverged
-from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.interruption import Interruption
-from tfagents_lite.cli.run_folder import RunFolder
+from tfagents_lite.cli.run_folder import Row, RunFolder
+
+USUAL_SECONDS = 60
+MOST_TIME_SAVING = 0.05
+"""By default the clock's checkpoints take at most this share of the time. A large replay is slow to write."""
 
 
 class Checkpoints(keras.callbacks.Callback):
-    """Saves after each epoch, and ends the epoch early for a signal or a loss that is not finite."""
+    """Saves after each epoch and by the clock, and lets a signal stop training between compiled calls.
 
-    def __init__(self, folder: RunFolder, config: Config, interruption: Interruption) -> None:
+    Args:
+        begin: prepares the folder.
+        seconds: the longest time between checkpoints, or None for the default.
+    """
+
+    def __init__(self, folder: RunFolder, begin: Callable[[], None], seconds: float | None) -> None:
         super().__init__()
-        self._folder, self._config, self._interruption = folder, config, interruption
+        self._folder, self._begin, self._seconds = folder, begin, seconds
+        self._saving = threading.RLock()
+        self._logs: Row = {}
+        self._saved_steps: int | None = None
         self.began = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Not sooner: `fit` has now accepted the env and the arguments, so a mistake in them costs no old run.
-        self._folder.begin(self._config, self.model)
-        self.began = True
+        with self._saving:
+            self._begin()
+            self._saved_steps = self.model.env_steps if self._folder.agent.exists() else None
+            self._due, self.began = monotonic() + (self._seconds or USUAL_SECONDS), True
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        stopping.stop_point(updates_follow=True)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._interruption.exit_code or not math.isfinite(logs["loss"]):
+        self._logs = logs
+        if not math.isfinite(logs["loss"]):
             self.model.stop_training = True
+            return
+        stopping.stop_point(updates_follow=False)
+        if monotonic() >= self._due:
+            self._save(None)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # An update can overflow the weights one step before any loss shows it.
-        finite = all(np.isfinite(weight).all() for weight in self.model.get_weights())
-        if finite:
-            with self._interruption.saving:
-                self._folder.checkpoint(self.model, logs)
-        if not finite or not math.isfinite(logs["loss"]):
+        if not self._save(logs) or not math.isfinite(logs["loss"]):
             raise diverged(self.model.env_steps)
-        if self._interruption.exit_code:
-            self.model.stop_training = True
+
+    def save_at_a_stop(self) -> bool:
+        """Saves what has been learnt, from any thread. False means that it must wait for an update to end."""
+        with self._saving:
+            if not (self.began and stopping.between_updates):
+                return not self._logs  # The first call is one round, and compiles: no update has finished.
+            steps = self.model.env_steps
+            if steps != self._saved_steps:
+                self._save(self._logs | {"env_steps": steps} if self._logs else None)
+            return True
+
+    def _save(self, row: Row | None) -> bool:
+        # An update can overflow the weights one step before any loss shows it.
+        if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
+            return False
+        with self._saving:
+            started = monotonic()
+            self._folder.checkpoint(self.model, row)
+            self._saved_steps, now = self.model.env_steps, monotonic()
+            self._due = now + (self._seconds or max(USUAL_SECONDS, (now - started) / MOST_TIME_SAVING))
+        return True

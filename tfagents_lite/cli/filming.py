@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tfagents_lite import checks
+from tfagents_lite.cli.named_envs import RegisteredEnv
 from tfagents_lite.cli.screens import Show
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.atari import atari_env, is_atari
@@ -21,14 +22,19 @@ def filmed(env: Any, name: str, show: Show) -> Any:
             return _FilmedAtari(spec, show)
         if str(spec.entry_point).startswith(("gymnasium.envs.classic", "gymnasium.envs.box2d", "gymnasium.envs.toy")):
             checks.require("pygame", "play")
-        make = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-        made = gym.make(spec, disable_env_checker=True, **_render_option(make))
+        made = gym.make(spec, disable_env_checker=True, **_render_option(_creator(spec)))
+    elif isinstance(env, RegisteredEnv):
+        made = env(**_render_option(_creator(env.find_spec())))
     else:
         made = env(**_render_option(env))
     if not isinstance(made, gym.Env) or made.render_mode != "rgb_array":
         getattr(made, "close", lambda: None)()
         raise ValueError(f'{name} cannot be shown: it must be a gymnasium.Env that takes render_mode="rgb_array".')
     return _Filmed(made, show)
+
+
+def _creator(spec: EnvSpec) -> Any:
+    return load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
 
 
 def _render_option(make: Any) -> dict[str, Any]:
@@ -52,6 +58,8 @@ class _Filmed(gym.Wrapper):
 
     def _film(self, result: Any) -> Any:
         frame = np.asarray(self.env.render())
+        if frame.dtype.kind == "f" and np.all((frame >= 0) & (frame <= 1)):  # As MinAtar draws.
+            frame = (255 * frame).round().astype(np.uint8)
         if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
             raise ValueError(f"render must return a uint8 array [height, width, 3], not {frame.dtype} {frame.shape}.")
         self._show(frame, self.metadata.get("render_fps") or 30)

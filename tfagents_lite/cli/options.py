@@ -1,20 +1,15 @@
 """What several commands take: counts, a saved agent and an env."""
 
 import argparse
-import importlib
-import inspect
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tfagents_lite as rl
 from tfagents_lite import checks
+from tfagents_lite.cli.named_envs import ENV_HELP
 from tfagents_lite.cli.run_folder import RunFolder
 from tfagents_lite.startup import import_tensorflow
-
-ENV_HELP = "a Gymnasium id, module:EnvId, or module:Class (any class or function that makes an env)"
 
 
 def whole(low: int = 1) -> Callable[[str], int]:
@@ -32,6 +27,12 @@ def whole(low: int = 1) -> Callable[[str], int]:
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a .keras file such as RUN/best.keras")
+
+
+def add_compatible(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compatible", action="store_true", help="refuse a version that would break the last one's clients"
+    )
 
 
 def add_episodes(parser: argparse.ArgumentParser, episodes: int, max_steps: int) -> None:
@@ -69,39 +70,3 @@ def load_agent(run: Path) -> Any:
     path = agent_file(run)
     import_tensorflow()
     return rl.load(path)
-
-
-def find_env(name: str) -> Any:
-    """An id or a factory, as `fit` takes them. The user's modules are looked for in the current folder first."""
-    import_tensorflow()
-    module_name, colon, attribute = name.partition(":")
-    if colon:
-        made = getattr(_import(module_name), attribute, None)
-        if callable(made):
-            try:
-                inspect.signature(made).bind()
-            except TypeError as error:
-                raise TypeError(f"{name} must make an env with no arguments, but is {error}.") from None
-            return made
-    from tfagents_lite.envs.opening import find_spec
-
-    try:
-        find_spec(name)
-    except ValueError:
-        if not colon:
-            raise
-        raise ValueError(f"{module_name} has no class, function or registered env named {attribute!r}.") from None
-    return name
-
-
-def _import(name: str) -> Any:
-    if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
-        raise ValueError(f"{name!r} is not a module's name: for envs/maze.py, write envs.maze:Maze.")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # The module is there, and one of its own imports is not.
-            raise
-        raise ValueError(f"There is no module {name!r} in the current folder or among the installed ones.") from None

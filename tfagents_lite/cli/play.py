@@ -6,7 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from tfagents_lite.cli import screens
-from tfagents_lite.cli.options import add_episodes, env_name, find_env, load_agent, play_episodes
+from tfagents_lite.cli.named_envs import find_env
+from tfagents_lite.cli.options import add_episodes, env_name, load_agent, play_episodes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,13 +5,15 @@ import itertools
 import math
 import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tfagents_lite.atomic import DRAFT_PREFIX, replacing
+from tfagents_lite.atomic import DRAFT_PREFIX, keep_aside, link_or_copy, replacing
 from tfagents_lite.cli.config import Config
+from tfagents_lite.serving import versions
 
 Row = dict[str, float]
 
@@ -19,10 +21,13 @@ Row = dict[str, float]
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.agent, self.best, self.export = path / "agent.keras", path / "best.keras", path / "export"
+        self.agent, self.best, self.previous = path / "agent.keras", path / "best.keras", path / "previous.keras"
         self.config, self.log, self.curve = path / "config.json", path / "log.csv", path / "curve.png"
-        self._files = (self.agent, self.best, self.log, self.curve, self.config)
+        self.export = path / "export"
+        # In the order of clearing: a kill half-way leaves a run that `--resume` can take.
+        self._files = (self.previous, self.best, self.log, self.curve, self.agent, self.config)
         self._rows: list[Row] = []
+        self._score = "episode_return"
 
     @classmethod
     def by_default(cls, agent: str, env: str, resume: bool) -> "RunFolder":
@@ -57,8 +62,9 @@ class RunFolder:
         except OSError as error:
             raise OSError(error.errno, f"Cannot use {self.path} as a run folder: {error.strerror}") from None
         try:
-            if self.export.exists() and not self.export.is_dir():
-                raise ValueError(f"{self.export} is a file, where the run needs a folder.")
+            versions.check_writable(self.export)
+            for path in filter(Path.is_dir, self._files):
+                raise ValueError(f"{path} is a folder, where the run needs a file.")
             for draft in self.path.glob(f"{DRAFT_PREFIX}*"):  # Left by a kill.
                 shutil.rmtree(draft)
             yield self
@@ -72,14 +78,23 @@ class RunFolder:
     def read_config(self) -> Config:
         return Config.read(self.config)
 
+    def read_rows(self) -> list[Row]:
+        return read_log(self.log) if self.log.exists() else []
+
     def begin(self, config: Config, agent: Any) -> None:
-        """Makes the folder agree with the agent: emptied for a new one, and cut back to a resumed one's step."""
-        if agent.env_steps:
-            self._rows = [row for row in read_log(self.log) if row["env_steps"] <= agent.env_steps]
+        """Makes the folder agree with the agent, by cutting the log back to its step. What that would lose is kept."""
+        self._score = "val_episode_return" if config.validation_episodes else "episode_return"
+        rows = self.read_rows()
+        self._rows = [row for row in rows if row["env_steps"] <= agent.env_steps]
+        is_cut, best = len(self._rows) < len(rows), self._best_of(rows)
+        at_risk = {self.log: is_cut, self.best: best is None or best["env_steps"] > agent.env_steps}
+        if kept := [keep_aside(path).name for path, risk in at_risk.items() if risk and path.exists()]:
+            what = " and ".join(kept)
+            warnings.warn(f"The log does not match step {agent.env_steps:,}. The old files are {what}.", stacklevel=2)
+        if is_cut:
             self._write_log()
-            self._keep_if_best(agent)
-        else:
-            self.clear()
+        if best and best["env_steps"] == agent.env_steps:  # A kill may have come before this was written.
+            agent.save(self.best)
         with replacing(self.config) as draft:
             draft.write_text(config.to_json(), "utf-8")
 
@@ -88,22 +103,31 @@ class RunFolder:
         for path in self._files:
             path.unlink(missing_ok=True)
 
-    def checkpoint(self, agent: Any, logs: Row) -> None:
+    def checkpoint(self, agent: Any, logs: Row | None) -> None:
         """The row goes first: `begin` can drop a row that has no checkpoint, but could not invent a missing one."""
-        self._rows.append({"epoch": len(self._rows), **logs})
         try:
-            self._write_log()
+            if logs:
+                # A stop during a long validation has written this step's row already, without the score.
+                self._rows = [row for row in self._rows if row["env_steps"] < logs["env_steps"]]
+                self._rows.append({"epoch": len(self._rows), **logs})
+                self._write_log()
+            if self.agent.exists():
+                self.previous.unlink(missing_ok=True)
+                link_or_copy(self.agent, self.previous)
             agent.save(self.agent, replay=True)
-            self._keep_if_best(agent)
+            if logs and self._best_of(self._rows) is self._rows[-1]:
+                agent.save(self.best)
         except OSError as error:
             kept = ", and the last checkpoint is whole: --resume goes on from it" if self.agent.exists() else ""
             raise OSError(f"Cannot save in {self.path} ({error.strerror or error}){kept}.") from None
 
-    def _keep_if_best(self, agent: Any) -> None:
-        scores = [row.get("val_episode_return", row["episode_return"]) for row in self._rows]
-        # Ties go to the later agent, as does the time before any episode has ended.
-        if scores and not any(score > scores[-1] for score in scores):
-            agent.save(self.best)
+    def _best_of(self, rows: list[Row]) -> Row | None:
+        """Ties go to the later row, as does the time before there is any score."""
+
+        def score(row: Row) -> float:
+            return -math.inf if math.isnan(value := row.get(self._score, math.nan)) else value
+
+        return max(reversed(rows), key=score, default=None)
 
     def _write_log(self) -> None:
         columns = list(dict.fromkeys(itertools.chain(["epoch", "env_steps"], *self._rows)))

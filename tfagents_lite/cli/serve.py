@@ -7,6 +7,8 @@ import signal
 import time
 from contextlib import suppress
 
+from tfagents_lite.cli.options import whole
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", metavar="DIR", help="a folder of exported versions, or a run folder")
@@ -16,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--name", help="the model's name in requests (the folder's name)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; there is no authentication")
+    parser.add_argument(
+        "--versions", type=whole(), default=1, metavar="N", help="how many of the newest versions to serve (1)"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -28,8 +33,8 @@ def run(options: argparse.Namespace) -> None:
     log.propagate = False
     gc.freeze()  # Otherwise each full collection walks all of TensorFlow's modules while requests wait.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    ports = {"port": options.port, "grpc_port": options.grpc_port}
-    with Server(options.directory, options.name, host=options.host, **ports) as server, suppress(KeyboardInterrupt):
+    settings = {name: getattr(options, name) for name in ("host", "port", "grpc_port", "versions")}
+    with Server(options.directory, options.name, **settings) as server, suppress(KeyboardInterrupt):
         print(f"REST: {server.url}/v1/models/{server.name}\ngRPC: {server.grpc_url}", flush=True)
         while True:
             time.sleep(3600)

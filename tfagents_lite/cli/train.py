@@ -7,15 +7,18 @@ import secrets
 import shlex
 import statistics
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tfagents_lite as rl
+from tfagents_lite import atomic, stopping
 from tfagents_lite.agents import recipes, written
-from tfagents_lite.cli import plot
+from tfagents_lite.cli import plot, resuming
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.interruption import Interruption
-from tfagents_lite.cli.options import ENV_HELP, find_env, load_agent, whole
+from tfagents_lite.cli.named_envs import ENV_HELP, find_env
+from tfagents_lite.cli.options import add_compatible, load_agent, whole
 from tfagents_lite.cli.run_folder import RunFolder
 
 _OPTIONS = ("agent", "env", "seed", "steps", "num_envs", "epochs", "validation_episodes", "workers", "demonstrations")
@@ -39,11 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--num-envs", metavar="N", type=whole(), help="copies of the env")
     add("--epochs", metavar="N", type=whole(), help="checkpoints and log rows in the whole run. Default: 20")
+    add("--save-every", metavar="SECONDS", type=whole(), help="also save this often. Default: about 60")
     add("--validation-episodes", metavar="N", type=whole(0), help="greedy episodes each epoch, to choose best.keras")
     add("--workers", metavar="N", type=whole(0), help="Ray actors that collect the rollouts. Default: 0")
     add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
     add("--no-recipe", action="store_true", help="use the agent's defaults where a tuned recipe exists")
+    add_compatible(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint, if any")
     existing.add_argument("--overwrite", action="store_true", help="replace the run that the folder holds")
@@ -53,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
     given = _given(options)
     base = Config.read(options.config) if options.config else None
     if options.out:
+        atomic.check_local(options.out)
         folder = RunFolder(options.out)
     else:
         named = _changed(base, given) if base else Config(*_agent_and_env(given), seed=0)
@@ -63,10 +69,11 @@ def run(options: argparse.Namespace) -> int:
                 f"{folder.path} already holds a run: add --resume or --overwrite, or choose another --out."
             )
         if options.resume and folder.holds_a_run():
+            resuming.check_resumable(folder)
             config = _resumed(folder, given)
         else:
             config = _changed(base, given) if base else _new(given, not options.no_recipe)
-        return _train(folder, config, options.resume)
+        return _train(folder, config, options)
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:
@@ -127,35 +134,29 @@ def _resumed(folder: RunFolder, given: dict[str, Any]) -> Config:
     return _changed(config, given | {"arguments": {}})
 
 
-def _train(folder: RunFolder, config: Config, resume: bool) -> int:
+def _train(folder: RunFolder, config: Config, options: argparse.Namespace) -> int:
     env = find_env(config.env)
-    if resume and folder.agent.exists():
-        agent = load_agent(folder.agent)
+    if options.resume and folder.agent.exists():
+        agent = resuming.last_good_agent(folder)
         print(f"Resuming {folder.path} at step {agent.env_steps:,} of {config.steps:,}")
     else:
         agent = _new_agent(config, env)
-        print(
-            f"{'No checkpoint to resume, so starting' if resume else 'Starting'} {folder.path} with seed {config.seed}"
-        )
-    quoted = shlex.quote(str(folder.path))
+        starting = "No checkpoint to resume, so starting" if options.resume else "Starting"
+        print(f"{starting} {folder.path} with seed {config.seed}")
     if agent.env_steps >= config.steps:
         folder.begin(dataclasses.replace(config, steps=folder.read_config().steps), agent)
         print("The run has all its steps: a higher --steps trains it further.")
-    else:
-        farewell = f"Stopped. To go on from the last checkpoint: tfagents-lite train --resume --out {quoted}"
-        with Interruption(farewell) as interruption:
-            _fit(agent, env, config, folder, interruption)
-        if interruption.exit_code:
-            print(farewell, file=sys.stderr)
-            return interruption.exit_code
-    _finish(agent, folder)
-    print(f"To score it: tfagents-lite evaluate {quoted}")
+    elif exit_code := _fit(agent, env, config, folder, options):
+        return exit_code
+    _finish(agent, folder, options.compatible)
+    print(f"To score it: tfagents-lite evaluate {shlex.quote(str(folder.path))}")
     return 0
 
 
-def _finish(agent: Any, folder: RunFolder) -> None:
-    plot.draw([folder.path], folder.curve)
-    print(f"Exported {agent.export(folder.export)}")
+def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
+    if folder.read_rows():
+        plot.draw([folder.path], folder.curve)
+    print(f"Exported {agent.export(folder.export, compatible=compatible)}")
 
 
 def _new_agent(config: Config, env: Any) -> Any:
@@ -171,22 +172,50 @@ def _new_agent(config: Config, env: Any) -> Any:
     return getattr(rl, config.agent)(**arguments)
 
 
-def _fit(agent: Any, env: Any, config: Config, folder: RunFolder, interruption: Interruption) -> None:
+def _fit(agent: Any, env: Any, config: Config, folder: RunFolder, options: argparse.Namespace) -> int:
+    """Returns the exit code of a signal that stopped it, or 0."""
     from tfagents_lite.cli.checkpoints import Checkpoints
 
-    steps, checkpoints = config.steps - agent.env_steps, Checkpoints(folder, config, interruption)
-    try:
-        agent.fit(
-            env,
-            steps,
-            num_envs=config.num_envs,
-            epochs=math.ceil(config.epochs * steps / config.steps),
-            validation_env=env if config.validation_episodes else None,
-            validation_episodes=config.validation_episodes or 1,
-            callbacks=[checkpoints],
-            workers=config.workers,
-        )
-    except Exception:
-        if checkpoints.began and not folder.agent.exists():  # So that the same command can be tried again.
+    def begin() -> None:
+        interruption.take_signals()
+        if options.overwrite:
             folder.clear()
-        raise
+        folder.begin(config, agent)
+
+    def farewell() -> str:
+        if not folder.agent.exists() or (options.overwrite and not checkpoints.began):
+            return "Stopped before the first update, so there is no checkpoint."
+        command = f"tfagents-lite train --resume --out {shlex.quote(str(folder.path))}"
+        return f"Stopped. To go on from the last checkpoint: {command}"
+
+    steps, checkpoints = config.steps - agent.env_steps, Checkpoints(folder, begin, options.save_every)
+    with Interruption(checkpoints.save_at_a_stop, farewell) as interruption:
+        try:
+            agent.fit(
+                env,
+                steps,
+                num_envs=config.num_envs,
+                epochs=math.ceil(config.epochs * steps / config.steps),
+                validation_env=env if config.validation_episodes else None,
+                validation_episodes=config.validation_episodes or 1,
+                callbacks=[checkpoints],
+                workers=config.workers,
+            )
+        except (stopping.Stopped, Exception):
+            # A signal to the process group also ends the envs' own processes, which looks like their failure.
+            if not (interruption.exit_code and stopping.between_updates):
+                _after_a_failure(folder, checkpoints)
+                raise
+            checkpoints.save_at_a_stop()
+    if interruption.exit_code:
+        with suppress(OSError):  # The terminal may be gone.
+            print(farewell(), file=sys.stderr)
+    return interruption.exit_code
+
+
+def _after_a_failure(folder: RunFolder, checkpoints: Any) -> None:
+    if folder.agent.exists():
+        with suppress(OSError):  # The first error is the one to show.
+            checkpoints.save_at_a_stop()
+    elif checkpoints.began:  # So that the same command can be tried again.
+        folder.clear()

@@ -1,0 +1,96 @@
+"""The env that a word on the command line names."""
+
+import importlib
+import importlib.metadata
+import inspect
+import os
+import sys
+import warnings
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from tfagents_lite.startup import import_tensorflow
+
+ENV_HELP = "a Gymnasium id, module:EnvId, or module:Class (any class or function that makes an env)"
+
+_OPENED_BY_ID = ("gymnasium.", "ale_py.", "tfagents_lite.")
+"""The library may have a faster way to run these packages' envs, and none of them has text to leave out."""
+
+
+def find_env(name: str) -> Any:
+    """An id or a factory, as `fit` takes them. The user's modules are looked for in the current folder first."""
+    import_tensorflow()
+    module_name, colon, attribute = name.partition(":")
+    if not colon:
+        _find_spec(name)
+        return name
+    made = getattr(_import(module_name), attribute, None)
+    if callable(made):
+        try:
+            inspect.signature(made).bind()
+        except TypeError as error:
+            raise TypeError(f"{name} must make an env with no arguments, but is {error}.") from None
+        return made
+    env = RegisteredEnv(name)
+    return name if str(env.find_spec().entry_point).startswith(_OPENED_BY_ID) else env
+
+
+class RegisteredEnv:
+    """Makes the env of `module:id` in any process, without the text in its observations, as in MiniGrid's."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, **options: Any) -> gym.Env:
+        env = gym.make(self.find_spec(), disable_env_checker=True, **options)
+        space = getattr(env, "observation_space", None)
+        parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
+        texts = [key for key, part in parts.items() if _is_text(part)]
+        if not 0 < len(texts) < len(parts):
+            return env
+        left_out = " and ".join(f"observation[{key!r}]" for key in texts)
+        warnings.warn(f"The agent does not see {left_out} of {self.__name__}, as it cannot read text.", stacklevel=1)
+        return gym.wrappers.FilterObservation(env, [key for key in parts if key not in texts])
+
+    def find_spec(self) -> EnvSpec:
+        module_name, _, env_id = self.__name__.partition(":")
+        _import(module_name)
+        for register in (lambda _: None, _run_plugins):
+            register(module_name)
+            try:
+                return _find_spec(self.__name__)
+            except ValueError:
+                continue
+        raise ValueError(f"{module_name} has no class, function or registered env named {env_id!r}.")
+
+
+def _is_text(space: gym.Space) -> bool:
+    return space.dtype is not None and space.dtype.kind == "U"
+
+
+def _find_spec(env_id: str) -> EnvSpec:
+    from tfagents_lite.envs.opening import find_spec
+
+    return find_spec(env_id)
+
+
+def _run_plugins(module_name: str) -> None:
+    """Packages such as MinAtar register their ids through an entry point, which Gymnasium 1 no longer runs."""
+    for plugin in importlib.metadata.entry_points(group="gymnasium.envs"):
+        if plugin.module.partition(".")[0] == module_name.partition(".")[0] and callable(register := plugin.load()):
+            register()
+
+
+def _import(name: str) -> Any:
+    if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+        raise ValueError(f"{name!r} is not a module's name: for envs/maze.py, write envs.maze:Maze.")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # The module is there, and one of its own imports is not.
+            raise
+        raise ValueError(f"There is no module {name!r} in the current folder or among the installed ones.") from None
