@@ -15,15 +15,23 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 def import_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
-    with garbage_collection_paused():
+    with garbage_collection_paused(), _missing_backend_named():
         # Imported after TensorFlow, it loads all of its own parts at once, which takes a second.
         importlib.import_module("tensorflow_probability")
         with _early_logs_hidden():
             importlib.import_module("tensorflow")
+        importlib.import_module("keras")
         importlib.import_module("tensorflow_probability.python.distributions")
         if not gc.get_freeze_count():  # This moves all objects to the oldest generation, without searching them.
             gc.freeze()
             gc.unfreeze()
+
+
+def wrong_backend(backend: str) -> ImportError:
+    return ImportError(
+        f"tfagents_lite needs Keras's TensorFlow backend, but Keras is set to {backend!r}: "
+        "set KERAS_BACKEND=tensorflow before Keras is imported."
+    )
 
 
 @contextmanager
@@ -36,6 +44,17 @@ def garbage_collection_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def _missing_backend_named() -> Iterator[None]:
+    """Keras's own error would have the user install a backend that agents cannot use."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "jax", "openvino"):
+            raise
+        raise wrong_backend(os.environ.get("KERAS_BACKEND") or error.name) from None
 
 
 @contextmanager
