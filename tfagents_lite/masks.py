@@ -1,5 +1,6 @@
 """Action masks in NumPy. The serving client reads them too, so nothing here imports TensorFlow."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,14 +8,59 @@ import numpy as np
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """One env's mask as flat bools. A MultiDiscrete or nested action may have one array for each part."""
-    if isinstance(mask, Mapping):
-        mask = [mask[key] for key in sorted(mask)]
-    if isinstance(mask, tuple | list) and any(part is None or np.iterable(part) for part in mask):
-        return np.concatenate([flat_mask(part) for part in mask if part is not None])
-    return np.asarray(mask, bool).ravel()
+    """One env's mask as new flat bools. A MultiDiscrete or nested action may have one array for each part."""
+    if parts := _parts(mask):
+        return np.concatenate([flat_mask(part) for part in parts])
+    try:
+        values = np.asarray(mask).ravel()
+        values = values if values.dtype.kind in "biuf" else values.astype(np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(f"An action mask must be an array of zeros and ones, not {mask!r}.") from None
+    allowed = values.astype(bool)
+    # The first test is the quick one, for the usual bool and int8.
+    if allowed.tobytes() != values.tobytes() and not np.array_equal(allowed, values):
+        _check_weights(values)
+    return allowed
+
+
+def flat_masks(masks: Any, count: int, size: int) -> np.ndarray:
+    """The masks of `count` envs end to end. They come as one mask for each env, or as one batch for each part."""
+    parts = _parts(masks)
+    batches = parts and all(getattr(part, "ndim", 0) > 1 and len(part) == count for part in parts)
+    if batches and (isinstance(masks, Mapping) or any(np.size(part) != size for part in parts)):
+        return np.concatenate([flat_mask(part).reshape(count, -1) for part in parts], axis=1).ravel()
+    if count != size and min(count, size) > 1 and getattr(masks, "shape", None) == (size, count):
+        raise ValueError(f"A batch of action masks must have shape {(count, size)}, not {(size, count)}.")
+    return flat_mask(masks)
 
 
 def allows_an_action(masks: np.ndarray, parts: Sequence[slice]) -> Any:
     """Whether each flat mask leaves a choice in every one of `spaces.mask_parts`."""
     return np.logical_or.reduceat(masks, [part.start for part in parts], axis=-1).all(axis=-1)
+
+
+def _parts(mask: Any) -> list[Any]:
+    """The arrays that a mask is made of, or none if it is one array. None stands for a part with no mask."""
+    if isinstance(mask, np.ndarray):
+        if mask.dtype != object or not mask.ndim:
+            return []
+    elif isinstance(mask, Mapping):
+        return [mask[key] for key in sorted(mask) if mask[key] is not None]
+    elif not isinstance(mask, tuple | list):
+        return []
+    nested = any(part is None or (np.iterable(part) and not isinstance(part, str)) for part in mask)
+    return [part for part in mask if part is not None] if nested else []
+
+
+def _check_weights(values: np.ndarray) -> None:
+    """Counts and probabilities can stand for a mask. Logits cannot: their 0 marks a legal action."""
+    unusable = ~np.isfinite(values) | (values < 0)
+    if unusable.any():
+        raise ValueError(
+            f"An action mask has 1 for a legal action and 0 for an illegal one, but this holds {values[unusable][0]}."
+        )
+    warnings.warn(
+        "An action mask holds numbers other than 0 and 1. Each marks its own position as legal: "
+        "a mask is not a list of the legal actions.",
+        stacklevel=2,
+    )

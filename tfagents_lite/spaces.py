@@ -1,18 +1,24 @@
 """Gymnasium spaces as nests of leaves, tensor specs and JSON."""
 
+from __future__ import annotations
+
 import itertools
+import math
+import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from tfagents_lite.trajectory import Nest
+if TYPE_CHECKING:
+    from tfagents_lite.trajectory import Nest
 
 MASK_KEY = "action_mask"
+ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
+"""The kinds of leaf that a network can use."""
 SCREEN_SIDE = 36
 """The smallest side that the Nature CNN's three convolutions accept."""
 _HUGE = 1e12
@@ -66,7 +72,14 @@ def row(leaf: Leaf, batch: Nest, index: int) -> Any:
 
 
 def tensor_specs(space: gym.Space, batch: int | None = None) -> Nest:
+    import tensorflow as tf  # Late, because the processes of an AsyncVectorEnv import this module too.
+
     return map_leaves(lambda leaf: tf.TensorSpec([batch, *leaf.space.shape], leaf.space.dtype), space)
+
+
+def bytes_of(space: gym.Space) -> int:
+    """The size of one value."""
+    return sum(math.prod(leaf.space.shape) * leaf.space.dtype.itemsize for leaf in leaves(space))
 
 
 def check_usable(space: gym.Space, role: str) -> None:
@@ -76,7 +89,7 @@ def check_usable(space: gym.Space, role: str) -> None:
     if not leaves(space):
         raise ValueError(f"The env's {role} space is empty.")
     for leaf in leaves(space):
-        if not isinstance(leaf.space, Box | Discrete | MultiDiscrete | MultiBinary):
+        if not isinstance(leaf.space, ARRAY_SPACES):
             wrapper = "FilterObservation" if leaf.path else "TransformObservation"
             wrapper = wrapper if role == "observation" else "TransformAction"
             raise ValueError(
@@ -170,6 +183,10 @@ class EnvSpaces:
     observation: Any
     action: Any
     time_limit: int | None = None
+    is_atari: bool = field(default=False, compare=False)
+    """Whether the env is one of ALE's games. It is not saved."""
+    standardized: bool = field(default=True, compare=False)
+    """Whether the policy standardises small images. If not, it scales them by their bounds, as it does screens."""
 
     def __post_init__(self) -> None:
         check_usable(self.observation, "observation")
@@ -183,17 +200,88 @@ class EnvSpaces:
     def mask_in_observation(self) -> bool:
         return isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
 
-    def check_matches(self, other: "EnvSpaces", holder: str = "The env") -> None:
+    def check_matches(self, other: EnvSpaces, holder: str = "The env", owner: str = "this agent was built for") -> None:
+        """Refuses `other` if it has a `difference` from these spaces."""
         for role in ("observation", "action"):
             ours, theirs = getattr(self, role), getattr(other, role)
-            if to_json(ours) != to_json(theirs):
-                raise ValueError(f"{holder}'s {role} space is {theirs}, but this agent was built for {ours}.")
+            if found := difference(role, ours, theirs, self.standardized):
+                ours, theirs = (textwrap.shorten(str(space), 200) for space in (ours, theirs))
+                raise ValueError(f"{holder}'s {role} space is {theirs}, but {owner} {ours}: {found}.")
+
+    def read_as(self, built_for: EnvSpaces | None, holder: str = "The env") -> EnvSpaces:
+        """This env in the spaces of the agent that is to run on it, if that has any yet."""
+        if built_for is None:
+            return self
+        built_for.check_matches(self, holder)
+        return replace(built_for, time_limit=self.time_limit, is_atari=self.is_atari)
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observation": to_json(self.observation), "action": to_json(self.action)}
         return {**spaces, "time_limit": self.time_limit}
 
     @classmethod
-    def from_json(cls, description: dict[str, Any]) -> "EnvSpaces":
+    def from_json(cls, description: dict[str, Any]) -> EnvSpaces:
         observation, action = from_json(description["observation"]), from_json(description["action"])
         return cls(observation, action, description["time_limit"])
+
+
+def difference(role: str, ours: gym.Space, theirs: gym.Space, standardized: bool = True) -> str | None:
+    """The first thing that a policy for the "observation" or "action" space `ours` uses, and `theirs` has otherwise.
+
+    That is the keys, kinds and shapes of the leaves, their categories, the bounds of actions, and the range of
+    images that are scaled by it. Other bounds may differ, and so may dtypes, which are converted at each step.
+    """
+    others = {leaf.path: leaf for leaf in leaves(theirs)}
+    for leaf in leaves(ours):
+        if leaf.path not in others:
+            return f"{leaf.name(role)} is missing" if leaf.path else f"{role} is nested"
+        space, other = leaf.space, others.pop(leaf.path).space
+        found = _form_difference(space, other)
+        if not found and isinstance(space, Box):
+            if role == "action":
+                found = _action_difference(space, other)
+            elif is_screen(space) or (image_axes(space) and not standardized):
+                found = _range_difference(space, other)
+        if found:
+            return leaf.name(role) + found
+    return next((f"{leaf.name(role)} is extra" for leaf in others.values()), None)
+
+
+def _form_difference(ours: Any, theirs: Any) -> str | None:
+    kind = next(kind for kind in ARRAY_SPACES if isinstance(ours, kind))
+    if not isinstance(theirs, kind):
+        return f" is a {type(theirs).__name__}, not a {kind.__name__}"
+    if ours.shape != theirs.shape:
+        return f" has shape {theirs.shape}, not {ours.shape}"
+    if kind is Discrete or kind is MultiDiscrete:
+        return _first_unequal(ours, theirs, "n" if kind is Discrete else "nvec", "start")
+    return None
+
+
+def _action_difference(ours: Box, theirs: Box) -> str | None:
+    if (ours.dtype.kind == "f") != (theirs.dtype.kind == "f"):
+        return f" holds {theirs.dtype}, not {ours.dtype}"
+    # 0.1 is another number in float32 than in float64, so bounds are compared at the lower precision.
+    dtype = min(ours.dtype, theirs.dtype, key=lambda x: x.itemsize) if ours.dtype.kind == "f" else np.float64
+    with np.errstate(over="ignore"):
+        same = np.equal(np.array(bounds(ours), dtype), np.array(bounds(theirs), dtype))
+    return _first_unequal(ours, theirs, "low", "high", same=same)
+
+
+def _range_difference(ours: Box, theirs: Box) -> str | None:
+    """An image is scaled from its lowest bound to its highest, unless it is unbounded."""
+    ranges = np.array([[space.low.min(), space.high.max()] for space in (ours, theirs)], np.float64)
+    if not np.isfinite(bounds(ours)).all() or np.allclose(*ranges, rtol=1e-6, atol=0):
+        return None
+    return f"{_first_unequal(ours, theirs, 'low', 'high')}, and the policy scales this image by its bounds"
+
+
+def _first_unequal(ours: Any, theirs: Any, *names: str, same: np.ndarray | None = None) -> str | None:
+    """The first element in which two spaces' arrays differ, as in `.high[3] is 1.5, not 1.0`."""
+    for position, name in enumerate(names):
+        wanted, found = np.asarray(getattr(ours, name)), np.asarray(getattr(theirs, name))
+        unequal = wanted != found if same is None else ~same[position]
+        if unequal.any():
+            index = np.unravel_index(unequal.argmax(), wanted.shape)
+            return f".{name}{[int(x) for x in index] or ''} is {found[index]!s}, not {wanted[index]!s}"
+    return None

@@ -1,6 +1,7 @@
 """Atari ids as ale-py's native vector env."""
 
 from typing import Any
+from unittest import mock
 
 import ale_py
 import gymnasium as gym
@@ -11,18 +12,47 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from tfagents_lite.spaces import EnvSpaces
 
-ATARI_SPACES = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(18))
+ATARI_SPACES = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(18), is_atari=True)
+BYTES_PER_GAME = 500_000
+
+_PASSED_ON = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+_STOCK: dict[str, tuple[Any, ...]] = {
+    "mode": (None,),
+    "difficulty": (None,),
+    "continuous": (False,),
+    "continuous_action_threshold": (0.5,),
+    "sound_obs": (False,),
+    "obs_type": ("rgb", "grayscale"),
+    "render_mode": (None, "rgb_array"),
+}
+"""The other arguments of ALE's single env, and the values with which the vector env plays the same game."""
+_MOST_FRAMES = 108_000
 
 
-def is_atari(spec: EnvSpec) -> bool:
-    return str(spec.entry_point).startswith("ale_py.") and spec.kwargs.get("obs_type") != "ram"
+def is_stock_game(spec: EnvSpec) -> bool:
+    """Whether an id is an Atari game with nothing that `atari_env` would leave out."""
+    if not str(spec.entry_point).startswith("ale_py.") or spec.additional_wrappers:
+        return False
+    skips: list[Any] = [4]
+    if spec.namespace is None:  # The ids before v5 leave skipping to the preprocessing, or draw it at random.
+        skips.append(1 if spec.name.endswith("NoFrameskip") else (2, 5))
+    stock = _STOCK | {"frameskip": tuple(skips)}
+    if not all(name in _PASSED_ON or value in stock.get(name, ()) for name, value in spec.kwargs.items()):
+        return False
+    frames = spec.kwargs.get("max_num_frames_per_episode") or _MOST_FRAMES
+    frames_per_step = np.min(spec.kwargs.get("frameskip", 4))
+    return spec.max_episode_steps is None or spec.max_episode_steps * frames_per_step >= frames
 
 
 def atari_env(spec: EnvSpec, num_envs: int, **overrides: Any) -> VectorEnv:
     """Four stacked 84x84 grey frames, every fourth frame, whole games, and the id's own sticky actions."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    kept = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
-    options = {name: spec.kwargs[name] for name in kept if name in spec.kwargs}
+    # The single env's actions are sticky by default, and the vector env's are not.
+    options: dict[str, Any] = {"repeat_action_probability": 0.25}
+    options |= {name: spec.kwargs[name] for name in _PASSED_ON if spec.kwargs.get(name) is not None}
     # Rewards stay raw for the logs; `clip_rewards` clips them in the learner.
     options |= {"autoreset_mode": AutoresetMode.SAME_STEP, "reward_clipping": False}
-    return AtariVectorEnv(num_envs=num_envs, **options | overrides)
+    with mock.patch.dict(AtariVectorEnv.metadata):  # ale-py writes its mode into a dict that all vector envs share.
+        env = AtariVectorEnv(num_envs=num_envs, **options | overrides)
+        env.metadata = dict(env.metadata)
+    return env

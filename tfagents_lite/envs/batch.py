@@ -1,6 +1,7 @@
 """What the runner sees of any env: a batch that resets its finished episodes by itself."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -27,6 +28,8 @@ class Outcome(NamedTuple):
     """What the policy acts on next."""
     real: Any
     """False for an env that only reset or waited in this step."""
+    misfits: Any = ()
+    """In a graph, where nothing can raise: the envs whose observation its dtype cannot hold, by the leaf's index."""
 
     @classmethod
     def of_reset(cls, view: View, no: Any, zero: Any) -> "Outcome":
@@ -44,6 +47,10 @@ class EnvBatch(Protocol):
     key: Any
     """Batches with equal keys can share a compiled program, through `take_over`."""
 
+    @property
+    def disturbed(self) -> bool:
+        """Whether something else has stepped or reset the envs, so that they need a `reset`."""
+
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         """The randomness of `steps` steps, one row for each."""
 
@@ -59,6 +66,9 @@ class EnvBatch(Protocol):
     def take_over(self, other: Any) -> None:
         """Steps the envs of `other` from now on."""
 
+    def in_use(self) -> AbstractContextManager[None]:
+        """Surrounds training's own resets and steps."""
+
     def serve(self, run_graph: Callable[[], Nest]) -> Nest:
         """Runs a graph that steps these envs from TensorFlow's own threads."""
 
@@ -67,9 +77,3 @@ class EnvBatch(Protocol):
 
     def close(self) -> None:
         """Closes the envs that the library opened."""
-
-
-def bad_value(key: str, env: int, step: int) -> ValueError:
-    """The error for a value that must not reach an update."""
-    problem = "allows no action" if key == "action_mask" else "is not finite (NaN or infinity)"
-    return ValueError(f"The {key} of env {env} at step {step} {problem}. Nothing was learnt from it.")

@@ -2,23 +2,25 @@
 
 import math
 
-import gymnasium as gym
 import tensorflow as tf
+from gymnasium.envs.registration import load_env_creator
 
 from tfagents_lite.envs.graph_env import GraphEnv
 
 _Step = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+_PACKAGE = "gymnasium.envs.classic_control"
 
 
 class _Twin(GraphEnv):
     env_id: str
+    entry_point: str
+    """With `max_episode_steps`, what Gymnasium itself registers under the id."""
     start_low: tuple[float, ...]
     start_high: tuple[float, ...]
 
     def __init__(self) -> None:
-        with gym.make(self.env_id) as original:
+        with load_env_creator(self.entry_point)() as original:
             self.observation_space, self.action_space = original.observation_space, original.action_space
-        self.max_episode_steps = gym.spec(self.env_id).max_episode_steps
 
     def reset(self, count: int, seed: tf.Tensor) -> tf.Tensor:
         return tf.random.stateless_uniform([count, len(self.start_low)], seed, self.start_low, self.start_high)
@@ -35,6 +37,7 @@ class CartPole(_Twin):
     """A pole on a cart (Barto, Sutton and Anderson 1983), by explicit Euler steps of 20 ms."""
 
     env_id, start_low, start_high = "CartPole-v1", (-0.05,) * 4, (0.05,) * 4
+    entry_point, max_episode_steps = f"{_PACKAGE}.cartpole:CartPoleEnv", 500
 
     def step(self, state: tf.Tensor, action: tf.Tensor, seed: tf.Tensor) -> _Step:
         gravity, pole_mass, total_mass, half_length = 9.8, 0.1, 1.1, 0.5
@@ -53,6 +56,7 @@ class Acrobot(_Twin):
     """Two unit links with a motor at the joint (Sutton 1996), by Runge-Kutta steps of 200 ms."""
 
     env_id, start_low, start_high = "Acrobot-v1", (-0.1,) * 4, (0.1,) * 4
+    entry_point, max_episode_steps = f"{_PACKAGE}.acrobot:AcrobotEnv", 500
 
     def step(self, state: tf.Tensor, action: tf.Tensor, seed: tf.Tensor) -> _Step:
         torque, seconds = tf.cast(action, tf.float32) - 1, 0.2
@@ -88,6 +92,7 @@ class MountainCar(_Twin):
     """An underpowered car in a valley (Moore 1990)."""
 
     env_id, start_low, start_high = "MountainCar-v0", (-0.6, 0.0), (-0.4, 0.0)
+    entry_point, max_episode_steps = f"{_PACKAGE}.mountain_car:MountainCarEnv", 200
 
     def step(self, state: tf.Tensor, action: tf.Tensor, seed: tf.Tensor) -> _Step:
         state, arrived = self._drive(state, 0.001 * (tf.cast(action, tf.float32) - 1), goal=0.5)
@@ -106,6 +111,7 @@ class MountainCarContinuous(MountainCar):
     """The same car with a throttle that costs fuel."""
 
     env_id = "MountainCarContinuous-v0"
+    entry_point, max_episode_steps = f"{_PACKAGE}.continuous_mountain_car:Continuous_MountainCarEnv", 999
 
     def step(self, state: tf.Tensor, action: tf.Tensor, seed: tf.Tensor) -> _Step:
         throttle = action[:, 0]
@@ -117,6 +123,7 @@ class Pendulum(_Twin):
     """A unit rod to swing up, by semi-implicit Euler steps of 50 ms."""
 
     env_id, start_low, start_high = "Pendulum-v1", (-math.pi, -1.0), (math.pi, 1.0)
+    entry_point, max_episode_steps = f"{_PACKAGE}.pendulum:PendulumEnv", 200
 
     def step(self, state: tf.Tensor, action: tf.Tensor, seed: tf.Tensor) -> _Step:
         angle, spin = tf.unstack(state, axis=1)

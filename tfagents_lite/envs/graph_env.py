@@ -1,6 +1,7 @@
 """Envs written in TensorFlow ops, which train inside one XLA program with the agent."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,9 @@ import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.envs.casting import cast
+from tfagents_lite.reading.reader import Reader
+from tfagents_lite.reading.source import Source
 from tfagents_lite.trajectory import Nest, select, unfold_batch
 
 _SEED = tf.TensorSpec([2], tf.int32)
@@ -47,12 +51,13 @@ class GraphEnv:
 class GraphBatch:
     """A `GraphEnv` as an `EnvBatch`."""
 
-    in_graph, lags = True, False
+    in_graph, lags, disturbed = True, False, False
 
-    def __init__(self, env: GraphEnv, num_envs: int, masked: bool) -> None:
+    def __init__(self, env: GraphEnv, num_envs: int, masked: bool, built_for: spaces.EnvSpaces | None = None) -> None:
         self.env, self.num_envs, self._masked = env, num_envs, masked
         self.supports_xla = env.supports_xla
-        self.env_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
+        own_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
+        self.env_spaces = own_spaces.read_as(built_for)
         # Tracing bakes the env's attributes in, so a changed attribute must give a new program.
         plain = (int, float, str, type(None))
         attributes = [(k, v if isinstance(v, plain) else id(v)) for k, v in sorted(vars(env).items())]
@@ -65,42 +70,56 @@ class GraphBatch:
 
     def reset(self, seed: tf.Tensor) -> tuple[Nest, Outcome]:
         state, elapsed = self.env.reset(self.num_envs, seed), tf.zeros([self.num_envs], tf.int32)
-        return (state, elapsed), Outcome.of_reset(self.view(state), elapsed > 0, tf.zeros([self.num_envs]))
+        view, misfits = self._view(state)
+        outcome = Outcome.of_reset(view, elapsed > 0, tf.zeros([self.num_envs]))
+        return (state, elapsed, misfits), outcome._replace(misfits=misfits)
 
     def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Outcome]:
-        (state, elapsed), (fresh, seed) = state, drawn
+        (state, elapsed, misfits), (fresh, seed) = state, drawn
+        action = spaces.map_leaves(lambda x: tf.cast(x.pick(action), x.space.dtype), self.env.action_space)
         state, reward, terminated = self.env.step(state, action, seed)
-        reward = self._conform("reward", reward, (), tf.float32)
-        terminated = self._conform("terminated", terminated, (), tf.bool)
+        reward = tf.cast(self._shaped("reward", reward, ()), tf.float32)
+        terminated = tf.cast(self._shaped("terminated", terminated, ()), tf.bool)
         truncated = elapsed + 1 >= (self.env.max_episode_steps or tf.int32.max)
-        ended, final = terminated | truncated, self.view(state)
+        ended, (final, final_misfits) = terminated | truncated, self._view(state)
+        # No action follows a terminal observation, so it may be anything.
+        misfits = {leaf: misfits[leaf] | (final_misfits[leaf] & ~terminated) for leaf in misfits}
         state = select(ended, fresh, state)
-        outcome = Outcome(reward, terminated, truncated, final, self.view(state), tf.ones_like(ended))
-        return (state, tf.where(ended, 0, elapsed + 1)), outcome
+        following, next_misfits = self._view(state)
+        outcome = Outcome(reward, terminated, truncated, final, following, tf.ones_like(ended), misfits)
+        return (state, tf.where(ended, 0, elapsed + 1), next_misfits), outcome
 
     def unpack(self, packed: Outcome) -> Outcome:
         return packed
 
-    def view(self, state: Nest) -> View:
-        raw = self.env.observe(state)
-        observation = spaces.map_leaves(
-            lambda x: self._conform(x.name("observation"), x.pick(raw), x.space.shape, x.space.dtype),
-            self.env_spaces.observation,
-        )
+    def observe(self, state: Nest) -> list[tf.Tensor]:
+        """Each leaf, in the dtype that the env gave it."""
+        raw, leaves = self.env.observe(state), spaces.leaves(self.env_spaces.observation)
+        return [self._shaped(leaf.name("observation"), leaf.pick(raw), leaf.space.shape) for leaf in leaves]
+
+    def _view(self, state: Nest) -> tuple[View, dict[int, tf.Tensor]]:
+        """The view, and its `Outcome.misfits`."""
+        space = self.env_spaces.observation
+        pairs = [cast(x, leaf.space) for x, leaf in zip(self.observe(state), spaces.leaves(space), strict=True)]
+        observation = spaces.pack(space, [value for value, _ in pairs])
+        misfits = {index: lost for index, (_, lost) in enumerate(pairs) if lost is not None}
         if not self._masked:
-            return View(observation, ())
-        mask = raw[spaces.MASK_KEY] if self.env_spaces.mask_in_observation else self.env.action_mask(state)
+            return View(observation, ()), misfits
+        mask = observation[spaces.MASK_KEY] if self.env_spaces.mask_in_observation else self.env.action_mask(state)
         if mask is None:
             raise ValueError(f"action_mask=True, but {type(self.env).__name__} has no action_mask method.")
-        size = spaces.mask_size(self.env_spaces.action)
-        return View(observation, self._conform("action_mask", mask, (size,), tf.bool))
+        mask = self._shaped("action_mask", mask, (spaces.mask_size(self.env_spaces.action),))
+        return View(observation, tf.cast(mask, tf.bool)), misfits
 
-    def _conform(self, name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> tf.Tensor:
-        value, expected = tf.cast(value, dtype), (self.num_envs, *shape)
+    def _shaped(self, name: str, value: Any, shape: tuple[int, ...]) -> tf.Tensor:
+        value, expected = tf.convert_to_tensor(value), (self.num_envs, *shape)
         if not value.shape.is_compatible_with(expected):
             env = type(self.env).__name__
             raise ValueError(f"The {name} of {env} has shape {value.shape}, but must have {expected}.")
         return tf.ensure_shape(value, expected)
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def take_over(self, other: Any) -> None:
         pass
@@ -123,6 +142,7 @@ class GymnasiumView(gym.Env):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.max_episode_steps = env.max_episode_steps
         self._batch = GraphBatch(env, 1, masked=False)
+        self._reader = Reader(self._batch.env_spaces, False, Source())
         self._state: Nest = None
         self._elapsed = 0
 
@@ -136,9 +156,11 @@ class GymnasiumView(gym.Env):
         batch = spaces.map_leaves(lambda x: np.asarray(x.pick(action), x.space.dtype)[None], self.action_space)
         self._state, view, reward, terminated = self._step(self._state, batch, self._seed())
         self._elapsed += 1
-        observation, info = self._unbatch(view)
+        self._reader.source.step += 1
+        terminated = bool(terminated.numpy()[0])
+        observation, info = self._unbatch(view, terminated)
         truncated = self._elapsed == self.max_episode_steps
-        return observation, float(reward.numpy()[0]), bool(terminated.numpy()[0]), truncated, info
+        return observation, float(reward.numpy()[0]), terminated, truncated, info
 
     @cached_property
     def _reset(self) -> Any:
@@ -160,11 +182,15 @@ class GymnasiumView(gym.Env):
 
     def _view(self, state: Nest) -> Nest:
         mask = self.env.action_mask(state)
-        return self._batch.view(state).observation, {} if mask is None else {"action_mask": tf.cast(mask, tf.int8)}
+        return self._batch.observe(state), {} if mask is None else {"action_mask": tf.cast(mask, tf.int8)}
 
     def _seed(self) -> np.ndarray:
         return self.np_random.integers(2**31, size=2, dtype=np.int32)
 
-    def _unbatch(self, view: Nest) -> tuple[Any, dict[str, Any]]:
-        observation, info = tf.nest.map_structure(lambda tensor: tensor.numpy()[0], view)
-        return observation, info
+    def _unbatch(self, view: Nest, terminated: bool = False) -> tuple[Any, dict[str, Any]]:
+        batches, info = tf.nest.map_structure(lambda tensor: tensor.numpy(), view)
+        rows = [
+            (batch if batch.dtype == leaf.dtype else leaf.convert(batch, [0] if terminated else ()))[0]
+            for leaf, batch in zip(self._reader.leaves, batches, strict=True)
+        ]
+        return self._reader.observation(rows), {key: value[0] for key, value in info.items()}

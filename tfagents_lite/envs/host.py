@@ -4,7 +4,7 @@ import functools
 import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -115,13 +115,22 @@ class HostBatch(HostCalls):
     def take_over(self, other: "HostBatch") -> None:
         self._stepper, self._seeded = other._stepper, False
 
+    @property
+    def disturbed(self) -> bool:
+        return self._stepper.watch.noticed
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return self._stepper.watch.paused()
+
     def close(self) -> None:
         self._stepper.close()
 
     def _reset(self, seed: np.ndarray) -> list[np.ndarray]:
-        # Gymnasium envs are seeded once, and then follow their own generator.
-        first_seed = None if self._seeded else int(np.random.default_rng(seed.view(np.uint32)).integers(2**30))
-        self._seeded = True
+        # Gymnasium envs are seeded once, and then follow their own generator. But validation seeds them alike each
+        # time, and training would repeat its episodes if it went on from there.
+        fresh = self.disturbed or not self._seeded
+        first_seed = int(np.random.default_rng(seed.view(np.uint32)).integers(2**30)) if fresh else None
+        self._seeded, self._stepper.watch.noticed = True, False
         no, zero = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)
         return self._pack(Outcome.of_reset(self._stepper.reset(first_seed), no, zero))
 

@@ -1,18 +1,20 @@
 """Steps Gymnasium envs in NumPy, giving the same `Outcome` whatever kind of env it is."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import Outcome, View
-from tfagents_lite.envs.reading import Reader
+from tfagents_lite.envs.watching import Watch
+from tfagents_lite.reading.members import is_ale
+from tfagents_lite.reading.reader import NO_MASK, Arrays, Reader, find_mask
+from tfagents_lite.reading.source import Source
 
 
 class Stepper:
@@ -20,10 +22,19 @@ class Stepper:
 
     lags = False
 
-    def __init__(self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, owned: Sequence[Any]) -> None:
-        self.num_envs, self.env_spaces, self._owned = num_envs, env_spaces, list(owned)
-        self._reader = Reader(env_spaces, masked)
-        self._asks_for_masks = bool(self._reader.mask_size) and not env_spaces.mask_in_observation
+    def __init__(
+        self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, owned: Sequence[Any], watch: Watch
+    ) -> None:
+        self.num_envs, self.watch = num_envs, watch
+        self._own_spaces, self._masked, self._owned = env_spaces, masked, list(owned)
+        self._source = Source()
+        self.read_as(None)
+
+    def read_as(self, built_for: spaces.EnvSpaces | None, holder: str = "The env") -> None:
+        """Gives observations and takes actions in an agent's spaces from the next `reset` on, if they suit the env."""
+        self.env_spaces = self._own_spaces.read_as(built_for, holder)
+        self._reader = Reader(self.env_spaces, self._masked, self._source)
+        self._converts_actions = spaces.to_json(self.env_spaces.action) != spaces.to_json(self._own_spaces.action)
 
     def reset(self, seed: int | None) -> View:
         """Env i gets `seed + i`."""
@@ -34,9 +45,22 @@ class Stepper:
         raise NotImplementedError
 
     def close(self) -> None:
+        self.watch.stop()
         with ExitStack() as closing:
             while self._owned:
                 closing.callback(self._owned.pop().close)
+
+    def _view(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> View:
+        reader = self._reader
+        return View(reader.observation(arrays), reader.legal_actions(arrays, masks, over) if reader.mask_size else ())
+
+    def _in_own_space(self, action: Any) -> Any:
+        def convert(leaf: spaces.Leaf) -> np.ndarray:
+            value = leaf.pick(action).astype(leaf.space.dtype)
+            # A bound can round outwards in the agent's dtype.
+            return value.clip(leaf.space.low, leaf.space.high) if isinstance(leaf.space, gym.spaces.Box) else value
+
+        return spaces.map_leaves(convert, self._own_spaces.action)
 
 
 def time_limit(env: Any) -> int | None:
@@ -49,167 +73,87 @@ def time_limit(env: Any) -> int | None:
     return min(limits, default=getattr(env, "max_episode_steps", None))
 
 
+def spaces_of(env: gym.Env) -> spaces.EnvSpaces:
+    observation, action = (getattr(env, name, None) for name in ("observation_space", "action_space"))
+    return spaces.EnvSpaces(observation, action, time_limit(env), is_atari=is_ale(env))
+
+
 class EnvList(Stepper):
     """Plain envs, stepped in turn. It does less work for each step than `SyncVectorEnv`."""
 
     def __init__(self, envs: Sequence[gym.Env], masked: bool, owned: bool) -> None:
-        first = envs[0]
-        found = (getattr(first, name, None) for name in ("observation_space", "action_space"))
-        env_spaces = spaces.EnvSpaces(*found, time_limit(first))  # type: ignore[call-arg]
-        super().__init__(len(envs), env_spaces, masked, envs if owned else [])
+        count = len(envs)
+        super().__init__(count, spaces_of(envs[0]), masked, envs if owned else [], Watch(envs))
         self._envs = list(envs)
-        self._observations: list[Any] = [None] * len(envs)
-        self._masks: list[Any] = [None] * len(envs)
-        self._parked = [False] * len(envs)
+        self._snapshots: list[list[Any]] = [[None] * count for _ in self._reader.leaves]
+        self._masks: list[Any] | None = [None] * count if self._reader.asks_for_masks else None
+        self._over: set[int] = set()
+        self._terminated: set[int] = set()
+        """The envs that wait for a reset, and those of them whose episode was not merely cut."""
+        self._none, self._all = np.zeros(count, bool), np.ones(count, bool)
+        self._none.flags.writeable = self._all.flags.writeable = False
+        self._discrete = isinstance(self.env_spaces.action, gym.spaces.Discrete)
 
     def reset(self, seed: int | None) -> View:
+        self._keepers = [(leaf.snapshot, rows) for leaf, rows in zip(self._reader.leaves, self._snapshots, strict=True)]
         for index in range(self.num_envs):
             self._reset_one(index, None if seed is None else seed + index)
-        return self._view()
+        return self._current_view()
 
     def step(self, action: Any, park: bool = False) -> Outcome:
-        count, reader = self.num_envs, self._reader
-        reader.step += 1
-        rewards, terminated, truncated = [0.0] * count, np.zeros(count, bool), np.zeros(count, bool)
-        real, ended = np.logical_not(self._parked), []
-        for index, (env, one_action) in enumerate(zip(self._envs, self._unbatch(action), strict=True)):
-            if self._parked[index]:
+        self._source.step += 1
+        over, keepers, masked, step = self._over, self._keepers, self._masks is not None, self._reader.protocol.step
+        actions, rewards, real = self._unbatch(action), [0.0] * self.num_envs, self._all
+        if over:
+            real = real.copy()
+            real[list(over)] = False
+        terminated = truncated = self._none
+        ended: list[int] = []
+        for index, env in enumerate(self._envs):
+            if index in over:
                 continue
-            result = env.step(one_action)
-            if len(result) != 5:
-                raise ValueError(
-                    f"The env's step returned {len(result)} values, as in the old Gym API: Gymnasium's returns "
-                    "(observation, reward, terminated, truncated, info)."
-                )
-            self._observations[index], rewards[index], ends, cut, info = result  # type: ignore[call-overload]
-            if self._asks_for_masks:
-                self._read_mask(index, info, over=ends or cut)
+            observation, rewards[index], ends, cut, info = step(env.step, actions[index], index)
+            for snapshot, rows in keepers:
+                rows[index] = snapshot(observation, index)
+            if masked:
+                self._keep_mask(index, info, over=ends or cut)
             if ends or cut:
-                terminated[index], truncated[index], self._parked[index] = ends, cut, True
+                if not ended:
+                    terminated, truncated = terminated.copy(), truncated.copy()
+                terminated[index], truncated[index] = ends, cut
                 ended.append(index)
-        reward = reader.rewards(rewards, count)
-        final = following = self._view()
+                over.add(index)
+                if ends:
+                    self._terminated.add(index)
+        reward = self._reader.protocol.rewards(rewards, self.num_envs)
+        final = following = self._current_view()
         if ended and not park:
             for index in ended:
                 self._reset_one(index, None)
-            following = self._view()
+            following = self._current_view()
         return Outcome(reward, terminated, truncated, final, following, real)
 
     def _reset_one(self, index: int, seed: int | None) -> None:
-        result = self._envs[index].reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise ValueError("The env's reset must return (observation, info), as Gymnasium's API has it.")
-        self._observations[index], self._parked[index] = result[0], False
-        if self._asks_for_masks:
-            self._read_mask(index, result[1], over=False)
+        observation, info = self._reader.protocol.reset(self._envs[index].reset, index, seed=seed)
+        for snapshot, rows in self._keepers:
+            rows[index] = snapshot(observation, index)
+        self._over.discard(index)
+        self._terminated.discard(index)
+        if self._masks is not None:
+            self._keep_mask(index, info, over=False)
 
-    def _read_mask(self, index: int, info: dict[str, Any], over: bool) -> None:
-        env = self._envs[index]
-        if over and spaces.MASK_KEY not in info and not env.has_wrapper_attr("action_masks"):
-            self._masks[index] = np.ones(self._reader.mask_size, bool)
-        else:
-            self._masks[index] = self._reader.mask(info, lambda: env.get_wrapper_attr("action_masks")())
+    def _keep_mask(self, index: int, info: Mapping[str, Any], over: bool) -> None:
+        assert self._masks is not None
+        if (given := find_mask(self._envs[index], info)) is None and not over:
+            raise ValueError(NO_MASK)
+        self._masks[index] = np.ones(self._reader.mask_size, bool) if given is None else self._reader.mask(given, index)
 
-    def _view(self) -> View:
-        return self._reader.view(self._reader.stack(self._observations), self._masks, self._parked)
+    def _current_view(self) -> View:
+        return self._view(self._reader.stack(self._snapshots, self._terminated), self._masks, self._over)
 
     def _unbatch(self, action: Any) -> Sequence[Any]:
-        space = self.env_spaces.action
-        if isinstance(space, gym.spaces.Discrete):
+        if self._discrete:
             return action.tolist()
+        action = self._in_own_space(action) if self._converts_actions else action
         rows = (functools.partial(spaces.row, batch=action, index=index) for index in range(self.num_envs))
-        return [spaces.map_leaves(row, space) for row in rows]
-
-
-class VectorStepper(Stepper):
-    """A `VectorEnv` in any autoreset mode."""
-
-    def __init__(self, env: VectorEnv, masked: bool, owned: bool) -> None:
-        env_spaces = spaces.EnvSpaces(env.single_observation_space, env.single_action_space, _limit_of(env))
-        super().__init__(env.num_envs, env_spaces, masked, [env] if owned else [])
-        self._env = env
-        # ale-py writes its mode into metadata that all vector envs share, so the attribute comes first.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        self.lags = self._mode is AutoresetMode.NEXT_STEP and not _resets_by_mask(env)
-        self._resetting = np.zeros(env.num_envs, bool)
-
-    def reset(self, seed: int | None) -> View:
-        self._resetting = np.zeros(self.num_envs, bool)
-        batch, info = self._env.reset(seed=seed)
-        return self._reader.view(self._reader.copy(batch, self.num_envs), self._masks(info))
-
-    def step(self, action: Any, park: bool = False) -> Outcome:
-        reader, real = self._reader, ~self._resetting
-        reader.step += 1
-        batch, rewards, terminated, truncated, info = self._env.step(action)
-        terminated, truncated = np.asarray(terminated, bool) & real, np.asarray(truncated, bool) & real
-        reward, ended = reader.rewards(rewards, self.num_envs), terminated | truncated
-        arrays = reader.copy(batch, self.num_envs)
-        already_reset = self._mode is AutoresetMode.SAME_STEP
-        masks = self._masks(info)
-        final = following = reader.view(arrays, masks, False if already_reset else ended)
-        if self.lags:
-            self._resetting = ended
-        elif ended.any() and already_reset:
-            final = self._final_view(arrays, masks, info, ended)
-        elif ended.any():
-            batch, info = self._env.reset(options={"reset_mask": ended.copy()})
-            masks = self._merge_masks(masks, self._masks(info), ended)
-            following = reader.view(self._merge(arrays, reader.copy(batch, self.num_envs), ended), masks)
-        return Outcome(reward, terminated, truncated, final, following, real)
-
-    def _final_view(self, arrays: list[np.ndarray], masks: Any, info: dict[str, Any], ended: np.ndarray) -> View:
-        # `final_obs` holds None or junk for the envs that go on.
-        filler = info["final_obs"][int(np.argmax(ended))]
-        finals = self._reader.stack([x if over else filler for x, over in zip(info["final_obs"], ended, strict=True)])
-        if self._asks_for_masks:
-            known = spaces.MASK_KEY in info.get("final_info", {})
-            masks = self._merge_masks(masks, self._masks(info["final_info"]) if known else True, ended)
-        return self._reader.view(self._merge(arrays, finals, ended), masks, ended)
-
-    def _masks(self, info: dict[str, Any]) -> Any:
-        """`[B, mask_size]`. Envs that gave no mask in this info get all ones."""
-        if not self._asks_for_masks:
-            return None
-        masks = np.ones((self.num_envs, self._reader.mask_size), bool)
-        rows = info.get(spaces.MASK_KEY)
-        if rows is None:
-            rows = _ask_for_masks(self._env)
-        for index in np.flatnonzero(info.get(f"_{spaces.MASK_KEY}", [True] * self.num_envs)):
-            given = {} if rows is None else {spaces.MASK_KEY: rows[index]}
-            masks[index] = self._reader.mask(given, lambda: self._env.action_masks())  # type: ignore[attr-defined]
-        return masks
-
-    @staticmethod
-    def _merge(old: list[np.ndarray], new: list[np.ndarray], chosen: np.ndarray) -> list[np.ndarray]:
-        for kept, replaced in zip(old, new, strict=True):
-            replaced[~chosen] = kept[~chosen]
-        return new
-
-    @staticmethod
-    def _merge_masks(old: Any, new: Any, chosen: np.ndarray) -> Any:
-        return None if old is None else np.where(chosen[:, None], new, old)
-
-
-def _ask_for_masks(env: VectorEnv) -> Any:
-    inner: Any = env.unwrapped
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        return inner.call("action_masks") if all(inner.call("has_wrapper_attr", "action_masks")) else None
-    return inner.action_masks() if hasattr(inner, "action_masks") else None
-
-
-def _resets_by_mask(env: VectorEnv) -> bool:
-    """Whether `reset_mask` is known to cancel a pending autoreset. Wrappers and native envs may ignore it."""
-    if isinstance(env, AsyncVectorEnv):
-        return env.shared_memory
-    return isinstance(env, SyncVectorEnv) or type(env).__name__ == "AtariVectorEnv"
-
-
-def _limit_of(env: VectorEnv) -> int | None:
-    inner: Any = env.unwrapped
-    if isinstance(inner, SyncVectorEnv):
-        return time_limit(inner.envs[0])
-    if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", private.TIME_LIMIT)[0]:
-        return inner.get_attr(private.TIME_LIMIT)[0]
-    return getattr(inner, "max_episode_steps", None)
+        return [spaces.map_leaves(row, self.env_spaces.action) for row in rows]

@@ -40,13 +40,7 @@ class Evaluation:
 
 
 def open_envs(policy: Policy, env: Any, episodes: int, holder: str = "The env") -> Stepper:
-    envs = open_stepper(env, None, lambda _: min(episodes, 10), bool(policy.mask_size))
-    try:
-        policy.env_spaces.check_matches(envs.env_spaces, holder)
-    except ValueError:
-        envs.close()
-        raise
-    return envs
+    return open_stepper(env, None, lambda _: min(episodes, 10), bool(policy.mask_size), policy.env_spaces, holder)
 
 
 @contextmanager

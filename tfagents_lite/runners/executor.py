@@ -47,7 +47,8 @@ def call_with_envs(function: Callable[..., Nest], runner: Runner, *arguments: tf
     """Calls a compiled function that steps the runner's envs. If they fail, their own error is raised."""
     failure = None
     try:
-        result = function(*arguments)
+        with runner.envs.in_use():
+            result = function(*arguments)
     except tf.errors.OpError as error:
         # Ctrl-C can land in TensorFlow's own wrapper around the env call.
         failure = KeyboardInterrupt() if "KeyboardInterrupt" in error.message else error

@@ -1,9 +1,12 @@
 """The first bad value of an in-graph env."""
 
+from typing import Any
+
 import tensorflow as tf
+from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
-from tfagents_lite.envs.batch import bad_value
+from tfagents_lite.reading.source import NO_ACTION, NOT_FINITE, bad_value
 from tfagents_lite.trajectory import Trajectory, shape_of
 
 
@@ -11,22 +14,35 @@ class FaultFinder:
     """Finds what must not be learnt from in an in-graph rollout, where nothing can raise."""
 
     def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
-        self._leaves = [x for x in spaces.leaves(env_spaces.observation) if x.space.dtype.kind == "f"]
-        self._keys = [*(leaf.name("observation") for leaf in self._leaves), "reward", "action_mask"]
+        self._leaves = spaces.leaves(env_spaces.observation)
         self._mask_parts = spaces.mask_parts(env_spaces.action)
-        self.fault = tf.Variable([-1, 0, 0], dtype=tf.int64, trainable=False)  # key, env, step
+        self._problems: list[tuple[str, str]] = []
+        self.fault = tf.Variable([-1, 0, 0], dtype=tf.int64, trainable=False)  # problem, env, step
 
-    def inspect(self, trajectory: Trajectory, steps_before: tf.Tensor) -> None:
+    def inspect(self, trajectory: Trajectory, misfits: Any, steps_before: tf.Tensor) -> None:
+        """`misfits` is the `Outcome`'s."""
         steps, envs = shape_of(trajectory.reward)
 
-        def not_finite(tensor: tf.Tensor) -> tf.Tensor:
-            return ~tf.reduce_all(tf.reshape(tf.math.is_finite(tensor), [steps, envs, -1]), axis=-1)
+        def anywhere(flags: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_any(tf.reshape(flags, [steps, envs, -1]), axis=-1)
 
-        pairs = [(x.pick(trajectory.observation), x.pick(trajectory.next_observation)) for x in self._leaves]
-        bad = [not_finite(before) | not_finite(after) for before, after in pairs] + [not_finite(trajectory.reward)]
+        bad = {}
+        for index, leaf in enumerate(self._leaves):
+            key = leaf.name("observation")
+            before, after = leaf.pick(trajectory.observation), leaf.pick(trajectory.next_observation)
+            if index in misfits:
+                bad[key, f"has a value that {leaf.space} cannot hold"] = misfits[index]
+            if leaf.space.dtype.kind == "f":
+                bad[key, NOT_FINITE] = anywhere(~tf.math.is_finite(before)) | anywhere(~tf.math.is_finite(after))
+            elif isinstance(leaf.space, Discrete | MultiDiscrete):
+                used_after = anywhere(_outside(leaf.space, after)) & ~trajectory.terminated
+                bad[key, f"is outside {leaf.space}"] = anywhere(_outside(leaf.space, before)) | used_after
+        bad["reward", NOT_FINITE] = ~tf.math.is_finite(trajectory.reward)
         if tf.is_tensor(mask := trajectory.inputs.action_mask):
-            bad.append(~tf.reduce_all([tf.reduce_any(mask[..., part], axis=-1) for part in self._mask_parts], axis=0))
-        flat = tf.reshape(tf.stack(bad, axis=-1), [-1])
+            free = [tf.reduce_any(mask[..., part], axis=-1) for part in self._mask_parts]
+            bad["action_mask", NO_ACTION] = ~tf.reduce_all(free, axis=0)
+        self._problems = list(bad)
+        flat = tf.reshape(tf.stack(list(bad.values()), axis=-1), [-1])
         first = tf.argmax(tf.cast(flat, tf.int32))
         found = [first % len(bad), first // len(bad) % envs, steps_before + first // (len(bad) * envs) + 1]
         self.fault.assign(tf.where(tf.reduce_any(flat), tf.stack(found), -1))
@@ -36,7 +52,14 @@ class FaultFinder:
         return self.fault[0] < 0
 
     def raise_fault(self) -> None:
-        key, env, step = self.fault.numpy().tolist()
-        if key >= 0:
+        index, env, step = self.fault.numpy().tolist()
+        if index >= 0:
             self.fault.assign([-1, 0, 0])
-            raise bad_value(self._keys[key], env, step)
+            key, problem = self._problems[index]
+            raise bad_value(key, env, step, problem)
+
+
+def _outside(space: Any, value: tf.Tensor) -> tf.Tensor:
+    sizes, starts = (side.reshape(space.shape) for side in spaces.categories(space))
+    value = tf.cast(value, tf.int64)
+    return (value < starts) | (value >= starts + sizes)

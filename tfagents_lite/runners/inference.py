@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from tfagents_lite import checks, spaces
 from tfagents_lite.compiling import private
-from tfagents_lite.envs.reading import unusable_rows
-from tfagents_lite.masks import allows_an_action, flat_mask
 from tfagents_lite.models.policy import Decision, Policy
+from tfagents_lite.reading.reader import ArgumentReader
 from tfagents_lite.trajectory import Nest, PolicyInput
 
 
@@ -20,8 +19,7 @@ class Inference:
     def __init__(self, policy: Policy, seed: int, run_eagerly: bool = False) -> None:
         self.policy, self._run_eagerly = policy, run_eagerly
         self.generator = np.random.default_rng(seed)
-        self._leaves = spaces.leaves(policy.env_spaces.observation)
-        self._mask_parts = spaces.mask_parts(policy.env_spaces.action)
+        self.reader = ArgumentReader(policy.env_spaces, bool(policy.mask_size))
         self._functions: dict[tuple[bool, bool], Callable[..., Any]] = {}
 
     def act(
@@ -37,64 +35,17 @@ class Inference:
 
     def first_inputs(self, observation: Nest, action_mask: Nest) -> PolicyInput:
         """The inputs of a batch at the start of its episodes."""
-        count = len(self._leaves[0].pick(observation))
+        count = len(self.reader.leaves[0].leaf.pick(observation))
         state = np.zeros((count, self.policy.state_size), np.float32) if self.policy.state_size else ()
         return PolicyInput(observation, action_mask, state, np.zeros(count, np.float32), np.zeros(count, np.int32))
 
-    def read(self, observation: Any, action_mask: Any, needs_mask: bool = True) -> tuple[PolicyInput, bool]:
+    def read(
+        self, observation: Any, action_mask: Any, needs_mask: bool = True, only_one: bool = False
+    ) -> tuple[PolicyInput, bool]:
         """Checks what a user passed. Returns it as a batch, and whether it was a single observation."""
-        arrays = [self._read_leaf(leaf, observation) for leaf in self._leaves]
-        batches = {x.shape[: x.ndim - len(leaf.space.shape)] for x, leaf in zip(arrays, self._leaves, strict=True)}
-        if len(batches) > 1:
-            raise ValueError(f"The parts of the observation have different batch shapes: {sorted(batches)}.")
-        single = batches == {()}
-        batch = spaces.pack(self.policy.env_spaces.observation, [x[None] for x in arrays] if single else arrays)
-        if action_mask is None and self.policy.mask_size and self.policy.env_spaces.mask_in_observation:
-            action_mask = observation[spaces.MASK_KEY]
-        mask = self._read_mask(action_mask, 1 if single else len(arrays[0]), needs_mask)
-        return self.first_inputs(batch, mask), single
-
-    def _read_leaf(self, leaf: spaces.Leaf, observation: Any) -> np.ndarray:
-        shape = leaf.space.shape
-        try:
-            given = np.asarray(leaf.pick(observation))
-        except (KeyError, IndexError, TypeError, ValueError):
-            given = np.asarray(None)
-        if given.dtype.kind not in "biuf":
-            from_reset = isinstance(observation, tuple) and isinstance(observation[-1], dict)
-            hint = " Unpack `observation, info = env.reset()`." if from_reset else ""
-            if leaf.path and isinstance(observation, list):
-                hint = " A batch has the structure of one observation, with a leading axis on each array."
-            raise ValueError(f"{leaf.name('observation')} is missing, or is not numbers that fit {leaf.space}.{hint}")
-        if given.shape != shape and given.shape[1:] != shape:
-            raise ValueError(
-                f"{leaf.name('observation')} has shape {given.shape}, but must have {shape}, "
-                "with or without a leading batch axis."
-            )
-        with np.errstate(invalid="ignore", over="ignore"):
-            array = given.astype(leaf.space.dtype, copy=False)
-        changed = array is not given and array.dtype.kind != "f" and not np.array_equal(array, given)
-        if changed or unusable_rows(leaf.space, array[None] if array.shape == shape else array) is not None:
-            raise ValueError(f"{leaf.name('observation')} holds a value that is not finite or not in {leaf.space}.")
-        return array
-
-    def _read_mask(self, mask: Any, count: int, needed: bool) -> Nest:
-        size = self.policy.mask_size
-        if not size:
-            if mask is not None:
-                raise ValueError("This agent was made without action_mask=True, so it cannot take a mask.")
-            return ()
-        if mask is None:
-            if needed:
-                raise ValueError("This agent was made with action_mask=True, so it needs action_mask=... here.")
-            return np.ones((count, size), bool)
-        flat = flat_mask(mask)
-        if flat.size not in (size, count * size):
-            raise ValueError(f"action_mask must have {size} entries for each observation, but has {flat.size} in all.")
-        masks = np.broadcast_to(flat.reshape(-1, size), (count, size))
-        if not allows_an_action(masks, self._mask_parts).all():
-            raise ValueError("action_mask allows no action: at least one entry must be true.")
-        return masks
+        arrays, single = self.reader.observations(observation, only_one)
+        masks = self.reader.masks(arrays, action_mask, needs_mask)
+        return self.first_inputs(self.reader.observation(arrays), masks), single
 
     def _function(self, deterministic: bool, estimates: bool) -> Callable[..., Any]:
         if (deterministic, estimates) not in self._functions:
@@ -159,13 +110,9 @@ class Actor:
 
     def __call__(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
         """The action for one observation. `reward` is what the previous action earned."""
-        inputs, single = self._inference.read(observation, action_mask)
-        if not single:
-            raise ValueError("An actor plays one episode, so it takes one observation, not a batch.")
+        inputs, _ = self._inference.read(observation, action_mask, only_one=True)
         if self._state is not None:
-            earned = np.array(reward, np.float32).reshape(1)
-            if not np.isfinite(earned[0]):
-                raise ValueError(f"reward must be finite, not {reward!r}.")
-            inputs = inputs._replace(state=self._state, reward=earned)
+            protocol = self._inference.reader.protocol
+            inputs = inputs._replace(state=self._state, reward=protocol.rewards([protocol.reward(reward, None)], 1))
         actions, self._state = self._inference.act(inputs, self._deterministic)
         return first_action(self._inference.policy.env_spaces.action, actions)

@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     rollout: Rollout
     score: tf.Tensor
     """The raw return of each step's episode, up to and with that step."""
+    misfits: Any
 
 
 class Runner:
@@ -55,7 +56,8 @@ class Runner:
 
     def start(self) -> None:
         """Resets the envs. Call it eagerly, before the first `collect` of each `fit`."""
-        carry = self._reset()
+        with self.envs.in_use():
+            carry = self._reset()
         self._carry = self._carry or graph.Carried(carry)
         self._carry.write(carry)
         self._steps_taken.assign(0)
@@ -124,12 +126,13 @@ class Runner:
             inputs, records.sample, outcome.reward, outcome.terminated, outcome.truncated, successor
         )
         following = tf.nest.map_structure(lambda x: x[-1], after)
-        return Rows(Rollout(trajectory, following), records.tally[..., 0] + tf.cast(outcome.reward, tf.float64))
+        score = records.tally[..., 0] + tf.cast(outcome.reward, tf.float64)
+        return Rows(Rollout(trajectory, following), score, outcome.misfits)
 
     def _account(self, rows: Rows, ended: tf.Tensor, env_steps: Any) -> None:
         trajectory = rows.rollout.trajectory
         self.context.env_steps.assign_add(tf.cast(env_steps, tf.int64))
         self.episodes.record(ended, rows.score, trajectory.successor.elapsed)
         if self.envs.in_graph:
-            self.faults.inspect(trajectory, self._steps_taken.read_value())
+            self.faults.inspect(trajectory, rows.misfits, self._steps_taken.read_value())
             self._steps_taken.assign_add(tf.shape(ended, tf.int64)[0])

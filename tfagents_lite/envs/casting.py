@@ -1,0 +1,29 @@
+"""An in-graph env's observations in their space's dtype, by the rule that `reading` has for host envs."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import spaces
+from tfagents_lite.reading.numbers import BRIGHT, WHOLE_LIMIT, WHOLE_ULPS
+
+
+def cast(value: tf.Tensor, space: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """A batch `[B, ...]` in the space's dtype, and which rows that cannot hold: None if it holds any value."""
+    if space.dtype.kind not in "iu" or np.can_cast(value.dtype.as_numpy_dtype, space.dtype):
+        return tf.cast(value, space.dtype), None
+    axes = list(range(1, value.shape.rank))
+    if not value.dtype.is_floating:
+        result = tf.cast(value, space.dtype)
+        return result, tf.reduce_any(tf.cast(result, tf.int64) != tf.cast(value, tf.int64), axes)
+    value = value if value.dtype.size >= 4 else tf.cast(value, tf.float32)
+    limits, nearest = np.iinfo(space.dtype), tf.round(value)
+    slack = tf.minimum(WHOLE_ULPS * float(np.finfo(value.dtype.as_numpy_dtype).eps) * tf.abs(nearest), WHOLE_LIMIT)
+    whole = tf.abs(value - nearest) <= slack
+    value = tf.where(whole, nearest, value)
+    inside = (value >= float(limits.min)) & (value < limits.max + 1.0)
+    harmless = tf.reduce_all(whole, axes)
+    if spaces.image_axes(space):
+        harmless |= tf.reduce_max(value, axes) >= BRIGHT
+    return tf.cast(value, space.dtype), ~(harmless & tf.reduce_all(inside, axes))

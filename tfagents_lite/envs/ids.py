@@ -1,0 +1,62 @@
+"""What a Gymnasium id stands for now, and whether an in-graph env can stand in for it."""
+
+import functools
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from tfagents_lite import registration
+from tfagents_lite.compiling import private
+from tfagents_lite.envs.classic_control import TWINS
+from tfagents_lite.envs.graph_env import GraphEnv
+
+
+class _PinnedId(str):
+    spec: EnvSpec
+
+
+def pinned(env: Any) -> Any:
+    """For another process, whose registry may differ: an id takes its spec along. `module:id` registers itself."""
+    if not isinstance(env, str) or ":" in env:
+        return env
+    env_id = _PinnedId(env)
+    env_id.spec = find_spec(env)
+    return env_id
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    if isinstance(env_id, _PinnedId):
+        return env_id.spec
+    gym.register_envs(ale_py)
+    try:
+        return private.find_spec(env_id)
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        hint = "" if ":" in env_id else f" If your own module registers it, write module:{env_id}."
+        raise ValueError(f"Gymnasium has no env {env_id!r}: {error}{hint}") from None
+
+
+def twin_of(spec: EnvSpec) -> GraphEnv | None:
+    """The in-graph env that behaves as `gym.make(spec)` does, if there is one."""
+    if spec.additional_wrappers:
+        return None
+    if spec.entry_point == registration.ENTRY_POINT and spec.max_episode_steps is None:
+        name = spec.kwargs.get("name")
+        return _own_env(name) if spec.kwargs.keys() == {"name"} else registration.make(**spec.kwargs).env
+    kind = TWINS.get(spec.id)
+    stock = kind and (kind.entry_point, kind.max_episode_steps, {})
+    return _twin(spec.id) if (spec.entry_point, spec.max_episode_steps, spec.kwargs) == stock else None
+
+
+# One object for each stock env, so that a second `fit` finds its compiled program.
+
+
+@functools.cache
+def _twin(env_id: str) -> GraphEnv:
+    return TWINS[env_id]()
+
+
+@functools.cache
+def _own_env(name: str) -> GraphEnv:
+    return registration.make(name).env

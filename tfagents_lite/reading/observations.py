@@ -1,0 +1,146 @@
+"""One leaf of an observation, from the env's own object to a checked batch."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+
+from tfagents_lite import spaces
+from tfagents_lite.reading.numbers import BRIGHT, all_true, as_numbers, cast
+from tfagents_lite.reading.source import NOT_FINITE, Source
+
+_SCALARS = frozenset({int, float, bool, np.int32, np.int64, np.float32, np.float64, np.bool_})
+_WATCHED_ROWS = 256
+"""How many observations show whether rounding to the space's dtype hides a feature."""
+
+
+class LeafReader:
+    """`snapshot` takes one env's value before anything can overwrite it, and `read` checks a batch of those."""
+
+    def __init__(self, leaf: spaces.Leaf, source: Source) -> None:
+        self.leaf, self.key, self._source = leaf, leaf.name("observation"), source
+        # NumPy's own object for the dtype, which one that was unpickled is not, so that `is` can compare it.
+        self.shape, self.dtype = leaf.space.shape, np.dtype(leaf.space.dtype.type)
+        self._path, self._is_float = leaf.path, self.dtype.kind == "f"
+        self._values: tuple[Any, Any] | None = None
+        """The lowest and highest value of a leaf that has categories or bits."""
+        if isinstance(leaf.space, Discrete | MultiDiscrete):
+            sizes, starts = (side.reshape(self.shape) for side in spaces.categories(leaf.space))
+            self._values = starts, starts + sizes - 1
+        elif isinstance(leaf.space, MultiBinary):
+            self._values = 0, 1
+        self._watched, self._extremes = 0, (np.inf, -np.inf)
+
+    def snapshot(self, observation: Any, env: int) -> Any:
+        """This leaf of one observation, as numbers in the space's shape that the env cannot change."""
+        value = self._pick(observation, env) if self._path else observation
+        if type(value) is np.ndarray and value.shape == self.shape and value.dtype is self.dtype:
+            return value.copy()
+        if type(value) in _SCALARS and not self.shape:
+            return value
+        return self.shaped(self._numbers(value, env), env).copy()
+
+    def numbers(self, observation: Any, env: int | None) -> np.ndarray:
+        """This leaf of an observation or a batch, in whatever shape and dtype it has."""
+        return self._numbers(self._pick(observation, env), env)
+
+    def fits_one(self, value: np.ndarray) -> bool:
+        """Whether `value` is one observation's. A single number may come in any shape."""
+        return value.shape == self.shape or value.size == 1 == math.prod(self.shape)
+
+    def shaped(self, value: np.ndarray, env: int | None) -> np.ndarray:
+        if not self.fits_one(value):
+            raise self._source.wrong_shape(self.key, env, value.shape, self.shape)
+        return value.reshape(self.shape)
+
+    def stack(self, snapshots: list[Any]) -> np.ndarray:
+        batch = np.array(snapshots)
+        return batch if batch.dtype.kind != "O" else self._numbers(batch, None)
+
+    def read(self, batch: np.ndarray, terminated: Collection[int] = ()) -> np.ndarray:
+        """A batch `[B, ...]` in the space's dtype, all finite and among its categories. It may be `batch` itself."""
+        result = batch if batch.dtype == self.dtype else self.convert(batch, terminated)
+        if self._is_float:
+            if not all_true(finite := np.isfinite(result)):
+                raise self._misfit(batch, ~finite)
+        elif self._values and not all_true(inside := (result >= self._values[0]) & (result <= self._values[1])):
+            env = _first_row(~inside)
+            problem = f"is {result[env]}, outside {self.leaf.space}"
+            if not isinstance(self.leaf.space, MultiBinary):
+                raise self._source.error(self.key, env, problem)
+            self._source.warn("bits", self.key, env, f"{problem}. The network gets it as it is")
+        return result
+
+    def convert(self, batch: np.ndarray, terminated: Collection[int] = (), first_env: int = 0) -> np.ndarray:
+        """A new batch in the space's dtype. What that cannot hold is refused, or warned of where it does no harm."""
+        result, lost = cast(batch, self.dtype)
+        if lost is not None:
+            self._excuse(batch, lost, terminated, first_env)
+        elif self._is_float:
+            if self._watched < _WATCHED_ROWS and batch.size and not np.can_cast(batch.dtype, self.dtype):
+                self._watch_rounding(batch)
+        elif self.dtype.kind == "b" and not all_true(same := result == batch):
+            problem = f"holds {batch[~same][0]}, which {self.leaf.space} takes as True"
+            self._source.warn("bool", self.key, first_env + _first_row(~same), problem)
+        return result
+
+    def needs_converting(self, value: Any) -> bool:
+        """False where a plain cast, followed by `read`, would miss nothing."""
+        dtype = np.result_type(value)
+        return not (np.can_cast(dtype, self.dtype) or (self._is_float and self._watched >= _WATCHED_ROWS))
+
+    def _excuse(self, batch: np.ndarray, lost: np.ndarray, terminated: Collection[int], first_env: int) -> None:
+        for row in np.flatnonzero(lost.reshape(len(batch), -1).any(axis=1)).tolist():
+            env, value, wrong = first_env + row, batch[row], lost[row]
+            problem = f"holds {np.extract(wrong, value)[0]!s}, which {self.leaf.space} cannot hold"
+            if env in terminated and np.isfinite(value).all():
+                self._source.warn("final", self.key, env, f"{problem}. No action follows it, so it is clipped")
+            elif self._is_bright_image(value):
+                self._source.warn("fraction", self.key, env, f"{problem}. The image's fractions are dropped")
+            else:
+                raise self._misfit(batch[row : row + 1], lost[row : row + 1], env)
+
+    def _is_bright_image(self, value: np.ndarray) -> bool:
+        if self.dtype.kind == "b" or spaces.image_axes(self.leaf.space) is None:
+            return False
+        limits = np.iinfo(self.dtype)
+        return bool(value.min() > limits.min - 1 and BRIGHT <= value.max() < limits.max + 1)
+
+    def _watch_rounding(self, batch: np.ndarray) -> None:
+        """A timestamp of 1.7e9 moves in steps of 128 as a float32, so the network may see no change in it."""
+        low, high = np.minimum(self._extremes[0], batch.min(axis=0)), np.maximum(self._extremes[1], batch.max(axis=0))
+        self._watched, self._extremes = self._watched + len(batch), (low, high)
+        if self._watched < _WATCHED_ROWS:
+            return
+        with np.errstate(invalid="ignore", over="ignore"):
+            spread, step = high - low, np.abs(np.spacing(np.asarray(high, self.dtype)))
+            hidden = (spread < step) & (spread > 1e-4 * np.minimum(np.abs(high), 1))  # Less is rounding noise.
+        if hidden.any():
+            problem = (
+                f"has varied by {np.extract(hidden, spread)[0]:.3g} around {np.extract(hidden, high)[0]:.3g}, "
+                f"which is lost in {self.dtype}: declare the space with dtype=np.float64"
+            )
+            self._source.warn("rounding", self.key, None, problem)
+
+    def _misfit(self, batch: np.ndarray, wrong: np.ndarray, first_env: int = 0) -> ValueError:
+        value = batch[wrong][0]
+        problem = f"holds {value!s}, which {self.leaf.space} cannot hold" if np.isfinite(value) else NOT_FINITE
+        return self._source.error(self.key, first_env + _first_row(wrong), problem)
+
+    def _pick(self, observation: Any, env: int | None) -> Any:
+        try:
+            return self.leaf.pick(observation)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise self._source.error(self.key, env, f"is missing from {reprlib.repr(observation)}") from None
+
+    def _numbers(self, value: Any, env: int | None) -> np.ndarray:
+        if (array := as_numbers(value)) is None:
+            raise self._source.error(self.key, env, f"is not numbers that fit {self.leaf.space}: {reprlib.repr(value)}")
+        return array
+
+
+def _first_row(flags: np.ndarray) -> int:
+    return int(flags.reshape(len(flags), -1).any(axis=1).argmax())

@@ -1,0 +1,144 @@
+"""Calls an env's `reset` and `step`, and reads the rewards, flags and info that they return."""
+
+import math
+import reprlib
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfagents_lite.reading.numbers import all_true, as_number, as_numbers
+from tfagents_lite.reading.source import NOT_FINITE, Source
+
+_STEP = "(observation, reward, terminated, truncated, info)"
+_BOOLS = frozenset({bool, np.bool_})
+_NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+Step = tuple[Any, Any, Any, Any, Mapping[str, Any]]
+
+
+class Protocol:
+    """Holds an env to Gymnasium's protocol. In each method `env` is its index, or None for a vector env."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def reset(self, reset: Callable[..., Any], env: int | None, **options: Any) -> tuple[Any, Mapping[str, Any]]:
+        try:
+            result = reset(**options)
+        except (TypeError, ValueError) as error:
+            _explain(error, "reset", "(observation, info)")
+            raise
+        if isinstance(result, tuple | list) and len(result) == 2:
+            if isinstance(result[1], Mapping):
+                return result[0], result[1]
+            if env is None:
+                return result[0], self._info(result[1], env)
+        raise ValueError(
+            f"The env's reset must return (observation, info), with a dict as info, but gave {reprlib.repr(result)}."
+        )
+
+    def step(self, step: Callable[[Any], Any], action: Any, env: int | None) -> Step:
+        """For one env, the reward is a plain number and the flags are bools. A vector env's are left as they are."""
+        try:
+            result = step(action)
+        except (TypeError, ValueError) as error:
+            _explain(error, "step", _STEP)
+            raise
+        if type(result) is not tuple or len(result) != 5:
+            result = _five_values(result)
+        observation, reward, terminated, truncated, info = result
+        if type(info) is dict and (
+            env is None or (type(reward) in _NUMBERS and type(terminated) in _BOOLS and type(truncated) in _BOOLS)
+        ):
+            return result
+        if isinstance(truncated, Mapping) and not isinstance(info, Mapping):
+            truncated, info = self._swapped(truncated, info, env)
+        if env is None:
+            return observation, reward, terminated, truncated, self._info(info, env)
+        if type(reward) in _BOOLS and isinstance(terminated, float | np.floating):
+            self._source.warn("order", "reward", env, f"is a bool, and terminated a float: the order is {_STEP}")
+        flags = self._flag("terminated", terminated, env), self._flag("truncated", truncated, env)
+        return observation, self.reward(reward, env), *flags, self._info(info, env)
+
+    def reward(self, value: Any, env: int | None) -> float:
+        if (number := as_number(value)) is None:
+            raise self._source.error("reward", env, f"must be one number, not {reprlib.repr(value)}")
+        return float(number)
+
+    def rewards(self, values: Any, count: int) -> np.ndarray:
+        """New finite float32 `[count]`."""
+        numbers = values.tolist() if type(values) is np.ndarray and values.dtype.kind == "f" else values
+        # The quick test, for what nearly all envs give.
+        plain = type(numbers) is list and len(numbers) == count and _NUMBERS.issuperset(map(type, numbers))
+        if plain and math.hypot(*numbers) <= _LARGEST_REWARD:
+            return np.array(numbers, np.float32)
+        array = as_numbers(values)
+        if array is None or array.size != count:
+            raise self._source.error("reward", None, f"must be one number for each env, not {reprlib.repr(values)}")
+        array = array.ravel()
+        if not all_true(usable := np.abs(array) <= np.float64(_LARGEST_REWARD)):
+            env = int(usable.argmin())
+            problem = f"is {array[env]}, which float32 cannot hold" if np.isfinite(array[env]) else NOT_FINITE
+            raise self._source.error("reward", env, problem)
+        return array.astype(np.float32)
+
+    def flags(self, key: str, values: Any, count: int) -> np.ndarray:
+        """bool `[count]`, which may be the env's own array. One flag stands for all envs."""
+        if type(values) is np.ndarray and values.dtype == bool and values.shape == (count,):
+            return values
+        array = as_numbers(values)
+        if array is None or array.size != count:
+            return np.full(count, self._flag(key, values, None))
+        array = array.ravel()
+        for env in np.flatnonzero((array != 0) & (array != 1)).tolist():
+            self._flag(key, array[env], env)
+        return array != 0
+
+    def _flag(self, key: str, value: Any, env: int | None) -> bool:
+        number = as_number(value)
+        if number not in (0, 1):
+            problem = f"must be True or False, not {reprlib.repr(value if number is None else number)}"
+            # None, and a count such as the number of collisions, can be meant as a flag. A fraction cannot.
+            if value is not None and (number is None or not float(number).is_integer() or number < 0):
+                raise self._source.error(f"{key} flag", env, f"{problem}: step returns {_STEP}")
+            self._source.warn("flag", f"{key} flag", env, f"{problem}. It counts as {bool(number)}")
+        return bool(number)
+
+    def _swapped(self, info: Mapping[str, Any], truncated: Any, env: int | None) -> tuple[Any, Mapping[str, Any]]:
+        """The swap does no harm for as long as both are empty."""
+        problem = f"has info and truncated swapped: the order is {_STEP}"
+        flags = as_numbers(truncated)
+        if info or flags is None or flags.any():
+            raise self._source.error("result", env, problem)
+        self._source.warn("order", "result", env, problem)
+        return truncated, info
+
+    def _info(self, info: Any, env: int | None) -> Mapping[str, Any]:
+        if isinstance(info, Mapping):
+            return info
+        if not (env is None and isinstance(info, list)):  # That is what Gymnasium's DictInfoToList gives.
+            self._source.warn("info", "info", env, f"must be a dict, not {reprlib.repr(info)}. It is ignored")
+        return {}
+
+
+def _five_values(result: Any) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list):
+        raise ValueError(f"The env's step returned {reprlib.repr(result)}, but must return {_STEP}.")
+    if len(result) != 5:
+        old = ", as in the old Gym API" if len(result) == 4 else ""
+        raise ValueError(f"The env's step returned {len(result)} values{old}: Gymnasium's returns {_STEP}.")
+    return tuple(result)
+
+
+def _explain(error: Exception, method: str, returns: str) -> None:
+    """Raises a sentence if one of Gymnasium's wrappers met the fault first. An env's own errors are left alone."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if error.__cause__ or frame.f_globals.get("__name__", "").partition(".")[0] not in ("gymnasium", "tfagents_lite"):
+        return
+    if "unpack" in str(error):
+        raise ValueError(f"The env's {method} must return {returns}, but Gymnasium found: {error}.") from error
+    if method == "reset" and "reset() got an unexpected keyword" in str(error):
+        raise TypeError(f"The env's reset must take the keywords seed and options, but {error}.") from error

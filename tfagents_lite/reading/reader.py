@@ -1,0 +1,137 @@
+"""The one reader through which `fit`, `evaluate`, `predict`, `estimates` and `actor` take what an env gives."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from tfagents_lite import spaces
+from tfagents_lite.masks import allows_an_action, flat_mask, flat_masks
+from tfagents_lite.reading.numbers import all_true
+from tfagents_lite.reading.observations import LeafReader
+from tfagents_lite.reading.protocol import Protocol
+from tfagents_lite.reading.source import NO_ACTION, Caller, Source
+
+Arrays = list[np.ndarray]
+"""A batch of observations, as one array for each leaf."""
+
+NO_MASK = (
+    'action_mask=True, but the env has no info["action_mask"], no action_masks() method '
+    'and no "action_mask" key in its observation.'
+)
+
+
+class Reader:
+    """Reads into the shapes and dtypes of `env_spaces`, and has `source` name whatever is wrong."""
+
+    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool, source: Source) -> None:
+        self.env_spaces, self.source, self.protocol = env_spaces, source, Protocol(source)
+        self.leaves = [LeafReader(leaf, source) for leaf in spaces.leaves(env_spaces.observation)]
+        self.mask_size = spaces.mask_size(env_spaces.action) if masked else 0
+        self.asks_for_masks = bool(self.mask_size) and not env_spaces.mask_in_observation
+        self._mask_parts = spaces.mask_parts(env_spaces.action)
+        self._nested = bool(self.leaves[0].leaf.path)
+
+    def stack(self, snapshots: list[list[Any]], terminated: Collection[int] = ()) -> Arrays:
+        """`snapshots` has a list for each leaf, with one `LeafReader.snapshot` for each env."""
+        return [leaf.read(leaf.stack(rows), terminated) for leaf, rows in zip(self.leaves, snapshots, strict=True)]
+
+    def batch(self, observations: Any, count: int, terminated: Collection[int] = ()) -> Arrays:
+        """A copy of a vector env's batch."""
+        arrays = []
+        for leaf in self.leaves:
+            given = leaf.numbers(observations, None)
+            if given.shape != (count, *leaf.shape):
+                raise self.source.wrong_shape(leaf.key, None, given.shape, (count, *leaf.shape))
+            array = leaf.read(given, terminated)
+            arrays.append(array.copy() if array is given else array)
+        return arrays
+
+    def observation(self, arrays: Arrays) -> Any:
+        return spaces.pack(self.env_spaces.observation, arrays) if self._nested else arrays[0]
+
+    def mask(self, given: Any, env: int | None, count: int = 1) -> np.ndarray:
+        """The new flat mask of one env, or those of `count` envs end to end."""
+        flat = read_mask(self.source, given, env, count, self.mask_size)
+        if flat.size != count * self.mask_size:
+            problem = f"has {flat.size} entries, but {self.env_spaces.action} needs {self.mask_size}"
+            raise self.source.error("action_mask", env, problem + " for each env" * (count > 1))
+        return flat
+
+    def legal_actions(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> np.ndarray:
+        """New bool `[B, mask_size]`. Envs whose episode is `over` take no action, so their masks may be empty."""
+        count = len(arrays[0])
+        if masks is None:
+            pairs = zip(self.leaves, arrays, strict=True)
+            parts = [array.reshape(count, -1) for leaf, array in pairs if leaf.leaf.path[0] == spaces.MASK_KEY]
+            masks = self.mask(np.concatenate(parts, axis=1), None, count)
+        masks = np.array(masks).reshape(count, self.mask_size)
+        if not all_true(free := allows_an_action(masks, self._mask_parts)):
+            for env in np.flatnonzero(~free).tolist():
+                if env not in over:
+                    raise self.source.error("action_mask", env, NO_ACTION)
+            masks[~free] = True
+        return masks
+
+
+class ArgumentReader(Reader):
+    """For what a caller passes on from an env: one observation or a batch, and perhaps a mask."""
+
+    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool) -> None:
+        super().__init__(env_spaces, masked, Caller())
+
+    def observations(self, observation: Any, only_one: bool) -> tuple[Arrays, bool]:
+        """The observation as a batch, and whether it was a single one."""
+        try:
+            pairs = [(leaf, leaf.numbers(observation, None)) for leaf in self.leaves]
+        except ValueError as error:
+            raise ValueError(f"{error}{self._hint(observation)}") from None
+        rows = [len(x) if x.ndim and x.shape[1:] == leaf.shape else None for leaf, x in pairs]
+        is_batch = None not in rows and len(set(rows)) == 1
+        if is_batch and not only_one:
+            return [leaf.read(x) for leaf, x in pairs], False
+        if any(count is not None and not leaf.fits_one(x) for count, (leaf, x) in zip(rows, pairs, strict=True)):
+            if is_batch:
+                raise ValueError("An actor plays one episode, so it takes one observation, not a batch.")
+            shapes = ", ".join(f"{leaf.key} has {x.shape}" for leaf, x in pairs)
+            raise ValueError(f"The parts of the observation have different batch shapes: {shapes}.")
+        return [leaf.read(leaf.shaped(x, None)[None]) for leaf, x in pairs], True
+
+    def masks(self, arrays: Arrays, given: Any, needed: bool) -> Any:
+        """bool `[B, mask_size]`, or `()` for a policy that takes none. One mask may serve a whole batch."""
+        count, size = len(arrays[0]), self.mask_size
+        if not size:
+            if given is not None:
+                raise ValueError("This agent was made without action_mask=True, so it cannot take a mask.")
+            return ()
+        if given is None and self.asks_for_masks:
+            if needed:
+                raise ValueError("This agent was made with action_mask=True, so it needs action_mask=... here.")
+            return np.ones((count, size), bool)
+        if given is not None:
+            flat = read_mask(self.source, given, None, count, size)
+            if flat.size not in (size, count * size):
+                raise ValueError(f"action_mask must have {size} entries for each observation, not {flat.size} in all.")
+            given = np.broadcast_to(flat.reshape(-1, size), (count, size))
+        return self.legal_actions(arrays, given) if count else np.ones((0, size), bool)
+
+    def _hint(self, observation: Any) -> str:
+        if self._nested and isinstance(observation, list):
+            return " A batch has the structure of one observation, with a leading axis on each array."
+        from_reset = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+        return " Unpack `observation, info = env.reset()`." if from_reset else ""
+
+
+def find_mask(env: gym.Env, info: Mapping[str, Any]) -> Any:
+    """One env's mask, from its info or else from its method. None if it has neither."""
+    if (given := info.get(spaces.MASK_KEY)) is not None:
+        return given
+    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
+
+
+def read_mask(source: Source, given: Any, env: int | None, count: int = 1, size: int = 0) -> np.ndarray:
+    try:
+        return flat_mask(given) if count == 1 else flat_masks(given, count, size)
+    except ValueError as error:
+        raise ValueError(f"{source.name('action_mask', env)} cannot be used. {error}") from None
