@@ -1,5 +1,6 @@
 """`Agent`: the verbs that all algorithms share."""
 
+import dataclasses
 import inspect
 import math
 import os
@@ -13,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks, spaces
+from tfagents_lite import checks, devices, limits, spaces
 from tfagents_lite.agents import format_1, keras_habits, remote, saving, sizes
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.parts import own_classes
@@ -49,6 +50,7 @@ class Agent(keras.Model):
         kind = type(self).__name__
         if misplaced:
             raise TypeError(f"{kind} takes only keywords, and the env goes to fit: {kind}(seed=0).fit(env).")
+        devices.check_backend()
         super().__init__(name=kind)
         arguments = self.learner.settings_type.check(kind, arguments)
         if arguments.get("optimizer") is not None:
@@ -96,13 +98,12 @@ class Agent(keras.Model):
             verbose: 0 is silent, 1 a bar, 2 a line for each epoch, and "auto" a bar on a terminal.
         """
         steps, epochs = checks.integer()("steps", steps), checks.integer()("epochs", epochs)
-        num_envs = checks.optional(checks.integer())("num_envs", num_envs)
-        validation_episodes = checks.integer()("validation_episodes", validation_episodes)
-        workers, verbose = checks.integer(0)("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
+        num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
+        validation_episodes = limits.episodes("validation_episodes", validation_episodes)
+        workers, verbose = limits.workers("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
-        if validation_env is env and isinstance(env, opening.STATEFUL):
-            raise ValueError("validation_env is the training env itself, whose episodes it would cut: pass another.")
+        devices.warn_of_unused_gpu()
 
         with ExitStack() as cleanup:
             if self.built:
@@ -115,7 +116,8 @@ class Agent(keras.Model):
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
             validate = cleanup.enter_context(validation)
             if verbose:
-                callbacks.append(Progress(verbose, f"{self.name} on {place} for {steps:,} steps"))
+                headline = f"{self.name} on {place} for {steps:,} steps, using {devices.describe()}"
+                callbacks.append(Progress(verbose, headline))
             return Fitting(self, program, steps, epochs, callbacks).run(validate)
 
     def evaluate(
@@ -133,7 +135,7 @@ class Agent(keras.Model):
         with a warning.
         """
         inference = self._inference("evaluate")
-        episodes, max_steps = checks.integer()("episodes", episodes), checks.integer()("max_steps", max_steps)
+        episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
         deterministic = checks.flag("deterministic", deterministic)
         with closing(evaluation.open_envs(inference.policy, env, episodes)) as envs:
@@ -314,6 +316,7 @@ class Agent(keras.Model):
         state.move_to_present_device()
         if settings.action_mask and not spaces.mask_size(env_spaces.action):
             raise ValueError(f"action_mask=True needs Discrete or MultiDiscrete actions, not {env_spaces.action}.")
+        env_spaces = dataclasses.replace(env_spaces, standardized=settings.normalize_observations)
         seed = int(state.context.key.numpy())
         with _seeded_initializers(seed):
             state.training = Training(self._learner_type()(settings, env_spaces, state.context))
@@ -325,7 +328,8 @@ class Agent(keras.Model):
         self.settings, self.built = settings, True
 
     def _open(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> tuple[EnvBatch, Training]:
-        envs = opening.open_batch(env, num_envs, self.default_num_envs, self.settings.action_mask)
+        built_for = self._learner.env_spaces if self.built else None
+        envs = opening.open_batch(env, num_envs, self.default_num_envs, self.settings.action_mask, built_for)
         cleanup.callback(envs.close)
         sizes.check(self._settings_for(envs.env_spaces), envs.env_spaces, envs.num_envs)
         self._build_for(envs.env_spaces)

@@ -1,5 +1,6 @@
 """What an agent hands to its Ray workers."""
 
+from tfagents_lite.runners import cluster
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ def check_request(env: Any, num_envs: int | None, workers: int) -> None:
         raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
     if num_envs is not None and num_envs % workers:
         raise ValueError(f"The workers share the envs equally, but {workers} does not divide num_envs={num_envs}.")
+    cluster.check_room(workers)
     checks.require("ray", "ray")
 
 
