@@ -86,6 +86,8 @@ class LocalProgram(Program):
         if self._loop is None:
             loop, signature = graph.fuse(self._rounds, self._all_in_xla), [tf.TensorSpec([], tf.int64)] * 2
             self._loop = compile_loop(loop, signature, self.training.learner, self.runner.envs)
+        if self.runner.envs.disturbed:  # By validation or a callback, so the episodes under way count as cut.
+            self.start()
         call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
 
     def _rounds(self, until_steps: tf.Tensor, max_rounds: tf.Tensor) -> tf.Tensor:
