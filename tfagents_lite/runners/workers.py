@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfagents_lite import stopping
 from tfagents_lite.compiling import graph
+from tfagents_lite.envs.ids import pinned
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.learning.training import Training
 from tfagents_lite.runners import cluster
@@ -71,7 +72,8 @@ class Worker:
         training = job.make_training()
         learner, context = training.learner, training.context
         context.key.assign(self._seed)
-        self._envs = open_batch(job.env, job.num_envs, lambda _: job.num_envs, learner.settings.action_mask)
+        masked, built_for = learner.settings.action_mask, learner.env_spaces
+        self._envs = open_batch(job.env, job.num_envs, lambda _: job.num_envs, masked, built_for)
         self._runner = runner = make_runner(training, self._envs, episodes, job.rollout_steps)
         runner.start()
         variables = runner.policy.weights
@@ -97,7 +99,7 @@ def remote_program(
     episodes: Any,
 ) -> Iterator["RemoteProgram"]:
     """Starts the workers, which share `num_envs` envs equally, and stops them whatever happens."""
-    assignment = Assignment(make_training, env, num_envs // workers, steps)
+    assignment = Assignment(make_training, pinned(env), num_envs // workers, steps)
     seeds = np.random.default_rng(training.context.seed().numpy().view(np.uint32))
     with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, assignment, seeds)) as pool:
         yield RemoteProgram(training, pool, num_envs, steps, episodes)
@@ -137,9 +139,7 @@ class WorkerPool:
             self._ray.kill(actor)
 
     def _spawn(self) -> Any:
-        # Ray gives each worker one core.
-        threads = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
-        options = self._actor_type.options(runtime_env={"env_vars": threads})
+        options = self._actor_type.options(runtime_env={"env_vars": cluster.WORKER_VARIABLES})
         return options.remote(self._assignment, int(self._seeds.integers(2**32)))
 
 
