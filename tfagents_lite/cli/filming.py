@@ -11,14 +11,14 @@ from tfagents_lite import checks
 from tfagents_lite.cli.named_envs import RegisteredEnv
 from tfagents_lite.cli.screens import Show
 from tfagents_lite.envs import opening
-from tfagents_lite.envs.atari import atari_env, is_atari
+from tfagents_lite.envs.atari import atari_env, is_stock_game
 
 
 def filmed(env: Any, name: str, show: Show) -> Any:
     """Opens an id or a factory, as `find_env` gives them."""
     if isinstance(env, str):
         spec = opening.find_spec(env)
-        if is_atari(spec):
+        if is_stock_game(spec):
             return _FilmedAtari(spec, show)
         if str(spec.entry_point).startswith(("gymnasium.envs.classic", "gymnasium.envs.box2d", "gymnasium.envs.toy")):
             checks.require("pygame", "play")

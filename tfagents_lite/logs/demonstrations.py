@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks, spaces
+from tfagents_lite import checks, limits, spaces
 from tfagents_lite.logs import columns as column_tools
 from tfagents_lite.logs import logged_arrays, recording
 from tfagents_lite.logs.columns import Columns
@@ -42,7 +42,7 @@ class Demonstrations:
         max_steps: int = 27_000,
     ) -> "Demonstrations":
         """Plays whole episodes with an agent, or with a function from an observation to an action."""
-        episodes, max_steps = checks.integer()("episodes", episodes), checks.integer()("max_steps", max_steps)
+        episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
         env_spaces, batches = recording.record(agent, env, episodes, seed, deterministic, max_steps)
         return cls._trusted(batches, env_spaces, getattr(env, "_log_columns", None))
@@ -249,8 +249,8 @@ class Demonstrations:
             batch = column_tools.lay_out(self._columns.action, self._columns.unpack_actions(batch), space, role)
         elif self._columns is not None:
             batch = column_tools.lay_out(self._columns.state, batch, space, role)
-        elif known is not None:
-            raise ValueError(f"The demonstrations' {role} space is {known}, but the env's is {space}.")
+        elif known is not None and (found := spaces.difference(role, known, space)):
+            raise ValueError(f"The demonstrations' {role} space is {known}, but the env's is {space}: {found}.")
         return fit_to(space, batch, name)
 
 
