@@ -1,0 +1,49 @@
+"""The backend and the device are never a surprise. No test here has a GPU: TensorFlow's answers are stood in for."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import keras
+import pytest
+import tensorflow as tf
+from scripted import Scripted, quick_agent, quick_fit
+
+import tfagents_lite as rl
+from tfagents_lite import devices
+
+
+def test_another_backend_is_refused_when_an_agent_is_made(monkeypatch):
+    monkeypatch.setattr(keras.config, "backend", lambda: "torch")
+    with pytest.raises(ImportError, match="set to 'torch': set KERAS_BACKEND=tensorflow"):
+        rl.PPO()
+
+
+def test_another_backend_is_refused_whether_or_not_it_is_installed():
+    command, variables = [sys.executable, "-c", "import tfagents_lite as rl; rl.PPO()"], {"KERAS_BACKEND": "torch"}
+    printed = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True).stderr
+    assert "set KERAS_BACKEND=tensorflow" in printed.splitlines()[-1]
+
+
+def test_the_start_up_line_names_the_device(monkeypatch, capsys):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [])
+    quick_agent().fit(Scripted(), 4, verbose=2)
+    assert "using the CPU" in capsys.readouterr().out.splitlines()[0]
+    card = tf.config.PhysicalDevice("/physical_device:GPU:1", "GPU")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [card])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: {"device_name": "Tesla T4"})
+    assert devices.describe() == "GPU:1 (Tesla T4)"
+
+
+def test_a_gpu_that_tensorflow_cannot_use_is_a_warning_unless_it_was_hidden(monkeypatch):
+    monkeypatch.setattr(devices, "_has_nvidia_driver", lambda: True)
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: [])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.warns(UserWarning, match="could not load CUDA"):
+        quick_fit(Scripted())
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            devices.warn_of_unused_gpu()
+        assert not caught
