@@ -1,6 +1,6 @@
 """The agents that pin a saved format: one of each kind, and of each part that has weights.
 
-`python tests/pinned.py FOLDER` writes them, each beside a record of its tensors and outputs. Run it once for a
+`python tests/pinned.py FOLDER [CASE ...]` writes them, each beside a record of its tensors and outputs. Run it once for a
 new format, and never again for that one.
 """
 
@@ -38,7 +38,7 @@ class Surprise(rl.RewardStream):
 
     def rewards(self, trajectory):
         with tf.GradientTape() as tape:
-            errors = tf.reduce_mean(tf.square(self.guess(trajectory.observation) - trajectory.next_observation), -1)
+            errors = tf.reduce_mean(tf.square(self.guess(trajectory.observation) - tf.cast(trajectory.next_observation, tf.float32)), -1)
         self.optimizer.apply(tape.gradient(errors, self.guess.trainable_weights))
         self.calls.assign_add(1.0)
         return errors
@@ -123,6 +123,11 @@ CASES = {
     "sync-dqn": ("SyncDQN", env(), lambda: {"prioritized": True, "target_update_every": None}),
     "sac": ("SAC", env(actions=TORQUE), dict),
     "sac-own-encoder": ("SAC", env(actions=TORQUE), lambda: {"encoder": own_encoder(), "entropy_weight": 0.1}),
+    "td3-gru": (
+        "TD3",
+        env(Box(2, 5, (3,), np.float64), TORQUE),
+        lambda: {"memory": "gru", "memory_units": 4, "sequence_steps": 4, "prioritized": True, "intrinsic": Surprise()},
+    ),
     "gail": ("GAIL", env(), lambda: {"discriminator_units": (4, 4), "intrinsic": rnd()}),
     "gail-from-log": ("GAIL", env(actions=TORQUE), lambda: {"discriminator_units": (4,), "horizon": 3}),
 }
@@ -198,4 +203,4 @@ def write(folder, cases):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), CASES)
+    write(Path(sys.argv[1]), {case: CASES[case] for case in sys.argv[2:] or CASES})

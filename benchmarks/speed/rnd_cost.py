@@ -3,6 +3,8 @@
 import statistics
 import time
 
+import tensorflow as tf
+
 import tfagents_lite as rl
 from tfagents_lite.envs import DeepSea
 
@@ -10,6 +12,7 @@ STEPS = 40 * 1024
 
 
 def main():
+    tf.config.threading.set_intra_op_parallelism_threads(1)
     env, seconds = DeepSea(20), {}
     agents = {
         "PPO, with the settings that RND brings": rl.PPO(

@@ -8,7 +8,6 @@ import probes
 import pytest
 
 import tfagents_lite as rl
-from tfagents_lite.compiling import devices
 
 
 @pytest.mark.parametrize(
@@ -30,21 +29,8 @@ def test_a_size_that_cannot_fit_is_named_before_the_first_step(name, arguments):
     assert "GB is free" in str(raised.value) and env.steps == 0
 
 
-@pytest.mark.parametrize(
-    ("line", "folder", "names", "cache"),
-    [
-        ("0::/jobs/7", "jobs", ("memory.max", "memory.current"), "inactive_file"),
-        ("4:memory:/gone", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_inactive_file"),
-    ],
-)
-def test_a_containers_limit_counts(line, folder, names, cache, tmp_path, monkeypatch):
-    (tmp_path / folder).mkdir()
-    for name, text in zip((*names, "memory.stat"), ("5000000", "4500000", f"anon 1\n{cache} 500000"), strict=True):
-        (tmp_path / folder / name).write_text(text + "\n")
-    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
-    monkeypatch.setattr(devices, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(devices, "_GROUPS", tmp_path)
-    assert devices.free_bytes() == 1_000_000
+def test_a_replay_is_checked_against_what_a_container_leaves(monkeypatch):
+    monkeypatch.setattr("tfagents_lite.limits._rooms_in_cgroups", lambda: [1_000_000])
     with pytest.raises(ValueError, match="replay_capacity"):
         rl.DQN(replay_capacity=100_000).fit(probes.Constant(), 10)
 

@@ -1,5 +1,6 @@
 """Rollouts on a real local Ray. Each worker imports TensorFlow, so these tests are few."""
 
+import keras
 import os
 import signal
 import subprocess

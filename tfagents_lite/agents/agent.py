@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 import os
 import random
 import secrets
@@ -15,26 +14,19 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, devices, limits, spaces
-from tfagents_lite.agents import format_1, keras_habits, remote, saving, sizes
+from tfagents_lite.agents import format_1, keras_habits, programs, saving, sizes
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.parts import own_classes
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.context import Context
-from tfagents_lite.envs import opening
-from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.training import Training
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners import evaluation
 from tfagents_lite.runners.inference import Actor, Inference, first_action
-from tfagents_lite.runners.program import LocalProgram, Program
-from tfagents_lite.runners.workers import remote_program
 from tfagents_lite.spaces import EnvSpaces
-
-_LONG_FIT = 1000
-"""A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
 
 
 class Agent(keras.Model):
@@ -109,15 +101,16 @@ class Agent(keras.Model):
             if self.built:
                 cleanup.enter_context(tf.device(self._state.device))
             if workers:
-                program, place = self._remote_program(env, steps, num_envs, workers, cleanup)
+                program, place = programs.on_workers(self, env, steps, num_envs, workers, cleanup)
             else:
-                program, place = self._local_program(env, steps, num_envs, cleanup)
+                program, place = programs.local(self, env, steps, num_envs, cleanup)
             self._check_keras_habits(callbacks)
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
             validate = cleanup.enter_context(validation)
             if verbose:
                 headline = f"{self.name} on {place} for {steps:,} steps, using {devices.describe()}"
-                callbacks.append(Progress(verbose, headline))
+                clipping = ", with rewards clipped to [-1, 1]" * self.settings.clip_rewards
+                callbacks.append(Progress(verbose, headline + clipping))
             return Fitting(self, program, steps, epochs, callbacks).run(validate)
 
     def evaluate(
@@ -170,15 +163,18 @@ class Agent(keras.Model):
         with self._saving(checks.flag("replay", replay)):
             saving.save(self, path)
 
-    def export(self, directory: str | os.PathLike[str], format: str = "saved_model", **options: Any) -> str:
+    def export(
+        self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False
+    ) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
 
         With `format="litert"` or `"onnx"` it writes the greedy policy as one file: `directory` is that
-        file's path, or an existing folder.
+        file's path, or an existing folder. A version that would break the last one's clients is refused with
+        `compatible`, and warned of without it.
         """
         from tfagents_lite.serving.export import export
 
-        return export(self._inference("export"), directory, format, **options)
+        return export(self._inference("export"), directory, format, compatible=compatible)
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the policy's layers, with the arguments of Keras's `summary`."""
@@ -214,7 +210,7 @@ class Agent(keras.Model):
         if not env_spaces.has_screen:
             return {}
         sizes = {"hidden_units": (), "memory_units": 256, "auxiliary_replay": 4096}
-        return sizes | {"activation": "relu", "clip_rewards": True}
+        return sizes | {"activation": "relu", "clip_rewards": env_spaces.is_atari}
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 8
@@ -290,7 +286,7 @@ class Agent(keras.Model):
         finally:
             self._state.saves_replay = False
 
-    # From an env to a program
+    # How it is built
 
     def _learner_type(self) -> type[Learner]:
         return self.learner
@@ -326,41 +322,6 @@ class Agent(keras.Model):
         state.parts.claim(self._learner)
         state.inference = Inference(self._learner.policy, seed, settings.run_eagerly)
         self.settings, self.built = settings, True
-
-    def _open(self, env: Any, num_envs: int | None, cleanup: ExitStack) -> tuple[EnvBatch, Training]:
-        built_for = self._learner.env_spaces if self.built else None
-        envs = opening.open_batch(env, num_envs, self.default_num_envs, self.settings.action_mask, built_for)
-        cleanup.callback(envs.close)
-        sizes.check(self._settings_for(envs.env_spaces), envs.env_spaces, envs.num_envs)
-        self._build_for(envs.env_spaces)
-        self._state.parts.follow_freezing()
-        assert self._state.training
-        return envs, self._state.training
-
-    def _local_program(self, env: Any, steps: int, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
-        (envs, training), state = self._open(env, num_envs, cleanup), self._state
-        length = training.experience.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
-        # Compiling takes seconds, so the last program is kept for envs of the same kind.
-        if state.program is not None and state.program.suits(envs, length):
-            state.program.runner.envs.take_over(envs)
-        else:
-            state.program = None
-            state.program = LocalProgram(training, envs, length, state.episodes)
-        return state.program, opening.describe(env, envs, envs.num_envs)
-
-    def _remote_program(
-        self, env: Any, steps: int, num_envs: int | None, workers: int, cleanup: ExitStack
-    ) -> tuple[Program, str]:
-        remote.check_request(env, num_envs, workers)
-        with ExitStack() as briefly:
-            sample, training = self._open(env, 1, briefly)
-        num_envs = num_envs or math.ceil(self.default_num_envs(sample.env_spaces) / workers) * workers
-        sizes.check(self.settings, sample.env_spaces, num_envs)
-        self._state.program = None
-        length = training.experience.rollout_steps(num_envs, steps >= _LONG_FIT)
-        make_training = remote.training_maker(*self._reduced(replay=False))
-        program = remote_program(training, make_training, env, num_envs, length, workers, self._state.episodes)
-        return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
 
     def _check_keras_habits(self, callbacks: list[Any]) -> None:
         keras_habits.check_callbacks(self, self._learner, callbacks)

@@ -68,7 +68,10 @@ class Fitting:
             if agent.env_steps >= until_steps:  # Whole episodes can run past an epoch.
                 continue
             self._callbacks.on_epoch_begin(epoch)
-            logs = self._train(until_steps) | validate()
+            logs = self._train(until_steps)
+            if agent.env_steps >= self._first_step + self._steps:  # The last checkpoint is to hold the final weights.
+                self._program.training.finish()
+            logs |= validate()
             self._callbacks.on_epoch_end(epoch, logs)
             for problem in self._program.training.outliers.problems():
                 agent._state.warn_once(problem)

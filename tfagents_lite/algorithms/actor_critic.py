@@ -76,7 +76,7 @@ class ActorCriticAgent(Agent):
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults = super().defaults(env_spaces)
         if env_spaces.has_screen:
-            return defaults | {"entropy_weight": 0.01, "normalize_rewards": False}
+            return defaults | {"entropy_weight": 0.01, "normalize_rewards": not env_spaces.is_atari}
         if self.settings.intrinsic:
             # Scaling would blow up the small costs that come before the first real reward.
             defaults |= {"normalize_rewards": False, "entropy_weight": 0.001}

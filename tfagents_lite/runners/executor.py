@@ -1,5 +1,6 @@
 """How a traced loop is run, and how an env's exception gets out of it."""
 
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -27,7 +28,8 @@ def compile_loop(
         return function
     traced = tf.function(function, input_signature=signature, autograph=False)
     if devices.has_accelerator() or not graph.suits_xla(learner):
-        threaded = traced.get_concrete_function()
+        # A `tf.device` scope holds for one thread, and `serve` runs the graph on another.
+        threaded = functools.partial(_call_on, devices.current(), traced.get_concrete_function())
         return threaded if envs is None else lambda *arguments: envs.serve(lambda: threaded(*arguments))
     with tf.experimental.function_executor_type(_INLINE):
         concrete = traced.get_concrete_function()
@@ -41,6 +43,11 @@ def compile_loop(
         return tf.nest.pack_sequence_as(concrete.structured_outputs, outputs)
 
     return call
+
+
+def _call_on(device: str, function: Callable[..., Nest], *arguments: tf.Tensor) -> Nest:
+    with tf.device(device):
+        return function(*arguments)
 
 
 def call_with_envs(function: Callable[..., Nest], runner: Runner, *arguments: tf.Tensor) -> Nest:

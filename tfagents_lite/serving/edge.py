@@ -25,12 +25,13 @@ _SCOPED_NAME = re.compile(r"import/([\w.\-/]+)")
 
 def write_litert(signature: Signature, path: Path) -> None:
     runtime = checks.require("ai_edge_litert.interpreter", "litert")
-    try:
-        # LiteRT takes a loop over time only for a fixed batch size.
-        with recurrent_layers_with(signature.policy, unroll=True):
+    with signature.policy.trunk.preprocessor.without_64_bits("LiteRT"):
+        try:
+            # LiteRT takes a loop over time only for a fixed batch size.
+            with recurrent_layers_with(signature.policy, unroll=True):
+                function = signature.trace(signature.greedy)
+        except ValueError:  # The number of time steps is not known. The conversion will name the layer.
             function = signature.trace(signature.greedy)
-    except ValueError:  # The number of time steps is not known. The conversion will name the layer.
-        function = signature.trace(signature.greedy)
     step = _frozen(signature, function, "LiteRT")
     with _converting(signature, function, "LiteRT"):
         model = tf.lite.TFLiteConverter.from_concrete_functions([signature.trace(step)], tf.Module()).convert()

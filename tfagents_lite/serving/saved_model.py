@@ -9,6 +9,7 @@ import tensorflow as tf
 from google.protobuf.wrappers_pb2 import BytesValue
 
 import tfagents_lite
+from tfagents_lite.compiling import private
 from tfagents_lite.serving import verification
 from tfagents_lite.serving.names import GREEDY, SAMPLE
 from tfagents_lite.serving.paths import plainly_named
@@ -37,6 +38,7 @@ def _write(signature: Signature, path: Path) -> None:
     # A bare module with the variables that the step reads: nothing of Keras, and nothing that only learning needs.
     module = tf.Module()
     module.weights = list({id(x): x for function in functions.values() for x in function.variables}.values())
+    module.tables = [x.lookup_table for x in private.layers_in(signature.policy) if hasattr(x, "lookup_table")]
     tf.saved_model.save(module, str(path), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
 
     example = signature.examples(1)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
@@ -79,6 +79,8 @@ class Signature:
         generator, examples = np.random.default_rng(0), {}
         for name, leaf in self.observations.items():
             space = copy.deepcopy(leaf.space)
+            if space.dtype == np.float64:  # Gymnasium cannot sample between the largest floats.
+                space = Box(*spaces.bounds(space), dtype=np.float64)
             space.seed(0)
             rows = np.stack([space.sample() for _ in range(count)])
             if rows.dtype.kind == "f":  # A huge bound only stands for "unbounded".
@@ -126,7 +128,7 @@ class Signature:
                 values = flatten(tf.cast(tensor, tf.int64))
                 yield (values >= starts) & (values < starts + sizes), f"{name} holds a value that is not in {space}."
             elif tensor.dtype.is_floating:
-                yield tf.math.is_finite(tf.cast(tensor, tf.float32)), f"{name} holds a value that is not finite."
+                yield tf.math.is_finite(tensor), f"{name} holds a value that is not finite."
         if self.policy.mask_size:
             mask = self._mask(inputs)
             for part in spaces.mask_parts(self.policy.env_spaces.action):
