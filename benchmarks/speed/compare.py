@@ -50,6 +50,7 @@ ROWS = {
     "Seconds to a CartPole score of 475": dict.fromkeys(SCRIPTS, "solve"),
 }
 TURNS = 5
+OTHER = "ours, the other checkout"
 
 
 def python_of(library, peers):
@@ -66,10 +67,10 @@ def python_of(library, peers):
 class Contestant:
     """One library on one kind of work. `figures` holds the latest of each that it reported."""
 
-    def __init__(self, name, peers, threads):
+    def __init__(self, name, peers, threads, checkout=None):
         self.name, self.library, self.threads = name, name.partition(",")[0], threads
         self.python = python_of(self.library, peers)
-        self.values, self.figures = [], {}
+        self.values, self.figures, self.checkout = [], {}, checkout
 
     def launch(self, command):
         arguments = [self.python, HERE / SCRIPTS.get(self.library, SCRIPTS["ours"]), *command.split()]
@@ -77,6 +78,7 @@ class Contestant:
         variables |= {"LAUNCHED_AT": str(time.time())} | (
             {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
         )
+        variables |= {"PYTHONPATH": str(self.checkout)} if self.checkout else {}
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
         self.process = subprocess.Popen(arguments, env=os.environ | variables, text=True, **pipes)
@@ -100,11 +102,11 @@ class Contestant:
             self.values.append(self.figures.pop("value"))
 
 
-def measure(commands, peers):
+def measure(commands, peers, checkout):
     """Each library's contestant, at its better number of threads."""
     solves = commands["ours"] == "solve"
     contestants = [
-        Contestant(name, peers, threads)
+        Contestant(name, peers, threads, checkout if name == OTHER else None)
         for name in commands
         for threads in (sorted({1, os.cpu_count()}) if name.startswith("sb3") else [None])
     ]
@@ -127,13 +129,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="run the rows whose name holds one of these")
     parser.add_argument("--peers", type=Path, default=HERE.parents[1] / ".peers", help="where to install the peers")
+    parser.add_argument("--beside", type=Path, help="another checkout of this project, to time in place of the peers")
     options = parser.parse_args()
     print("| Work | Library | Median (range) | Ours is faster by | Start-up, s | First call, s | Peak MB |")
     print("|---|---|---|---|---|---|---|")
     for work, commands in ROWS.items():
         if not any(word in work for word in options.only):
             continue
-        results, solves = measure(commands, options.peers), commands["ours"] == "solve"
+        if options.beside:
+            commands = dict.fromkeys(["ours", OTHER], commands["ours"])
+        results, solves = measure(commands, options.peers, options.beside), commands["ours"] == "solve"
         for result in results:
             values, figures = result.values, result.figures
             ratio = (statistics.median(results[0].values) / statistics.median(values)) ** (-1 if solves else 1)

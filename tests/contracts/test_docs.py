@@ -58,6 +58,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("name", AGENTS)
+def test_the_table_of_agents_says_what_each_declares(name):
+    supports = getattr(rl, name).supports
+    cells = rf"{supports.actions} \| {' '.join(f'`{x}` ' for x in supports.refuses)}\|"
+    assert re.search(rf"^\| `{name}` \|[^|]+\| {cells}", (ROOT / "docs" / "agents.md").read_text(), re.MULTILINE)
+
+
 def test_the_reference_has_every_public_name_and_argument():
     reference = (ROOT / "docs" / "api.md").read_text()
     arguments = {x for name in AGENTS for x in inspect.signature(getattr(rl, name)).parameters}
