@@ -1,14 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST ?= .venv-oldest
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --durations 10 -q
+GPU_TESTS := tests/contracts/test_every_agent.py tests/replay tests/runners tests/serving/test_export_agents.py
 
-.PHONY: demo test lint speed
+.PHONY: demo test test-oldest gpu-check lint speed
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quick_start.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --durations 10 -q $(TESTS)
+	$(BIN)/python $(PYTEST) $(TESTS)
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python $(PYTEST) $(TESTS)
+
+gpu-check: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet "tensorflow[and-cuda]"
+	$(BIN)/python benchmarks/reliability/check_device.py
+	TF_FORCE_GPU_ALLOW_GROWTH=true $(BIN)/python -m pytest -q --compiled $(or $(TESTS),$(GPU_TESTS))
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -26,6 +37,13 @@ $(VENV)/.base: setup.cfg
 
 $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# The pins are setup.cfg's own floors, so there is no second list to keep in step.
+$(OLDEST)/.installed: setup.cfg
+	$(PYTHON) -m venv $(OLDEST)
+	sed -nE 's/^ +([a-z0-9-]+)(\[[a-z]+\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[test]"
 	touch $@
 
 .PRECIOUS: $(VENV)/.%

@@ -38,7 +38,9 @@ class Surprise(rl.RewardStream):
 
     def rewards(self, trajectory):
         with tf.GradientTape() as tape:
-            errors = tf.reduce_mean(tf.square(self.guess(trajectory.observation) - tf.cast(trajectory.next_observation, tf.float32)), -1)
+            errors = tf.reduce_mean(
+                tf.square(self.guess(trajectory.observation) - tf.cast(trajectory.next_observation, tf.float32)), -1
+            )
         self.optimizer.apply(tape.gradient(errors, self.guess.trainable_weights))
         self.calls.assign_add(1.0)
         return errors

@@ -271,7 +271,7 @@ def _action_difference(ours: Box, theirs: Box) -> str | None:
 def _range_difference(ours: Box, theirs: Box) -> str | None:
     """An image is scaled from its lowest bound to its highest, unless it is unbounded."""
     ranges = np.array([[space.low.min(), space.high.max()] for space in (ours, theirs)], np.float64)
-    if not np.isfinite(bounds(ours)).all() or np.allclose(*ranges, rtol=1e-6, atol=0):
+    if not np.isfinite(bounds(ours)).all() or np.allclose(ranges[0], ranges[1], rtol=1e-6, atol=0):
         return None
     return f"{_first_unequal(ours, theirs, 'low', 'high')}, and the policy scales this image by its bounds"
 

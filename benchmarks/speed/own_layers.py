@@ -14,7 +14,9 @@ from tfagents_lite.trajectory import PolicyInput
 
 def normed_network(make_norm):
     """DQN's default: two hidden layers of 64, on a batch of 64."""
-    layers = [x for index in range(2) for x in (keras.layers.Dense(64), make_norm(f"norm_{index}"), keras.layers.ReLU())]
+    layers = [
+        x for index in range(2) for x in (keras.layers.Dense(64), make_norm(f"norm_{index}"), keras.layers.ReLU())
+    ]
     network, batch = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(3)]), tf.random.normal([64, 4])
     return network, lambda: network(batch)
 

@@ -29,6 +29,10 @@ def missing_tensors(agent, record):
 @pytest.mark.filterwarnings("error:Skipping")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parts[-3]}/{path.stem}")
 def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
+    if "-own-" in path.stem and "input_axes" not in keras.initializers.GlorotUniform().get_config():
+        with pytest.raises(ValueError, match="upgrade Keras"):
+            rl.load(path)
+        return
     agent, record = rl.load(path), json.loads(path.with_suffix(".json").read_text())
     assert agent.env_steps == record["env_steps"] and missing_tensors(agent, record) == []
     outputs = outputs_of(agent, path.stem)

@@ -20,7 +20,8 @@ def test_every_recipe_names_a_real_env_and_arguments_that_its_agent_takes(agent,
     recipe = rl.recipe(agent, env, steps)
     settings = getattr(rl, agent)(**recipe.arguments).settings
     assert find_spec(env).id == env
-    assert float(rl.schedules.value_at(settings.learning_rate, 2 * recipe.steps)) > 0
+    rate = settings.learning_rate
+    assert float(rate(2 * recipe.steps) if callable(rate) else rate) > 0
 
 
 def test_every_entry_says_whether_it_was_run():

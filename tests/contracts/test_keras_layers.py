@@ -154,7 +154,9 @@ def test_loss_scaling_changes_nothing(name):
 
 def test_weights_end_as_their_moving_averages():
     seen = []
-    watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(agent.policy.actor.get_weights()))
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: seen.append(agent.policy.actor.get_weights())
+    )
     agent = catalog.small("PPO", env_for("PPO"), optimizer=keras.optimizers.Adam(0.1, use_ema=True), run_eagerly=True)
     fit_again(agent, callbacks=[watch])
     assert not same(seen[0], agent.policy.actor.get_weights())

@@ -40,6 +40,12 @@ def test_actions_reach_the_env_in_its_own_dtype_and_bounds(built, given):
         assert agent.evaluate(other, 2, deterministic=False).mean == 3
 
 
+def test_an_in_graph_env_gets_actions_in_its_own_dtype():
+    pendulum = rl.envs.Pendulum()  # Its float32 arithmetic would refuse a float64 tensor.
+    agent = quick_fit(Scripted(Box(-9, 9, (3,), np.float64), action_space=Box(-2, 2, (1,), np.float64)))
+    assert agent.fit(pendulum, 4, num_envs=1, verbose=0).history["env_steps"] == [8]
+
+
 def test_a_small_image_that_is_scaled_by_its_bounds_must_keep_them():
     ours, theirs = (Scripted(Box(0, high, (5, 5, 1))) for high in (1, 255))
     assert quick_fit(ours).evaluate(theirs, 1).mean == 3

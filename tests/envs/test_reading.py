@@ -114,7 +114,12 @@ def test_a_cast_loses_nothing_unnoticed_on_the_host_or_in_a_graph(data, given_as
     assert lost.tolist() == ([False] * 3 if lost_in_graph is None else lost_in_graph.numpy().tolist())
     assert (in_graph.numpy() == result)[~lost].all()
     for value, kept, is_lost in zip(values.ravel().tolist(), result.ravel().tolist(), lost, strict=True):
-        assert value != kept if is_lost else abs(Fraction(value) - kept) <= numbers.WHOLE_LIMIT
+        assert value != kept if is_lost else abs(Fraction(value) - kept) <= numbers.MOST_SLACK
+
+
+def test_a_float_that_is_whole_but_for_rounding_is_whole():
+    outcome = first_step("factory", lambda: Scripted(BYTES, [0.29 * 100, 0.1 * 3 - 0.3]))
+    assert outcome.next.observation.tolist() == [[29, 0]]
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)

@@ -1,6 +1,5 @@
 """Rollouts on a real local Ray. Each worker imports TensorFlow, so these tests are few."""
 
-import keras
 import os
 import signal
 import subprocess

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks, devices, limits, spaces
+from tfagents_lite import backend, checks, limits, spaces
 from tfagents_lite.agents import format_1, keras_habits, programs, saving, sizes
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.parts import own_classes
@@ -42,7 +42,7 @@ class Agent(keras.Model):
         kind = type(self).__name__
         if misplaced:
             raise TypeError(f"{kind} takes only keywords, and the env goes to fit: {kind}(seed=0).fit(env).")
-        devices.check_backend()
+        backend.check()
         super().__init__(name=kind)
         arguments = self.learner.settings_type.check(kind, arguments)
         if arguments.get("optimizer") is not None:
@@ -95,7 +95,7 @@ class Agent(keras.Model):
         workers, verbose = limits.workers("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
-        devices.warn_of_unused_gpu()
+        backend.warn_of_unused_gpu()
 
         with ExitStack() as cleanup:
             if self.built:
@@ -108,9 +108,9 @@ class Agent(keras.Model):
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
             validate = cleanup.enter_context(validation)
             if verbose:
-                headline = f"{self.name} on {place} for {steps:,} steps, using {devices.describe()}"
-                clipping = ", with rewards clipped to [-1, 1]" * self.settings.clip_rewards
-                callbacks.append(Progress(verbose, headline + clipping))
+                clipping = " with rewards clipped to [-1, 1]," * self.settings.clip_rewards
+                headline = f"{self.name} on {place},{clipping} using {backend.device()}, for {steps:,} steps"
+                callbacks.append(Progress(verbose, headline))
             return Fitting(self, program, steps, epochs, callbacks).run(validate)
 
     def evaluate(

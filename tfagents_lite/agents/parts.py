@@ -48,10 +48,10 @@ def own_classes(objects: Iterable[Any]) -> dict[str, Any]:
     """The classes and functions in `objects` that are not Keras's, as `custom_objects` for rebuilding them."""
     found = [*objects]
     found += [part for x in found if isinstance(x, keras.Layer) for part in private.layers_in(x)]
-    found += [value for x in found if isinstance(x, keras.Layer) for value in vars(x).values()]
+    found += [value for x in found if hasattr(x, "get_config") for value in vars(x).values()]
     kinds = [type(x) for x in found if hasattr(x, "get_config")]
     kinds += [x.activation for x in found if hasattr(getattr(x, "activation", None), "__name__")]
-    return {kind.__name__: kind for kind in kinds if not kind.__module__.startswith(("keras.", "tfagents_lite."))}
+    return {keras.saving.get_registered_name(x): x for x in kinds if not x.__module__.startswith("keras.")}
 
 
 def _with_weights(layer: keras.Layer) -> list[keras.Layer]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+from packaging.version import Version
 
 import tfagents_lite
 from tfagents_lite.atomic import replacing
@@ -41,6 +42,7 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
         with zipfile.ZipFile(path) as archive:
             text = archive.read("config.json").decode()
             description = json.loads(text)
+            saved_by = json.loads(archive.read("metadata.json"))["keras_version"]
             damaged = archive.testzip()
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise ValueError(f"{path} is cut off, damaged or not a saved agent ({error}).") from None
@@ -60,6 +62,10 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
             raise ValueError(
                 f"{path} needs {missing[1]}: import the module that registers it with Keras, "
                 f"or pass custom_objects={{{missing[1]!r}: {missing[1]}}} to rl.load."
+            ) from None
+        if Version(saved_by) > Version(keras.__version__):
+            raise ValueError(
+                f"{path} holds layers that Keras {saved_by} wrote and Keras {keras.__version__} cannot read: upgrade Keras."
             ) from None
         raise
     except ValueError as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from tfagents_lite import checks
+from tfagents_lite import checks, limits
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLearner
 from tfagents_lite.algorithms.ppo import PPO
@@ -77,7 +77,7 @@ class GAIL(PPO):
 
     def generate(self, episodes: int = 10, *, horizon: int | None = None, seed: int | None = None) -> Demonstrations:
         """Episodes of the learnt policy in the learnt model. `to_frame()` gives them in a CSV log's own terms."""
-        episodes, seed = checks.integer()("episodes", episodes), checks.optional(checks.integer(0))("seed", seed)
+        episodes, seed = limits.episodes("episodes", episodes), checks.optional(checks.integer(0))("seed", seed)
         learner, log, horizon = self._simulation("generate", horizon)
         joint = JointPolicy(learner.policy, learner.transitions)
         batches = generate(joint, log.first_observations, episodes, horizon, seed)

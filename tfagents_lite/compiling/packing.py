@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -30,6 +31,7 @@ class Packing:
             dtype = stored_as.get(leaf.dtype.name, leaf.dtype.name)
             members[(dtype, dtype) if size <= largest_shared else (f"leaf{index}", leaf.dtype.name)].append(index)
         self._tables = [(name, dtype, indices) for (name, dtype), indices in sorted(members.items())]
+        self._layouts = [self._layout(dtype, indices) for _, dtype, indices in self._tables]
 
     def table_specs(self, rows: int) -> dict[str, tf.TensorSpec]:
         return {
@@ -44,8 +46,20 @@ class Packing:
 
     def pack_arrays(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The same in NumPy, from flat leaves to the tables in the order of their names."""
-        flat = [leaf.reshape(len(leaf), -1) for leaf in leaves]
-        return [np.concatenate([flat[i] for i in indices], 1, dtype=dtype) for _, dtype, indices in self._tables]
+        tables, rows = [], len(leaves[0])
+        for dtype, width, places in self._layouts:
+            tables.append(table := np.empty((rows, width), dtype))
+            for index, place, flat in places:
+                table[place] = leaves[index] if flat else leaves[index].reshape(rows, -1)
+        return tables
+
+    def _layout(self, dtype: str, indices: list[int]) -> tuple[np.dtype, int, list[tuple[int, Any, bool]]]:
+        """A table's dtype and width; and for each leaf its index, its columns, and whether it fits them as it is."""
+        places, end = [], 0
+        for index in indices:
+            start, end, rank = end, end + self._sizes[index], len(self._leaves[index].shape)
+            places.append((index, np.s_[:, start:end] if rank else np.s_[:, start], rank < 2))
+        return np.dtype(dtype), end, places
 
     def unpack(self, tables: Tables) -> Nest:
         """The tables can have any leading axes."""

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tfagents_lite.spaces import EnvSpaces
 
 ATARI_SPACES = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(18), is_atari=True)
-BYTES_PER_GAME = 500_000
+BYTES_PER_GAME = 1_000_000
 
 _PASSED_ON = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 _STOCK: dict[str, tuple[Any, ...]] = {

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
-from tfagents_lite.reading.numbers import BRIGHT, WHOLE_LIMIT, WHOLE_ULPS
+from tfagents_lite.reading.numbers import BRIGHT, LEAST_SLACK, MOST_SLACK, WHOLE_ULPS
 
 
 def cast(value: tf.Tensor, space: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -19,8 +19,8 @@ def cast(value: tf.Tensor, space: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
         return result, tf.reduce_any(tf.cast(result, tf.int64) != tf.cast(value, tf.int64), axes)
     value = value if value.dtype.size >= 4 else tf.cast(value, tf.float32)
     limits, nearest = np.iinfo(space.dtype), tf.round(value)
-    slack = tf.minimum(WHOLE_ULPS * float(np.finfo(value.dtype.as_numpy_dtype).eps) * tf.abs(nearest), WHOLE_LIMIT)
-    whole = tf.abs(value - nearest) <= slack
+    slack = WHOLE_ULPS * float(np.finfo(value.dtype.as_numpy_dtype).eps) * tf.abs(nearest)
+    whole = tf.abs(value - nearest) <= tf.clip_by_value(slack, LEAST_SLACK, MOST_SLACK)
     value = tf.where(whole, nearest, value)
     inside = (value >= float(limits.min)) & (value < limits.max + 1.0)
     harmless = tf.reduce_all(whole, axes)

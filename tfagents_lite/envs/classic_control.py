@@ -19,8 +19,8 @@ class _Twin(GraphEnv):
     start_high: tuple[float, ...]
 
     def __init__(self) -> None:
-        with load_env_creator(self.entry_point)() as original:
-            self.observation_space, self.action_space = original.observation_space, original.action_space
+        original = load_env_creator(self.entry_point)()
+        self.observation_space, self.action_space = original.observation_space, original.action_space
 
     def reset(self, count: int, seed: tf.Tensor) -> tf.Tensor:
         return tf.random.stateless_uniform([count, len(self.start_low)], seed, self.start_low, self.start_high)

@@ -58,6 +58,7 @@ class GraphBatch:
         self.supports_xla = env.supports_xla
         own_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
         self.env_spaces = own_spaces.read_as(built_for)
+        self._converts_actions = spaces.to_json(self.env_spaces.action) != spaces.to_json(own_spaces.action)
         # Tracing bakes the env's attributes in, so a changed attribute must give a new program.
         plain = (int, float, str, type(None))
         attributes = [(k, v if isinstance(v, plain) else id(v)) for k, v in sorted(vars(env).items())]
@@ -76,7 +77,8 @@ class GraphBatch:
 
     def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Outcome]:
         (state, elapsed, misfits), (fresh, seed) = state, drawn
-        action = spaces.map_leaves(lambda x: tf.cast(x.pick(action), x.space.dtype), self.env.action_space)
+        if self._converts_actions:
+            action = spaces.map_leaves(lambda x: tf.cast(x.pick(action), x.space.dtype), self.env.action_space)
         state, reward, terminated = self.env.step(state, action, seed)
         reward = tf.cast(self._shaped("reward", reward, ()), tf.float32)
         terminated = tf.cast(self._shaped("terminated", terminated, ()), tf.bool)

@@ -94,7 +94,7 @@ class HostBatch(HostCalls):
         outcome = Outcome(tf.TensorSpec([]), flag, flag, view, view, flag)
         self._packing = Packing(outcome, {"bool": "float32"}, largest_shared=1024)
         self._specs = self._packing.table_specs(self.num_envs)
-        self._nested = bool(spaces.leaves(self.env_spaces.observation)[0].path) or masked
+        self._nested, self._masked = bool(spaces.leaves(self.env_spaces.observation)[0].path), masked
         self._nested_action = bool(spaces.leaves(self.env_spaces.action)[0].path)
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
@@ -143,4 +143,5 @@ class HostBatch(HostCalls):
     def _pack(self, outcome: Outcome) -> list[np.ndarray]:
         if self._nested:
             return self._packing.pack_arrays(tf.nest.flatten(outcome))
-        return self._packing.pack_arrays([*outcome[:3], outcome.final[0], outcome.next[0], outcome.real])
+        views = (*outcome.final, *outcome.next) if self._masked else (outcome.final[0], outcome.next[0])
+        return self._packing.pack_arrays([*outcome[:3], *views, outcome.real])

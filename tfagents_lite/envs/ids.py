@@ -45,8 +45,10 @@ def twin_of(spec: EnvSpec) -> GraphEnv | None:
         name = spec.kwargs.get("name")
         return _own_env(name) if spec.kwargs.keys() == {"name"} else registration.make(**spec.kwargs).env
     kind = TWINS.get(spec.id)
-    stock = kind and (kind.entry_point, kind.max_episode_steps, {})
-    return _twin(spec.id) if (spec.entry_point, spec.max_episode_steps, spec.kwargs) == stock else None
+    if kind is None or spec.kwargs:
+        return None
+    stock = spec.entry_point == kind.entry_point and spec.max_episode_steps == kind.max_episode_steps
+    return _twin(spec.id) if stock else None
 
 
 # One object for each stock env, so that a second `fit` finds its compiled program.

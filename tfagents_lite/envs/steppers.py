@@ -125,7 +125,7 @@ class EnvList(Stepper):
                 over.add(index)
                 if ends:
                     self._terminated.add(index)
-        reward = self._reader.protocol.rewards(rewards, self.num_envs)
+        reward = self._reader.protocol.listed_rewards(rewards)
         final = following = self._current_view()
         if ended and not park:
             for index in ended:

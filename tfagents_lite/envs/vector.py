@@ -24,8 +24,8 @@ class VectorStepper(Stepper):
                 f"This AtariVectorEnv steps only {inner.batch_size} of its {inner.num_envs} games at a time, "
                 "but a rollout needs them all: leave its batch_size out."
             )
-        found = (getattr(env, name, None) for name in ("single_observation_space", "single_action_space"))
-        env_spaces = spaces.EnvSpaces(*found, _limit_of(env))  # type: ignore[arg-type]
+        observation, action = (getattr(env, f"single_{role}_space", None) for role in ("observation", "action"))
+        env_spaces = spaces.EnvSpaces(observation, action, _limit_of(env))
         watch = Watch([env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])])
         super().__init__(env.num_envs, env_spaces, masked, [env] if owned else [], watch)
         self._env = env

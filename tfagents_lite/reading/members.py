@@ -40,6 +40,7 @@ class CheckedEnv:
         self._readers = {leaf.path: LeafReader(leaf, source) for leaf in usable}
         self._whole = self._readers.get(())
         self._dtype, self._shape = self._whole and self._whole.dtype, self._space.shape
+        self._scalar = int if self._shape == () and self._dtype == np.int64 else None
 
     def reset(self, **options: Any) -> tuple[Any, Mapping[str, Any]]:
         observation, info = self._protocol.reset(self.env.reset, self._index, **options)
@@ -49,7 +50,7 @@ class CheckedEnv:
         observation, reward, terminated, truncated, info = self._protocol.step(self.env.step, action, self._index)
         if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
             observation = observation.copy()
-        else:
+        elif type(observation) is not self._scalar:
             observation = self._observation(observation, terminated)
         return observation, reward, terminated, truncated, self._with_mask(info) if self._masked else info
 
@@ -65,6 +66,7 @@ class CheckedEnv:
 
     def _leaf(self, reader: LeafReader, observation: Any, terminated: bool) -> Any:
         value = self._reshaped(reader, observation) if self._reshapes else reader.snapshot(observation, self._index)
+        value = np.array(value) if type(value) is tuple else value
         if getattr(value, "dtype", None) is reader.dtype or not reader.needs_converting(value):
             return value
         return reader.convert(reader.stack([value]), [self._index] if terminated else (), self._index)[0]
@@ -81,9 +83,9 @@ class CheckedEnv:
     def _with_mask(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
         if (given := find_mask(self.env, info)) is None:
             return info
-        flat = read_mask(self._source, given, self._index)
         # An array keeps its form, since a vector wrapper may read it too.
-        return {**info, spaces.MASK_KEY: given.copy() if isinstance(given, np.ndarray) else flat}
+        plain = type(given) is np.ndarray and given.dtype.kind in "biuf"
+        return {**info, spaces.MASK_KEY: given.copy() if plain else read_mask(self._source, given, self._index)}
 
 
 class _StandIn:
@@ -187,7 +189,7 @@ class _Visitor:
             self._env = next(x for x in caller.f_locals.values() if isinstance(x, gym.Env))
             self._source = Source()
             self._checked = CheckedEnv(self._env, self._source, *self._arguments)
-            self._own = {name: vars(self._env)[name] for name in ("reset", "step") if name in vars(self._env)}
+            self._own = {name: value for name, value in vars(self._env).items() if name in ("reset", "step")}
             self._cover()
         elif command == "leave":
             self._uncover()

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-WHOLE_ULPS, WHOLE_LIMIT = 4, 1e-3
-"""A float counts as whole within a few of its own rounding steps, so that `0.1 * 30` does."""
+WHOLE_ULPS, LEAST_SLACK, MOST_SLACK = 4, 1e-12, 1e-3
+"""A float counts as whole within a few of its own rounding steps, so that `0.1 * 30` and `0.1 * 3 - 0.3` do."""
 
 BRIGHT = 16
 """An image whose values reach this loses little with its fractions. One from 0 to 1 would lose all."""
@@ -52,7 +52,7 @@ def cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | N
         wide = array.astype(np.float64)
         if array.dtype.kind == "f":
             nearest = np.rint(wide)
-            slack = np.minimum(WHOLE_ULPS * float(np.finfo(array.dtype).eps) * np.abs(nearest), WHOLE_LIMIT)
+            slack = np.clip(WHOLE_ULPS * float(np.finfo(array.dtype).eps) * np.abs(nearest), LEAST_SLACK, MOST_SLACK)
             array = wide = np.where(np.abs(wide - nearest) <= slack, nearest, wide)
         lost = array.astype(dtype) != array
         inside = np.clip(np.nan_to_num(wide), limits.min, np.nextafter(limits.max + 1.0, 0))

@@ -13,6 +13,7 @@ from tfagents_lite.reading.numbers import BRIGHT, all_true, as_numbers, cast
 from tfagents_lite.reading.source import NOT_FINITE, Source
 
 _SCALARS = frozenset({int, float, bool, np.int32, np.int64, np.float32, np.float64, np.bool_})
+_LISTS = frozenset({list, tuple})
 _WATCHED_ROWS = 256
 """How many observations show whether rounding to the space's dtype hides a feature."""
 
@@ -37,15 +38,20 @@ class LeafReader:
     def snapshot(self, observation: Any, env: int) -> Any:
         """This leaf of one observation, as numbers in the space's shape that the env cannot change."""
         value = self._pick(observation, env) if self._path else observation
-        if type(value) is np.ndarray and value.shape == self.shape and value.dtype is self.dtype:
-            return value.copy()
-        if type(value) in _SCALARS and not self.shape:
-            return value
+        if type(value) is np.ndarray:
+            if value.shape == self.shape and value.dtype.kind in "biuf":
+                return value.copy()
+        elif type(value) in _SCALARS:
+            if not self.shape:
+                return value
+        elif type(value) in _LISTS and (len(value),) == self.shape and _SCALARS.issuperset(map(type, value)):
+            return tuple(value)
         return self.shaped(self._numbers(value, env), env).copy()
 
     def numbers(self, observation: Any, env: int | None) -> np.ndarray:
         """This leaf of an observation or a batch, in whatever shape and dtype it has."""
-        return self._numbers(self._pick(observation, env), env)
+        value = self._pick(observation, env) if self._path else observation
+        return value if type(value) is np.ndarray and value.dtype is self.dtype else self._numbers(value, env)
 
     def fits_one(self, value: np.ndarray) -> bool:
         """Whether `value` is one observation's. A single number may come in any shape."""
@@ -89,8 +95,9 @@ class LeafReader:
 
     def needs_converting(self, value: Any) -> bool:
         """False where a plain cast, followed by `read`, would miss nothing."""
-        dtype = np.result_type(value)
-        return not (np.can_cast(dtype, self.dtype) or (self._is_float and self._watched >= _WATCHED_ROWS))
+        if self._is_float and self._watched >= _WATCHED_ROWS:
+            return False
+        return not np.can_cast(np.asarray(value).dtype, self.dtype)
 
     def _excuse(self, batch: np.ndarray, lost: np.ndarray, terminated: Collection[int], first_env: int) -> None:
         for row in np.flatnonzero(lost.reshape(len(batch), -1).any(axis=1)).tolist():

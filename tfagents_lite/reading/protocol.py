@@ -15,6 +15,8 @@ _STEP = "(observation, reward, terminated, truncated, info)"
 _BOOLS = frozenset({bool, np.bool_})
 _NUMBERS = frozenset({float, int, np.float32, np.float64, np.int32, np.int64})
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
+_FEW = 64
+"""Python checks this many numbers sooner than NumPy does."""
 
 Step = tuple[Any, Any, Any, Any, Mapping[str, Any]]
 
@@ -31,6 +33,8 @@ class Protocol:
         except (TypeError, ValueError) as error:
             _explain(error, "reset", "(observation, info)")
             raise
+        if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
+            return result
         if isinstance(result, tuple | list) and len(result) == 2:
             if isinstance(result[1], Mapping):
                 return result[0], result[1]
@@ -68,13 +72,17 @@ class Protocol:
             raise self._source.error("reward", env, f"must be one number, not {reprlib.repr(value)}")
         return float(number)
 
+    def listed_rewards(self, numbers: list[float]) -> np.ndarray:
+        """`rewards`, for those that `step` or `reward` gave."""
+        if math.hypot(*numbers) <= _LARGEST_REWARD:  # It is NaN or large if any of its arguments is.
+            return np.array(numbers, np.float32)
+        return self.rewards(numbers, len(numbers))
+
     def rewards(self, values: Any, count: int) -> np.ndarray:
         """New finite float32 `[count]`."""
-        numbers = values.tolist() if type(values) is np.ndarray and values.dtype.kind == "f" else values
-        # The quick test, for what nearly all envs give.
-        plain = type(numbers) is list and len(numbers) == count and _NUMBERS.issuperset(map(type, numbers))
-        if plain and math.hypot(*numbers) <= _LARGEST_REWARD:
-            return np.array(numbers, np.float32)
+        plain = type(values) is np.ndarray and values.shape == (count,) and values.dtype.kind == "f"
+        if plain and count <= _FEW and math.hypot(*values.tolist()) <= _LARGEST_REWARD:
+            return values.astype(np.float32)
         array = as_numbers(values)
         if array is None or array.size != count:
             raise self._source.error("reward", None, f"must be one number for each env, not {reprlib.repr(values)}")
@@ -87,7 +95,7 @@ class Protocol:
 
     def flags(self, key: str, values: Any, count: int) -> np.ndarray:
         """bool `[count]`, which may be the env's own array. One flag stands for all envs."""
-        if type(values) is np.ndarray and values.dtype == bool and values.shape == (count,):
+        if type(values) is np.ndarray and values.dtype.kind == "b" and values.shape == (count,):
             return values
         array = as_numbers(values)
         if array is None or array.size != count:

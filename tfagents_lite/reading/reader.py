@@ -35,7 +35,7 @@ class Reader:
 
     def stack(self, snapshots: list[list[Any]], terminated: Collection[int] = ()) -> Arrays:
         """`snapshots` has a list for each leaf, with one `LeafReader.snapshot` for each env."""
-        return [leaf.read(leaf.stack(rows), terminated) for leaf, rows in zip(self.leaves, snapshots, strict=True)]
+        return [leaf.read(leaf.stack(snapshots[index]), terminated) for index, leaf in enumerate(self.leaves)]
 
     def batch(self, observations: Any, count: int, terminated: Collection[int] = ()) -> Arrays:
         """A copy of a vector env's batch."""

@@ -113,6 +113,6 @@ class Actor:
         inputs, _ = self._inference.read(observation, action_mask, only_one=True)
         if self._state is not None:
             protocol = self._inference.reader.protocol
-            inputs = inputs._replace(state=self._state, reward=protocol.rewards([protocol.reward(reward, None)], 1))
+            inputs = inputs._replace(state=self._state, reward=protocol.listed_rewards([protocol.reward(reward, None)]))
         actions, self._state = self._inference.act(inputs, self._deterministic)
         return first_action(self._inference.policy.env_spaces.action, actions)

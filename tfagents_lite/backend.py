@@ -13,17 +13,14 @@ import tensorflow as tf
 from tfagents_lite.startup import wrong_backend
 
 
-def check_backend() -> None:
+def check() -> None:
     if (backend := keras.config.backend()) != "tensorflow":
         raise wrong_backend(backend)
 
 
-def describe() -> str:
-    """The device that trains, for the start-up line. TensorFlow takes the first GPU that it may see."""
-    for device in tf.config.get_visible_devices("GPU"):
-        model = tf.config.experimental.get_device_details(device).get("device_name")
-        return device.name.removeprefix("/physical_device:") + (f" ({model})" if model else "")
-    return "the CPU"
+def device() -> str:
+    """The device that trains, for the start-up line: the first visible GPU, unless a `tf.device` says otherwise."""
+    return _described(tf.add(1.0, [1.0]).device)
 
 
 def warn_of_unused_gpu() -> None:
@@ -34,10 +31,21 @@ def warn_of_unused_gpu() -> None:
     remedy = "use WSL2" if sys.platform == "win32" else 'pip install "tensorflow[and-cuda]"'
     warnings.warn(
         "This machine has an NVIDIA driver, but TensorFlow could not load CUDA and sees no GPU, so training runs on "
-        f"the CPU: {remedy}. "
-        "TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's reasons, and CUDA_VISIBLE_DEVICES=-1 chooses the CPU.",
+        f"the CPU: {remedy}. TF_CPP_MIN_LOG_LEVEL=0 shows its reasons, and CUDA_VISIBLE_DEVICES=-1 chooses the CPU.",
         stacklevel=3,
     )
+
+
+def _described(device_name: str) -> str:
+    spec = tf.DeviceSpec.from_string(device_name)
+    if spec.device_type == "CPU":
+        return "the CPU"
+    cards = tf.config.get_visible_devices(spec.device_type)
+    if len(cards) != len(tf.config.list_logical_devices(spec.device_type)):  # The user has split a card.
+        return f"{spec.device_type}:{spec.device_index}"
+    card = cards[spec.device_index]
+    model = tf.config.experimental.get_device_details(card).get("device_name")
+    return card.name.removeprefix("/physical_device:") + (f" ({model})" if model else "")
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import tensorflow as tf
 from scripted import Scripted, quick_agent, quick_fit
 
 import tfagents_lite as rl
-from tfagents_lite import devices
+from tfagents_lite import backend
 
 
 def test_another_backend_is_refused_when_an_agent_is_made(monkeypatch):
@@ -27,17 +27,18 @@ def test_another_backend_is_refused_whether_or_not_it_is_installed():
 
 
 def test_the_start_up_line_names_the_device(monkeypatch, capsys):
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [])
-    quick_agent().fit(Scripted(), 4, verbose=2)
+    with tf.device("/CPU:0"):
+        quick_agent().fit(Scripted(), 4, verbose=2)
     assert "using the CPU" in capsys.readouterr().out.splitlines()[0]
     card = tf.config.PhysicalDevice("/physical_device:GPU:1", "GPU")
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [card])
+    for listing in ("get_visible_devices", "list_logical_devices"):
+        monkeypatch.setattr(tf.config, listing, lambda kind: [card])
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: {"device_name": "Tesla T4"})
-    assert devices.describe() == "GPU:1 (Tesla T4)"
+    assert backend._described("/job:localhost/replica:0/task:0/device:GPU:0") == "GPU:1 (Tesla T4)"
 
 
 def test_a_gpu_that_tensorflow_cannot_use_is_a_warning_unless_it_was_hidden(monkeypatch):
-    monkeypatch.setattr(devices, "_has_nvidia_driver", lambda: True)
+    monkeypatch.setattr(backend, "_has_nvidia_driver", lambda: True)
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: [])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.warns(UserWarning, match="could not load CUDA"):
@@ -45,5 +46,5 @@ def test_a_gpu_that_tensorflow_cannot_use_is_a_warning_unless_it_was_hidden(monk
     for hidden in ("", "-1"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            devices.warn_of_unused_gpu()
+            backend.warn_of_unused_gpu()
         assert not caught
