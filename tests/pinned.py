@@ -130,6 +130,12 @@ CASES = {
         env(Box(2, 5, (3,), np.float64), TORQUE),
         lambda: {"memory": "gru", "memory_units": 4, "sequence_steps": 4, "prioritized": True, "intrinsic": Surprise()},
     ),
+    "rainbow": (
+        "Rainbow",
+        env(),
+        lambda: {"atoms": 3, "hidden_units": (4,), "auxiliary": [rl.ValueReplay()], "auxiliary_replay": 64},
+    ),
+    "tqc": ("TQC", env(actions=TORQUE), lambda: {"quantiles": 3, "hidden_units": (4,)}),
     "gail": ("GAIL", env(), lambda: {"discriminator_units": (4, 4), "intrinsic": rnd()}),
     "gail-from-log": ("GAIL", env(actions=TORQUE), lambda: {"discriminator_units": (4,), "horizon": 3}),
 }

@@ -20,6 +20,8 @@ _ALGORITHMS = {
     "A2C": "algorithms.a2c",
     "DQN": "algorithms.dqn",
     "TD3": "algorithms.td3",
+    "TQC": "algorithms.tqc",
+    "Rainbow": "algorithms.dqn",
     "QRDQN": "algorithms.qrdqn",
     "QUOTA": "algorithms.quota",
     "SyncDQN": "algorithms.sync_dqn",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.schedules import Linear, Schedule, interpolate
+from tfagents_lite.schedules import LEAST_BUDGET, Linear, OverBudget, Schedule, interpolate
 
 MOST_LOGS = 128
 _MOST_NUMBERS = 128
@@ -17,6 +17,7 @@ class Context:
 
     def __init__(self, seed: int) -> None:
         self.env_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.budget = tf.Variable(LEAST_BUDGET, dtype=tf.int64, trainable=False)
         self.draws = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.key = tf.Variable(seed, dtype=tf.int64, trainable=False)
         self.diverged = tf.Variable(False, trainable=False)
@@ -53,6 +54,9 @@ class Context:
         if type(value) is Linear:
             parts = [self.now(getattr(value, part), f"{name}.{part}") for part in ("start", "end", "steps")]
             return interpolate(self.env_steps, *parts)
+        if isinstance(value, OverBudget):
+            start, end, share = [self.now(getattr(value, part), f"{name}.{part}") for part in ("start", "end", "share")]
+            return interpolate(self.env_steps, start, end, share * tf.cast(self.budget, tf.float32))
         if isinstance(value, Schedule):
             return value(self.env_steps)
         if tf.executing_eagerly():

@@ -7,7 +7,9 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 
-__all__ = ["Linear", "Schedule"]
+__all__ = ["Linear", "OverBudget", "Schedule"]
+
+LEAST_BUDGET = 10_000
 
 
 class Schedule:
@@ -44,11 +46,36 @@ class Linear(Schedule):
         return {"start": self.start, "end": self.end, "steps": self.steps}
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
+class OverBudget(Schedule):
+    """Goes from `start` to `end` over the first `share` of the agent's budget, then stays at `end`.
+
+    The budget is the `steps` of the first `fit`, or 10,000 if that is more. A `fit` that goes past it moves it to
+    that fit's end, or to twice the steps so far if that is later, so that many short fits still get to learn.
+    """
+
+    def __init__(self, start: float, end: float, share: float = 1.0) -> None:
+        self.start = checks.number()("start", start)
+        self.end = checks.number()("end", end)
+        self.share = checks.share("share", share)
+
+    def __call__(self, env_steps: Any, budget: Any = LEAST_BUDGET) -> tf.Tensor:
+        return interpolate(env_steps, self.start, self.end, self.share * budget)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"start": self.start, "end": self.end, "share": self.share}
+
+
+def next_budget(budget: int, first_step: int, last_step: int) -> int:
+    """For a `fit` between those steps. One that resumes a run can end a little past its budget, and keeps it."""
+    return budget if last_step <= 1.05 * budget else max(last_step, 2 * first_step)
+
+
 def scheduled(inner: checks.Check) -> checks.Check:
     """The check of an argument that is a number or a schedule."""
 
     def check(name: str, value: Any) -> Any:
-        if isinstance(value, Linear):
+        if isinstance(value, Linear | OverBudget):
             checks.number(0)(f"the end of {name}", value.end)
             for bound in (value.start, value.end):
                 if bound != 0:  # Annealing to or from 0 is fine where a constant 0 is not.

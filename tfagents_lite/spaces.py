@@ -197,6 +197,11 @@ class EnvSpaces:
         return any(is_screen(leaf.space) for leaf in leaves(self.observation))
 
     @property
+    def is_small(self) -> bool:
+        """Whether an observation and an action together are at most 8 numbers."""
+        return gym.spaces.flatdim(self.observation) + gym.spaces.flatdim(self.action) <= 8
+
+    @property
     def mask_in_observation(self) -> bool:
         return isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
 

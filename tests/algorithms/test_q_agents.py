@@ -15,7 +15,7 @@ import tfagents_lite as rl
 from tfagents_lite.schedules import Linear
 
 Q_AGENTS = ["DQN", "QRDQN", "QUOTA", "SyncDQN"]
-TABLE = {"hidden_units": (), "dueling": False}
+TABLE = {"hidden_units": (), "dueling": False, "normalize_rewards": False}
 
 
 class TwoRooms(rl.envs.GraphEnv):
@@ -193,7 +193,7 @@ def test_the_default_annealing_scales_the_step_and_leaves_the_rate_to_callbacks(
     once = {"warmup_steps": 0, "train_every": 1, "n_step": 1, **TABLE}
     assert catalog.fitted("DQN", probes.Constant, 1, 1, learning_rate=0.1).settings.learning_rate_factor == 1
     agent = catalog.fitted("DQN", probes.Constant, 1, 1, **once)
-    assert isinstance(agent.settings.learning_rate_factor, Linear)
+    assert isinstance(agent.settings.learning_rate_factor, rl.schedules.OverBudget)
     agent = catalog.small("DQN", probes.Constant, learning_rate_factor=0.25, run_eagerly=True, **once)
     agent.fit(probes.Constant(), 1, callbacks=[keras.callbacks.LearningRateScheduler(lambda epoch: 0.5)], verbose=0)
     assert float(agent.optimizer.learning_rate) == 0.5
@@ -243,6 +243,8 @@ def test_a_replay_that_cannot_fit_is_refused_before_the_first_step():
         (lambda: rl.QUOTA(quantiles=10, options=3), "must divide"),
         (lambda: rl.SyncDQN(prioritized=True), "replay_capacity"),
         (lambda: rl.SyncDQN(replay_capacity=5).fit(probes.Constant(), 10), "one rollout"),
+        (lambda: rl.Rainbow(normalize_rewards=False), "typical reward"),
+        (lambda: rl.DQN(noisy=True, exploration=rl.ParameterNoise()), "one of them"),
         (lambda: rl.DQN(exploration=0.1), "EpsilonGreedy"),
         (lambda: rl.DQN(target_update_rate=0), "above 0"),
         (lambda: rl.EpsilonGreedy(1.5), "epsilon"),

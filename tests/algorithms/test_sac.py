@@ -33,7 +33,7 @@ class Aim(rl.envs.GraphEnv):
 
 def ready(**arguments):
     """A learner that has taken no update, and a batch whose last transition terminates."""
-    agent = fitted("SAC", lambda: AnySpaces(TORQUE, TORQUE), steps=2, **arguments)
+    agent = fitted("SAC", lambda: AnySpaces(TORQUE, TORQUE), steps=2, normalize_rewards=False, **arguments)
     rollout = rollout_of(np.float32([[[0.1], [0.5], [-0.9]], [[-0.1], [-0.5], [0.9]]]))
     trajectory = rollout.trajectory._replace(action=tf.constant([[[0.3], [-1.0], [0.0]]]))
     sums = {"reward_sum": tf.constant([[[1.0], [2.0], [3.0]]]), "discount": tf.constant([[[0.9], [0.9], [0.0]]])}
@@ -73,7 +73,15 @@ def test_targets_take_the_lower_lagging_twin_and_count_entropy_once():
     expected = [
         [r + d * (10 - 0.5 * p), r + d * 6] for r, d, p in zip([1, 2, 3], [0.9, 0.9, 0], log_probs, strict=True)
     ]
-    np.testing.assert_allclose(learner.targets(batch, noise), expected, rtol=1e-6)
+    np.testing.assert_allclose(np.hstack(list(learner.targets(batch, noise).values())), expected, rtol=1e-6)
+
+
+def test_tqc_drops_the_highest_quantiles_of_the_pool_and_climbs_the_mean_of_all():
+    learner = fitted("TQC", lambda: Constant(TORQUE), steps=2, quantiles=3, dropped_quantiles=1)._learner
+    soft = tf.constant([[[7.0, 8.0, 9.0]], [[1.0, 2.0, 3.0]]])
+    assert learner.cautious(soft).numpy().tolist() == [[1, 2, 3, 7]] and learner.climbed(soft).numpy() == [5]
+    with pytest.raises(ValueError, match="must be below"):
+        rl.TQC(quantiles=2)
 
 
 def test_the_actors_loss_moves_only_the_actor():
@@ -82,7 +90,7 @@ def test_the_actors_loss_moves_only_the_actor():
     second.set_weights(first.get_weights())
     already_right = learner.policy.critics.least(learner.torso.encode(batch), steps.action)
     before = {id(weight): weight.numpy() for weight in learner.trainable_weights}
-    learner.update(batch.with_extras(target=already_right))
+    learner.update(batch.with_extras(soft_target=already_right[:, :1], target=already_right[:, 1:]))
     moved = {id(weight) for weight in learner.trainable_weights if (weight.numpy() != before[id(weight)]).any()}
     assert moved == {id(weight) for weight in learner.policy.actor.trainable_weights}
 

@@ -24,17 +24,17 @@ def fits(monkeypatch, tmp_path):
     """The agents that were fitted. Each `fit` is one short, eager epoch."""
     agents, init, fit, compile_inference = [], rl.Agent.__init__, rl.Agent.fit, Inference.__init__
 
+    brief = {"run_eagerly": True, "rollout_size": 64}
+
     def short_fit(agent, env, steps=0, **options):
         agents.append(agent)
         return fit(agent, env, 64, **options | {"epochs": 1})
 
-    monkeypatch.setattr(rl.Agent, "__init__", lambda agent, **given: init(agent, **given | {"run_eagerly": True}))
+    monkeypatch.setattr(rl.Agent, "__init__", lambda agent, **given: init(agent, **given | brief))
     monkeypatch.setattr(rl.Agent, "fit", short_fit)
     monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
     monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)
     monkeypatch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 1)
-    monkeypatch.setattr("tfagents_lite.algorithms.ppo.PPOLearner.rollout_size", 64)
-    monkeypatch.setattr("tfagents_lite.algorithms.tdl.TDLLearner.rollout_size", 64)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.chdir(tmp_path)
     return agents

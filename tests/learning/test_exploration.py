@@ -5,7 +5,7 @@ import numpy as np
 import probes
 import pytest
 import tensorflow as tf
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.models.q_networks import epsilon_greedy
@@ -28,7 +28,7 @@ def batch_of(inputs, **extras):
 
 
 def unlearnt(name, **arguments):
-    return catalog.fitted(name, lambda: probes.Constant(Discrete(3)), 1, 1, **arguments)
+    return catalog.fitted(name, lambda: probes.Constant(Discrete(3)), 1, 1, normalize_rewards=False, **arguments)
 
 
 def test_each_env_tosses_its_own_coin_for_a_uniform_legal_action():
@@ -57,6 +57,28 @@ def test_one_legal_action_of_1400_is_always_found(name):
 
     agent = catalog.fitted(name, make_env, 40, 4, action_mask=True, exploration=rl.ParameterNoise())
     assert 0 < agent.history.history["loss"][0] < 100
+
+
+def test_noisy_layers_perturb_each_row_by_their_learnt_scale_and_never_the_greedy_action():
+    agent = unlearnt("DQN", noisy=True, hidden_units=(), dueling=False)
+    policy = agent.policy
+    policy.sigmas[0].bias.assign([0.0, 2.0, 0.0])
+    q_values = policy.step(policy.zero_inputs(MANY), uniform(MANY, policy.noise_size)).estimates["q_values"]
+    assert np.std(q_values, axis=0) == pytest.approx([0, 2 * (2 / np.pi) ** 0.25, 0], abs=0.05)
+    assert not agent.estimates([0.0])["q_values"].any()
+
+
+def test_correlated_noise_is_uniform_in_each_step_drifts_and_starts_anew_with_an_episode():
+    agent = catalog.fitted("TD3", lambda: probes.Constant(Box(-1, 1, (1,))), 1, 1)
+    policy = agent._state.training.start(MANY, 1)  # Still warming up, so an action shows the noise.
+
+    def act(step, elapsed):
+        inputs = policy.zero_inputs(MANY)._replace(elapsed=tf.fill([MANY], elapsed))
+        return policy.step(inputs, uniform(MANY, policy.noise_size, seed=step)).action.numpy()[:, 0]
+
+    actions = np.array([act(step, step % 9) for step in range(10)])
+    assert np.quantile(actions[8], [0.1, 0.5, 0.75]) == pytest.approx([-0.8, 0, 0.5], abs=0.05)
+    assert np.corrcoef(actions)[0, [1, 8, 9]] == pytest.approx([0.61, 0.29, 0], abs=0.05)
 
 
 def test_parameter_noise_is_drawn_for_each_env_and_episode_and_spares_the_clean_weights():

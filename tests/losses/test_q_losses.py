@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
+from tfagents_lite.losses.categorical import project
 from tfagents_lite.losses.q_learning import double_q_values, huber_loss
 from tfagents_lite.losses.quantile import quantile_loss
 
@@ -40,3 +43,11 @@ def test_the_quantile_level_belongs_to_the_prediction():
 def test_shapes_that_would_broadcast_are_refused(loss, shapes):
     with pytest.raises(ValueError, match="same shape"):
         loss(*map(tf.zeros, shapes))
+
+
+@given(st.lists(st.sampled_from([-9.0, -4.0, -1.0, 0.0, 0.3, 1.0, 2.5, 4.0, 70.0]), min_size=1, max_size=6))
+def test_projection_shares_each_value_between_its_two_atoms_and_loses_no_mass(values):
+    support, share = np.float32([-4, -1, 0, 1, 4]), 1 / len(values)
+    projected = project(tf.constant([values]), tf.fill([1, len(values)], share), support)[0]
+    expected = [share * np.interp(values, support, atom).sum() for atom in np.eye(5)]
+    np.testing.assert_allclose(projected, expected, atol=1e-6)

@@ -26,6 +26,7 @@ from tfagents_lite.learning.training import Training
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners import evaluation
 from tfagents_lite.runners.inference import Actor, Inference, first_action
+from tfagents_lite.schedules import LEAST_BUDGET, Schedule
 from tfagents_lite.spaces import EnvSpaces
 
 
@@ -37,6 +38,8 @@ class Agent(keras.Model):
 
     learner: ClassVar[type[Learner]] = Learner
     supports: ClassVar[Supports] = Supports()
+    annealing: ClassVar[Schedule | None] = None
+    """The `learning_rate_factor` of an agent that is given no `learning_rate` or `optimizer`."""
 
     def __init__(self, *misplaced: Any, **arguments: Any) -> None:
         kind = type(self).__name__
@@ -100,6 +103,8 @@ class Agent(keras.Model):
         with ExitStack() as cleanup:
             if self.built:
                 cleanup.enter_context(tf.device(self._state.device))
+            else:  # Defaults may depend on it.
+                self._state.context.budget.assign(max(steps, LEAST_BUDGET))
             if workers:
                 program, place = programs.on_workers(self, env, steps, num_envs, workers, cleanup)
             else:
@@ -197,6 +202,11 @@ class Agent(keras.Model):
         return int(self._state.context.env_steps.numpy())
 
     @property
+    def budget(self) -> int:
+        """The env steps that `rl.schedules.OverBudget` is spread over."""
+        return int(self._state.context.budget.numpy())
+
+    @property
     def optimizer(self) -> keras.Optimizer | None:
         return self._learner.optimizer if self.built else None
 
@@ -206,11 +216,17 @@ class Agent(keras.Model):
         return self._learner.policy if self.built else None
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        """The defaults that depend on the spaces, or on other arguments as `self.settings` has them."""
-        if not env_spaces.has_screen:
-            return {}
-        sizes = {"hidden_units": (), "memory_units": 256, "auxiliary_replay": 4096}
-        return sizes | {"activation": "relu", "clip_rewards": env_spaces.is_atari}
+        """The defaults that depend on the spaces, on `self.budget`, or on other arguments as `self.settings` has them."""
+        defaults: dict[str, Any] = {}
+        if self.annealing and "learning_rate" not in self._state.arguments:
+            defaults["learning_rate_factor"] = self.annealing
+        if self.settings.intrinsic:  # Scaling would blow up the small costs that come before the first real reward.
+            defaults["normalize_rewards"] = False
+        if env_spaces.has_screen:
+            defaults |= {"hidden_units": (), "memory_units": 256, "auxiliary_replay": 4096, "activation": "relu"}
+        if env_spaces.has_screen and env_spaces.is_atari:
+            defaults |= {"clip_rewards": True, "normalize_rewards": False}
+        return defaults
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 8
@@ -237,7 +253,7 @@ class Agent(keras.Model):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         if self._state.config_version == 1:
-            self._state.arguments = format_1.SETTINGS | self._state.arguments
+            self._state.arguments = format_1.settings(self.learner.settings_type, config) | self._state.arguments
         usual = keras.config.dtype_policy()
         keras.config.set_dtype_policy(config.get("dtype_policy", usual))
         try:

@@ -13,6 +13,7 @@ import numpy as np
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.compiling import private
 from tfagents_lite.runners.program import Program
+from tfagents_lite.schedules import next_budget
 
 SECONDS_PER_CALL = 0.25
 """Long enough to hide the cost of a call, and short enough for the progress bar and Ctrl-C."""
@@ -61,7 +62,9 @@ class Fitting:
         # BackupAndRestore turns the clock of an interrupted agent back, into a `fit` that began earlier.
         self._first_step = max(0, min(self._first_step, agent.env_steps - self._steps_after(first_epoch)))
         self._callbacks.params["last_step"] = self._first_step + self._steps
-        self._program.training.context.drain_logs()
+        context = self._program.training.context
+        context.budget.assign(next_budget(int(context.budget), self._first_step, self._first_step + self._steps))
+        context.drain_logs()
         self._program.start()
         for epoch in range(first_epoch, self._epochs):
             until_steps = self._first_step + self._steps_after(epoch + 1)

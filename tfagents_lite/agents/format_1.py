@@ -15,9 +15,6 @@ from tfagents_lite.learning.minimizer import Minimizer, build_optimizer
 from tfagents_lite.models.normalization import FROZEN_COUNT, Preprocessor, RunningMoments, WideMoments, is_bounded_image
 from tfagents_lite.models.target import TargetNetwork
 
-SETTINGS = {"learning_rate_factor": 1.0, "normalize_rewards": False}
-"""How an agent behaved that did not have these arguments yet."""
-
 _LEARNERS = {
     "SimulatorLearner": "simulator_learner",
     "ImitationLearner": "imitation_learner",
@@ -28,7 +25,7 @@ _LEARNERS = {
     "QUOTALearner": "quota_learner",
     "QRDQNLearner": "qrdqn_learner",
     "SyncDQNLearner": "sync_dqn_learner",
-    "DQNLearner": "q_learner",
+    "QLearner": "q_learner",
 }
 # Applied in turn to a layer's name, with slashes for its dots, they give its folder in format 1.
 _FOLDERS = [
@@ -66,6 +63,13 @@ class _Reader(keras.Layer):
     def __init__(self, read: Callable[[list[np.ndarray]], None]) -> None:
         super().__init__(name="reader")
         self.load_own_variables = lambda store: read([store[str(index)][()] for index in range(len(store.keys()))])
+
+
+def settings(settings_type: Any, build_config: dict[str, Any]) -> dict[str, Any]:
+    """How an agent behaved, for the arguments that it may not have had yet."""
+    rollout_size = 2048 if build_config.get("from_log") else settings_type.rollout_size
+    unused = {"learning_rate_factor": 1.0, "normalize_rewards": False, "correlated_noise": False}
+    return unused | {"rollout_size": rollout_size}
 
 
 def readers(learner: Learner) -> dict[str, keras.Layer]:

@@ -15,6 +15,7 @@ from tfagents_lite.learning.training import Training
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import LocalProgram
+from tfagents_lite.schedules import LEAST_BUDGET
 
 _WEIGHTS, _REPLAY = "weights.", "replay."
 
@@ -40,8 +41,10 @@ class AgentState:
     """Their names, until Keras has asked for them."""
 
     def move_to_present_device(self) -> None:
-        """An agent lives where it was built. Its counters, which are still 0, may have been made elsewhere."""
-        self.context, self.episodes = Context(int(self.context.key.numpy())), EpisodeWindow()
+        """An agent lives where it was built. Its counters, which have not moved yet, may have been made elsewhere."""
+        earlier = self.context
+        self.context, self.episodes = Context(int(earlier.key.numpy())), EpisodeWindow()
+        self.context.budget.assign(earlier.budget)
 
     @property
     def device(self) -> str | None:
@@ -68,7 +71,7 @@ class AgentState:
 
     def read(self, store: Any) -> None:
         keys = list(store.keys())
-        if not self._counters().keys() <= set(keys):
+        if not self._counters().keys() - {"budget"} <= set(keys):
             raise ValueError("These weights are not a tfagents_lite agent's.")
         version = int(store["format_version"][()]) if "format_version" in keys else 1
         check_version(version)
@@ -81,7 +84,7 @@ class AgentState:
             _read_named(names, {x.removeprefix(_WEIGHTS): store[x][()] for x in keys if x.startswith(_WEIGHTS)})
             self.left_to_keras = names.user_parts
         for name, variable in self._counters().items():
-            variable.assign(store[name][()])
+            variable.assign(store[name][()] if version > 1 or name != "budget" else LEAST_BUDGET)
         replay = {key.removeprefix(_REPLAY): store[key][()] for key in keys if key.startswith(_REPLAY)}
         if self.training and replay:
             self.training.restore_replay({format_1.replay_name(name): x for name, x in replay.items()})
@@ -89,7 +92,7 @@ class AgentState:
     def _counters(self) -> dict[str, Any]:
         # Not weights, so that restoring the best weights does not turn back the clock.
         context, episodes = self.context, self.episodes
-        clock = {"env_steps": context.env_steps, "draws": context.draws, "key": context.key}
+        clock = {"env_steps": context.env_steps, "draws": context.draws, "key": context.key, "budget": context.budget}
         return {**clock, "episode_count": episodes.count, "episodes": episodes.episodes}
 
     def _pretrained(self) -> dict[str, keras.Layer]:

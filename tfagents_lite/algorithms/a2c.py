@@ -15,12 +15,12 @@ from tfagents_lite.spaces import EnvSpaces
 
 
 class A2CSettings(ActorCriticSettings):
+    rollout_size: int = 128
     returns: str = setting("gae", checks.one_of("gae", "n_step", "td", "q", "monte_carlo"))
 
 
 class A2CLearner(ActorCriticLearner):
     settings_type = A2CSettings
-    rollout_size = 128
 
     def setup(self) -> None:
         super().setup()

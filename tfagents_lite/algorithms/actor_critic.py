@@ -1,5 +1,6 @@
 """What A2C, PPO and TDL share: the networks, the advantages, and the loss around the policy's own."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,7 @@ class ActorCriticSettings(Settings):
     entropy_weight: float | Schedule = setting(0.0, scheduled(checks.number(0)))
     value_weight: float = setting(0.5, checks.number(0))
     append_time: bool = setting(False, checks.flag)
+    initial_std: float = setting(1.0, checks.number(1e-4, 1e2))
 
 
 class ActorCriticLearner(Learner):
@@ -39,6 +41,8 @@ class ActorCriticLearner(Learner):
         self.policy = ActorCritic(
             self.torso, settings.activation, self.streams.count, settings.append_time, self.trains_std
         )
+        if size := self.policy.codec.continuous_size:
+            self.policy.log_std.assign(tf.fill([size], math.log(settings.initial_std)))
 
     def endings(self, rollout: Rollout) -> tf.Tensor:
         steps = rollout.trajectory
@@ -76,10 +80,9 @@ class ActorCriticAgent(Agent):
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults = super().defaults(env_spaces)
         if env_spaces.has_screen:
-            return defaults | {"entropy_weight": 0.01, "normalize_rewards": not env_spaces.is_atari}
+            return defaults | {"entropy_weight": 0.01}
         if self.settings.intrinsic:
-            # Scaling would blow up the small costs that come before the first real reward.
-            defaults |= {"normalize_rewards": False, "entropy_weight": 0.001}
+            defaults["entropy_weight"] = 0.001
         return defaults
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:

@@ -1,34 +1,83 @@
-"""Deep Q-learning from replay (Mnih et al. 2015)."""
+"""Deep Q-learning from replay (Mnih et al. 2015), and Rainbow (Hessel et al. 2018)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
+import tensorflow as tf
 
+from tfagents_lite import checks
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
+from tfagents_lite.batch import Batch
 from tfagents_lite.learning.settings import ReplaySettings
-from tfagents_lite.schedules import Linear
+from tfagents_lite.losses.categorical import project
+from tfagents_lite.models.q_networks import CategoricalNetwork, QNetwork
+from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
 
-class DQNSettings(QSettings, ReplaySettings):
+class ReplayQSettings(QSettings, ReplaySettings):
     n_step: int = 5
     replay_capacity: int = 200_000
-    train_every: int = 8
+    hidden_units: tuple[int, ...] = (128, 128)
+
+
+class DQNSettings(ReplayQSettings):
+    atoms: int | None = setting(None, checks.optional(checks.integer(3, 1000)))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.atoms and not self.normalize_rewards:
+            raise ValueError("atoms are spaced in units of a typical reward, so they need normalize_rewards=True.")
 
 
 class DQNLearner(QLearner):
-    settings_type = DQNSettings
+    """With `atoms` it is C51: the target is a distribution, kept as logits like the network's own."""
+
+    settings_type: ClassVar[Any] = DQNSettings
+
+    def make_network(self) -> QNetwork:
+        kind = CategoricalNetwork if self.settings.atoms else QNetwork
+        return kind(self.torso, self.settings, self.streams.given_weights)
+
+    def targets(self, batch: Batch, lagged: tf.Tensor) -> dict[str, tf.Tensor]:
+        if not self.settings.atoms:
+            return super().targets(batch, lagged)
+        probabilities, support = tf.nn.softmax(self.bootstrap(batch, lagged)), self.policy.support
+        shifted = batch.targets(tf.zeros_like(probabilities) + support)
+        return {"target": tf.math.log(project(shifted, batch.bootstrapped(probabilities), support) + 1e-30)}
+
+    def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        if not self.settings.atoms:
+            return super().regression_losses(taken, targets)
+        return -tf.reduce_sum(tf.exp(targets) * tf.nn.log_softmax(taken), axis=-1)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class DQN(QAgent):
     """Q-learning on n-step transitions from replay, with a Huber loss. It takes one Discrete action."""
 
-    learner = DQNLearner
-    _annealing = Linear(1.0, 0.05, 120_000)
+    learner: ClassVar[Any] = DQNLearner
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "train_every": 4, "replay_capacity": 100_000}
+        atari = {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "replay_capacity": 100_000}
         # A batch of sequences needs more steps to be as varied.
         sequences = {"batch_size": 128} if self.settings.memory else {}
-        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else {}) | sequences
+        scaled = {"normalize_rewards": True} if getattr(self.settings, "atoms", None) else {}
+        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else {}) | sequences | scaled
+
+
+class RainbowSettings(DQNSettings):
+    atoms: int | None = 51
+    noisy: bool = True
+    prioritized: bool = True
+
+
+class RainbowLearner(DQNLearner):
+    settings_type = RainbowSettings
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class Rainbow(DQN):
+    """DQN with all six of its parts: `double`, `dueling`, `n_step`, `prioritized`, `atoms` and `noisy`."""
+
+    learner = RainbowLearner

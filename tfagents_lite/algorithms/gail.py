@@ -37,6 +37,7 @@ class GAIL(PPO):
     """
 
     learner = ImitationLearner
+    annealing = None
     supports = Supports(
         refuses={"previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO"}
     )
@@ -103,7 +104,9 @@ class GAIL(PPO):
         return SimulatorLearner if self._use.from_log else self.learner
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults = super().defaults(env_spaces) | {"clip_rewards": False}
+        # Its reward is not the env's, so PPO's tuning for each kind of env does not apply.
+        plain = {"rollout_size": 1024, "batch_size": 256, "initial_std": 1.0, "clip_rewards": False}
+        defaults = super().defaults(env_spaces) | plain
         if not self._use.from_log:
             # The reward moves as the discriminator learns, and endings are paid in one late sum.
             return defaults if env_spaces.has_screen else defaults | {"learning_rate": 1e-3, "gae_lambda": 0.95}
@@ -111,6 +114,7 @@ class GAIL(PPO):
         return defaults | {
             "horizon": env_spaces.time_limit,
             "append_time": True,
+            "rollout_size": 2048,
             "gamma": 0.9,
             "gae_lambda": 0.5,
             # Adversaries circle their equilibrium, more widely the larger their steps are.

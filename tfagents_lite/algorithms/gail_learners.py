@@ -80,8 +80,6 @@ class SimulatorLearner(ImitationLearner):
     """With no env, the discriminator sees (s, a, s'), and PPO trains the policy and the transition model
     through log pi(a | s) + log P(s' | s, a), with one ratio and one advantage."""
 
-    rollout_size = 2048
-
     def setup(self) -> None:
         super().setup()
         self.prepared = self.add_weight(shape=(), initializer="zeros", trainable=False, name="prepared")

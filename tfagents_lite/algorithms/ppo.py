@@ -1,17 +1,18 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
+from gymnasium.spaces import Box
 
-from tfagents_lite import checks
+from tfagents_lite import checks, spaces
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.losses.policy import approximate_kl, clipped_surrogate_loss, standardize
-from tfagents_lite.schedules import Schedule, scheduled
+from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
@@ -54,16 +55,27 @@ class PPO(ActorCriticAgent):
     """Several epochs of clipped policy-gradient steps on each rollout. It takes any space: start here."""
 
     learner = PPOLearner
+    annealing: ClassVar[Schedule | None] = OverBudget(1.0, 0.02)
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults, settings = super().defaults(env_spaces), self.settings
         if env_spaces.has_screen:
-            return defaults | {"learning_rate": 2.5e-4, "gae_lambda": 0.95, "update_epochs": 4, "clip_ratio": 0.1}
-        if settings.memory or settings.intrinsic:
-            # Late rewards need longer traces. Larger updates unsettle an LSTM, and fix the policy on a fading bonus.
-            defaults |= {"gae_lambda": 0.95, "update_epochs": 4}
+            tuned = {"learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1}
+        elif settings.memory or settings.intrinsic:
+            # Larger updates unsettle an LSTM, and fix the policy on a fading bonus.
+            tuned = {"update_epochs": 4} | ({"entropy_weight": 0.01} if settings.intrinsic else {})
         elif settings.auxiliary:
-            defaults |= {"gae_lambda": 0.95, "learning_rate": 1e-3}
-        if settings.intrinsic:
-            defaults["entropy_weight"] = 0.01
-        return defaults
+            tuned = {"learning_rate": 1e-3}
+        else:
+            return defaults | _for_actions(env_spaces)
+        # Late rewards need longer traces, and may be found too late for a rate that falls.
+        return defaults | tuned | {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
+
+
+def _for_actions(env_spaces: EnvSpaces) -> dict[str, Any]:
+    if not any(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action)):
+        return {"learning_rate": 1.5e-3, "gae_lambda": 0.94, "batch_size": 64, "rollout_size": 512}
+    if env_spaces.is_small:
+        return {}
+    # From a wide policy, a body learns to move by falling over, and keeps to that.
+    return {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}

@@ -1,6 +1,7 @@
 """What the Q-learning agents share: the network and its target, exploration, and the loss."""
 
-from typing import Any, ClassVar
+from contextlib import nullcontext
+from typing import Any
 
 import tensorflow as tf
 
@@ -16,7 +17,7 @@ from tfagents_lite.losses.q_learning import double_q_values, huber_loss, values_
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.models.target import TargetNetwork
-from tfagents_lite.schedules import Linear
+from tfagents_lite.schedules import OverBudget
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
@@ -30,9 +31,15 @@ class QSettings(StoreSettings):
     double: bool = setting(True, checks.flag)
     dueling: bool = setting(True, checks.flag)
     layer_norm: bool = setting(True, checks.flag)
+    noisy: bool = setting(False, checks.flag)
     exploration: Any = setting(
         EpsilonGreedy(), checks.instance(Exploration, "rl.EpsilonGreedy(...) or rl.ParameterNoise(...)")
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.noisy and isinstance(self.exploration, ParameterNoise):
+            raise ValueError("noisy=True and ParameterNoise both perturb the weights: use one of them.")
 
 
 class QLearner(Learner):
@@ -43,7 +50,7 @@ class QLearner(Learner):
     def setup(self) -> None:
         self.policy = policy = self.make_network()
         self.settings.exploration.setup(policy)
-        lagging = [self.torso, *policy.head, *policy.norms]
+        lagging = [self.torso, *policy.head, *policy.norms, *policy.sigmas]
         self.target = TargetNetwork(lagging) if self.settings.target_update_every else None
         self.target_periods = self.add_weight((), "zeros", "int64", trainable=False, name="target_periods")
 
@@ -61,27 +68,31 @@ class QLearner(Learner):
 
     def lagged_outputs(self, batch: Batch) -> tf.Tensor:
         """The target network's outputs for each step's successor."""
-        if not self.target:
-            return self.policy.outputs(self.torso.encode_successors(batch))
-        with self.target.applied():
-            return self.policy.outputs(self.torso.encode_successors(batch))
+        with self.target.applied() if self.target else nullcontext():
+            return self.outputs(self.torso.encode_successors(batch))
+
+    def outputs(self, features: tf.Tensor) -> tf.Tensor:
+        """With `noisy`, under noise that is drawn anew for each call."""
+        policy = self.policy
+        noise = policy.sigmas and self.context.uniform([1, policy.layer_noise_size])
+        return policy.outputs(features, policy.noisy_head(noise) if policy.sigmas else ())
 
     def bootstrap(self, batch: Batch, lagged: tf.Tensor) -> tf.Tensor:
         """`[N, streams, quantiles]`: the target network's view of each successor's best legal action."""
         policy, double = self.policy, self.settings.double and self.target
-        selector = policy.outputs(self.torso.encode_successors(batch)) if double else lagged
+        selector = self.outputs(self.torso.encode_successors(batch)) if double else lagged
         mask = fold_batch(batch.successor.action_mask)
         return double_q_values(policy.scores(selector), policy.quantiles(lagged), mask)
 
     def loss(self, batch: Batch) -> tf.Tensor:
-        outputs = self.policy.outputs(self.torso.encode(batch, training=True))
+        outputs = self.outputs(self.torso.encode(batch, training=True))
         return batch.mean(self.step_losses(outputs, batch.folded()))
 
     def step_losses(self, outputs: tf.Tensor, steps: Batch) -> tf.Tensor:
         """`[N]`, from the network's outputs for folded steps."""
         taken, targets = values_of(self.policy.quantiles(outputs), steps.action), steps.extras["target"]
-        values = tf.reduce_mean(taken, axis=2)
-        self.note(td_error=self.streams.mix(tf.abs(tf.reduce_mean(targets, axis=2) - values)))
+        values = self.policy.mean(taken)
+        self.note(td_error=self.streams.mix(tf.abs(self.policy.mean(targets) - values)))
         self.log(q_value=tf.reduce_mean(values[:, 0]) * self.policy.value_scale, epsilon=self.policy.epsilon.value)
         return tf.reduce_sum(self.regression_losses(taken, targets), axis=1)
 
@@ -111,21 +122,16 @@ class QAgent(Agent):
     """The defaults that all Q-learning agents share."""
 
     supports = Supports(actions="discrete")
-    _annealing: ClassVar[Linear]
-    """The default `learning_rate_factor`. At a constant rate the greedy policy keeps losing what it has learnt."""
+    # At a constant rate the greedy policy keeps losing what it has learnt.
+    annealing = OverBudget(1.0, 0.05, share=0.8)
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults, given = super().defaults(env_spaces), self._state.arguments
-        if not env_spaces.has_screen and "learning_rate" not in given:
-            defaults["learning_rate_factor"] = self._annealing
         # Parameter noise needs the norm, which makes one scale of noise suit all layers.
         if not given.get("hidden_units", not env_spaces.has_screen):
             defaults["layer_norm"] = isinstance(self.settings.exploration, ParameterNoise)
-        if env_spaces.has_screen:
-            defaults |= {
-                "exploration": EpsilonGreedy(Linear(1.0, 0.01, 1_000_000)),
-                "priority_correction": Linear(0.4, 1.0, 10_000_000),
-                "target_update_every": 8000,
-                "warmup_steps": 20_000,
-            }
+        if env_spaces.has_screen or self.settings.noisy:
+            defaults["exploration"] = EpsilonGreedy(OverBudget(1.0, 0.01, share=0.1))
+        if env_spaces.has_screen and env_spaces.is_atari:
+            defaults |= {"learning_rate_factor": 1.0, "target_update_every": 8000, "warmup_steps": 20_000}
         return defaults

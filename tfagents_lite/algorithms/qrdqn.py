@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.algorithms.dqn import DQN, DQNSettings
+from tfagents_lite.algorithms.dqn import DQN, ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
 from tfagents_lite.losses.quantile import quantile_loss
 from tfagents_lite.models.q_networks import QNetwork
@@ -14,7 +14,7 @@ from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
 
-class QRDQNSettings(DQNSettings):
+class QRDQNSettings(ReplayQSettings):
     quantiles: int = setting(10, checks.integer(2, 1000))
 
 

@@ -10,7 +10,7 @@ from tfagents_lite.algorithms.qrdqn import QRDQN, QRDQNLearner, QRDQNSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.losses.q_learning import values_of
 from tfagents_lite.models.q_networks import OptionNetwork
-from tfagents_lite.schedules import Linear, Schedule, scheduled
+from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
@@ -19,7 +19,7 @@ from tfagents_lite.trajectory import fold_batch
 class QUOTASettings(QRDQNSettings):
     options: int = setting(5, checks.integer())
     termination_probability: float = setting(0.01, checks.number(0, 1))
-    option_epsilon: float | Schedule = setting(Linear(1.0, 0.05, 40_000), scheduled(checks.number(0, 1)))
+    option_epsilon: float | Schedule = setting(OverBudget(1.0, 0.05, share=0.25), scheduled(checks.number(0, 1)))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,5 +69,5 @@ class QUOTA(QRDQN):
     learner = QUOTALearner
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"options": 10, "option_epsilon": Linear(1.0, 0.05, 4_000_000)}
+        atari = {"options": 10}
         return super().defaults(env_spaces) | (atari if env_spaces.has_screen else {})

@@ -25,13 +25,14 @@ LOG_STD_BOUNDS = (-10.0, 2.0)
 
 
 class SACSettings(ReplaySettings):
-    learning_rate: float | Schedule | None = 3e-4
+    learning_rate: float | Schedule | None = 1e-3
     max_grad_norm: float | None = None
     hidden_units: tuple[int, ...] = (256, 256)
     activation: str = "relu"
     batch_size: int = 256
     train_every: int = 1
-    target_update_rate: float = setting(0.005, checks.share)
+    correlated_noise: bool = True
+    target_update_rate: float = setting(0.01, checks.share)
     entropy_weight: float | Schedule | None = setting(None, checks.optional(scheduled(checks.number(0))))
     target_entropy: float | None = setting(None, checks.optional(checks.number()))
 
@@ -46,22 +47,23 @@ class SACSettings(ReplaySettings):
 class SoftActorCritic(Policy):
     """A squashed Normal actor and two critics. Actions here are flat samples `[N, codec.width]`.
 
-    A critic's first output is the soft value, which counts the env's rewards and the entropy. Then comes the
-    plain value of each reward stream, the first of which `estimates` reports.
+    A critic's first `soft` outputs are the soft value, which counts the env's rewards and the entropy. Then comes
+    the plain value of each reward stream, the first of which `estimates` reports.
     """
 
-    def __init__(self, torso: Torso, settings: Any, streams: int) -> None:
+    def __init__(self, torso: Torso, settings: Any, streams: int, soft: int) -> None:
         super().__init__(torso)
+        self.soft = soft
         units, activation, width = settings.hidden_units, settings.activation, self.codec.width
         self.squash = Squash(self.env_spaces.action)
         self.actor = mlp(torso.size, units, activation, 2 * width, gain=0.01, name="actor")
-        self.critics = Critics(torso.size + width, units, activation, 1 + streams)
+        self.critics = Critics(torso.size + width, units, activation, soft + streams)
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
         mean, std = self._normal(features)
         greedy = self.squash.forward(mean)
         action = greedy if noise is None else self.squash.forward(mean + std * normal(noise))
-        value = self.critics.least(features, greedy)[:, 1] * self.value_scale
+        value = self.critics.least(features, greedy)[:, self.soft] * self.value_scale
         return Choice(self.codec.from_flat(action), {"value": value})
 
     def sample(self, features: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -72,7 +74,15 @@ class SoftActorCritic(Policy):
         return self.squash.forward(raw), tf.reduce_sum(log_probs, axis=1)
 
     def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
-        return self.critics.least(features, self.codec.features(action))[:, 1:]
+        return self.critics.least(features, self.codec.features(action))[:, self.soft :]
+
+    def value_outputs(self) -> Any:
+        return self.critics.last_layers(self.soft + 1)
+
+    def critic_outputs(self, features: tf.Tensor, action: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """`[critics, N, soft]` and `[critics, N, streams]`."""
+        outputs = tf.stack(self.critics.values(features, action))
+        return outputs[..., : self.soft], outputs[..., self.soft :]
 
     def _normal(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         mean, log_std = tf.split(self.actor(features), 2, axis=1)
@@ -86,7 +96,7 @@ class SACLearner(Learner):
     policy: SoftActorCritic
 
     def setup(self) -> None:
-        self.policy = SoftActorCritic(self.torso, self.settings, self.streams.count)
+        self.policy = SoftActorCritic(self.torso, self.settings, self.streams.count, self.soft_outputs())
         self.target = TargetNetwork([self.torso, self.policy.critics])
         learnt = self.settings.entropy_weight is None
         self.log_temperature = self.add_weight((), "zeros", "float32", trainable=learnt, name="log_temperature")
@@ -96,33 +106,40 @@ class SACLearner(Learner):
 
     def prepare(self, batch: Batch) -> Batch:
         noise = self.context.uniform([2, batch.weight.shape.num_elements(), self.policy.codec.width])
-        return batch.with_extras(target=self.targets(batch, noise[0]), noise=noise[1])
+        return batch.with_extras(**self.targets(batch, noise[0]), noise=noise[1])
 
-    def targets(self, batch: Batch, noise: tf.Tensor) -> tf.Tensor:
-        """`[N, 1 + streams]`, as a critic's outputs."""
+    def targets(self, batch: Batch, noise: tf.Tensor) -> dict[str, tf.Tensor]:
         action, log_probs = self.policy.sample(self.torso.encode_successors(batch), noise)
         with self.target.applied():
-            values = self.policy.critics.least(self.torso.encode_successors(batch), action)
-        soft = tf.concat([values[:, :1] - self.temperature() * log_probs[:, None], values[:, 2:]], axis=1)
-        return tf.concat([batch.targets(soft)[:, :1], batch.targets(values[:, 1:])], axis=1)
+            soft, plain = self.policy.critic_outputs(self.torso.encode_successors(batch), action)
+        soft = self.cautious(soft) - self.temperature() * log_probs[:, None]
+        # The soft value is of the first stream.
+        return {"soft_target": batch.targets(soft[:, None])[:, 0], "target": batch.targets(tf.reduce_min(plain, 0))}
 
     def loss(self, batch: Batch) -> tf.Tensor:
         policy, steps, temperature = self.policy, batch.folded(), self.temperature()
-        features = self.torso.encode(batch, training=True)
-        errors = steps.extras["target"] - tf.stack(policy.critics.values(features, policy.codec.features(steps.action)))
-        critic_loss = batch.mean(tf.reduce_sum(tf.reduce_mean(tf.square(errors), axis=2), axis=0))
+        features, soft_targets = self.torso.encode(batch, training=True), steps.extras["soft_target"]
+        soft, plain = policy.critic_outputs(features, policy.codec.features(steps.action))
+        plain_losses = tf.reduce_sum(tf.square(steps.extras["target"] - plain), axis=[0, 2])
+        critic_loss = batch.mean(self.soft_losses(soft, soft_targets) + plain_losses) / (1 + self.streams.count)
+        errors = tf.reduce_mean(soft_targets, axis=1) - tf.reduce_mean(soft, axis=2)
 
         # The actor's loss reaches neither the torso nor the critics' weights.
         features = tf.stop_gradient(features)
         action, log_probs = policy.sample(features, steps.extras["noise"])
         with keras.StatelessScope([(x, tf.stop_gradient(x.value)) for x in policy.critics.weights]):
-            values = policy.critics.least(features, action)
-        soft_values = self.streams.mix(tf.concat([values[:, :1], values[:, 2:]], axis=1))
-        actor_loss = batch.mean(temperature * log_probs - soft_values)
+            soft, plain = policy.critic_outputs(features, action)
+        values = tf.concat([self.climbed(soft)[:, None], tf.reduce_min(plain, axis=0)[:, 1:]], axis=1)
+        actor_loss = batch.mean(temperature * log_probs - self.streams.mix(values))
 
         entropy, wanted = -tf.stop_gradient(tf.reduce_mean(log_probs)), self.settings.target_entropy
-        self.note(td_error=tf.reduce_mean(tf.abs(errors[..., 0]), axis=0))
-        self.log(value_loss=critic_loss, policy_loss=actor_loss, entropy=entropy, entropy_weight=temperature)
+        self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=0))
+        self.log(
+            value_loss=critic_loss,
+            policy_loss=actor_loss,
+            entropy=entropy,
+            entropy_weight=temperature * policy.value_scale,
+        )
         surplus = entropy - (-policy.codec.width if wanted is None else wanted)
         return critic_loss + actor_loss + self.log_temperature * surplus
 
@@ -131,8 +148,27 @@ class SACLearner(Learner):
         self.target.update(self.settings.target_update_rate)
 
     def temperature(self) -> Any:
+        """In the units that the critics learn in. A fixed `entropy_weight` is in the env's."""
         fixed = self.settings.entropy_weight
-        return tf.stop_gradient(tf.exp(self.log_temperature.value)) if fixed is None else fixed
+        return (
+            tf.stop_gradient(tf.exp(self.log_temperature.value)) if fixed is None else fixed / self.policy.value_scale
+        )
+
+    # What TQC does otherwise. `soft` is `[critics, N, soft_outputs]`.
+
+    def soft_outputs(self) -> int:
+        return 1
+
+    def cautious(self, soft: tf.Tensor) -> tf.Tensor:
+        """`[N, any]`: the values to bootstrap from, low enough to offset the actor's search for errors."""
+        return tf.reduce_min(soft, axis=0)
+
+    def climbed(self, soft: tf.Tensor) -> tf.Tensor:
+        """`[N]`: what the actor maximises."""
+        return tf.reduce_min(soft, axis=0)[:, 0]
+
+    def soft_losses(self, soft: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.square(targets - soft), axis=[0, 2])
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -147,12 +183,14 @@ class SAC(Agent):
     supports = Supports(actions="box")
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        observed = gym.spaces.flatdim(env_spaces.observation)
-        defaults: dict[str, Any] = (
-            {"replay_capacity": 1_000_000} if observed <= 128 and not self.settings.memory else {}
-        )
-        if observed + gym.spaces.flatdim(env_spaces.action) <= 8:
-            defaults |= {"hidden_units": (64, 64), "learning_rate": 1e-3, "target_update_rate": 0.02}
+        # The warm-up must be long enough to stumble on a rare reward.
+        defaults: dict[str, Any] = {"warmup_steps": min(max(self.budget // 12, 1000), 5000)}
+        if self.settings.intrinsic:
+            defaults["normalize_rewards"] = False
+        if gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory:
+            defaults["replay_capacity"] = 1_000_000
+        if env_spaces.is_small:
+            defaults |= {"hidden_units": (64, 64), "target_update_rate": 0.02}
         return defaults
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:

@@ -12,7 +12,7 @@ from tfagents_lite.learning.exploration import EpsilonGreedy
 from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.losses.shapes import check_same_shape
-from tfagents_lite.schedules import Linear
+from tfagents_lite.schedules import OverBudget
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import unfold_batch
@@ -25,7 +25,7 @@ class SyncDQNSettings(QSettings):
     batch_size: int = 256
     replay_capacity: int = setting(0, checks.integer(0))
     target_update_every: int | None = 2000
-    exploration: Any = EpsilonGreedy(Linear(1.0, 0.2, 100_000))
+    exploration: Any = EpsilonGreedy(OverBudget(1.0, 0.2, share=0.1))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,15 +77,15 @@ class SyncDQN(QAgent):
     """
 
     learner = SyncDQNLearner
-    _annealing = Linear(1.0, 0.02, 800_000)
+    annealing = OverBudget(1.0, 0.02, share=0.8)
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         defaults = super().defaults(env_spaces)
         if env_spaces.has_screen:
             return defaults | {"learning_rate": 2.5e-4, "td_lambda": 0.65}
-        if not self.settings.replay_capacity:
+        if not (self.settings.replay_capacity or self.settings.noisy):
             # Without replay, only random moves keep showing the network the mistakes that it has learnt to avoid.
-            defaults["exploration"] = EpsilonGreedy(Linear(1.0, 0.4, 100_000))
+            defaults["exploration"] = EpsilonGreedy(OverBudget(1.0, 0.4, share=0.1))
         return defaults
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:

@@ -12,13 +12,14 @@ import tfagents_lite as rl
 class TD3Settings(rl.ReplaySettings):
     """Noise is in units where the action's bounds are -1 and 1."""
 
-    learning_rate: Any = 3e-4
+    learning_rate: Any = 1e-3
     max_grad_norm: float | None = None
     hidden_units: tuple[int, ...] = (256, 256)
     activation: str = "relu"
     batch_size: int = 256
     train_every: int = 1
-    target_update_rate: float = rl.setting(0.005, rl.checks.share)
+    correlated_noise: bool = True
+    target_update_rate: float = rl.setting(0.01, rl.checks.share)
     policy_delay: int = rl.setting(2, rl.checks.integer())
     exploration_noise: float = rl.setting(0.1, rl.checks.number(0))
     target_noise: float = rl.setting(0.2, rl.checks.number(0))
@@ -44,6 +45,9 @@ class TD3Policy(rl.Policy):
 
     def action_values(self, features: tf.Tensor, inputs: Any, action: Any) -> tf.Tensor:
         return self.critics.least(features, self.codec.features(action))
+
+    def value_outputs(self) -> Any:
+        return self.critics.last_layers()
 
 
 class TD3Learner(rl.Learner):
@@ -99,13 +103,12 @@ class TD3(rl.Agent):
     supports = rl.Supports(actions="box")
 
     def defaults(self, env_spaces: Any) -> dict[str, Any]:
-        observed = gym.spaces.flatdim(env_spaces.observation)
-        defaults: dict[str, Any] = (
-            {"replay_capacity": 1_000_000} if observed <= 128 and not self.settings.memory else {}
-        )
-        if observed + gym.spaces.flatdim(env_spaces.action) <= 8:
-            defaults |= {"hidden_units": (64, 64), "learning_rate": 1e-3, "target_update_rate": 0.02}
-        return defaults
+        fits_a_million = gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory
+        return {
+            "warmup_steps": min(max(self.budget // 12, 1000), 5000),
+            "replay_capacity": 1_000_000 if fits_a_million else 100_000,
+            "normalize_rewards": not self.settings.intrinsic,
+        } | ({"hidden_units": (64, 64), "target_update_rate": 0.02} if env_spaces.is_small else {})
 
     def default_num_envs(self, env_spaces: Any) -> int:
         return 1

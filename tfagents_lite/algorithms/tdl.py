@@ -1,6 +1,5 @@
 """Target distribution learning (Zhang, Li and Li 2019, arXiv 1905.11041)."""
 
-import math
 from typing import Any
 
 import keras
@@ -24,25 +23,23 @@ LEAST_STD, GREATEST_STD = 1e-4, 1e2
 
 
 class TDLSettings(ActorCriticSettings):
+    rollout_size: int = 2048
     targets: str = setting("direct", checks.one_of("direct", "es"))
     max_kl: float | Schedule = setting(0.5, scheduled(checks.positive))
     es_step: float | Schedule = setting(1.0, scheduled(checks.positive))
-    initial_std: float = setting(0.5, checks.number(LEAST_STD, GREATEST_STD))
+    initial_std: float = 0.5
     update_epochs: int = setting(10, checks.integer())
     batch_size: int = setting(256, checks.integer(1, 10**7))
 
 
 class TDLLearner(ActorCriticLearner):
     settings_type = TDLSettings
-    rollout_size = 2048
-
     trains_std = False
 
     def setup(self) -> None:
         super().setup()
         # Without a time limit an episode may never end.
         self.whole_episodes = self.env_spaces.time_limit is not None
-        self.policy.log_std.assign(tf.fill([self.policy.codec.width], math.log(self.settings.initial_std)))
 
     def prepare(self, batch: Batch) -> Batch:
         batch = super().prepare(batch)

@@ -14,10 +14,10 @@ from tfagents_lite.losses.q_learning import legal_only
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.replay.ring import put
-from tfagents_lite.schedules import Linear, Schedule, scheduled
+from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.trajectory import PolicyInput
 
-_EPSILON = Linear(1.0, 0.1, 20_000)
+_EPSILON = OverBudget(1.0, 0.02, share=0.15)
 _ADAPT_EVERY = 8
 """In gradient steps. Drawing the noise costs more than one of those."""
 _SCALE_BOUNDS = (1e-5, 10.0)

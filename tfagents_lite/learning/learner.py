@@ -14,6 +14,7 @@ from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.settings import Settings, StoreSettings
 from tfagents_lite.learning.streams import EnvReward, RewardStream, Streams
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.settings import LiveSettings
@@ -36,8 +37,6 @@ class Learner(keras.Layer):
     """
 
     settings_type: ClassVar[type[Settings]] = Settings
-    rollout_size: ClassVar[int] = 1024
-    """The env steps in a rollout, over all envs, where neither a replay nor `rollout_steps` sets them."""
     policy: Policy
     whole_episodes = False
     """Whether a rollout is whole episodes end to end, `[N, 1, ...]`, with an N that varies."""
@@ -137,7 +136,8 @@ class Learner(keras.Layer):
     # How it meets its data
 
     def main_stream(self) -> RewardStream:
-        return EnvReward(self.settings.gamma, self.settings.clip_rewards, self.settings.normalize_rewards)
+        settings = self.settings
+        return EnvReward(settings.gamma, settings.clip_rewards, settings.normalize_rewards, by_step=not self.on_policy)
 
     def collector(self, num_envs: int) -> Policy:
         """The policy that acts while training."""
@@ -149,7 +149,11 @@ class Learner(keras.Layer):
     def receive(self, rollout: Rollout) -> Batch:
         """A fresh rollout as a batch, once the streams and the tasks have seen it."""
         trajectory = rollout.trajectory
+        had_scale = not self.on_policy and self.streams.all[0].has_scale()
         rewards = self.streams.rewards(trajectory)
+        if had_scale is not False:
+            has_learnt = had_scale & (self.optimizer.iterations > 0)
+            self._rescale_values(tf.where(has_learnt, self.policy.value_scale / self.streams.scale(), 1.0))
         self.policy.value_scale.assign(self.streams.scale())
         trajectory = trajectory._replace(terminated=self.endings(rollout))
         # Tasks see the reward that the first critic learns, before a scale that will have moved on.
@@ -162,6 +166,17 @@ class Learner(keras.Layer):
     def endings(self, rollout: Rollout) -> tf.Tensor:
         """The steps after which nothing is bootstrapped."""
         return rollout.trajectory.terminated
+
+    def _rescale_values(self, factor: tf.Tensor) -> None:
+        """Keeps what has been learnt, in the env's units, as the scale of rewards moves (van Hasselt et al. 2016)."""
+        targets = [x for x in private.layers_in(self) if isinstance(x, TargetNetwork)]
+        for layer, is_value in self.policy.value_outputs():
+            for weight in layer.trainable_weights:
+                for variable in [
+                    weight,
+                    *(copy for x in targets for original, copy in x.pairs() if original is weight),
+                ]:
+                    variable.assign(variable * tf.where(is_value, factor, 1.0))
 
     def _networks(self) -> list[keras.Layer]:
         return [x for x in private.children(self) if not isinstance(x, Streams | AuxiliaryTasks | Minimizer)]

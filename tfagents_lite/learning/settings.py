@@ -8,7 +8,7 @@ from tfagents_lite import checks
 from tfagents_lite.learning.auxiliary import AuxiliaryTask
 from tfagents_lite.learning.streams import RewardStream
 from tfagents_lite.models.memory import CELLS
-from tfagents_lite.schedules import Linear, Schedule, scheduled
+from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import Declared, setting
 
 
@@ -49,6 +49,7 @@ class Settings(Declared):
     optimizer: Any = setting(None, checks.optional(checks.instance(keras.Optimizer, "a Keras optimizer")))
     max_grad_norm: float | None = setting(0.5, checks.optional(checks.positive))
     rollout_steps: int | None = setting(None, checks.optional(checks.integer()))
+    rollout_size: int = setting(1024, checks.integer())
     hidden_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
     activation: str = setting("tanh", _activation)
     encoder: Any = setting(None, checks.optional(checks.instance(keras.Layer, "a Keras layer or model")))
@@ -56,6 +57,7 @@ class Settings(Declared):
     normalize_observations: bool = setting(True, checks.flag)
     normalize_rewards: bool = setting(True, checks.flag)
     clip_rewards: bool = setting(False, checks.flag)
+    correlated_noise: bool = setting(False, checks.flag)
     action_mask: bool = setting(False, checks.flag)
     memory: Any = setting(None, _memory)
     memory_units: int = setting(64, checks.integer())
@@ -77,13 +79,12 @@ class Settings(Declared):
 class StoreSettings(Settings):
     """What is kept in a replay, and how it is drawn."""
 
-    normalize_rewards: bool = False
     replay_capacity: int = setting(100_000, checks.integer())
     warmup_steps: int = setting(1000, checks.integer(0))
     batch_size: int = setting(64, checks.integer())
     prioritized: bool = setting(False, checks.flag)
     priority_exponent: float = setting(0.6, checks.number(0, 1))
-    priority_correction: float | Schedule = setting(Linear(0.4, 1.0, 100_000), scheduled(checks.number(0, 1)))
+    priority_correction: float | Schedule = setting(OverBudget(0.4, 1.0), scheduled(checks.number(0, 1)))
     sequence_steps: int | None = setting(None, checks.optional(checks.integer(1, 1024)))
     burn_in: int = setting(4, checks.integer(0, 1024))
 

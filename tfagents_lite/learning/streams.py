@@ -137,9 +137,13 @@ class ReturnScale(keras.Layer):
         self._sums.assign(carried)
         self.moments.update(tf.reshape(sums, [-1]))
 
+    def mean_square(self) -> tf.Tensor:
+        moments = self.moments
+        return tf.where(moments.count > 0, moments.variance + tf.square(moments.mean), 0.0)
+
     def root_mean_square(self) -> tf.Tensor:
         """Unlike the std, it does not vanish when all returns are equal, so rewards need no clipping."""
-        size = tf.cast(tf.sqrt(self.moments.variance + tf.square(self.moments.mean)), tf.float32)
+        size = tf.cast(tf.sqrt(self.mean_square()), tf.float32)
         return tf.where(size > 0, size, 1.0)
 
     def std(self) -> tf.Tensor:
@@ -149,11 +153,15 @@ class ReturnScale(keras.Layer):
 
 
 class EnvReward(RewardStream):
-    """The env's own reward: optionally clipped to [-1, 1], then optionally scaled."""
+    """The env's own reward: optionally clipped to [-1, 1], then optionally scaled.
 
-    def __init__(self, gamma: float, clip: bool, normalize: bool) -> None:
+    It is scaled by the size of its discounted sum, or with `by_step` by its own. The second suits learning from
+    replay, where values near 1 would leave the differences between actions below the noise of an update.
+    """
+
+    def __init__(self, gamma: float, clip: bool, normalize: bool, by_step: bool = False) -> None:
         super().__init__(gamma=gamma, name="extrinsic")
-        self.clip = clip
+        self.clip, self._by_step = clip, by_step
         self.return_scale = ReturnScale() if normalize else None
 
     def start(self, num_envs: int) -> None:
@@ -161,9 +169,16 @@ class EnvReward(RewardStream):
             self.return_scale.start(num_envs)
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
-        if self.return_scale:
-            self.return_scale.update(self._clipped(trajectory), trajectory.ended, self.context.now(self.gamma, "gamma"))
-        return self._clipped(trajectory) / self.scale()
+        rewards = self._clipped(trajectory)
+        if self.return_scale and self._by_step:
+            self.return_scale.moments.update(tf.reshape(rewards, [-1]))
+        elif self.return_scale:
+            self.return_scale.update(rewards, trajectory.ended, self.context.now(self.gamma, "gamma"))
+        return rewards / self.scale()
+
+    def has_scale(self) -> Any:
+        """False until a reward other than 0 has been seen."""
+        return self.return_scale.mean_square() > 0 if self.return_scale else False
 
     def score(self, trajectory: Trajectory) -> tf.Tensor:
         return self._clipped(trajectory) / self.scale()

@@ -9,6 +9,7 @@ from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.outliers import OutlierWatch
+from tfagents_lite.learning.pink_noise import PinkNoise
 from tfagents_lite.learning.settings import ReplaySettings, StoreSettings
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.experience import Experience, ReplayedRollouts, ReplayedTransitions
@@ -23,7 +24,7 @@ class Training:
     def __init__(self, learner: Learner) -> None:
         self.learner, self.context, settings = learner, learner.context, learner.settings
         self.outliers = OutlierWatch(learner.torso.trunk.preprocessor)
-        self.experience = Experience(settings, learner.rollout_size)
+        self.experience = Experience(settings)
         if isinstance(settings.given, StoreSettings) and settings.replay_capacity:
             kind = ReplayedTransitions if isinstance(settings.given, ReplaySettings) else ReplayedRollouts
             self.experience = kind(settings, learner.policy, learner.streams, learner.context)
@@ -35,7 +36,8 @@ class Training:
         columns = 1 if learner.whole_episodes else num_envs
         learner.streams.start(columns)
         learner.tasks.start(columns, None if self.experience.buffer else steps)
-        return self.experience.start(learner.collector(num_envs), num_envs, steps)
+        collector = self.experience.start(learner.collector(num_envs), num_envs, steps)
+        return PinkNoise(collector, num_envs) if learner.settings.correlated_noise else collector
 
     def resume(self) -> None:
         """Called eagerly whenever the envs are reset."""

@@ -59,6 +59,10 @@ class Critics(keras.Layer):
         both = join([features, action])
         return [network(both) for network in self.networks]
 
+    def last_layers(self, values: int = 1) -> list[tuple[keras.layers.Dense, np.ndarray]]:
+        """As `Policy.value_outputs` gives them, if the first so many outputs are of the env's rewards."""
+        return [(x.layers[-1], np.arange(x.layers[-1].units) < values) for x in self.networks]
+
     def least(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """`[N, outputs]`: the minimum, against the bias of maximising over a noisy critic."""
         return functools.reduce(tf.minimum, self.values(features, action))

@@ -70,6 +70,23 @@ class LayerNorm(keras.Layer):
         return centred * (tf.math.rsqrt(tf.square(centred) @ average + 1e-5) @ spread) * self.gain + self.offset
 
 
+class NoiseScale(keras.Layer):
+    """The learnt size of the noise on each weight of a dense layer (Fortunato et al. 2018)."""
+
+    def __init__(self, layer: keras.layers.Dense, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        start = keras.initializers.Constant(0.1 / math.sqrt(layer.kernel.shape[0]))
+        self.kernel = self.add_weight(layer.kernel.shape, start, name="kernel")
+        self.bias = self.add_weight(layer.bias.shape, start, name="bias")
+        self.built = True
+
+    def perturbed(self, layer: keras.layers.Dense, noise: tf.Tensor, features: tf.Tensor) -> tf.Tensor:
+        """The layer's outputs under factorised noise: Normal `[N or 1, inputs + outputs]`."""
+        of_inputs, of_outputs = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape), axis=1)
+        offsets = (tf.matmul(tf.cast(features, tf.float32) * of_inputs, self.kernel) + self.bias) * of_outputs
+        return tf.cast(layer(features), tf.float32) + offsets
+
+
 def flatten(batch: tf.Tensor) -> tf.Tensor:
     return batch if len(batch.shape) == 2 else tf.reshape(batch, [-1, math.prod(batch.shape[1:])])
 

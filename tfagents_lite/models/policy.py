@@ -1,6 +1,6 @@
 """The one policy step that rollouts, `predict`, `actor` and `export` share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -63,6 +63,13 @@ class Policy(keras.Model):
     def values(self, features: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
         """The same for the policy's own greedy action."""
         return self.action_values(features, inputs, self.choose(features, inputs, None).sample)
+
+    def value_outputs(self) -> list[tuple[keras.layers.Dense, Any]]:
+        """The layers that give values, each with a mask of its outputs that are of the env's rewards.
+
+        With a replay, those are rescaled as `value_scale` moves. Any that are left out have to catch up by learning.
+        """
+        return []
 
     def step(self, inputs: PolicyInput, noise: tf.Tensor | None) -> Decision:
         # Mixed precision is for updates. What acts and is exported must run on any processor.

@@ -1,13 +1,16 @@
 """The policies of the Q-learning agents."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.distributions import normal
 from tfagents_lite.losses.q_learning import legal_only, values_of
-from tfagents_lite.models.layers import LayerNorm, dense_stack
+from tfagents_lite.models.layers import LayerNorm, NoiseScale, dense_stack
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.trajectory import Nest, PolicyInput
@@ -45,11 +48,22 @@ class QNetwork(Policy):
         # With no hidden layer here, the torso's features are the last hidden layer.
         sizes = (units or [torso.size]) if settings.layer_norm else ()
         self.norms = [LayerNorm(size, f"norm_{index}") for index, size in enumerate(sizes)]
+        self.sigmas = [NoiseScale(x, f"sigma_{index}") for index, x in enumerate(self.head) if settings.noisy]
+        self.layer_noise_size = sum(sum(sigma.kernel.shape) for sigma in self.sigmas)
+        self.noise_size += self.layer_noise_size
         self.epsilon = self.add_weight((), "zeros", "float32", trainable=False, name="epsilon")
         self.noise_scale = self.add_weight((), "zeros", "float32", trainable=False, name="noise_scale")
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
-        return self.decide(self.outputs(features), inputs, noise, self.epsilon.value)
+        head = self.head
+        if noise is not None and self.sigmas:
+            head, noise = self.noisy_head(noise[:, : self.layer_noise_size]), noise[:, self.layer_noise_size :]
+        return self.decide(self.outputs(features, head), inputs, noise, self.epsilon.value)
+
+    def noisy_head(self, noise: tf.Tensor) -> list[Any]:
+        """The dense layers with noise on their weights, from uniform noise `[N or 1, layer_noise_size]`."""
+        noises = tf.split(normal(noise), [sum(sigma.kernel.shape) for sigma in self.sigmas], axis=1)
+        return [functools.partial(x.perturbed, *rest) for x, *rest in zip(self.sigmas, self.head, noises, strict=True)]
 
     def outputs(self, features: tf.Tensor, head: Sequence[Callable[[tf.Tensor], tf.Tensor]] = ()) -> tf.Tensor:
         """The last layer's. `head` stands in for the dense layers."""
@@ -71,7 +85,16 @@ class QNetwork(Policy):
 
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, actions, streams]`."""
-        return tf.reduce_mean(self.quantiles(outputs), axis=3)
+        return self.mean(self.quantiles(outputs))
+
+    def mean(self, quantiles: tf.Tensor) -> tf.Tensor:
+        """The value that the last axis describes."""
+        return tf.reduce_mean(quantiles, axis=-1)
+
+    def value_outputs(self) -> Any:
+        streams = np.indices(self._table_shape)[1].ravel()
+        extras = np.arange(self.head[-1].units - self._table_size) % len(self.stream_weights)
+        return [(layer[-1], np.r_[streams, extras] == 0) for layer in (self.head, self.sigmas) if layer]
 
     def scores(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, actions]`: what the policy maximises."""
@@ -91,11 +114,34 @@ class QNetwork(Policy):
 
     def _estimates(self, outputs: tf.Tensor, inputs: PolicyInput) -> dict[str, tf.Tensor]:
         """Of the env's rewards alone."""
-        quantiles = self.quantiles(outputs)[:, :, 0] * self.value_scale
-        q_values = tf.reduce_mean(quantiles, axis=2)
+        q_values = self.q_values(outputs)[:, :, 0] * self.value_scale
         value = values_of(q_values, epsilon_greedy(self.scores(outputs), inputs.action_mask, None, 0.0))
         estimates = {"value": value, "q_values": legal_only(q_values, inputs.action_mask)}
-        return estimates | ({"quantiles": quantiles} if self.quantile_count > 1 else {})
+        return estimates | self._spread(self.quantiles(outputs)[:, :, 0])
+
+    def _spread(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"quantiles": quantiles * self.value_scale} if self.quantile_count > 1 else {}
+
+
+class CategoricalNetwork(QNetwork):
+    """C51's policy. In place of quantiles it gives the logits of `atoms` returns, in units of a typical reward.
+
+    The atoms are closer together near 0, so that one support suits both rare rewards and steady ones.
+    """
+
+    def __init__(self, torso: Torso, settings: Any, stream_weights: Sequence[float]) -> None:
+        super().__init__(torso, settings, stream_weights, settings.atoms)
+        places, reach = np.linspace(-1, 1, settings.atoms), np.clip(2 / (1 - settings.gamma + 1e-9), 30, 2000)
+        self.support = np.float32(reach * places * np.abs(places))
+
+    def mean(self, quantiles: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.nn.softmax(quantiles) * self.support, axis=-1)
+
+    def value_outputs(self) -> Any:
+        return []
+
+    def _spread(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {}
 
 
 class OptionNetwork(QNetwork):

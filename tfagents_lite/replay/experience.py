@@ -36,12 +36,12 @@ class Experience:
 
     buffer: ReplayBuffer | None = None
 
-    def __init__(self, settings: Any, rollout_size: int) -> None:
-        self.settings, self._rollout_size = settings, rollout_size
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
 
     def rollout_steps(self, num_envs: int, grouped: bool) -> int:
         """How many steps each env takes in a round. With `grouped` a round is costly, so short ones are joined."""
-        return self.settings.rollout_steps or max(self._rollout_size // num_envs, 8)
+        return self.settings.rollout_steps or max(self.settings.rollout_size // num_envs, 8)
 
     def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
         """Gets ready for rollouts `[steps, num_envs]`. Returns the policy that is to collect them."""

@@ -1,0 +1,30 @@
+"""Exploration noise that is correlated in time (Eberhard et al. 2023)."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.distributions import normal
+from tfagents_lite.models.policy import Choice, Collector, Policy
+from tfagents_lite.trajectory import PolicyInput, select
+
+_TIME_SCALES = np.float32([0.5, 4, 32])
+"""In steps. Equal shares of noise at time scales a constant factor apart make a spectrum close to 1/f."""
+
+
+class PinkNoise(Collector):
+    """Gives a policy noise that is still uniform in each step, but drifts from step to step within an episode.
+
+    White noise cancels out over a few steps, so it never pushes one way for long.
+    """
+
+    def __init__(self, policy: Policy, num_envs: int) -> None:
+        super().__init__(policy, extra_noise=(len(_TIME_SCALES) - 1) * policy.noise_size)
+        # Not a weight: each row belongs to one env's episode, and is neither saved nor sent to workers.
+        self._drifts = tf.Variable(tf.zeros([num_envs, policy.noise_size, len(_TIME_SCALES)]), trainable=False)
+
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
+        fresh, kept = tf.reshape(normal(noise), self._drifts.shape), np.exp(-1 / _TIME_SCALES)
+        drifts = select(tf.equal(inputs.elapsed, 0), fresh, kept * self._drifts + np.sqrt(1 - kept**2) * fresh)
+        self._drifts.assign(drifts, read_value=False)
+        pink = tf.reduce_sum(drifts, axis=2) / len(_TIME_SCALES) ** 0.5
+        return self.policy.choose(features, inputs, (1 + tf.math.erf(pink / 2**0.5)) / 2)
