@@ -65,6 +65,8 @@ def n_step_sums(
     `[starts, B]`, for the first so many rows.
     """
     length = rewards.shape[0]
+    if length == 1:
+        return rewards, tf.ones(ended.shape, tf.int32)
     ahead = np.arange(length) - np.arange(starts)[:, None]
     # A product with a triangle of ones is the cheapest running sum.
     earlier = np.tri(length, k=-1, dtype=np.float32)[..., None]
