@@ -216,7 +216,7 @@ class Agent(keras.Model):
         return self._learner.policy if self.built else None
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        """The defaults that depend on the spaces, on `self.budget`, or on other arguments as `self.settings` has them."""
+        """The defaults that depend on the spaces, on `self.budget`, or on other arguments in `self.settings`."""
         defaults: dict[str, Any] = {}
         if self.annealing and "learning_rate" not in self._state.arguments:
             defaults["learning_rate_factor"] = self.annealing

@@ -65,7 +65,7 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
             ) from None
         if Version(saved_by) > Version(keras.__version__):
             raise ValueError(
-                f"{path} holds layers that Keras {saved_by} wrote and Keras {keras.__version__} cannot read: upgrade Keras."
+                f"{path} holds layers from Keras {saved_by}, which {keras.__version__} cannot read: upgrade Keras."
             ) from None
         raise
     except ValueError as error:
