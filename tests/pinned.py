@@ -1,7 +1,7 @@
 """The agents that pin a saved format: one of each kind, and of each part that has weights.
 
-`python tests/pinned.py FOLDER [CASE ...]` writes them, each beside a record of its tensors and outputs. Run it once for a
-new format, and never again for that one.
+`python tests/pinned.py FOLDER [CASE ...]` writes them, each beside a record of its tensors and outputs. Run it
+once for a new format, and never again for that one.
 """
 
 import hashlib

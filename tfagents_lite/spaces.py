@@ -21,6 +21,7 @@ ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 """The kinds of leaf that a network can use."""
 SCREEN_SIDE = 36
 """The smallest side that the Nature CNN's three convolutions accept."""
+_PIXEL_RANGES = [(0, 1), (-1, 1), (0, 255)]
 _HUGE = 1e12
 """Bounds beyond this, such as the float32 maximum, stand for "unbounded"."""
 
@@ -126,6 +127,11 @@ def is_screen(space: Any) -> bool:
     """Whether a leaf is an image large enough for the Nature CNN."""
     axes = image_axes(space)
     return axes is not None and min(space.shape[axis] for axis in axes) >= SCREEN_SIDE
+
+
+def has_pixels(space: Any) -> bool:
+    """Whether a leaf is a screen that is scaled by its bounds. A table's bounds say little about its values."""
+    return is_screen(space) and (space.dtype == np.uint8 or (space.low.min(), space.high.max()) in _PIXEL_RANGES)
 
 
 def mask_parts(action_space: gym.Space) -> list[slice]:
@@ -245,7 +251,7 @@ def difference(role: str, ours: gym.Space, theirs: gym.Space, standardized: bool
         if not found and isinstance(space, Box):
             if role == "action":
                 found = _action_difference(space, other)
-            elif is_screen(space) or (image_axes(space) and not standardized):
+            elif has_pixels(space) or (image_axes(space) and not standardized):
                 found = _range_difference(space, other)
         if found:
             return leaf.name(role) + found

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import catalog
 import cpp_loader
+import keras
 import numpy as np
 import probes
 import pytest
@@ -46,6 +47,9 @@ def cases():
             yield f"{name}, masked", (name, probes.Masked, {"action_mask": True} | memory)
     yield "PPO, mask in observation", ("PPO", lambda: probes.Masked("observation"), {"action_mask": True})
     yield "DQN, parameter noise", ("DQN", probes.Masked, {"action_mask": True, "exploration": rl.ParameterNoise()})
+    steering = functools.partial(probes.AnySpaces, Box(-1, 1, (2,)), ASYMMETRIC)
+    yield "SAC, GRU", ("SAC", steering, {"memory": "gru", "previous_action_reward": True, "intrinsic": rl.RND()})
+    yield "TD3, own cell", ("TD3", steering, {"memory": keras.layers.SimpleRNNCell(3)})
     on_a_map = functools.partial(probes.AnySpaces, Box(0, 1, (5, 5, 3)), Discrete(4))
     yield "PPO, value iteration", ("PPO", on_a_map, {"encoder": rl.models.ValueIteration(3)})
     for label, pair in ODD_SPACES.items():

@@ -5,7 +5,7 @@ import inspect
 import os
 import random
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, ClassVar
 
@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import backend, checks, limits, spaces
-from tfagents_lite.agents import format_1, keras_habits, programs, saving, sizes
+from tfagents_lite.agents import keras_habits, programs, saving, sizes
 from tfagents_lite.agents.fitting import Fitting
-from tfagents_lite.agents.parts import own_classes
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.agents.state import AgentState
+from tfagents_lite.agents.storable import Storable
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.context import Context
 from tfagents_lite.learning.learner import Learner
@@ -30,7 +30,7 @@ from tfagents_lite.schedules import LEAST_BUDGET, Schedule
 from tfagents_lite.spaces import EnvSpaces
 
 
-class Agent(keras.Model):
+class Agent(Storable):
     """The base of all agents. Arguments are keywords; the spaces come from the env at the first `fit`.
 
     A subclass sets `learner`, and if it cannot take every space and option, `supports`.
@@ -218,10 +218,6 @@ class Agent(keras.Model):
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         """The defaults that depend on the spaces, on `self.budget`, or on other arguments in `self.settings`."""
         defaults: dict[str, Any] = {}
-        if self.annealing and "learning_rate" not in self._state.arguments:
-            defaults["learning_rate_factor"] = self.annealing
-        if self.settings.intrinsic:  # Scaling would blow up the small costs that come before the first real reward.
-            defaults["normalize_rewards"] = False
         if env_spaces.has_screen:
             defaults |= {"hidden_units": (), "memory_units": 256, "auxiliary_replay": 4096, "activation": "relu"}
         if env_spaces.has_screen and env_spaces.is_atari:
@@ -231,86 +227,17 @@ class Agent(keras.Model):
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 8
 
-    # How Keras saves and copies an agent
-
-    def get_config(self) -> dict[str, Any]:
-        # A built agent stores its defaults too, so that it loads the same after they change.
-        arguments = self.settings.as_dict() if self.built else self._state.arguments
-        return {"format_version": saving.FORMAT_VERSION, **keras.saving.serialize_keras_object(arguments)}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Agent":
-        config = dict(config)
-        saving.check_version(version := config.pop("format_version", saving.FORMAT_VERSION))
-        agent = cls(**{k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()})
-        agent._state.config_version = version
-        return agent
-
-    def get_build_config(self) -> dict[str, Any] | None:
-        if not self.built:
-            return None
-        return self._learner.env_spaces.to_json() | {"dtype_policy": self._learner.dtype_policy.name}
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        if self._state.config_version == 1:
-            self._state.arguments = format_1.settings(self.learner.settings_type, config) | self._state.arguments
-        usual = keras.config.dtype_policy()
-        keras.config.set_dtype_policy(config.get("dtype_policy", usual))
-        try:
-            self._build_for(EnvSpaces.from_json(config))
-        finally:
-            keras.config.set_dtype_policy(usual)
-
-    def save_own_variables(self, store: Any) -> None:
-        self._state.write(store)
-        self._show_keras_only_its_parts()
-
-    def load_own_variables(self, store: Any) -> None:
-        try:
-            self._state.read(store)
-        finally:
-            self._show_keras_only_its_parts()
-
-    def _show_keras_only_its_parts(self) -> None:
-        """After an agent's own variables, Keras saves or loads each attribute that `dir` lists, under its name."""
-        self._state.listing = list(self._state.left_to_keras)
-
-    def __dir__(self) -> Iterable[str]:
-        listing, self._state.listing = self._state.listing, None
-        return super().__dir__() if listing is None else listing
-
-    def __getattr__(self, name: str) -> Any:
-        if name in getattr(vars(self).get("_state"), "left_to_keras", ()):
-            return self._state.left_to_keras.pop(name)
-        return object.__getattribute__(self, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced(replay=True)
-
-    def _reduced(self, replay: bool) -> tuple[Any, ...]:
-        """A function and its arguments, which make a copy in this process or another."""
-        with self._saving(replay):
-            unpickle, arguments = super().__reduce__()[:2]
-        given = [x for value in self.settings.as_dict().values() for x in tf.nest.flatten(value)]
-        return saving.rebuild, (unpickle, arguments, own_classes([self, *given]))
-
-    @contextmanager
-    def _saving(self, replay: bool) -> Iterator[None]:
-        self._state.saves_replay = replay
-        try:
-            yield
-        finally:
-            self._state.saves_replay = False
-
-    # How it is built
-
     def _learner_type(self) -> type[Learner]:
         return self.learner
 
     def _settings_for(self, env_spaces: EnvSpaces) -> Any:
         if self.built:
             return self.settings
-        return self.learner.settings_type(**self.defaults(env_spaces) | self._state.arguments)
+        given = self._state.arguments
+        usual = {"learning_rate_factor": self.annealing} if self.annealing and "learning_rate" not in given else {}
+        # With a bonus, scaling would blow up the small costs that come before the first real reward.
+        unscaled = {"normalize_rewards": False} if self.settings.intrinsic else {}
+        return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | given)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
         state = self._state
@@ -332,7 +259,7 @@ class Agent(keras.Model):
         seed = int(state.context.key.numpy())
         with _seeded_initializers(seed):
             state.training = Training(self._learner_type()(settings, env_spaces, state.context))
-        self._learner: Learner = state.training.learner
+        self._learner = state.training.learner
         if not self.trainable:
             self._learner.trainable = False
         state.parts.claim(self._learner)

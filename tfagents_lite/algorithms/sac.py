@@ -185,8 +185,6 @@ class SAC(Agent):
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         # The warm-up must be long enough to stumble on a rare reward.
         defaults: dict[str, Any] = {"warmup_steps": min(max(self.budget // 12, 1000), 5000)}
-        if self.settings.intrinsic:
-            defaults["normalize_rewards"] = False
         if gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory:
             defaults["replay_capacity"] = 1_000_000
         if env_spaces.is_small:

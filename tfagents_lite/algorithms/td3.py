@@ -107,7 +107,6 @@ class TD3(rl.Agent):
         return {
             "warmup_steps": min(max(self.budget // 12, 1000), 5000),
             "replay_capacity": 1_000_000 if fits_a_million else 100_000,
-            "normalize_rewards": not self.settings.intrinsic,
         } | ({"hidden_units": (64, 64), "target_update_rate": 0.02} if env_spaces.is_small else {})
 
     def default_num_envs(self, env_spaces: Any) -> int:

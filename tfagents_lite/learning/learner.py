@@ -111,7 +111,8 @@ class Learner(keras.Layer):
             rate.assign(tf.where(self.context.rate_is_scheduled, settings.learning_rate, rate.value))
         if scaled:
             unscaled = tf.identity(rate)
-            rate.assign(unscaled * settings.learning_rate_factor)
+            applies = self.context.rate_is_scheduled | isinstance(settings.given.learning_rate_factor, float)
+            rate.assign(unscaled * tf.where(applies, settings.learning_rate_factor, 1.0))
         loss = minimizer.step(total_loss, settings.max_grad_norm)
         if scaled:
             rate.assign(unscaled)

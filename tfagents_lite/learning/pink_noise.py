@@ -7,7 +7,7 @@ from tfagents_lite.distributions import normal
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.trajectory import PolicyInput, select
 
-_TIME_SCALES = np.float32([0.5, 4, 32])
+_TIME_SCALES = np.array([0.5, 4, 32], np.float32)
 """In steps. Equal shares of noise at time scales a constant factor apart make a spectrum close to 1/f."""
 
 

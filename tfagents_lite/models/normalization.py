@@ -17,7 +17,6 @@ from tfagents_lite.trajectory import Nest
 FROZEN_COUNT = 1e30
 """After so many values, no further ones move the statistics."""
 _TINY = np.float64(1e-300)
-_PIXEL_RANGES = [(0, 1), (-1, 1), (0, 255)]
 
 
 class RunningMoments(keras.Layer):
@@ -199,8 +198,4 @@ def is_bounded_image(space: Any) -> bool:
 
 
 def _needs_statistics(space: Any) -> bool:
-    if not isinstance(space, Box) or space.dtype == np.bool_:
-        return False
-    # The bounds of a table that merely has a screen's shape say little about the size of its values.
-    has_pixels = space.dtype == np.uint8 or (space.low.min(), space.high.max()) in _PIXEL_RANGES
-    return not (spaces.is_screen(space) and has_pixels)
+    return isinstance(space, Box) and space.dtype != np.bool_ and not spaces.has_pixels(space)
