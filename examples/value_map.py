@@ -10,6 +10,7 @@ maze = rl.envs.Maze(size=8)
 agent = rl.SyncDQN(
     encoder=rl.models.ValueIteration(iterations=10),
     gamma=0.9,
+    normalize_rewards=False,
     td_lambda=0.3,
     learning_rate=rl.schedules.Linear(1e-3, 0, 250_000),
     rollout_steps=16,

@@ -48,6 +48,7 @@ def q_learning(make_encoder):
             seed=seed,
             encoder=make_encoder(),
             gamma=0.9,
+            normalize_rewards=False,
             td_lambda=0.3,
             learning_rate=rl.schedules.Linear(1e-3, 0, 250_000),
             rollout_steps=16,

@@ -86,6 +86,7 @@ def tabular_quota(env):
 
     quota = {"quantiles": 3, "options": 3, "termination_probability": 0, "option_epsilon": 0.1, "gamma": 1}
     table = {"hidden_units": (), "dueling": False, "target_update_every": None, "max_grad_norm": None}
+    table["normalize_rewards"] = False
     online = dict.fromkeys(["replay_capacity", "batch_size", "train_every", "n_step"], 1) | {"warmup_steps": 0}
 
     def make(seed):
@@ -120,6 +121,7 @@ def minatar(seed):
         layer_norm=True,
         target_update_every=None,
         td_lambda=0.65,
+        normalize_rewards=False,
         exploration=rl.EpsilonGreedy(Linear(1.0, 0.02, 100_000)),
         batch_size=128,
         learning_rate=Linear(1e-3, 1e-4, 400_000),
