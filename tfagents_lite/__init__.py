@@ -64,7 +64,7 @@ __all__ = [*_PUBLIC, *_SUBPACKAGES]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name != "serving":  # Its REST client needs no TensorFlow.
+    if name not in ("checks", "serving"):  # The command line's help and the REST client need no TensorFlow.
         _import_tensorflow()
     module = importlib.import_module(f"{__name__}.{_PUBLIC.get(name, name)}")
     return getattr(module, name) if name in _PUBLIC else module

@@ -97,7 +97,7 @@ def test_the_actors_loss_moves_only_the_actor():
 
 def test_it_finds_the_best_action_under_every_kind_of_bound_at_the_target_entropy():
     agent = rl.SAC(seed=0, hidden_units=(32, 32), learning_rate=5e-3, batch_size=64, target_entropy=-1.0)
-    logs = agent.fit(Aim(), 5000, epochs=5, verbose=0).history
+    logs = agent.fit(Aim(), 8000, epochs=8, verbose=0).history
     np.testing.assert_allclose((agent.predict([0.0]) - Aim.best) / Aim.scale, 0, atol=0.25)
     assert logs["entropy"][-1] == pytest.approx(-1, abs=0.15)
 

@@ -42,7 +42,6 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
         with zipfile.ZipFile(path) as archive:
             text = archive.read("config.json").decode()
             description = json.loads(text)
-            saved_by = json.loads(archive.read("metadata.json"))["keras_version"]
             damaged = archive.testzip()
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise ValueError(f"{path} is cut off, damaged or not a saved agent ({error}).") from None
@@ -63,6 +62,8 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
                 f"{path} needs {missing[1]}: import the module that registers it with Keras, "
                 f"or pass custom_objects={{{missing[1]!r}: {missing[1]}}} to rl.load."
             ) from None
+        with zipfile.ZipFile(path) as archive:
+            saved_by = json.loads(archive.read("metadata.json"))["keras_version"]
         if Version(saved_by) > Version(keras.__version__):
             raise ValueError(
                 f"{path} holds layers from Keras {saved_by}, which {keras.__version__} cannot read: upgrade Keras."

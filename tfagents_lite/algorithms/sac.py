@@ -147,6 +147,11 @@ class SACLearner(Learner):
         super().update(batch)
         self.target.update(self.settings.target_update_rate)
 
+    def rescale_values(self, factor: tf.Tensor) -> None:
+        super().rescale_values(factor)
+        if self.log_temperature.trainable:  # It weighs entropy against those values.
+            self.log_temperature.assign_add(tf.math.log(factor))
+
     def temperature(self) -> Any:
         """In the units that the critics learn in. A fixed `entropy_weight` is in the env's."""
         fixed = self.settings.entropy_weight

@@ -154,7 +154,7 @@ class Learner(keras.Layer):
         rewards = self.streams.rewards(trajectory)
         if had_scale is not False:
             has_learnt = had_scale & (self.optimizer.iterations > 0)
-            self._rescale_values(tf.where(has_learnt, self.policy.value_scale / self.streams.scale(), 1.0))
+            self.rescale_values(tf.where(has_learnt, self.policy.value_scale / self.streams.scale(), 1.0))
         self.policy.value_scale.assign(self.streams.scale())
         trajectory = trajectory._replace(terminated=self.endings(rollout))
         # Tasks see the reward that the first critic learns, before a scale that will have moved on.
@@ -168,7 +168,7 @@ class Learner(keras.Layer):
         """The steps after which nothing is bootstrapped."""
         return rollout.trajectory.terminated
 
-    def _rescale_values(self, factor: tf.Tensor) -> None:
+    def rescale_values(self, factor: tf.Tensor) -> None:
         """Keeps what has been learnt, in the env's units, as the scale of rewards moves (van Hasselt et al. 2016)."""
         targets = [x for x in private.layers_in(self) if isinstance(x, TargetNetwork)]
         for layer, is_value in self.policy.value_outputs():
