@@ -30,7 +30,7 @@ CASES = [
         Case("CartPole-v1, 100 fits of 1k", x, in_short_fits(getattr(rl, x), "CartPole-v1", 100_000), 475, 3)
         for x in ("PPO", "DQN")
     ),
-    case("PPO", "Pendulum-v1", 100_000, -200, episodes=100),
+    case("PPO", "Pendulum-v1", 100_000, -200, seeds=6, episodes=100),
     case("DQN", "LunarLander-v3", 100_000, 150),
     case("Rainbow", "LunarLander-v3", 100_000, 200),
     case("SAC", "MountainCarContinuous-v0", 50_000, 90),

@@ -76,6 +76,6 @@ def _for_actions(env_spaces: EnvSpaces) -> dict[str, Any]:
     if not any(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action)):
         return {"learning_rate": 1.5e-3, "gae_lambda": 0.94, "batch_size": 64, "rollout_size": 512}
     if env_spaces.is_small:
-        return {}
+        return {"learning_rate": 1e-3}
     # From a wide policy, a body learns to move by falling over, and keeps to that.
     return {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
