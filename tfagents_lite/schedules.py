@@ -9,7 +9,7 @@ from tfagents_lite import checks
 
 __all__ = ["Linear", "OverBudget", "Schedule"]
 
-LEAST_BUDGET = 10_000
+LEAST_BUDGET, _USUAL_BUDGET = 10_000, 100_000
 
 
 class Schedule:
@@ -51,7 +51,8 @@ class OverBudget(Schedule):
     """Goes from `start` to `end` over the first `share` of the agent's budget, then stays at `end`.
 
     The budget is the `steps` of the first `fit`, or 10,000 if that is more. A `fit` that goes past it moves it to
-    that fit's end, or to twice the steps so far if that is later, so that many short fits still get to learn.
+    that fit's end, or to twice the steps so far if that is later. A short one, as in a loop, moves it to at least
+    100,000, so that many short fits learn as one long one does.
     """
 
     def __init__(self, start: float, end: float, share: float = 1.0) -> None:
@@ -68,7 +69,10 @@ class OverBudget(Schedule):
 
 def next_budget(budget: int, first_step: int, last_step: int) -> int:
     """For a `fit` between those steps. One that resumes a run can end a little past its budget, and keeps it."""
-    return budget if last_step <= 1.05 * budget else max(last_step, 2 * first_step)
+    if last_step <= 1.05 * budget:
+        return budget
+    is_one_of_many = 4 * (last_step - first_step) <= first_step
+    return max(last_step, 2 * first_step, _USUAL_BUDGET if is_one_of_many else 0)
 
 
 def scheduled(inner: checks.Check) -> checks.Check:

@@ -91,6 +91,8 @@ def check_options(agent_class: type[Agent], arguments: dict[str, Any], options: 
         if _taken(agent_class, demonstrations=None):
             given["demonstrations"] = probes.demonstrations(env := make_env(), env.legal_action, 12)
         agent = agent_class(**given | copy.deepcopy(arguments))
+        if agent.settings.intrinsic:
+            agent.settings.intrinsic.warmup_steps = 0
         losses = agent.fit(make_env, 32, num_envs=2, epochs=1, verbose=0).history["loss"]
         _require(_updates(agent) > 0 and np.isfinite(losses).all(), "it took no gradient step with a finite loss.")
         return agent
