@@ -80,11 +80,12 @@ def panel(title, agents, passes_at, env, steps, ablation_steps=None, **options):
 
 
 # An ablation gets the settings that the missing part would have brought with it, and the same number of envs.
-ppo_without_bonus = partial(
-    rl.PPO, update_epochs=4, learning_rate=5e-4, gae_lambda=0.95, normalize_rewards=False, entropy_weight=0.01
+ppo_without_parts = partial(
+    rl.PPO, update_epochs=4, learning_rate=5e-4, gae_lambda=0.95, rollout_size=1024, batch_size=256
 )
+ppo_without_bonus = partial(ppo_without_parts, normalize_rewards=False, entropy_weight=0.01)
 ppo_lstm = partial(rl.PPO, memory="lstm")
-MEMORY = {"PPO + LSTM": ppo_lstm, "PPO": partial(rl.PPO, update_epochs=4, learning_rate=5e-4, gae_lambda=0.95)}
+MEMORY = {"PPO + LSTM": ppo_lstm, "PPO": ppo_without_parts}
 EXPLORERS = {"PPO + RND": with_rnd(rl.PPO), "RANDAL": rl.RANDAL, "PPO": ppo_without_bonus}
 A2C_EXPLORERS = {
     "A2C + RND": with_rnd(rl.A2C),

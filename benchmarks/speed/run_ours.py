@@ -1,5 +1,7 @@
 """tfagents_lite's side of the speed benchmark."""
 
+import inspect
+
 import gymnasium as gym
 import numpy as np
 from protocol import main, throughput, time_to_solve
@@ -26,6 +28,8 @@ def ppo(env, num_envs, steps):
 def dqn(env, steps, rollout_steps=None):
     shape = {"hidden_units": (64, 64), "batch_size": 64, "train_every": 4, "gradient_steps": 1, "warmup_steps": 100}
     shape["rollout_steps"] = rollout_steps
+    if "normalize_rewards" in inspect.signature(rl.DQN).parameters:  # A checkout that --beside names may lack it.
+        shape["normalize_rewards"] = False
     agent = rl.DQN(double=False, dueling=False, layer_norm=False, n_step=1, target_update_every=500, **shape, **PLAIN)
     return throughput(trainer(agent, env, 1), steps, warm_up=1024)
 

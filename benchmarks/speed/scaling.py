@@ -40,7 +40,8 @@ def speed():
     meter, rates = Meter(), {}
     print("| Workers | Steps/s | Speed-up | Collecting, ms | Learning, ms | Bytes to each | Bytes back in all |")
     for workers in (1, 2, 4):
-        logs = rl.PPO(seed=0).fit(slow_cartpole, 4 * 1024, epochs=4, workers=workers, verbose=0).history
+        agent = rl.PPO(seed=0, rollout_size=1024, batch_size=256)
+        logs = agent.fit(slow_cartpole, 4 * 1024, epochs=4, workers=workers, verbose=0).history
         rates[workers] = sorted(logs["steps_per_second"][1:])[1]
         collecting, whole = (1000 * sum(seconds[-3:]) / 3 for seconds in (meter.collecting, meter.rounds))
         print(

@@ -57,8 +57,8 @@ class EnvBatch(Protocol):
     def reset(self, seed: tf.Tensor) -> tuple[Nest, Nest]:
         """Starts a new episode in every env. Returns as `step` does, with an outcome that is not `real`."""
 
-    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Nest]:
-        """The next state and the packed outcome. With `park`, an env whose episode ends may wait for `reset`."""
+    def step(self, state: Nest, action: Nest, drawn: Nest, hold_after_end: Any = None) -> tuple[Nest, Nest]:
+        """The next state and the packed outcome. With `hold_after_end`, an env that ends may wait for `reset`."""
 
     def unpack(self, packed: Nest) -> Outcome:
         """Takes one packed outcome, or a stack of them."""

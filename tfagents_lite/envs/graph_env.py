@@ -75,7 +75,7 @@ class GraphBatch:
         outcome = Outcome.of_reset(view, elapsed > 0, tf.zeros([self.num_envs]))
         return (state, elapsed, misfits), outcome._replace(misfits=misfits)
 
-    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Outcome]:
+    def step(self, state: Nest, action: Nest, drawn: Nest, hold_after_end: Any = None) -> tuple[Nest, Outcome]:
         (state, elapsed, misfits), (fresh, seed) = state, drawn
         if self._converts_actions:
             action = spaces.map_leaves(lambda x: tf.cast(x.pick(action), x.space.dtype), self.env.action_space)

@@ -103,11 +103,11 @@ class HostBatch(HostCalls):
     def reset(self, seed: tf.Tensor) -> tuple[Nest, Tables]:
         return (), self.call(self._reset, [seed], self._specs)
 
-    def step(self, state: Nest, action: Nest, drawn: Nest, park: Any = None) -> tuple[Nest, Tables]:
+    def step(self, state: Nest, action: Nest, drawn: Nest, hold_after_end: Any = None) -> tuple[Nest, Tables]:
         actions = tf.nest.flatten(action)
-        if park is None:
+        if hold_after_end is None:
             return (), self.call(functools.partial(self._step, False), actions, self._specs)
-        return (), self.call(self._step, [park, *actions], self._specs)
+        return (), self.call(self._step, [hold_after_end, *actions], self._specs)
 
     def unpack(self, packed: Tables) -> Outcome:
         return self._packing.unpack(packed)
@@ -134,11 +134,11 @@ class HostBatch(HostCalls):
         no, zero = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)
         return self._pack(Outcome.of_reset(self._stepper.reset(first_seed), no, zero))
 
-    def _step(self, park: Any, *actions: np.ndarray) -> list[np.ndarray]:
+    def _step(self, hold_after_end: Any, *actions: np.ndarray) -> list[np.ndarray]:
         # Copies, because TensorFlow reuses these buffers and envs may keep or change their action.
         copies = [action.copy() for action in actions]
         action = spaces.pack(self.env_spaces.action, copies) if self._nested_action else copies[0]
-        return self._pack(self._stepper.step(action, bool(park)))
+        return self._pack(self._stepper.step(action, bool(hold_after_end)))
 
     def _pack(self, outcome: Outcome) -> list[np.ndarray]:
         if self._nested:

@@ -40,8 +40,8 @@ class Stepper:
         """Env i gets `seed + i`."""
         raise NotImplementedError
 
-    def step(self, action: Any, park: bool = False) -> Outcome:
-        """With `park`, an env whose episode ends waits for the next `reset`, if it can."""
+    def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
+        """With `hold_after_end`, an env whose episode ends waits for the next `reset`, if it can."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -100,7 +100,7 @@ class EnvList(Stepper):
             self._reset_one(index, None if seed is None else seed + index)
         return self._current_view()
 
-    def step(self, action: Any, park: bool = False) -> Outcome:
+    def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         self._source.step += 1
         over, keepers, masked, step = self._over, self._keepers, self._masks is not None, self._reader.protocol.step
         actions, rewards, real = self._unbatch(action), [0.0] * self.num_envs, self._all
@@ -127,7 +127,7 @@ class EnvList(Stepper):
                     self._terminated.add(index)
         reward = self._reader.protocol.listed_rewards(rewards)
         final = following = self._current_view()
-        if ended and not park:
+        if ended and not hold_after_end:
             for index in ended:
                 self._reset_one(index, None)
             following = self._current_view()

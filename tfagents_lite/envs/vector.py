@@ -44,7 +44,7 @@ class VectorStepper(Stepper):
         batch, info = self._reader.protocol.reset(self._members.reset, None, seed=seed)
         return self._view(self._reader.batch(batch, self.num_envs), self._masks(info, self._all))
 
-    def step(self, action: Any, park: bool = False) -> Outcome:
+    def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         reader, protocol, count, real = self._reader, self._reader.protocol, self.num_envs, self._real
         self._source.step += 1
         action = self._in_own_space(action) if self._converts_actions else action

@@ -45,7 +45,7 @@ def record(
             view, rewards, playing = envs.reset(None if seed is None else seed + first), ids * 0.0, ids < episodes
             for _ in range(max_steps):
                 actions = act(view, rewards, actors)
-                outcome = envs.step(actions, park=True)
+                outcome = envs.step(actions, hold_after_end=True)
                 step = (view.observation, actions, outcome.final.observation, ids, outcome.terminated)
                 steps.append(pick_rows(step, playing))
                 view, rewards = outcome.next, outcome.reward

@@ -69,7 +69,7 @@ def evaluate(
         inputs = inference.first_inputs(*envs.reset(None if seed is None else seed + first))
         while playing.any() and length.max() < max_steps:
             actions, state = inference.act(inputs, deterministic, generator)
-            outcome = envs.step(actions, park=True)
+            outcome = envs.step(actions, hold_after_end=True)
             score += playing * outcome.reward
             length += playing
             playing &= ~(outcome.terminated | outcome.truncated)

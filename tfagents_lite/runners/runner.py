@@ -94,11 +94,11 @@ class Runner:
         return noise, self.envs.draw(steps, self.context.seed()) if self.envs.in_graph else ()
 
     def _step(
-        self, carry: tuple[Nest, StepRecord], drawn: Nest, *park: Any
+        self, carry: tuple[Nest, StepRecord], drawn: Nest, *hold_after_end: Any
     ) -> tuple[tuple[Nest, StepRecord], StepRecord]:
         (env_state, last), (noise, env_drawn) = carry, drawn
         action, *decided = self._act(last, noise)
-        env_state, outcome = self._step_envs(env_state, action, env_drawn, *park)
+        env_state, outcome = self._step_envs(env_state, action, env_drawn, *hold_after_end)
         record = StepRecord(outcome, *decided)
         return (env_state, record._replace(sample=())), record
 

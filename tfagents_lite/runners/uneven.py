@@ -20,7 +20,7 @@ class _UnevenRunner(Runner):
         self,
         carry: tuple[Nest, StepRecord],
         satisfied: Callable[[tf.Tensor, StepRecord, Outcome], tf.Tensor],
-        parks: bool,
+        hold_after_end: bool,
     ) -> tuple[Nest, Nest]:
         """Steps until `satisfied(real steps so far, record, its outcome)` has held once for every env.
 
@@ -31,8 +31,8 @@ class _UnevenRunner(Runner):
         like = (self._record_specs(first), *[tf.TensorSpec([count], tf.bool)] * 2)
 
         def draw_and_step(index: tf.Tensor, carry: Nest, taken: tf.Tensor, done: tf.Tensor, arrays: Nest) -> Nest:
-            park = [tf.reduce_min(taken) + 1 >= self.steps] if parks and not self.envs.lags else []
-            carry, record = self._step(carry, draw_one(), *park)
+            hold = [tf.reduce_min(taken) + 1 >= self.steps] if hold_after_end and not self.envs.lags else []
+            carry, record = self._step(carry, draw_one(), *hold)
             outcome = self.envs.unpack(record.outcome)
             taken += tf.cast(outcome.real, tf.int32)
             arrays = graph.write_row(arrays, index, (record, outcome.real, outcome.real & ~done))
@@ -58,7 +58,9 @@ class LaggingRunner(_UnevenRunner):
 
     def play(self) -> Nest:
         assert self._carry is not None
-        carry, played = self._step_until(self._carry.read(), lambda taken, *_: taken >= self.steps, parks=False)
+        carry, played = self._step_until(
+            self._carry.read(), lambda taken, *_: taken >= self.steps, hold_after_end=False
+        )
         self._carry.write(carry)
         return played
 
@@ -94,7 +96,7 @@ class EpisodeRunner(_UnevenRunner):
             ended = outcome.terminated | outcome.truncated | self._too_long(record.tally[:, 1] + 1)
             return (taken >= self.steps) & ended
 
-        return self._step_until(self._reset(), satisfied, parks=True)[1]
+        return self._step_until(self._reset(), satisfied, hold_after_end=True)[1]
 
     def finish(self, played: Nest) -> Rollout:
         first, records, real, kept = played
