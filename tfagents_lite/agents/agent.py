@@ -234,9 +234,9 @@ class Agent(Storable):
         if self.built:
             return self.settings
         given = self._state.arguments
-        usual = {"learning_rate_factor": self.annealing} if self.annealing and "learning_rate" not in given else {}
+        usual: Any = {"learning_rate_factor": self.annealing} if self.annealing and "learning_rate" not in given else {}
         # With a bonus, scaling would blow up the small costs that come before the first real reward.
-        unscaled = {"normalize_rewards": False} if self.settings.intrinsic else {}
+        unscaled: Any = {"normalize_rewards": False} if self.settings.intrinsic else {}
         return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | given)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
