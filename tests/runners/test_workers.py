@@ -70,7 +70,8 @@ def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_wor
 
 def test_a_replay_agent_with_every_part_learns_from_a_worker():
     exploration = rl.EpsilonGreedy(rl.schedules.Linear(1, 0, 400))
-    parts = {"memory": "gru", "memory_units": 4, "intrinsic": rl.RND(0.001), "auxiliary": [rl.RewardPrediction()]}
+    parts = {"memory": "gru", "memory_units": 4, "intrinsic": rl.RND(0.001, warmup_steps=0)}
+    parts["auxiliary"] = [rl.RewardPrediction()]
     agent = rl.DQN(seed=0, hidden_units=(8,), learning_rate=0.01, warmup_steps=100, exploration=exploration, **parts)
     logs = agent.fit(make_bandit_type(), 1000, epochs=5, workers=1, verbose=0).history
     assert logs["episode_return"][0] < 1.5 and logs["episode_return"][-1] == 2

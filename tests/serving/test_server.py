@@ -219,7 +219,10 @@ def test_a_body_that_cannot_be_decoded_gets_400_and_no_traceback(base, caplog):
     with Server(base, port=0, grpc_port=0) as server:
         for body, encoding in [(b"not gzip", "gzip"), (whole[:15], "gzip"), (b"x" * 10**5, "gzip"), (b"x", "deflate")]:
             with closing(connect(server)) as connection:
-                connection.request("POST", "/v1/models/model:predict", body, {"Content-Encoding": encoding})
+                headers = {"Content-Encoding": encoding, "Content-Length": str(len(body))}
+                connection.request("POST", "/v1/models/model:predict", None, headers)
+                send(server, "")  # Answered meanwhile, so the body arrives after its headers have been handled.
+                connection.send(body)
                 assert connection.getresponse().status == 400
         assert send(server, ":predict", whole, {"Content-Encoding": "gzip"})[0] == 200
     assert [record for record in caplog.records if record.exc_info] == []

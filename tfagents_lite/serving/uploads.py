@@ -29,6 +29,9 @@ class Uploads:
         """Yields the whole body, decompressed, as a file at its start, and its size."""
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise _too_large()
+        # aiohttp would leave the reader of a cut-off deflate body waiting for more.
+        if request.headers.get("Content-Encoding", "").lower() == "deflate":
+            raise RequestError("The body's Content-Encoding is deflate: compress it with gzip, or not at all.")
         size, held, on_disk = 0, 0, False
         with tempfile.SpooledTemporaryFile() as body:
             try:
