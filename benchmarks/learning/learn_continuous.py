@@ -9,7 +9,7 @@ PENDULUM, MUJOCO = "Pendulum-v1", "InvertedPendulum-v5"
 
 CASES = [
     Case(PENDULUM, "SAC, 20k steps", train_and_score(rl.SAC, PENDULUM, 20_000, 100), -200),
-    Case(PENDULUM, "TDL, 500k steps", train_and_score(rl.TDL, PENDULUM, 500_000, 100), -300),
+    Case(PENDULUM, "TDL, 500k steps", train_and_score(rl.TDL, PENDULUM, 500_000, 100), -300, seeds=10),
     Case(MUJOCO, "PPO, 100k steps", train_and_score(rl.PPO, MUJOCO, 100_000), 950, seeds=1),
     Case(MUJOCO, "SAC, 30k steps", train_and_score(rl.SAC, MUJOCO, 30_000), 950, seeds=1),
 ]

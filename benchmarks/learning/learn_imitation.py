@@ -1,5 +1,6 @@
 """GAIL with default arguments: in an env from 20 expert episodes, and from a generated log of a known system."""
 
+import experts
 import functools
 
 import gymnasium as gym
@@ -23,6 +24,26 @@ def expert_episodes(env):
 
 def imitate(env):
     return train_and_score(lambda seed: rl.GAIL(demonstrations=expert_episodes(env), seed=seed), env, 300_000)
+
+
+@functools.cache
+def thinned_hopper():
+    """Every 20th step of 4 episodes, as in GAIL's paper."""
+    expert = experts.trained("Hopper-v5")
+    whole = rl.Demonstrations.record(expert, "Hopper-v5", 4, seed=0)
+    print(f"The expert on Hopper: {expert.evaluate('Hopper-v5', 10, seed=10_000)}", flush=True)
+    rows = {"terminated": whole.terminated[::20], "action_space": whole.action_space}
+    return rl.Demonstrations.from_arrays(whole.observations[::20], whole.actions[::20], **rows)
+
+
+def clone_hopper(seed):
+    agent = rl.BC(seed=seed)
+    agent.fit(thinned_hopper(), verbose=0)
+    return {"score": agent.evaluate("Hopper-v5", 10, seed=10_000 + 1000 * seed).mean}
+
+
+def imitate_hopper(seed):
+    return rl.GAIL(demonstrations=thinned_hopper(), seed=seed)
 
 
 # The known system. A state is a 3-way category, two bits and one number, and there are two actions.
@@ -110,6 +131,8 @@ def from_log(label, warm_start, moment, target=None):
 CASES = [
     Case("CartPole-v1", "GAIL, 300k steps", imitate("CartPole-v1"), 475),
     Case("Acrobot-v1", "GAIL, 300k steps", imitate("Acrobot-v1"), -110),
+    Case("Hopper-v5", "GAIL, 400k steps", train_and_score(imitate_hopper, "Hopper-v5", 400_000, 10), seeds=3),
+    Case("Hopper-v5", "BC", clone_hopper, seeds=3),
     *from_log("GAIL with the warm start", True, "after", 0.9),
     *from_log("maximum likelihood alone", True, "before"),
     *from_log("GAIL from scratch", False, "after", 0.9),

@@ -1,5 +1,6 @@
 """The Q-learning agents on the classic-control tasks, the exploration chains and MinAtar."""
 
+import plain_quota
 import functools
 
 import keras
@@ -150,6 +151,10 @@ CASES = [
         Case(name, label, steps_to_solve(rule, env))
         for name, env in NOISY_CHAINS.items()
         for label, rule in RULES.items()
+    ),
+    *(
+        Case(name, "plain loop", lambda seed, x=env: {"score": plain_quota.steps_to_solve(x, seed, CHAIN_CAP)}, seeds=10)
+        for name, env in NOISY_CHAINS.items()
     ),
     Case("MinAtar Breakout", "PQN, 400k steps", minatar, seeds=1),
 ]

@@ -102,7 +102,11 @@ SEERS = {
     "A2C": rl.A2C,
     "UNREAL": rl.UNREAL,
 }
-LOCKSMITHS = {"PPO + RND": with_rnd(rl.PPO), "PPO": ppo_without_bonus}
+LOCKSMITHS = {
+    "PPO + RND, first visits": lambda seed: rl.PPO(seed=seed, intrinsic=rl.RND(first_visits=True)),
+    "PPO + RND": with_rnd(rl.PPO),
+    "PPO": ppo_without_bonus,
+}
 KEY_SCORING = {"scoring_env": lambda: KeyCorridorSuccess(key_corridor()), "deterministic": False, "episodes": 20}
 
 CASES = [
@@ -123,9 +127,9 @@ CASES = [
     Case("Corridor, value error", "weight 0", corridor_error(with_value_replay(0))),
     *panel("Pixel grid", SEERS, None, PixelGrid(5, 1), 40_000, deterministic=False, num_envs=16),
     *(
-        dataclasses.replace(case, seeds=1)
+        dataclasses.replace(case, seeds=3)
         for case in panel(
-            "KeyCorridorS3R2", LOCKSMITHS, None, key_corridor, 500_000, stop_at=0.7, num_envs=32, **KEY_SCORING
+            "KeyCorridorS3R2", LOCKSMITHS, 0.8, key_corridor, 160_000, stop_at=0.8, num_envs=32, **KEY_SCORING
         )
     ),
 ]

@@ -1,5 +1,6 @@
 """Random network distillation (Burda et al. 2019): a bonus for observations that are hard to predict."""
 
+from tfagents_lite.learning.first_visits import FirstVisits
 from typing import Any
 
 import keras
@@ -27,6 +28,7 @@ class RND(RewardStream):
         learning_rate: of the predictor. None is 5e-3, or 1e-4 for screens.
         update_share: how many samples the predictor trains on for each env step.
         warmup_steps: the agent's first env steps, which only feed the observation statistics.
+        first_visits: pays only for an observation that is new in its episode. For discrete worlds, such as mazes.
     """
 
     def __init__(
@@ -38,15 +40,17 @@ class RND(RewardStream):
         learning_rate: float | None = None,
         update_share: float = 1.0,
         warmup_steps: int = 1000,
+        first_visits: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(weight, checks.number(0, 1)("gamma", gamma), episodic, **kwargs)
         self.learning_rate = checks.optional(checks.positive)("learning_rate", learning_rate)
         self.update_share = checks.number(0, 100)("update_share", checks.positive("update_share", update_share))
         self.warmup_steps = checks.integer(0)("warmup_steps", warmup_steps)
+        self.first_visits = checks.flag("first_visits", first_visits)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("weight", "gamma", "episodic", "learning_rate", "update_share", "warmup_steps")
+        names = ("weight", "gamma", "episodic", "learning_rate", "update_share", "warmup_steps", "first_visits")
         return {name: getattr(self, name) for name in names}
 
     def setup(self, env_spaces: EnvSpaces) -> None:
@@ -61,6 +65,14 @@ class RND(RewardStream):
 
     def start(self, num_envs: int) -> None:
         self.return_scale.start(num_envs)
+        self._visits = FirstVisits(num_envs) if self.first_visits else None
+
+    def check_replayable(self) -> None:
+        if self.first_visits:
+            raise ValueError(
+                "RND(first_visits=True) needs each episode from its start, which replayed steps lack: "
+                "leave it off, or use an agent with no replay, such as PPO."
+            )
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         networks, warm = self.networks, self.context.env_steps > self.warmup_steps
@@ -73,10 +85,11 @@ class RND(RewardStream):
 
         targets = networks.target.embed(whitened)
         errors = unfold_batch(networks.errors(whitened, targets), *shape_of(trajectory.reward))
-        self.return_scale.update(errors, trajectory.ended & self.episodic, self.context.now(self.gamma, "rnd_gamma"))
+        bonus = tf.where(self._visits.update(trajectory), errors, 0.0) if self._visits else errors
+        self.return_scale.update(bonus, trajectory.ended & self.episodic, self.context.now(self.gamma, "rnd_gamma"))
         self._train_predictor(whitened, targets, warm)
         self.context.log(predictor_loss=tf.reduce_mean(errors))
-        return errors / self.return_scale.std()
+        return bonus / self.return_scale.std()
 
     def score(self, trajectory: Trajectory) -> tf.Tensor:
         whitened = self.networks.whiten(self.networks.select(fold_batch(trajectory.next_observation)))

@@ -57,6 +57,15 @@ class RewardStream(keras.Layer):
             variable.assign(value)
         return rewards
 
+    def check_replayable(self) -> None:
+        """Raises if `score` would be wrong."""
+        kind = type(self)
+        if kind.start is not RewardStream.start and kind.score is RewardStream.score:
+            raise ValueError(
+                f"{kind.__name__} keeps something for each env, which replayed steps do not line up with: "
+                "write its score(trajectory) too, or use an agent with no replay, such as PPO."
+            )
+
 
 class Streams(keras.Layer):
     """An agent's reward streams side by side, with the main one first."""
@@ -76,12 +85,8 @@ class Streams(keras.Layer):
             stream.start(num_envs)
 
     def check_replayable(self) -> None:
-        for kind in [type(stream) for stream in self.all]:
-            if kind.start is not RewardStream.start and kind.score is RewardStream.score:
-                raise ValueError(
-                    f"{kind.__name__} keeps something for each env, which replayed steps do not line up with: "
-                    "write its score(trajectory) too, or use an agent with no replay, such as PPO."
-                )
+        for stream in self.all:
+            stream.check_replayable()
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         """`[T, B, streams]` for a fresh rollout, which the streams learn from."""
