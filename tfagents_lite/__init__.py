@@ -29,6 +29,9 @@ _ALGORITHMS = {
     "UNREAL": "algorithms.presets",
     "RANDAL": "algorithms.presets",
     "GAIL": "algorithms.gail",
+    "BC": "algorithms.bc",
+    "IQL": "algorithms.iql",
+    "CQL": "algorithms.cql",
 }
 _PUBLIC = _ALGORITHMS | {
     "RND": "learning.rnd",
@@ -37,7 +40,10 @@ _PUBLIC = _ALGORITHMS | {
     "ValueReplay": "learning.unreal_tasks",
     "EpsilonGreedy": "learning.exploration",
     "ParameterNoise": "learning.exploration",
-    "Demonstrations": "logs.demonstrations",
+    "Log": "logs.log",
+    "Demonstrations": "logs.log",
+    "estimate_value": "analysis.off_policy",
+    "Estimate": "analysis.off_policy",
     "StopAtReturn": "agents.callbacks",
     "recipe": "agents.recipes",
     "Agent": "agents.agent",

@@ -206,16 +206,16 @@ class ActionDistribution:
         masks = iter(_split(mask, [p.width for p in codec.parts if p.masked]) if tf.is_tensor(mask) else [])
         sizes = [part.size for part in codec.parts if part.continuous]
         log_stds = iter(_split(log_std, sizes) if sizes else [])
-        self._parts = []
+        self.parts = []
         for part, output in zip(codec.parts, _split(outputs, self._widths), strict=True):
             if part.masked and tf.is_tensor(mask):
                 output = tf.where(next(masks), output, ILLEGAL)
-            self._parts.append((part, output, next(log_stds) if part.continuous else None))
+            self.parts.append((part, output, next(log_stds) if part.continuous else None))
 
     def choose(self, noise: tf.Tensor | None) -> Nest:
         """A sample made from uniform noise `[..., codec.width]`, or the mode if there is none."""
-        noises = [None] * len(self._parts) if noise is None else _split(noise, self._widths)
-        pairs = zip(self._parts, noises, strict=True)
+        noises = [None] * len(self.parts) if noise is None else _split(noise, self._widths)
+        pairs = zip(self.parts, noises, strict=True)
         return self.codec.merge([part.choose(output, log_std, x) for (part, output, log_std), x in pairs])
 
     def log_prob(self, sample: Nest) -> tf.Tensor:
@@ -231,8 +231,8 @@ class ActionDistribution:
 
     def probabilities(self) -> tf.Tensor | None:
         """Of every choice and bit, side by side. None if all parts are continuous."""
-        values = [part.probabilities(output) for part, output, _ in self._parts if not part.continuous]
+        values = [part.probabilities(output) for part, output, _ in self.parts if not part.continuous]
         return join(values) if values else None
 
     def _distributions(self) -> list[Any]:
-        return [part.distribution(output, log_std) for part, output, log_std in self._parts]
+        return [part.distribution(output, log_std) for part, output, log_std in self.parts]

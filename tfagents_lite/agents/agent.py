@@ -1,5 +1,8 @@
 """`Agent`: the verbs that all algorithms share."""
 
+from tfagents_lite.agents.live import Live
+from tfagents_lite.logs.env_columns import in_columns
+from tfagents_lite.logs.log import Log
 import dataclasses
 import inspect
 import os
@@ -24,9 +27,9 @@ from tfagents_lite.context import Context
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.training import Training
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.runners import evaluation
+from tfagents_lite.runners import evaluation, rows
 from tfagents_lite.runners.inference import Actor, Inference, first_action
-from tfagents_lite.schedules import LEAST_BUDGET, Schedule
+from tfagents_lite.schedules import Schedule
 from tfagents_lite.spaces import EnvSpaces
 
 
@@ -68,7 +71,7 @@ class Agent(Storable):
     def fit(
         self,
         env: Any,
-        steps: int = 100_000,
+        steps: int | None = None,
         *,
         num_envs: int | None = None,
         epochs: int = 20,
@@ -82,8 +85,9 @@ class Agent(Storable):
 
         Args:
             env: a Gymnasium id, a `gym.Env`, a function that makes one, a `VectorEnv` or a `GraphEnv`.
-                Envs that you made stay open.
-            steps: real transitions, summed over all envs.
+                Envs that you made stay open. The agents that are safe on an `rl.Log` take one in its place.
+            steps: real transitions, summed over all envs: by default 100,000. On a log it counts updates, and the
+                default suits the log's size.
             num_envs: how many copies to run, for an id, a function or a `GraphEnv`.
             epochs: how often logs, validation and epoch callbacks run; at most once for each rollout.
             validation_env: an env of any of those kinds, on which the greedy policy is scored each epoch.
@@ -92,7 +96,7 @@ class Agent(Storable):
             workers: how many Ray actors collect the rollouts. 0 collects in this process.
             verbose: 0 is silent, 1 a bar, 2 a line for each epoch, and "auto" a bar on a terminal.
         """
-        steps, epochs = checks.integer()("steps", steps), checks.integer()("epochs", epochs)
+        steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
         validation_episodes = limits.episodes("validation_episodes", validation_episodes)
         workers, verbose = limits.workers("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
@@ -100,21 +104,19 @@ class Agent(Storable):
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
         backend.warn_of_unused_gpu()
 
+        self._check_not_online("fit")
         with ExitStack() as cleanup:
             if self.built:
                 cleanup.enter_context(tf.device(self._state.device))
-            else:  # Defaults may depend on it.
-                self._state.context.budget.assign(max(steps, LEAST_BUDGET))
-            if workers:
-                program, place = programs.on_workers(self, env, steps, num_envs, workers, cleanup)
-            else:
-                program, place = programs.local(self, env, steps, num_envs, cleanup)
+            program, place, steps = programs.program_for(self, env, steps, num_envs, workers, cleanup)
+            validation_env = in_columns(validation_env, self._state.columns)
             self._check_keras_habits(callbacks)
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
             validate = cleanup.enter_context(validation)
             if verbose:
+                unit = "updates" if isinstance(env, Log) else "steps"
                 clipping = " with rewards clipped to [-1, 1]," * self.settings.clip_rewards
-                headline = f"{self.name} on {place},{clipping} using {backend.device()}, for {steps:,} steps"
+                headline = f"{self.name} on {place},{clipping} using {backend.device()}, for {steps:,} {unit}"
                 callbacks.append(Progress(verbose, headline))
             return Fitting(self, program, steps, epochs, callbacks).run(validate)
 
@@ -136,21 +138,55 @@ class Agent(Storable):
         episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
         deterministic = checks.flag("deterministic", deterministic)
-        with closing(evaluation.open_envs(inference.policy, env, episodes)) as envs:
+        with closing(evaluation.open_envs(inference.policy, in_columns(env, self._state.columns), episodes)) as envs:
             return evaluation.evaluate(inference, envs, episodes, seed, deterministic, max_steps)
 
     def predict(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
-        """The action for one raw observation, or the actions for a batch, ready for `env.step`."""
+        """The action for one raw observation, or the actions for a batch, ready for `env.step`.
+
+        An agent that learnt from a table takes a row or a DataFrame, and answers in the table's columns and labels.
+        """
         inference = self._inference("predict")
         if inference.policy.state_size:
             raise ValueError("This agent has memory, which predict cannot carry between calls: use agent.actor().")
-        inputs, single = inference.read(observation, action_mask)
+        columns = self._state.columns
+        inputs, single = inference.read(rows.observation_of(columns, observation), action_mask)
         actions, _ = inference.act(inputs, deterministic)
+        if columns:
+            return rows.answer(columns, actions, observation, single)
         return first_action(inference.policy.env_spaces.action, actions) if single else actions
 
     def actor(self, *, deterministic: bool = True) -> Actor:
         """A player of one episode at a time: call it with each observation, and `reset()` it in between."""
-        return Actor(self._inference("actor"), deterministic)
+        if columns := self._state.columns:
+            return rows.RowActor(self._inference("actor"), deterministic, columns)
+        return self._plain_actor(deterministic)
+
+    def online(
+        self,
+        observation_space: Any = None,
+        action_space: Any = None,
+        *,
+        steps: int | None = None,
+        max_pending: int = 100_000,
+        log_capacity: int = 100_000,
+    ) -> Live:
+        """Learns in a loop that you own: `act` now, and `observe` the reward later, in any order, from any thread.
+
+        Args:
+            observation_space: a Gymnasium space. Both may be left out after a `fit`.
+            action_space: likewise.
+            steps: how many requests you expect, for the schedules. By default they stretch as the requests go on.
+            max_pending: the most tickets that wait for an answer. Beyond it the oldest expires.
+            log_capacity: how many of the latest steps `to_log` gives.
+        """
+        self._check_not_online("online")
+        steps = checks.optional(checks.integer())("steps", steps)
+        limit = checks.integer(1, 10**8)
+        sizes = limit("max_pending", max_pending), limit("log_capacity", log_capacity)
+        programs.build_for_spaces(self, observation_space, action_space, steps)
+        self._check_keras_habits([])
+        return Live(self._state, self.default_num_envs(self._learner.env_spaces), steps, *sizes)
 
     def estimates(self, observation: Any, *, action_mask: Any = None) -> dict[str, np.ndarray]:
         """`value` in the env's reward units, and `probabilities` or `q_values` where they exist.
@@ -158,6 +194,7 @@ class Agent(Storable):
         An agent with memory or `append_time` answers as at the start of an episode.
         """
         inference = self._inference("estimates")
+        observation = rows.observation_of(self._state.columns, observation)
         inputs, single = inference.read(observation, action_mask, needs_mask=False)
         return {name: value[0, ...] if single else value for name, value in inference.estimate(inputs).items()}
 
@@ -179,7 +216,9 @@ class Agent(Storable):
         """
         from tfagents_lite.serving.export import export
 
-        return export(self._inference("export"), directory, format, compatible=compatible)
+        with self._state.updating:
+            inference, columns = self._inference("export"), self._state.columns
+            return export(inference, directory, format, compatible=compatible, columns=columns)
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the policy's layers, with the arguments of Keras's `summary`."""
@@ -198,13 +237,18 @@ class Agent(Storable):
 
     @property
     def env_steps(self) -> int:
-        """The env steps of all `fit` calls so far."""
+        """The env steps of all `fit` calls so far. An update on a log counts as one."""
         return int(self._state.context.env_steps.numpy())
 
     @property
     def budget(self) -> int:
         """The env steps that `rl.schedules.OverBudget` is spread over."""
         return int(self._state.context.budget.numpy())
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        """The labels of each category column, for an agent that learnt from a table."""
+        return self._state.columns.labels if self._state.columns else {}
 
     @property
     def optimizer(self) -> keras.Optimizer | None:
@@ -227,7 +271,7 @@ class Agent(Storable):
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 8
 
-    def _learner_type(self) -> type[Learner]:
+    def _learner_type(self, env_spaces: EnvSpaces) -> type[Learner]:
         return self.learner
 
     def _settings_for(self, env_spaces: EnvSpaces) -> Any:
@@ -237,7 +281,9 @@ class Agent(Storable):
         usual: Any = {"learning_rate_factor": self.annealing} if self.annealing and "learning_rate" not in given else {}
         # With a bonus, scaling would blow up the small costs that come before the first real reward.
         unscaled: Any = {"normalize_rewards": False} if self.settings.intrinsic else {}
-        return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | given)
+        known = set(self.settings.names()) - ({"learning_rate_factor"} if "learning_rate" in given else set())
+        for_log = {name: value for name, value in self._state.log_defaults.items() if name in known}
+        return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | for_log | given)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
         state = self._state
@@ -249,7 +295,7 @@ class Agent(Storable):
                     f"The env's time limit is {env_spaces.time_limit}, but append_time learnt with {ours.time_limit}."
                 )
             return
-        self.supports.check_actions(self.name, env_spaces.action)
+        self.supports.check_actions(self.name, env_spaces.action, on_log=bool(state.log_defaults))
         sizes.check(settings := self._settings_for(env_spaces), env_spaces)
         settings = state.parts.unshared(settings)
         state.move_to_present_device()
@@ -258,7 +304,7 @@ class Agent(Storable):
         env_spaces = dataclasses.replace(env_spaces, standardized=settings.normalize_observations)
         seed = int(state.context.key.numpy())
         with _seeded_initializers(seed):
-            state.training = Training(self._learner_type()(settings, env_spaces, state.context))
+            state.training = Training(self._learner_type(env_spaces)(settings, env_spaces, state.context))
         self._learner = state.training.learner
         if not self.trainable:
             self._learner.trainable = False
@@ -270,6 +316,13 @@ class Agent(Storable):
         keras_habits.check_callbacks(self, self._learner, callbacks)
         for problem in keras_habits.problems(self, self._learner):
             self._state.warn_once(problem)
+
+    def _plain_actor(self, deterministic: bool) -> Actor:
+        return Actor(self._inference("actor"), deterministic)
+
+    def _check_not_online(self, verb: str) -> None:
+        if self._state.is_online:
+            raise ValueError(f"This agent is learning online: close() that before you call {verb}.")
 
     def _inference(self, verb: str) -> Inference:
         if self._state.inference is None:

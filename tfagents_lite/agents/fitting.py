@@ -99,7 +99,7 @@ class Fitting:
             for name, pair in program.training.context.drain_logs().items():
                 sums[name] += pair
             self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)
-            logs = {"env_steps": steps, **program.episodes.logs()}
+            logs = {"env_steps": steps, **program.logs()}
             # Nothing is logged during a warm-up. 0 keeps the column, where NaN would look like divergence.
             logs |= {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
             # By the clock, so the first epoch's figure includes compiling.

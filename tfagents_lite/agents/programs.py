@@ -1,5 +1,9 @@
-"""From what `fit` was given to a program that trains: in this process, or with Ray workers."""
+"""From what `fit` was given to a program that trains: in this process, with Ray workers, or on a log."""
 
+from tfagents_lite.logs.env_columns import in_columns
+from tfagents_lite.logs.log import Log
+from tfagents_lite.schedules import LEAST_BUDGET
+from tfagents_lite.spaces import EnvSpaces
 import functools
 import math
 from collections.abc import Callable
@@ -7,24 +11,73 @@ from contextlib import ExitStack
 from typing import Any
 
 from tfagents_lite import checks
-from tfagents_lite.agents import sizes
+from tfagents_lite.agents import on_logs, sizes
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.training import Training
 from tfagents_lite.runners import cluster
-from tfagents_lite.runners.program import LocalProgram, Program
+from tfagents_lite.runners.program import LocalProgram, LogProgram, Program
 from tfagents_lite.runners.workers import remote_program
 
+USUAL_STEPS = 100_000
 _LONG_FIT = 1000
 """A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
 
 
-def local(agent: Any, env: Any, steps: int, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
-    """The program, and the words for where it trains."""
+def program_for(
+    agent: Any, env: Any, steps: int | None, num_envs: int | None, workers: int, cleanup: ExitStack
+) -> tuple[Program, str, int]:
+    """The program, the words for where it trains, and `steps` with its default filled in."""
+    if isinstance(env, Log):
+        if num_envs or workers:
+            raise ValueError("A log has no envs to run: leave num_envs and workers out.")
+        on_log, steps = on_logs.program_for(agent, env, steps)
+        return on_log, f"a log of {len(env):,} rows", steps
+    if hasattr(env, "columns") and hasattr(env, "to_csv"):
+        raise TypeError("Say which column is what first: fit(rl.Log.from_frame(frame, state=..., action=..., ...)).")
+    steps, env = steps or USUAL_STEPS, in_columns(env, agent._state.columns)
+    _begin_in_env(agent, steps)
+    if workers:
+        return *_on_workers(agent, env, steps, num_envs, workers, cleanup), steps
+    return *_local(agent, env, steps, num_envs, cleanup), steps
+
+
+def build_for_spaces(agent: Any, observation_space: Any, action_space: Any, steps: int | None) -> None:
+    """For `online`, which has spaces and no env."""
+    if agent.built:
+        known = agent.policy.env_spaces
+        given = known.observation if observation_space is None else observation_space
+        known.check_matches(EnvSpaces(given, known.action if action_space is None else action_space), "The loop")
+    elif observation_space is None or action_space is None:
+        raise ValueError("This agent has not been fitted, so online needs an observation_space and an action_space.")
+    else:
+        _begin_in_env(agent, steps or LEAST_BUDGET)
+        agent._build_for(EnvSpaces(observation_space, action_space))
+    _leave_log(agent)
+    agent._state.program = None
+
+
+def _begin_in_env(agent: Any, steps: int) -> None:
+    if agent.built:
+        return
+    if agent.supports.learns_from == "log, then env":
+        raise ValueError(f"{agent.name} starts from a log: call fit(log) first, or use rl.PPO in an env.")
+    agent._state.log_defaults = {}
+    agent._state.context.budget.assign(max(steps, LEAST_BUDGET))  # Defaults may depend on it.
+
+
+def _leave_log(agent: Any) -> None:
+    agent._state.parts.follow_freezing()
+    if isinstance(last := agent._state.program, LogProgram):
+        agent._state.program = None
+        last.offline.hand_over(last.training.experience.buffer)
+
+
+def _local(agent: Any, env: Any, steps: int, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
     envs, state = _open(agent, env, num_envs, cleanup), agent._state
     length = state.training.experience.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
     # Compiling takes seconds, so the last program is kept for envs of the same kind.
-    if state.program is not None and state.program.suits(envs, length):
+    if isinstance(state.program, LocalProgram) and state.program.suits(envs, length):
         state.program.runner.envs.take_over(envs)
     else:
         state.program = None
@@ -32,7 +85,7 @@ def local(agent: Any, env: Any, steps: int, num_envs: int | None, cleanup: ExitS
     return state.program, opening.describe(env, envs, envs.num_envs)
 
 
-def on_workers(
+def _on_workers(
     agent: Any, env: Any, steps: int, num_envs: int | None, workers: int, cleanup: ExitStack
 ) -> tuple[Program, str]:
     _check_request(env, num_envs, workers)
@@ -54,7 +107,7 @@ def _open(agent: Any, env: Any, num_envs: int | None, cleanup: ExitStack) -> Env
     cleanup.callback(envs.close)
     sizes.check(agent._settings_for(envs.env_spaces), envs.env_spaces, envs.num_envs)
     agent._build_for(envs.env_spaces)
-    agent._state.parts.follow_freezing()
+    _leave_log(agent)
     return envs
 
 

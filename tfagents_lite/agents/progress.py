@@ -65,7 +65,10 @@ class Progress(keras.callbacks.Callback):
     def _status(self, logs: dict[str, float]) -> str:
         assert self._warm is not None
         steps, (warm_time, warm_steps) = int(logs["env_steps"]), self._warm
-        score = "no episode yet" if math.isnan(logs["episode_return"]) else f"return {logs['episode_return']:.1f}"
+        if "episode_return" not in logs:
+            score = f"loss {logs['loss']:.3g}"
+        else:
+            score = "no episode yet" if math.isnan(logs["episode_return"]) else f"return {logs['episode_return']:.1f}"
         status = f"{steps:,} steps, {score}{self._validation}, {logs['steps_per_second']:,.0f} steps/s"
         if steps == warm_steps:  # Compiling happens once, so it says nothing about the time left.
             return status

@@ -1,5 +1,7 @@
 """What an agent has beside its weights, and how all of it goes into a Keras file and back."""
 
+import threading
+from tfagents_lite.logs.columns import Columns
 import dataclasses
 import warnings
 from typing import Any
@@ -14,7 +16,7 @@ from tfagents_lite.context import Context
 from tfagents_lite.learning.training import Training
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.program import LocalProgram
+from tfagents_lite.runners.program import LocalProgram, LogProgram
 from tfagents_lite.schedules import LEAST_BUDGET
 
 _WEIGHTS, _REPLAY = "weights.", "replay."
@@ -31,7 +33,16 @@ class AgentState:
     parts: Parts = dataclasses.field(default_factory=Parts)
     training: Training | None = None
     inference: Inference | None = None
-    program: LocalProgram | None = None
+    program: LocalProgram | LogProgram | None = None
+    columns: Columns | None = None
+    """Of the table that it was built for, if any."""
+    log_prints: list[str] = dataclasses.field(default_factory=list)
+    """The fingerprint of each log that it has learnt from."""
+    log_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What its first log asks for."""
+    updating: Any = dataclasses.field(default_factory=threading.RLock)
+    """Held through an update in the background, so that a save does not catch half of one."""
+    is_online: bool = False
     warned: set[str] = dataclasses.field(default_factory=set)
     saves_replay: bool = False
     config_version: int = FORMAT_VERSION

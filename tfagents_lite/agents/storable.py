@@ -1,5 +1,6 @@
 """How Keras saves, loads and copies an agent."""
 
+from tfagents_lite.logs.columns import Columns
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -40,11 +41,15 @@ class Storable(keras.Model):
     def get_build_config(self) -> dict[str, Any] | None:
         if not self.built:
             return None
-        return self._learner.env_spaces.to_json() | {"dtype_policy": self._learner.dtype_policy.name}
+        state, config = self._state, self._learner.env_spaces.to_json()
+        logs = {"columns": state.columns and state.columns.to_json(), "logs": state.log_prints}
+        return config | {"dtype_policy": self._learner.dtype_policy.name} | (logs if state.log_prints else {})
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         if self._state.config_version == 1:
             self._state.arguments = format_1.settings(type(self.settings), config) | self._state.arguments
+        self._state.columns = Columns.from_json(config["columns"]) if config.get("columns") else None
+        self._state.log_prints = list(config.get("logs", ()))
         usual = keras.config.dtype_policy()
         keras.config.set_dtype_policy(config.get("dtype_policy", usual))
         try:
@@ -89,6 +94,7 @@ class Storable(keras.Model):
     def _saving(self, replay: bool) -> Iterator[None]:
         self._state.saves_replay = replay
         try:
-            yield
+            with self._state.updating:
+                yield
         finally:
             self._state.saves_replay = False

@@ -10,6 +10,7 @@ import tfagents_lite
 from tfagents_lite import checks, spaces
 
 _NEEDS = {"any": "", "discrete": "one Discrete action", "box": "Box actions"}
+_NEEDS["discrete or box"] = "one Discrete action or Box actions"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,25 +18,36 @@ class Supports:
     """Every agent takes every observation space, and every option that it does not refuse here.
 
     Args:
-        actions: "any", "discrete" (one Discrete space) or "box" (Box spaces, which may be nested).
+        actions: "any", "discrete" (one Discrete space), "box" (Box spaces, which may be nested) or "discrete or box".
         refuses: for each argument that must stay off, the reason.
+        learns_from: "env"; "env or log", if it is safe where no action can be tried out; or "log, then env".
     """
 
     actions: str = "any"
     refuses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    learns_from: str = "env"
 
     def __post_init__(self) -> None:
         checks.one_of(*_NEEDS)("actions", self.actions)
+        checks.one_of("env", "env or log", "log, then env")("learns_from", self.learns_from)
 
     def takes(self, action_space: Any) -> bool:
-        if self.actions == "box":
-            return all(isinstance(leaf.space, Box) for leaf in spaces.leaves(action_space))
-        return self.actions == "any" or isinstance(action_space, Discrete)
+        is_box = all(isinstance(leaf.space, Box) for leaf in spaces.leaves(action_space))
+        kind = "box" if is_box else "discrete" if isinstance(action_space, Discrete) else "any"
+        return self.actions == "any" or kind in self.actions
 
-    def check_actions(self, agent: str, action_space: Any) -> None:
+    def check_actions(self, agent: str, action_space: Any, on_log: bool) -> None:
         if not self.takes(action_space):
             able = [x for x in tfagents_lite._ALGORITHMS if getattr(tfagents_lite, x).supports.takes(action_space)]
+            able = ["IQL", "BC"] if on_log else able
             raise ValueError(f"{agent} needs {_NEEDS[self.actions]}, not {action_space}: use {', '.join(able[:3])}.")
+
+    def check_log(self, agent: str) -> None:
+        if self.learns_from == "env":
+            raise ValueError(
+                f"{agent} is unsafe on a log: it would rate actions that the log never shows, and nothing would correct "
+                "it. Use rl.IQL, or rl.BC to copy the logged actions."
+            )
 
     def check_options(self, agent: str, settings: Any) -> None:
         for option, reason in self.refuses.items():

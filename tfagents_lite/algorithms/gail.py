@@ -12,7 +12,7 @@ from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLe
 from tfagents_lite.algorithms.ppo import PPO
 from tfagents_lite.learning.simulator import LoggedStarts, Simulator, generate
 from tfagents_lite.logs import logged_episodes
-from tfagents_lite.logs.demonstrations import Demonstrations
+from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
 from tfagents_lite.models.transition import JointPolicy
 from tfagents_lite.schedules import Linear
@@ -47,10 +47,10 @@ class GAIL(PPO):
         self._use = _Use()
 
     @property
-    def demonstrations(self) -> Demonstrations:
+    def demonstrations(self) -> Log:
         return self.settings.demonstrations  # type: ignore[attr-defined]
 
-    def fit(self, env: Any = None, steps: int = 100_000, **options: Any) -> keras.callbacks.History:
+    def fit(self, env: Any = None, steps: int | None = None, **options: Any) -> keras.callbacks.History:
         """As `Agent.fit`. With no env, `steps` counts the transitions that the models generate."""
         self.demonstrations._require_rows()
         if self.built and self._use.from_log != (env is None):
@@ -65,24 +65,26 @@ class GAIL(PPO):
             self._use.env = self._logged_starts()
         return super().fit(self._use.env, steps, **options)
 
-    def simulator(self, reward: Callable[[Any, Any, Any], Any], horizon: int | None = None) -> Simulator:
+    def simulator(self, reward: Callable[[Any, Any, Any], Any] | None = None, horizon: int | None = None, *, cautious: bool = True) -> Simulator:
         """A copy of the learnt transition model, as an in-graph env on which other agents can `fit`.
 
         Args:
-            reward: a function `(state, action, next_state)` of batches, in TensorFlow ops, that gives `[B]`.
+            reward: a function `(state, action, next_state)` of batches, in TensorFlow ops, that gives `[B]`. By
+                default the log's own rewards are learnt.
             horizon: the steps in an episode. By default, those of the longest logged one.
+            cautious: whether a step that the log does not support is made unprofitable.
         """
-        learner, log, horizon = self._simulation("simulator", horizon)
-        columns = self.demonstrations._columns
-        return Simulator(learner.transitions.copy(), log.first_observations, reward, horizon, columns)
+        learner, _, horizon = self._simulation("simulator", horizon)
+        cautious, seed = checks.flag("cautious", cautious), int(self._state.context.key.numpy())
+        return Simulator(learner.transitions.copy(), self.demonstrations, reward, horizon, cautious, seed)
 
-    def generate(self, episodes: int = 10, *, horizon: int | None = None, seed: int | None = None) -> Demonstrations:
+    def generate(self, episodes: int = 10, *, horizon: int | None = None, seed: int | None = None) -> Log:
         """Episodes of the learnt policy in the learnt model. `to_frame()` gives them in a CSV log's own terms."""
         episodes, seed = limits.episodes("episodes", episodes), checks.optional(checks.integer(0))("seed", seed)
         learner, log, horizon = self._simulation("generate", horizon)
         joint = JointPolicy(learner.policy, learner.transitions)
         batches = generate(joint, log.first_observations, episodes, horizon, seed)
-        return Demonstrations._trusted(batches, learner.env_spaces, self.demonstrations._columns)
+        return Log._trusted(batches, learner.env_spaces, self.demonstrations._columns)
 
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()
@@ -100,7 +102,7 @@ class GAIL(PPO):
         super().load_own_variables(store)
         self.demonstrations._restore(store)
 
-    def _learner_type(self) -> Any:
+    def _learner_type(self, env_spaces: EnvSpaces) -> Any:
         return SimulatorLearner if self._use.from_log else self.learner
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:

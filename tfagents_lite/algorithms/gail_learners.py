@@ -15,18 +15,18 @@ from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.learning.discriminator import Discriminator
 from tfagents_lite.learning.warm_start import maximize_likelihood
 from tfagents_lite.logs import logged_episodes
-from tfagents_lite.logs.demonstrations import Demonstrations
+from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
 from tfagents_lite.models.normalization import FROZEN_COUNT
 from tfagents_lite.models.transition import LEAST_STD, JointPolicy, TransitionModel
 from tfagents_lite.settings import setting
 from tfagents_lite.trajectory import Nest, Rollout, Trajectory
 
-_DEMONSTRATIONS = "made by rl.Demonstrations.record, .from_arrays or .from_csv"
+_DEMONSTRATIONS = "an rl.Log, as from rl.Log.record, .from_arrays or .from_csv"
 
 
 class GAILSettings(PPOSettings):
-    demonstrations: Any = setting(None, checks.instance(Demonstrations, _DEMONSTRATIONS))
+    demonstrations: Any = setting(None, checks.instance(Log, _DEMONSTRATIONS))
     discriminator_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
     discriminator_learning_rate: float = setting(1e-3, checks.number(0))
     discriminator_epochs: int = setting(2, checks.integer())

@@ -24,6 +24,7 @@ class TD3Settings(rl.ReplaySettings):
     exploration_noise: float = rl.setting(0.1, rl.checks.number(0))
     target_noise: float = rl.setting(0.2, rl.checks.number(0))
     target_noise_clip: float = rl.setting(0.5, rl.checks.number(0))
+    cloning_weight: float = rl.setting(1.15, rl.checks.number(0))
 
 
 class TD3Policy(rl.Policy):
@@ -81,14 +82,29 @@ class TD3Learner(rl.Learner):
         super().update(batch)
         self.every(self.settings.policy_delay, lambda: self.update_policy(batch))
 
-    def update_policy(self, batch: rl.Batch) -> None:
+    def learn_from_log(self, batch: rl.Batch) -> None:
+        super().update(batch := self.prepare(batch))
+        self.every(self.settings.policy_delay, lambda: self.update_policy(batch, self.cloning_loss))
+
+    def update_policy(self, batch: rl.Batch, loss: Any = None) -> None:
         features = self.torso.encode(batch)
-
-        def policy_loss() -> tf.Tensor:
-            return -batch.mean(self.streams.mix(self.policy.critics.values(features, self.policy.act(features))[0]))
-
-        self.minimize(policy_loss, "policy")
+        self.minimize(lambda: (loss or self.policy_loss)(batch, features, self.policy.act(features)), "policy")
         self.target.update(self.settings.target_update_rate)
+
+    def policy_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        return -batch.mean(self.streams.mix(self.policy.critics.values(features, action)[0]))
+
+    def cloning_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """TD3+BC (Fujimoto and Gu 2021), with each term's slope scaled to 1, so that neither has units."""
+        with tf.GradientTape() as tape:
+            tape.watch(action)
+            value = -self.policy_loss(batch, features, action)
+        slope = tf.stop_gradient(tape.gradient(value, action)) * action.shape[0]
+        steepness = tf.sqrt(batch.mean(tf.reduce_sum(tf.square(slope), axis=1))) + 1e-20
+        distance = batch.mean(tf.reduce_mean(tf.square(action - self.policy.codec.features(batch.folded().action)), 1))
+        self.log(distance_from_log=tf.sqrt(distance))
+        cloning = self.settings.cloning_weight * action.shape[1] * tf.sqrt(distance + 1e-12)
+        return cloning - batch.mean(tf.reduce_sum(action * slope, axis=1)) / steepness
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -96,11 +112,11 @@ class TD3(rl.Agent):
     """A deterministic actor that climbs a critic, from replay. For Box actions.
 
     The critics' target is the lesser of two lagging critics at a noisy action. The actor and the lagging
-    networks move at every `policy_delay`-th update.
+    networks move at every `policy_delay`-th update. On a log, `cloning_weight` holds the actor near the logged actions.
     """
 
     learner = TD3Learner
-    supports = rl.Supports(actions="box")
+    supports = rl.Supports(actions="box", learns_from="env or log")
 
     def defaults(self, env_spaces: Any) -> dict[str, Any]:
         fits_a_million = gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory

@@ -28,6 +28,8 @@ class Stepper:
         self.num_envs, self.watch = num_envs, watch
         self._own_spaces, self._masked, self._owned = env_spaces, masked, list(owned)
         self._source = Source()
+        self.last_infos: list[Mapping[str, Any]] = [{}] * num_envs
+        """The info with which each plain env's latest episode ended."""
         self.read_as(None)
 
     def read_as(self, built_for: spaces.EnvSpaces | None, holder: str = "The env") -> None:
@@ -122,6 +124,7 @@ class EnvList(Stepper):
                     terminated, truncated = terminated.copy(), truncated.copy()
                 terminated[index], truncated[index] = ends, cut
                 ended.append(index)
+                self.last_infos[index] = info
                 over.add(index)
                 if ends:
                     self._terminated.add(index)

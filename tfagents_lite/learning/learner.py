@@ -1,6 +1,6 @@
 """What an algorithm provides: a policy, and the loss of a batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import keras
@@ -78,6 +78,10 @@ class Learner(keras.Layer):
     def update(self, batch: Batch) -> None:
         """Learns from a prepared batch: by default in one gradient step."""
         self.minimize(lambda: self.loss(batch))
+
+    def learn_from_log(self, batch: Batch) -> None:
+        """Learns from replayed transitions of a log, where no action can be tried out. By default, as in an env."""
+        self.update(self.prepare(batch))
 
     def optimized(self) -> dict[str, Sequence[Any]]:
         """The layers and weights of each optimiser, by name. By default "main" has all."""
@@ -170,14 +174,21 @@ class Learner(keras.Layer):
 
     def rescale_values(self, factor: tf.Tensor) -> None:
         """Keeps what has been learnt, in the env's units, as the scale of rewards moves (van Hasselt et al. 2016)."""
-        targets = [x for x in private.layers_in(self) if isinstance(x, TargetNetwork)]
+        for variable, is_value, _ in self._value_weights():
+            variable.assign(variable * tf.where(is_value, factor, 1.0))
+
+    def shift_values(self, offset: float) -> None:
+        """Adds to every value of the env's rewards, in the units that it is learnt in."""
+        for variable, is_value, is_bias in self._value_weights():
+            variable.assign_add(tf.where(is_value & is_bias, offset, tf.zeros_like(variable)))
+
+    def _value_weights(self) -> Iterator[tuple[keras.Variable, Any, bool]]:
+        """The last weights before a value, and their lagging copies."""
+        pairs = [pair for x in private.layers_in(self) if isinstance(x, TargetNetwork) for pair in x.pairs()]
         for layer, is_value in self.policy.value_outputs():
             for weight in layer.trainable_weights:
-                for variable in [
-                    weight,
-                    *(copy for x in targets for original, copy in x.pairs() if original is weight),
-                ]:
-                    variable.assign(variable * tf.where(is_value, factor, 1.0))
+                for variable in [weight, *(copy for original, copy in pairs if original is weight)]:
+                    yield variable, is_value, isinstance(layer, keras.layers.Dense) and weight is layer.bias
 
     def _networks(self) -> list[keras.Layer]:
         return [x for x in private.children(self) if not isinstance(x, Streams | AuxiliaryTasks | Minimizer)]

@@ -1,18 +1,35 @@
 """In-graph envs that start from logged states: one to train a transition model in, and one that runs it."""
 
+from tfagents_lite.distributions import join
+from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.learning.support import Support
+from tfagents_lite.logs.log import Log
+from tfagents_lite.models.ensemble import MEMBERS
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.envs.graph_env import GraphEnv
-from tfagents_lite.logs.columns import Columns
 from tfagents_lite.logs.logged_arrays import Rows, count_rows, pick_rows
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
 from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.spaces import EnvSpaces, tensor_specs
-from tfagents_lite.trajectory import Nest, shape_of
+from tfagents_lite.trajectory import Nest, select, shape_of
+
+
+STRAYED = "share_outside_log"
+"""The key in a simulator's info."""
+MOST_OVERSHOOT = 0.05
+"""A state that the model expected further outside the logged range, as a share of it, is not what it seems."""
+
+
+class _State(NamedTuple):
+    observation: Nest
+    overshoot: tf.Tensor
+    strays: tf.Tensor
+    steps: tf.Tensor
 
 
 class LoggedStarts(GraphEnv):
@@ -40,38 +57,74 @@ class LoggedStarts(GraphEnv):
 
 
 class Simulator(GraphEnv):
-    """A learnt transition model as an env. Episodes start as logged ones did, and last `horizon` steps."""
+    """A learnt transition model as an env. Episodes start as logged ones did, and last at most `horizon` steps.
+
+    A step *strays* if the log does not support it, so that the model can only guess. With `cautious`, it pays less
+    than any logged step, and goes on as if the logging policy had acted. So no agent can profit from a guess.
+    """
 
     def __init__(
         self,
         transitions: TransitionModel,
-        first_observations: Nest,
-        reward: Callable[[Nest, Nest, Nest], Any],
+        log: Log,
+        reward: Callable[[Nest, Nest, Nest], Any] | None,
         horizon: int,
-        columns: Columns | None,
+        cautious: bool,
+        seed: int,
     ) -> None:
         self.observation_space, self.action_space = transitions.env_spaces.observation, transitions.env_spaces.action
-        self.max_episode_steps = horizon
-        self._transitions, self._starts, self._reward = transitions, Rows(first_observations), reward
-        self._log_columns = columns
-        self._check_reward()
+        self.max_episode_steps, self._log_columns = horizon, log._columns
+        self._transitions, self._reward, self._cautious = transitions, reward, cautious
+        if reward is not None:
+            self._check_reward()
+        elif log.rewards is None:
+            raise ValueError("The log has no rewards to learn: read it with reward=..., or pass a reward function here.")
+        self._model = LogModel.of(log, seed)
+        self._support, steps = Support(self._model), self._model.steps
+        self._starts, rewards = Rows(pick_rows(steps.observations, steps.firsts)), steps.rewards
+        if reward is not None:
+            rows = self._model.sample[steps.has_successor[self._model.sample]]
+            batches = pick_rows((steps.observations, steps.actions, steps.next_observations), rows)
+            rewards = np.asarray(reward(*tf.nest.map_structure(tf.constant, batches)), np.float64)
+        self._worst, self._penalty = float(rewards.min()), float(rewards.std() or abs(rewards.mean()) or 1)
 
     def reset(self, count: int, seed: tf.Tensor) -> Nest:
-        return self._starts.sample(tf.random.stateless_uniform([count, 2], seed))
+        zeros = tf.zeros([count])
+        return _State(self._starts.sample(tf.random.stateless_uniform([count, 2], seed)), zeros, zeros, zeros)
 
     def step(self, state: Nest, action: Nest, seed: tf.Tensor) -> tuple[Nest, tf.Tensor, tf.Tensor]:
-        distribution = self._transitions.distribution(state, action)
-        sample = distribution.choose(tf.random.stateless_uniform(shape_of(distribution.outputs), seed))
-        following = self._transitions.next_observation(state, sample)
-        reward = tf.cast(self._reward(state, action, following), tf.float32)
-        return following, reward, tf.zeros_like(reward, tf.bool)
+        model, transitions, observation = self._model, self._transitions, state.observation
+        widths = [model.codec.width, transitions.codec.width, 1]
+        noise = tf.split(tf.random.stateless_uniform([shape_of(state.steps)[0], sum(widths)], seed), widths, axis=1)
+        strangeness = tf.maximum(self._support.strangeness(observation, action), state.overshoot / MOST_OVERSHOOT)
+        strays = strangeness > 1
+        if self._cautious:
+            action = select(strays, model.codec.to_env(self._support.behaviour(observation).choose(noise[0])), action)
+        distribution = transitions.distribution(observation, action)
+        following = transitions.next_observation(observation, distribution.choose(noise[1]))
+        pairs = join(model.features(observation, action))
+        if self._reward is None:
+            reward = tf.reduce_mean(model.rewards(pairs), axis=0)
+        else:
+            reward = tf.cast(self._reward(observation, action, following), tf.float32)
+        if self._cautious:  # It grows with the distance, so that an agent can find its way back.
+            reward = tf.where(strays, self._worst - self._penalty * tf.minimum(strangeness, 10.0), reward)
+        ends = tf.zeros_like(strays)
+        if model.steps.terminated.any():
+            ends = noise[2][:, 0] < tf.reduce_mean(tf.reshape(tf.sigmoid(model.dynamics(pairs)[1]), [MEMBERS, -1]), axis=0)
+        overshoot = tf.zeros_like(reward) + transitions.overshoot(observation, distribution)
+        return _State(following, overshoot, state.strays + tf.cast(strays, tf.float32), state.steps + 1), reward, ends
 
     def observe(self, state: Nest) -> Nest:
-        return state
+        return state.observation
+
+    def _info(self, state: Nest) -> dict[str, tf.Tensor]:
+        return {STRAYED: state.strays / tf.maximum(state.steps, 1.0)}
 
     def _check_reward(self) -> None:
+        reward: Any = self._reward
         states, actions = tensor_specs(self.observation_space, 3), tensor_specs(self.action_space, 3)
-        traced = tf.function(lambda *batches: tf.cast(self._reward(*batches), tf.float32), autograph=False)
+        traced = tf.function(lambda *batches: tf.cast(reward(*batches), tf.float32), autograph=False)
         try:
             shape = traced.get_concrete_function(states, actions, states).output_shapes
         except Exception as error:
@@ -85,7 +138,7 @@ class Simulator(GraphEnv):
 
 
 def generate(joint: JointPolicy, first_observations: Nest, episodes: int, horizon: int, seed: int | None) -> Nest:
-    """Episodes of the policy in the transition model, as the arguments of `Demonstrations.from_arrays`."""
+    """Episodes of the policy in the transition model, as the arguments of `Log.from_arrays`."""
     generator, inputs = np.random.default_rng(seed), joint.zero_inputs(episodes)
     observation = pick_rows(first_observations, generator.integers(count_rows(first_observations), size=episodes))
     steps = []

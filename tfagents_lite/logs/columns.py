@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,17 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from tfagents_lite import checks, spaces
 from tfagents_lite.trajectory import Nest
+
+
+def fold_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+
+
+def spelling(value: Any) -> str:
+    """A cell as text. An accent is the same whether it was typed with its letter or after it, and 5.0 is 5."""
+    if isinstance(value, bool | np.bool_) or (isinstance(value, float | np.floating) and float(value).is_integer()):
+        return str(int(value))
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,21 +40,46 @@ class Column:
     low: float = 0.0
     high: float = 0.0
 
-    def encode(self, row: Mapping[str, Any]) -> Any:
-        needed = self.labels if self.one_hot and self.labels else [self.name]
-        if missing := [name for name in needed if name not in row]:
-            raise ValueError(f"The row has no {missing[0]!r}.")
-        cells = [row[name] for name in needed]
+    wide: bool = False
+    """Whether float32 would blur it, as it does a timestamp."""
+
+    @classmethod
+    def of_numbers(cls, name: str, values: np.ndarray) -> "Column":
+        if np.isin(values, (0, 1)).all():
+            return cls(name, [0, 1])
+        whole = bool((values % 1 == 0).all() and np.abs(values).max() < 2**53)
+        wide = bool(0 < 1e-3 * values.std() < np.abs(values - values.astype(np.float32)).max())
+        return cls(name, whole=whole, low=float(values.min()), high=float(values.max()), wide=wide)
+
+    @property
+    def dtype(self) -> Any:
+        return np.int64 if self.labels else np.float64 if self.wide else np.float32
+
+    @property
+    def members(self) -> list[str]:
+        """Its columns in the file."""
+        return self.labels if self.one_hot and self.labels else [self.name]
+
+    def encode(self, rows: Any, strict: bool = True) -> np.ndarray:
+        """From one row, or from a column of cells under each name. Unless `strict`, an unknown label gives -1."""
+        cells = [_cells(rows, name) for name in self.members]
         if self.one_hot:
-            if sorted(cells) != [0] * (len(cells) - 1) + [1]:
-                raise ValueError(f"Exactly one of {needed} must be 1 and the others 0, but they are {cells}.")
-            return np.int64(cells.index(1))
+            bits = np.stack(cells, axis=-1)
+            if not (np.isin(bits, (0, 1)).all() and (bits.sum(axis=-1) == 1).all()):
+                raise ValueError(f"Exactly one of {self.members} must be 1 and the others 0.")
+            return bits.argmax(axis=-1)
         if self.labels is None:
-            return np.array(checks.number()(self.name, cells[0]), np.float32)
-        if cells[0] not in self.labels:
-            hint = checks.suggestion(str(cells[0]), map(str, self.labels))
-            raise ValueError(f"{cells[0]!r} is not among the log's labels for {self.name!r}.{hint}")
-        return np.int64(self.labels.index(cells[0]))
+            values = cells[0]
+            if values.dtype.kind not in "biuf" or not np.isfinite(values.astype(self.dtype)).all():
+                values = np.reshape([checks.number(-3e38, 3e38)(self.name, x) for x in values.flat], values.shape)
+            return values.astype(self.dtype)
+        places = {spelling(label): index for index, label in enumerate(self.labels)}
+        given = cells[0].ravel().tolist()
+        found = {cell: places.get(spelling(cell), -1) for cell in dict.fromkeys(given)}
+        for cell in [cell for cell, place in found.items() if place < 0 and strict]:
+            hint = checks.suggestion(str(cell), places)
+            raise ValueError(f"{cell!r} is not among the log's labels for {self.name!r}.{hint}")
+        return np.array([found[cell] for cell in given], np.int64).reshape(cells[0].shape)[()]
 
     def decode(self, values: np.ndarray) -> dict[str, np.ndarray]:
         if self.labels is None:
@@ -51,7 +88,13 @@ class Column:
             return {label: (values == index).astype(np.int64) for index, label in enumerate(self.labels)}
         return {self.name: np.array(self.labels, object if isinstance(self.labels[0], str) else np.int64)[values]}
 
-    def for_env(self, values: np.ndarray, first_category: int) -> np.ndarray:
+    def from_env(self, values: Any, first_category: int) -> Any:
+        """The inverse of `for_env`, for one value."""
+        if self.labels is None or isinstance(self.labels[0], numbers.Integral):
+            return self.encode({self.name: values})
+        return np.int64(values - self.for_env(np.int64(0), first_category))
+
+    def for_env(self, values: Any, first_category: int) -> np.ndarray:
         """As the numbers of an env that knows nothing of labels."""
         if self.labels is None:
             return values
@@ -72,14 +115,26 @@ class Columns:
     state: list[Column]
     action: list[Column]
     episode: str
+    others: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The names of the reward, propensity, terminated and next_state columns, where there are such."""
 
     @property
     def env_spaces(self) -> spaces.EnvSpaces:
-        state: Any = {x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, ()) for x in self.state}
+        state: Any = {x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, (), x.dtype) for x in self.state}
         action: Any = {x.name: Discrete(len(x.labels)) if x.labels else _logged_range([x], ()) for x in self.action}
         if self._action_is_vector:
             return spaces.EnvSpaces(Dict(state), _logged_range(self.action, (len(self.action),)))
         return spaces.EnvSpaces(Dict(state), Dict(action) if len(action) > 1 else action[self.action[0].name])
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        return {column.name: list(column.labels) for column in (*self.state, *self.action) if column.labels}
+
+    def encode_states(self, rows: Any) -> dict[str, np.ndarray]:
+        return {column.name: column.encode(rows) for column in self.state}
+
+    def decode_actions(self, actions: Nest) -> dict[str, np.ndarray]:
+        return decode(self.action, self.unpack_actions(actions))
 
     def pack_actions(self, by_name: dict[str, np.ndarray]) -> Nest:
         values = [by_name[x.name].astype(np.int64 if x.whole or x.labels else np.float32) for x in self.action]
@@ -98,11 +153,19 @@ class Columns:
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> "Columns":
         state, action = ([Column(**fields) for fields in description[role]] for role in ("state", "action"))
-        return cls(state, action, description["episode"])
+        return cls(state, action, description["episode"], description.get("others", {}))
 
     @property
     def _action_is_vector(self) -> bool:
         return not any(x.labels for x in self.action) and len({x.whole for x in self.action}) == 1
+
+
+def _cells(rows: Any, name: str) -> np.ndarray:
+    """Names match in any letter case, as they do in a file."""
+    keys = [name] if name in rows else [key for key in rows.keys() if fold_name(str(key)) == fold_name(name)]  # noqa: SIM118
+    if not keys:
+        raise ValueError(f"The row has no {name!r}.{checks.suggestion(name, map(str, rows.keys()))}")
+    return np.asarray(rows[keys[0]])
 
 
 def _logged_range(columns: list[Column], shape: tuple[int, ...]) -> Box:
@@ -118,15 +181,23 @@ def decode(columns: list[Column], by_name: Mapping[str, np.ndarray]) -> dict[str
 
 def lay_out(columns: list[Column], by_name: Mapping[str, np.ndarray], space: gym.Space, role: str) -> Nest:
     """Fills an env's space from the columns: a Dict by name, and any other in order."""
+    arrays = []
+    for leaf, placed in places_in(space, columns, role):
+        filled = [column.for_env(by_name[column.name], first) for column, first in placed]
+        arrays.append(np.stack(filled, axis=-1).reshape(-1, *leaf.space.shape))
+    return spaces.pack(space, arrays)
+
+
+def places_in(space: gym.Space, columns: list[Column], role: str) -> list[tuple[spaces.Leaf, list[tuple[Column, int]]]]:
+    """For each leaf, the column of each of its numbers, and that number's first category."""
     leaves, names = spaces.leaves(space), [column.name for column in columns]
     sizes = [math.prod(leaf.space.shape) for leaf in leaves]
     by_key = isinstance(space, Dict)
     if sum(sizes) != len(columns) or (by_key and sorted(names) != sorted(space.spaces)):  # type: ignore[attr-defined]
         wanted = "a column named for each key" if by_key else f"{sum(sizes)} columns"
         raise ValueError(f"The env's {role} space, {space}, needs {wanted}, but the log has {names}.")
-    remaining, arrays = iter(sorted(columns, key=lambda x: x.name) if by_key else columns), []
+    remaining, found = iter(sorted(columns, key=lambda x: x.name) if by_key else columns), []
     for leaf, size in zip(leaves, sizes, strict=True):
         firsts = spaces.categories(leaf.space)[1] if isinstance(leaf.space, Discrete | MultiDiscrete) else [0] * size
-        filled = [x.for_env(by_name[x.name], first) for first, x in zip(firsts, remaining, strict=False)]
-        arrays.append(np.stack(filled, axis=-1).reshape(-1, *leaf.space.shape))
-    return spaces.pack(space, arrays)
+        found.append((leaf, [(column, first) for first, column in zip(firsts, remaining, strict=False)]))
+    return found

@@ -42,6 +42,38 @@ def copy_batch(name: str, batch: Any, rows: int | None = None) -> Nest:
     return array
 
 
+def one_number_each(name: str, values: Any, rows: int) -> np.ndarray:
+    """Rewards or propensities, as float64 `[rows]`."""
+    array = copy_batch(name, np.asarray(values), rows).astype(np.float64)
+    if array.size != rows:
+        raise ValueError(f"{name} must have one number for each step, but has shape {array.shape}.")
+    _refuse(name, array, np.abs(array) > np.finfo(np.float32).max, "float32 cannot hold")
+    if name == "propensities":
+        _refuse(name, array, (array <= 0) | (array > 1), "is not a probability above 0 and at most 1")
+    return array.ravel()
+
+
+def number_episodes(ids: Any, rows: int) -> np.ndarray:
+    ids = np.asarray(ids)
+    if ids.shape != (rows,):
+        raise ValueError(f"episodes must have an id for each of the {rows:,} steps, but has shape {ids.shape}.")
+    numbers: dict[Any, int] = {}
+    for row, name in enumerate(names := ids.tolist()):
+        if name is None or name != name:
+            raise ValueError(f"episodes[{row}] is {name}, which is not an id.")
+        numbers.setdefault(name, len(numbers))
+    return np.array([numbers[name] for name in names], np.int64)
+
+
+def grouped(batches: dict[str, Nest]) -> dict[str, Nest]:
+    """With each episode's rows together, and the episodes numbered from 0 without gaps."""
+    if "episodes" not in batches:
+        return batches
+    if (np.diff(batches["episodes"]) < 0).any():
+        batches = pick_rows(batches, np.argsort(batches["episodes"], kind="stable"))
+    return batches | {"episodes": np.append(0, np.cumsum(np.diff(batches["episodes"]) != 0))}
+
+
 def count_rows(batch: Nest) -> int:
     return len(tf.nest.flatten(batch)[0])
 
@@ -59,7 +91,7 @@ def fit_to(space: gym.Space, batch: Nest, name: str) -> Nest:
     """The batch in the space's dtypes, or an error that names the first row outside the space."""
     wanted = spaces.map_leaves(lambda leaf: str(leaf.space.shape), space)
     if outline(batch) != wanted:
-        raise ValueError(f"The demonstrations' {name} have shape {outline(batch)}, but {space} has {wanted}.")
+        raise ValueError(f"The log's {name} have shape {outline(batch)}, but {space} has {wanted}.")
 
     def convert(leaf: spaces.Leaf) -> np.ndarray:
         array, space = leaf.pick(batch), leaf.space
@@ -76,7 +108,7 @@ def fit_to(space: gym.Space, batch: Nest, name: str) -> Nest:
         outside = (array < low) | (array > high)
         if array.dtype.kind == "f" and space.dtype.kind != "f":
             outside |= array % 1 != 0
-        _refuse(leaf.name(f"The demonstrations' {name}"), array, outside, f"is not in {space}")
+        _refuse(leaf.name(f"The log's {name}"), array, outside, f"is not in {space}")
         return array.astype(space.dtype, copy=False)
 
     return spaces.map_leaves(convert, space)
@@ -99,7 +131,7 @@ def infer_space(name: str, *batches: Nest, bounded: bool = False) -> gym.Space:
     sizes = high.astype(np.int64) - start + 1
     if sizes.sum() > MOST_CATEGORIES:
         raise ValueError(
-            f"The demonstrations' {name}s hold integers that would make over {MOST_CATEGORIES:,} categories. "
+            f"The log's {name}s hold integers that would make over {MOST_CATEGORIES:,} categories. "
             f"If they are amounts, pass them as floats, or pass {name}_space=... to from_arrays."
         )
     return Discrete(int(sizes), start=int(start)) if first.ndim == 1 else MultiDiscrete(sizes, start=start)

@@ -1,5 +1,6 @@
 """Plays whole episodes and keeps every step."""
 
+from tfagents_lite.logs.env_columns import in_columns
 import warnings
 from collections.abc import Callable
 from contextlib import closing
@@ -18,16 +19,17 @@ from tfagents_lite.trajectory import Nest
 def record(
     expert: Any, env: Any, episodes: int, seed: int | None, deterministic: bool, max_steps: int
 ) -> tuple[spaces.EnvSpaces, dict[str, Any]]:
-    """The env's spaces, and the arguments of `Demonstrations.from_arrays`. Episode i is reset with `seed + i`."""
-    is_agent = hasattr(expert, "actor")
+    """The env's spaces, and the arrays of a `Log`. Episode i is reset with `seed + i`."""
+    is_agent = hasattr(expert, "_plain_actor")
     if not is_agent and not callable(expert):
         raise TypeError(f"agent must be an agent, or a function from an observation to an action, not {expert!r}.")
     masked = is_agent and expert.settings.action_mask
 
     def new_actor() -> Callable[..., Any]:
-        return expert.actor(deterministic=deterministic) if is_agent else lambda observation, *_: expert(observation)
+        return expert._plain_actor(deterministic) if is_agent else lambda observation, *_: expert(observation)
 
     steps, capped = [], 0
+    env = in_columns(env, expert._state.columns) if is_agent else env
     with closing(opening.open_stepper(env, None, lambda _: 1, masked)) as envs:
         env_spaces = envs.env_spaces
 
@@ -46,8 +48,10 @@ def record(
             for _ in range(max_steps):
                 actions = act(view, rewards, actors)
                 outcome = envs.step(actions, hold_after_end=True)
-                step = (view.observation, actions, outcome.final.observation, ids, outcome.terminated)
-                steps.append(pick_rows(step, playing))
+                step = {"observations": view.observation, "actions": actions, "rewards": outcome.reward}
+                step |= {"next_observations": outcome.final.observation, "terminated": outcome.terminated}
+                step |= {"masks": view.action_mask, "next_masks": outcome.final.action_mask} if masked else {}
+                steps.append(pick_rows(step | {"episodes": ids}, playing))
                 view, rewards = outcome.next, outcome.reward
                 playing = playing & ~(outcome.terminated | outcome.truncated)
                 if not playing.any():
@@ -55,6 +59,5 @@ def record(
             capped += int(playing.sum())
     if capped:
         warnings.warn(f"{capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=3)
-    joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *steps)
-    names = ("observations", "actions", "next_observations", "episodes", "terminated")
-    return env_spaces, dict(zip(names, joined, strict=True))
+    batches = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *steps)
+    return env_spaces, batches | {"rewards": batches["rewards"].astype(np.float64)}

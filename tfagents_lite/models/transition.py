@@ -41,46 +41,43 @@ class Scaling(keras.Layer):
     def standardize(self, before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
         return tf.math.divide_no_nan(after - self.carried * before - self.mean, self.std)
 
+    def overshoot(self, before: tf.Tensor, standardized: tf.Tensor) -> tf.Tensor:
+        """`[N]`: how far `restore` has to pull a number back, as a share of its logged range."""
+        after = self.carried * before + self.mean + self.std * standardized
+        beyond = tf.maximum(after - self.high, self.low - after)
+        return tf.reduce_max(tf.math.divide_no_nan(beyond, self.high - self.low), axis=1)
+
     def restore(self, before: tf.Tensor, standardized: tf.Tensor) -> tf.Tensor:
-        """Within the logged range, so that no agent can profit from running the model out of its data."""
+        """Within the logged range, so that a stock stays at 0 or above."""
         after = self.carried * before + self.mean + self.std * standardized
         after = tf.where(self.whole > 0, tf.round(after), after)
         return tf.minimum(tf.maximum(after, self.low), self.high)
 
 
-class TransitionModel(keras.Layer):
-    """P(s' | s, a) on batches `[N, ...]` of raw observations and env actions.
+class Outcomes(keras.Layer):
+    """Turns transitions into what a network can predict, and back, on batches `[N, ...]` of raw observations.
 
-    It predicts an *outcome*: a tuple of the next state's categories and bits, then one vector of all its
-    standardised numbers. `codec` and `ActionDistribution` treat that as they would an action.
+    An *outcome* is a tuple of the next state's categories and bits, then one vector of all its standardised
+    numbers. `codec` and `ActionDistribution` treat that as they would an action.
     """
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, hidden_units: Sequence[int], activation: str) -> None:
+    def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
         super().__init__(name="transition_model")
-        self.env_spaces, self._architecture = env_spaces, lambda: (hidden_units, activation)
+        self.env_spaces = env_spaces
         leaves = spaces.leaves(env_spaces.observation)
         self._boxes = [leaf for leaf in leaves if isinstance(leaf.space, Box)]
         self._choices = [leaf for leaf in leaves if not isinstance(leaf.space, Box)]
         size = sum(math.prod(leaf.space.shape) for leaf in self._boxes)
         numbers = [Box(-np.inf, np.inf, (size,))] if size else []
         self.codec = ActionCodec(Tuple([*(leaf.space for leaf in self._choices), *numbers]))
-        pair = Tuple([env_spaces.observation, env_spaces.action])
-        self.trunk = Trunk(pair, DefaultEncoder(pair), normalize=True)
-        self.network = mlp(self.trunk.size, hidden_units, activation, self.codec.width, gain=0.01, name="network")
         if size:
             self.scaling = Scaling(size, name="scaling")
-            self.log_std = self.add_weight(shape=(size,), initializer="zeros", name="log_std")
         self.built = True
 
     def adapt(self, observations: Nest, actions: Nest, next_observations: Nest) -> None:
-        """Takes the scaling of inputs and outputs from the log."""
-        self.trunk.preprocessor.update((observations, actions))
+        """Takes the scaling from the log."""
         if self._boxes:
             self.scaling.adapt(self._numbers(observations).numpy(), self._numbers(next_observations).numpy())
-
-    def distribution(self, observation: Nest, action: Nest) -> ActionDistribution:
-        log_std = tf.math.log(tf.exp(self.log_std) + LEAST_STD) if self._boxes else ()
-        return ActionDistribution(self.codec, self.network(self.trunk.encode((observation, action))), log_std)
 
     def outcome(self, observation: Nest, next_observation: Nest) -> Nest:
         """A transition as a member of `codec.space`."""
@@ -100,13 +97,38 @@ class TransitionModel(keras.Layer):
                 found[leaf.path] = tf.cast(tf.reshape(piece, [-1, *leaf.space.shape]), leaf.space.dtype)
         return spaces.map_leaves(lambda leaf: found[leaf.path], self.env_spaces.observation)
 
+    def overshoot(self, observation: Nest, distribution: ActionDistribution) -> Any:
+        """`[N]`: how far outside the logged range the expected next state lies, as a share of that range."""
+        return self.scaling.overshoot(self._numbers(observation), distribution.choose(None)[-1]) if self._boxes else 0.0
+
+    def _numbers(self, observation: Nest) -> tf.Tensor:
+        return join([flatten(tf.cast(leaf.pick(observation), tf.float32)) for leaf in self._boxes])
+
+
+class TransitionModel(Outcomes):
+    """P(s' | s, a), for env actions."""
+
+    def __init__(self, env_spaces: spaces.EnvSpaces, hidden_units: Sequence[int], activation: str) -> None:
+        super().__init__(env_spaces)
+        self._architecture = lambda: (hidden_units, activation)
+        pair = Tuple([env_spaces.observation, env_spaces.action])
+        self.trunk = Trunk(pair, DefaultEncoder(pair), normalize=True)
+        self.network = mlp(self.trunk.size, hidden_units, activation, self.codec.width, gain=0.01, name="network")
+        if size := self.codec.continuous_size:
+            self.log_std = self.add_weight(shape=(size,), initializer="zeros", name="log_std")
+
+    def adapt(self, observations: Nest, actions: Nest, next_observations: Nest) -> None:
+        self.trunk.preprocessor.update((observations, actions))
+        super().adapt(observations, actions, next_observations)
+
+    def distribution(self, observation: Nest, action: Nest) -> ActionDistribution:
+        log_std = tf.math.log(tf.exp(self.log_std) + LEAST_STD) if self._boxes else ()
+        return ActionDistribution(self.codec, self.network(self.trunk.encode((observation, action))), log_std)
+
     def copy(self) -> "TransitionModel":
         twin = TransitionModel(self.env_spaces, *self._architecture())
         twin.set_weights(self.get_weights())
         return twin
-
-    def _numbers(self, observation: Nest) -> tf.Tensor:
-        return join([flatten(tf.cast(leaf.pick(observation), tf.float32)) for leaf in self._boxes])
 
 
 class JointPolicy(Collector):

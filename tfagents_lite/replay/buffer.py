@@ -28,6 +28,7 @@ class ReplayBuffer:
     Args:
         specs: one step of one env, from `ring.step_specs`.
         priority_exponent: None samples uniformly.
+        pools_frames: whether each frame of a stacked screen is stored once.
     """
 
     ring: Ring
@@ -36,10 +37,11 @@ class ReplayBuffer:
     _device = devices.HOST
 
     def __init__(
-        self, specs: Trajectory, space: gym.Space, capacity: int, priority_exponent: float | None = None
+        self, specs: Trajectory, space: gym.Space, capacity: int, priority_exponent: float | None = None, pools_frames: bool = True
     ) -> None:
         self.capacity, self._space, self._exponent = capacity, space, priority_exponent
-        self._layouts = {x.path: FrameLayout(x.space) for x in spaces.leaves(space) if spaces.is_screen(x.space)}
+        screens = [leaf for leaf in spaces.leaves(space) if pools_frames and spaces.is_screen(leaf.space)]
+        self._layouts = {leaf.path: FrameLayout(leaf.space) for leaf in screens}
         ids = {path: tf.TensorSpec([layout.depth], tf.int64) for path, layout in self._layouts.items()}
         self._specs = specs._replace(inputs=self._swap(specs.inputs, ids), successor=self._swap(specs.successor, ids))
         self._parts: dict[str, Any] = {}

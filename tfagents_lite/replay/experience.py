@@ -83,12 +83,13 @@ class Stored(Experience):
     """Keeps raw steps in a replay, which a warm-up fills first. Their rewards are worked out when they are drawn."""
 
     buffer: ReplayBuffer
+    pools_frames = True
 
     def __init__(self, settings: Any, policy: Policy, streams: Scorer, context: Context) -> None:
         self.settings, self._streams, self._context = settings, streams, context
         exponent = settings.given.priority_exponent if settings.prioritized else None
         space, self._recurrent = policy.env_spaces.observation, bool(policy.torso.memory)
-        self.buffer = ReplayBuffer(step_specs(policy), space, settings.replay_capacity, exponent)
+        self.buffer = ReplayBuffer(step_specs(policy), space, settings.replay_capacity, exponent, self.pools_frames)
         self._burn_in = settings.burn_in if self._recurrent else 0
         self._warm_up: WarmUp | None = None
 
@@ -183,6 +184,12 @@ class ReplayedTransitions(Stored):
 
     def _length(self) -> int:
         return (self.settings.sequence_steps or SEQUENCE_STEPS) if self._recurrent else self.settings.n_step
+
+
+class LoggedTransitions(ReplayedTransitions):
+    """A log, as a replay that is filled once. Its rows come in pieces of any length, which a frame pool cannot take."""
+
+    pools_frames = False
 
 
 class ReplayedRollouts(Stored):

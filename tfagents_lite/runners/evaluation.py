@@ -1,5 +1,6 @@
 """Scores a policy on whole episodes."""
 
+from tfagents_lite.learning.simulator import STRAYED
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +17,7 @@ from tfagents_lite.trajectory import PolicyInput
 
 MAX_STEPS = 27_000
 """The default cap on an episode, which is Atari's half hour."""
+MOST_STRAYED = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,8 @@ class Evaluation:
     returns: np.ndarray
     lengths: np.ndarray
     capped: int = 0
+    strayed: float | None = None
+    """In a learnt simulator, the share of the steps that its log does not support."""
 
     @property
     def mean(self) -> float:
@@ -36,7 +40,8 @@ class Evaluation:
 
     def __repr__(self) -> str:
         capped = f", {self.capped} cut at max_steps" if self.capped else ""
-        return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped})"
+        strayed = "" if self.strayed is None else f", {self.strayed:.1%} of the steps outside the log"
+        return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped}{strayed})"
 
 
 def open_envs(policy: Policy, env: Any, episodes: int, holder: str = "The env") -> Stepper:
@@ -61,7 +66,7 @@ def evaluate(
     Episode i is reset with `seed + i`.
     """
     generator = np.random.default_rng(seed)
-    returns, lengths, capped = [], [], 0
+    returns, lengths, shares, capped = [], [], [], 0
     for first in range(0, episodes, envs.num_envs):
         wanted = min(envs.num_envs, episodes - first)
         playing = np.arange(envs.num_envs) < wanted
@@ -76,7 +81,15 @@ def evaluate(
             inputs = PolicyInput(*outcome.next, state, outcome.reward, inputs.elapsed)  # Acting does not see the time.
         returns += score[:wanted].tolist()
         lengths += length[:wanted].tolist()
+        shares += [info.get(STRAYED) for info in envs.last_infos[:wanted]]
         capped += int(playing.sum())
     if capped:
         warnings.warn(f"{capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=3)
-    return Evaluation(np.array(returns), np.array(lengths), capped)
+    strayed = None if None in shares else float(np.average(shares, weights=lengths))
+    if strayed and strayed > MOST_STRAYED:
+        warnings.warn(
+            f"{strayed:.0%} of these steps were outside the simulator's log, so this score says little of the real "
+            "system. Train for longer in a cautious simulator, or collect a log that explores more.",
+            stacklevel=3,
+        )
+    return Evaluation(np.array(returns), np.array(lengths), capped, strayed)

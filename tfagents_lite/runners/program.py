@@ -1,5 +1,6 @@
 """The compiled training loop: many rounds of collect and learn in each call."""
 
+from tfagents_lite.learning.offline import LogTraining
 from collections.abc import Callable
 from typing import Any
 
@@ -50,8 +51,44 @@ class Program:
         self.training.between_calls()
         return not diverged
 
+    def logs(self) -> dict[str, float]:
+        """What the episodes so far add to the logs."""
+        return self.episodes.logs()
+
     def _advance(self, until_steps: int, max_rounds: int) -> None:
         raise NotImplementedError
+
+    def _frozen_now(self) -> list[bool]:
+        learner = self.training.learner
+        return [not x.trainable for x in (*private.layers_in(learner), *learner.weights)]
+
+
+class LogProgram(Program):
+    """A round is one update from a log, and a call is one XLA program."""
+
+    def __init__(self, offline: LogTraining, episodes: EpisodeWindow, log: Any) -> None:
+        super().__init__(offline.training, episodes, 1)
+        self.offline, self._log, self._frozen = offline, log, self._frozen_now()
+        self._loop: Callable[..., tf.Tensor] | None = None
+
+    def suits(self, log: Any) -> bool:
+        return log is self._log and self._frozen == self._frozen_now()
+
+    def start(self) -> None:
+        self.training.learner.between_rollouts()
+
+    def logs(self) -> dict[str, float]:
+        return {}
+
+    def _advance(self, until_steps: int, max_rounds: int) -> None:
+        def updates(count: tf.Tensor) -> tf.Tensor:
+            graph.repeat(count, lambda _: self.offline.update())
+            return tf.identity(count)
+
+        if self._loop is None:
+            loop = graph.fuse(updates, self.offline.suits_xla())
+            self._loop = compile_loop(loop, [tf.TensorSpec([], tf.int64)], self.training.learner)
+        self._loop(tf.constant(min(max_rounds, until_steps - int(self.training.context.env_steps)), tf.int64))
 
 
 class LocalProgram(Program):
@@ -73,10 +110,6 @@ class LocalProgram(Program):
     def suits(self, envs: EnvBatch, steps: int) -> bool:
         """Whether it would be traced the same again."""
         return (self.runner.envs.key, self.runner.steps, self._frozen) == (envs.key, steps, self._frozen_now())
-
-    def _frozen_now(self) -> list[bool]:
-        learner = self.training.learner
-        return [not x.trainable for x in (*private.layers_in(learner), *learner.weights)]
 
     def start(self) -> None:
         super().start()

@@ -12,7 +12,7 @@ from gymnasium.spaces import Dict, Discrete, Tuple
 from tfagents_lite import checks
 from tfagents_lite.masks import flat_mask
 from tfagents_lite.serving import transports
-from tfagents_lite.serving.names import GREEDY, SAMPLE, Path, named_leaves
+from tfagents_lite.serving.names import ESTIMATES, GREEDY, SAMPLE, Path, named_columns, named_leaves
 from tfagents_lite.serving.protocol import NotFound, Spec
 
 _TRANSPORTS = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
@@ -82,6 +82,7 @@ class Client:
         """The action for one observation, or the actions for a batch. `reward` is what the previous action earned.
 
         A batch has the structure of one observation, with a leading axis on each array, as a vector env gives it.
+        A model of a table takes a dict of its columns, and gives one.
         """
         # One version's memory means nothing to another.
         version = self._version if self._state is None else self.last_version
@@ -101,6 +102,8 @@ class Client:
         if "next_state" in outputs:
             self._state = outputs["next_state"]
             self._playing = np.ones(len(self._state), bool)
+        if self._speaks_columns:
+            return {name: outputs[name].tolist()[0] if single else outputs[name] for name in self._action_names.values()}
         return self._action(self._action_space, (), outputs, single)
 
     def close(self) -> None:
@@ -116,19 +119,27 @@ class Client:
         self._inputs, outputs = self._transport.specs(self._version)
         leaves = named_leaves("action", self._action_space, taken=self._inputs)
         served = sorted(name for name in outputs if name.startswith("action"))
-        if sorted(leaves) != served:
+        self._speaks_columns = not served or not any(name.startswith("observation") for name in self._inputs)
+        if self._speaks_columns:
+            served = [name for name in outputs if name not in ESTIMATES]
+            leaves = {name: ((name,), None) for name in served}
+        elif sorted(leaves) != served:
             raise ValueError(f"The model's actions are {served}: pass action_space=env.action_space, with those parts.")
         self._action_names = {path: name for name, (path, _) in leaves.items()}
         self._wanted = {name: outputs[name] for name in (*served, "next_state") if name in outputs}
+        has_state = "next_state" in outputs  # A table may have columns with these names too.
+        self._extras = [x for x in ("action_mask", *["state", "reward"] * has_state) if x in self._inputs]
         self._state = None
 
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[transports.Arrays, bool]:
         """The model's inputs as a batch, and whether there was a single observation."""
-        if "observation" in self._inputs:
+        if self._speaks_columns:
+            given = {name: observation[column] for name, column in named_columns(dict(observation), self._extras).items()}
+        elif "observation" in self._inputs:
             given = {"observation": observation}
         else:
             given = {name: leaf for name, (_, leaf) in named_leaves("observation", observation).items()}
-        specs = {name: spec for name, spec in self._inputs.items() if name not in ("action_mask", "state", "reward")}
+        specs = {name: spec for name, spec in self._inputs.items() if name not in self._extras}
         leaves = {name: _array(name, given.get(name), spec) for name, spec in specs.items()}
         batches = {x.shape[: x.ndim - len(specs[name].shape)] for name, x in leaves.items()}
         if len(batches) > 1:
@@ -146,7 +157,7 @@ class Client:
 
     def _memory(self, count: int, reward: Any) -> transports.Arrays:
         """The state and the last reward, where the model takes them. Both are 0 as an episode starts."""
-        specs = {name: self._inputs[name] for name in ("state", "reward") if name in self._inputs}
+        specs = {name: self._inputs[name] for name in ("state", "reward") if name in self._extras}
         inputs = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
         if self._state is None:
             return inputs
@@ -175,6 +186,10 @@ class Client:
 def _array(name: str, value: Any, spec: Spec) -> np.ndarray:
     """One value or a batch, in the signature's dtype."""
     given = np.asarray(value)
+    if spec.dtype == object:
+        if given.ndim > 1 or not all(isinstance(label, str) for label in given.flat):
+            raise ValueError(f"The model needs {name}, but it is missing or is not text.")
+        return given.astype(object)
     if given.dtype.kind not in "biuf":
         raise ValueError(f"The model needs {name}, but it is missing or is not numbers.")
     if spec.shape not in (given.shape, given.shape[1:]):

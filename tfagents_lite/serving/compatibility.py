@@ -63,6 +63,12 @@ def _signature_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str
 
 def _space_changes(old: Path, new: Path) -> Iterator[str]:
     """What equal signatures can hide: a choice that is no longer taken, and an action that the env does not know."""
+    for side in ("input", "output"):
+        old_labels, new_labels = _labels(old, side), _labels(new, side)
+        for name in sorted(old_labels.keys() & new_labels.keys()):
+            needed, known = (old_labels[name], new_labels[name])[:: 1 if side == "input" else -1]
+            for label in [label for label in needed if label not in known][:3]:
+                yield f"the {side} {name!r} {'no longer takes' if side == 'input' else 'can now be'} {label!r}"
     for role in ("observation", "action"):
         before, after = _leaves(old, role), _leaves(new, role)
         for name in sorted(before.keys() & after.keys()):
@@ -73,6 +79,13 @@ def _space_changes(old: Path, new: Path) -> Iterator[str]:
                 fits = type(was) is type(now) and (isinstance(now, Box) or _contains(now, was))
             if not fits:
                 yield f"{name!r} was in {was} and is now in {now}"
+
+
+def _labels(version: Path, side: str) -> dict[str, list[Any]]:
+    with suppress(OSError, ValueError, KeyError):
+        tensors = json.loads((version / DESCRIPTION_FILE).read_bytes())[f"{side}s"]
+        return {name: about["labels"] for name, about in tensors.items() if "labels" in about}
+    return {}
 
 
 def _leaves(version: Path, role: str) -> dict[str, Any]:

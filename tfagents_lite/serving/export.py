@@ -1,5 +1,7 @@
 """Puts a checked export in place, atomically."""
 
+from tfagents_lite.logs.columns import Columns
+from tfagents_lite.serving.table_signature import TableSignature
 import os
 from pathlib import Path
 
@@ -12,7 +14,7 @@ _WRITERS = {"litert": edge.write_litert, "onnx": edge.write_onnx}
 
 
 def export(
-    inference: Inference, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False
+    inference: Inference, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False, columns: Columns | None = None
 ) -> str:
     """Writes the policy, and returns the path of what it wrote.
 
@@ -24,7 +26,10 @@ def export(
     if checks.flag("compatible", compatible) and format != "saved_model":
         raise ValueError(f"compatible compares the numbered versions of a SavedModel, and {format} has no versions.")
     atomic.check_local(directory)
-    signature, path = Signature(inference.policy), Path(directory)
+    # LiteRT and ONNX take a label as its index.
+    in_columns = columns and format == "saved_model"
+    signature = TableSignature(inference.policy, columns) if columns and in_columns else Signature(inference.policy)
+    path = Path(directory)
     # Where there is a GPU, Keras would trace an op that no CPU can run.
     with recurrent_layers_with(inference.policy, use_cudnn=False):
         if format == "saved_model":

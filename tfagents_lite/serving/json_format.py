@@ -11,7 +11,7 @@ from tfagents_lite.serving.protocol import MAX_BATCH, MAX_NESTING, RequestError,
 from tfagents_lite.serving.repository import log
 from tfagents_lite.serving.servable import Method, Servable
 
-_JSON_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}}
+_JSON_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
 _TYPE_NAMES = {
     float: "a float",
     int: "an integer",
@@ -48,6 +48,7 @@ def predict(servable: Servable, body: bytes) -> bytes:
     arrays = method({name: _array(name, column, method.inputs[name]) for name, column in columns.items()})
 
     outputs: Any = {name: array.tolist() for name, array in arrays.items()}
+    outputs |= {name: [x.decode() for x in outputs[name]] for name, array in arrays.items() if array.dtype == object}
     if len(outputs) == 1:
         (outputs,) = outputs.values()
     elif by_rows:
@@ -66,10 +67,11 @@ def _check_size(servable: Servable, body: bytes) -> None:
     steps = np.frombuffer(body.translate(_STEPS, _NOT_BRACKETS), np.int8)[: 2 * most_lists]
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise RequestError(f"The JSON is nested deeper than the limit of {MAX_NESTING} levels.")
+    texts = max(sum(spec.dtype == object for spec in method.inputs.values()) for method in servable.methods.values())
     if (
         opened > most_lists
         or body.count(b"{") > rows
-        or body.count(b'"') > 2 * rows * len(shapes)
+        or body.count(b'"') > 2 * rows * (len(shapes) + texts)
         or body.count(b",") > rows * sum(map(math.prod, shapes))
     ):
         raise RequestError(f"The body holds more values than fit the batch size limit of {MAX_BATCH:,} rows.")
@@ -115,6 +117,8 @@ def _array(name: str, column: list[Any], spec: Spec) -> np.ndarray:
     for kind in set(map(type, values)) - _JSON_TYPES[spec.dtype.kind]:
         problem = "has too many axes" if kind is list else f"has the wrong type: it holds {_TYPE_NAMES[kind]}"
         raise RequestError(f"The input {name!r} must be {spec}, but {problem}.")
+    if spec.dtype == object:
+        values = [text.encode(errors="replace") for text in values]
     try:
         with np.errstate(over="ignore"):  # The model itself refuses what is not finite.
             return np.array(values, spec.dtype).reshape(len(column), *spec.shape)

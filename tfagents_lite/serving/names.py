@@ -7,6 +7,8 @@ from typing import Any
 from gymnasium.spaces import Tuple
 
 GREEDY, SAMPLE = "serving_default", "sample"
+ESTIMATES = ("value", "probabilities", "q_values", "next_state")
+"""The outputs that are not actions, of the agents that learn from a table."""
 
 Path = tuple[Any, ...]
 
@@ -29,6 +31,13 @@ def named_leaves(root: str, nest: Any, taken: Collection[str] = ()) -> dict[str,
         names[path] = name
         used.add(name)
     return {names[path]: (path, leaf) for path, leaf in leaves.items()}
+
+
+def named_columns(columns: Collection[str], taken: Collection[str] = ()) -> dict[str, str]:
+    """`{tensor name: column}`. A tensor has its column's own name, changed as in `named_leaves` if it must be."""
+    found = named_leaves("column", dict.fromkeys(columns), [f"column_{name}" for name in taken])
+    short = {name: name.removeprefix("column_") for name in found}
+    return {short[name] if short[name][:1].isalpha() else name: path[0] for name, (path, _) in found.items()}
 
 
 def _leaves(nest: Any, path: Path) -> dict[Path, Any]:

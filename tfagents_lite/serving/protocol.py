@@ -8,6 +8,7 @@ import numpy as np
 MAX_BODY_BYTES = 64 * 2**20
 MAX_BATCH = 16_384
 MAX_NESTING = 32
+MAX_LABEL_BYTES = 4096
 
 VERSION_HEADER = "X-Model-Version"
 """Which version answered over REST, where Serving's reply has no place for it."""
@@ -37,7 +38,7 @@ class Spec(NamedTuple):
     """Of one row, without the batch axis."""
 
     def __str__(self) -> str:
-        return f"{self.dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
+        return f"{'string' if self.dtype == object else self.dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
 
 
 def check_names(given: Collection[str], specs: Mapping[str, Spec]) -> None:

@@ -39,6 +39,7 @@ def _write(signature: Signature, path: Path) -> None:
     module = tf.Module()
     module.weights = list({id(x): x for function in functions.values() for x in function.variables}.values())
     module.tables = [x.lookup_table for x in private.layers_in(signature.policy) if hasattr(x, "lookup_table")]
+    module.tables += signature.tables
     tf.saved_model.save(module, str(path), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
 
     example = signature.examples(1)
@@ -56,12 +57,10 @@ def _write(signature: Signature, path: Path) -> None:
 
 
 def _describe(signature: Signature, outputs: dict[str, tf.Tensor], example: Arrays) -> dict[str, Any]:
-    leaves = signature.observations | signature.actions
-
     def tensors(specs: dict[str, Any]) -> dict[str, Any]:
         return {
             name: {"dtype": spec.dtype.name, "shape": [-1, *spec.shape[1:]]}
-            | ({"path": list(leaves[name].path)} if name in leaves else {})
+            | signature.describe(name)
             for name, spec in specs.items()
         }
 
@@ -74,7 +73,7 @@ def _describe(signature: Signature, outputs: dict[str, tf.Tensor], example: Arra
         "signatures": [GREEDY, SAMPLE],
         "inputs": tensors(signature.specs),
         "outputs": tensors(outputs),
-        "example_request": {"instances": [{name: array[0].tolist() for name, array in example.items()}]},
+        "example_request": {"instances": [{name: array.tolist()[0] for name, array in example.items()}]},
     }
 
 

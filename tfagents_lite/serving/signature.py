@@ -37,6 +37,7 @@ class Signature:
             specs["reward"] = given.reward
         self.specs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
         self.actions = _named("action", env_spaces.action, taken=tuple(specs))
+        self.tables: list[Any] = []
 
     def greedy(self, inputs: Tensors) -> Tensors:
         return self._step(inputs, None)
@@ -96,6 +97,11 @@ class Signature:
                 examples[name][0] = 0
         return examples
 
+    def describe(self, name: str) -> dict[str, Any]:
+        """What an input or output stands for, in the export's description."""
+        leaves = self.observations | self.actions
+        return {"path": list(leaves[name].path)} if name in leaves else {}
+
     def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
         count = self._batch_size(inputs)
         observation = spaces.pack(self.policy.env_spaces.observation, [inputs[name] for name in self.observations])
@@ -117,18 +123,24 @@ class Signature:
         return tf.concat([tf.cast(flatten(inputs[name]), tf.bool) for name in names], axis=1)
 
     def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
+        yield from self._shape_conditions(inputs)
+        for name, leaf in self.observations.items():
+            if isinstance(space := leaf.space, Discrete | MultiDiscrete):
+                sizes, starts = spaces.categories(space)
+                values = flatten(tf.cast(inputs[name], tf.int64))
+                yield (values >= starts) & (values < starts + sizes), f"{name} holds a value that is not in {space}."
+        yield from self._mask_conditions(inputs)
+
+    def _shape_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for name, tensor in inputs.items():
             # Serving feeds a tensor of any shape, and one that is too narrow would be broadcast silently.
             row = list(self.specs[name].shape[1:])
             fits = tf.equal(tf.shape(tensor), [self._batch_size(inputs), *row])
             yield fits, f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]."
-            space = self.observations[name].space if name in self.observations else None
-            if isinstance(space, Discrete | MultiDiscrete):
-                sizes, starts = spaces.categories(space)
-                values = flatten(tf.cast(tensor, tf.int64))
-                yield (values >= starts) & (values < starts + sizes), f"{name} holds a value that is not in {space}."
-            elif tensor.dtype.is_floating:
+            if tensor.dtype.is_floating:
                 yield tf.math.is_finite(tensor), f"{name} holds a value that is not finite."
+
+    def _mask_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         if self.policy.mask_size:
             mask = self._mask(inputs)
             for part in spaces.mask_parts(self.policy.env_spaces.action):

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.types_pb2 import DataType
 
-from tfagents_lite.serving.protocol import MAX_BODY_BYTES, RequestError, Spec, TooLarge, check_batch, check_names
+from tfagents_lite.serving.protocol import MAX_BODY_BYTES, MAX_LABEL_BYTES, RequestError, Spec, TooLarge, check_batch, check_names
 
 _FIELDS = {
     np.float16: "half_val",
@@ -18,6 +18,7 @@ _FIELDS = {
     np.uint32: "uint32_val",
     np.uint64: "uint64_val",
     np.bool_: "bool_val",
+    np.object_: "string_val",
 }
 
 
@@ -42,6 +43,8 @@ def read(protos: Mapping[str, TensorProto], specs: Mapping[str, Spec]) -> dict[s
         shape = [dim.size for dim in proto.tensor_shape.dim[: len(spec.shape) + 8]]
         if not shape or tuple(shape[1:]) != spec.shape:
             raise RequestError(f"The input {name!r} must be {spec}, but has shape {shape}.")
+        if max(map(len, proto.string_val), default=0) > MAX_LABEL_BYTES:
+            raise TooLarge(f"The input {name!r} holds a label of more than {MAX_LABEL_BYTES:,} bytes.")
         sizes[name] = shape[0]
     check_batch(sizes)
     if sum(sizes[name] * math.prod(spec.shape) * spec.dtype.itemsize for name, spec in specs.items()) > MAX_BODY_BYTES:

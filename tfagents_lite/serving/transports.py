@@ -17,7 +17,7 @@ from tfagents_lite.serving.protocol import VERSION_HEADER, NotFound, Spec
 Arrays = dict[str, np.ndarray]
 Specs = dict[str, Spec]
 
-_DTYPES = {"DT_HALF": "float16", "DT_FLOAT": "float32", "DT_DOUBLE": "float64"}
+_DTYPES = {"DT_HALF": "float16", "DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_STRING": "object"}
 
 
 def _specs(signatures: dict[str, Any], signature_name: str) -> tuple[Specs, Specs]:
@@ -110,10 +110,15 @@ class Grpc:
             self._request = PredictRequest(model_spec=self._model_spec(version), inputs=protos, output_filter=wanted)
             self._request_is_for = layout
         for name, array in inputs.items():
-            self._request.inputs[name].tensor_content = array.tobytes()
+            if array.dtype == object:
+                self._request.inputs[name].string_val[:] = [label.encode() for label in array]
+            else:
+                self._request.inputs[name].tensor_content = array.tobytes()
         reply = self._call(self._stub.Predict, self._request)
         answered = reply.model_spec.version.value if reply.model_spec.HasField("version") else version
-        return {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}, answered
+        outputs = {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}
+        labels = {name: np.array([x.decode() for x in outputs[name]], object) for name in wanted if outputs[name].dtype == object}
+        return outputs | labels, answered
 
     def close(self) -> None:
         self._channel.close()

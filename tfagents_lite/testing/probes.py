@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from tfagents_lite import spaces
 from tfagents_lite.envs import GraphEnv
-from tfagents_lite.logs.demonstrations import Demonstrations
+from tfagents_lite.logs.log import Log
 
 
 class Cue(GraphEnv):
@@ -70,7 +70,7 @@ class Awkward(gym.Env):
         return self.observation_space.sample(), {"action_mask": start + np.arange(size) != self._forbidden}
 
 
-def demonstrations(env: gym.Env, choose: Callable[[Any], Any], steps: int) -> Demonstrations:
+def demonstrations(env: gym.Env, choose: Callable[[Any], Any], steps: int) -> Log:
     observations, actions, episodes, observation = [], [], [0], env.reset(seed=0)[0]
     for _ in range(steps):
         observations.append(observation)
@@ -79,4 +79,4 @@ def demonstrations(env: gym.Env, choose: Callable[[Any], Any], steps: int) -> De
         episodes.append(episodes[-1] + (terminated or truncated))
         observation = env.reset()[0] if terminated or truncated else observation
     batches = [tf.nest.map_structure(lambda *rows: np.stack(rows), *rows) for rows in (observations, actions)]
-    return Demonstrations.from_arrays(*batches, episodes=episodes[:-1])
+    return Log.from_arrays(*batches, episodes=episodes[:-1])

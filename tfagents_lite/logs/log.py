@@ -1,5 +1,6 @@
-"""Logged steps for GAIL to imitate."""
+"""Logged steps: what agents learn from, and are judged by, when there is no env."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,16 +12,16 @@ import tensorflow as tf
 
 from tfagents_lite import checks, limits, spaces
 from tfagents_lite.logs import columns as column_tools
-from tfagents_lite.logs import logged_arrays, recording
+from tfagents_lite.logs import logged_arrays, minari_data, recording, sources, writing
 from tfagents_lite.logs.columns import Columns
-from tfagents_lite.logs.csv_options import read_log
-from tfagents_lite.logs.logged_arrays import copy_batch, fit_to, infer_space, outline, pick_rows
+from tfagents_lite.logs.logged_arrays import copy_batch, fit_to, infer_space, outline
+from tfagents_lite.logs.roles import Roles
 from tfagents_lite.trajectory import Nest
 
 
-@keras.saving.register_keras_serializable("tfagents_lite")
-class Demonstrations:
-    """Observations and the actions taken in them. Make one with `record`, `from_arrays` or `from_csv`.
+@keras.saving.register_keras_serializable("tfagents_lite", "Demonstrations")  # The name in saved agents.
+class Log:
+    """Observations, the actions taken in them, and optionally their rewards and propensities.
 
     Rows are grouped by episode, and keep their order within it.
     """
@@ -40,12 +41,13 @@ class Demonstrations:
         seed: int | None = None,
         deterministic: bool = True,
         max_steps: int = 27_000,
-    ) -> "Demonstrations":
+    ) -> "Log":
         """Plays whole episodes with an agent, or with a function from an observation to an action."""
         episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
+        columns = getattr(getattr(agent, "_state", None), "columns", None)
         env_spaces, batches = recording.record(agent, env, episodes, seed, deterministic, max_steps)
-        return cls._trusted(batches, env_spaces, getattr(env, "_log_columns", None))
+        return cls._trusted(batches, env_spaces, columns or getattr(env, "_log_columns", None))
 
     @classmethod
     def from_arrays(
@@ -53,21 +55,27 @@ class Demonstrations:
         observations: Any,
         actions: Any,
         *,
+        rewards: Any = None,
+        propensities: Any = None,
+        action_masks: Any = None,
         next_observations: Any = None,
         episodes: Any = None,
         terminated: Any = None,
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
-    ) -> "Demonstrations":
+    ) -> "Log":
         """Copies arrays with one row for each step. For Dict and Tuple spaces, pass dicts and tuples of arrays.
 
         Args:
             observations: as the env gives them.
             actions: as the env takes them.
+            rewards: what each step earned.
+            propensities: the probability with which each action was chosen.
+            action_masks: the actions that were legal, `[steps, mask size]`.
             next_observations: what each step led to. By default, the next row of the same episode.
             episodes: an id for each row. Episodes may be interleaved.
-            terminated: whether each step really ended its episode. By default, an episode did if it is
-                shorter than the env's time limit.
+            terminated: whether each step really ended its episode. By default none did, but GAIL counts an
+                episode that is shorter than the env's time limit.
             observation_space: by default the env's, or with no env what the dtypes suggest.
             action_space: likewise.
         """
@@ -82,14 +90,44 @@ class Demonstrations:
         if terminated is not None:
             flags = copy_batch("terminated", np.asarray(terminated), rows)
             batches["terminated"] = fit_to(gym.spaces.Discrete(2), flags, "terminated") == 1
+        for name, values in {"rewards": rewards, "propensities": propensities}.items():
+            if values is not None:
+                batches[name] = logged_arrays.one_number_each(name, values, rows)
+        if action_masks is not None:
+            batches["masks"] = copy_batch("action_masks", np.asarray(action_masks), rows).reshape(rows, -1) != 0
         given = {"observation": observation_space, "action": action_space}
         known_spaces = {role: space for role, space in given.items() if space is not None}
         for role, space in known_spaces.items():
             spaces.check_usable(space, role)
             batches |= {name: fit_to(space, batch, name) for name, batch in batches.items() if role in name}
         if episodes is not None:
-            batches["episodes"] = _number_episodes(episodes, rows)
-        return cls(_grouped(batches), known_spaces)
+            batches["episodes"] = logged_arrays.number_episodes(episodes, rows)
+        return cls(logged_arrays.grouped(batches), known_spaces)
+
+    @classmethod
+    def from_frame(cls, frame: Any, *, state: str | Sequence[str], action: str | Sequence[str], **options: Any) -> "Log":
+        """Reads a DataFrame with a row for each step. A column of text or of 0 and 1 is a category, any other a number.
+
+        With neither `episode` nor `next_state`, each row is an episode of one step.
+
+        Args:
+            frame: a pandas DataFrame.
+            state: the columns of the observation. Names match in any letter case.
+            action: the columns of the action.
+            reward: the column of what each step earned.
+            propensity: the column of the probability with which the action was chosen.
+            episode: the column that says which episode a row belongs to.
+            order: a column of numbers or dates that orders each episode's rows. By default, they are in order.
+            date_format: of `order`, such as "%d/%m/%Y", where the day and the month cannot be told apart.
+            next_state: what each of `state` became. By default, the next row of the same episode.
+            terminated: a column of 0 and 1 that marks real endings. True makes each episode's last row one, and
+                False says that all episodes were only cut off.
+            categorical: columns that are categories whatever they hold, or a dict from each to its labels.
+            one_hot: a dict from a name used in `state` or `action` to the 0/1 columns that spell that category.
+            missing: for empty cells: "drop" leaves out their rows, and a dict gives a column's a value.
+            decimal: "." or ",". By default ".", unless that could be a mark of thousands.
+        """
+        return cls._read(functools.partial(sources.read_frame, frame), state=state, action=action, **options)
 
     @classmethod
     def from_csv(
@@ -98,43 +136,33 @@ class Demonstrations:
         *,
         state: str | Sequence[str],
         action: str | Sequence[str],
-        episode: str | None = None,
-        next_state: str | Sequence[str] | None = None,
-        terminated: str | None = None,
-        order: str | None = None,
-        categorical: Sequence[str] | Mapping[str, Sequence[Any] | None] = (),
-        one_hot: Mapping[str, Sequence[str]] | None = None,
-        decimal: str | None = None,
         encoding: str = "utf-8-sig",
-    ) -> "Demonstrations":
-        """Reads a log with one row for each step. A column of text or of 0 and 1 is a category, any other a number.
+        **options: Any,
+    ) -> "Log":
+        """As `from_frame`, from a file split by commas, semicolons, tabs or `|`. It may be .gz, .bz2 or .xz."""
+        opener = functools.partial(sources.read_csv, path, encoding=encoding)
+        return cls._read(opener, state=state, action=action, **options)
 
-        Args:
-            path: a file split by commas, semicolons, tabs or `|`.
-            state: the columns of the observation. Names match in any letter case.
-            action: the columns of the action.
-            episode: the column that says which episode a row belongs to.
-            next_state: what each of `state` became. By default, the next row of the same episode.
-            terminated: a column of 0 and 1, as in `from_arrays`.
-            order: a column of numbers that orders each episode's rows. By default, the file's order.
-            categorical: columns that are categories whatever they hold, or a dict from each to its labels.
-            one_hot: a dict from a name used in `state` or `action` to the 0/1 columns that spell that category.
-            decimal: "." or ",". By default ".", unless that could be a mark of thousands.
-            encoding: of the file.
-        """
-        columns, batches = read_log(
-            path, state, action, episode, next_state, terminated, order, categorical, one_hot, decimal, encoding
-        )
-        return cls._trusted(batches, columns.env_spaces, columns)
+    @classmethod
+    def from_parquet(
+        cls, path: str | os.PathLike[str], *, state: str | Sequence[str], action: str | Sequence[str], **options: Any
+    ) -> "Log":
+        """As `from_frame`, from a Parquet file or a folder of them."""
+        return cls._read(functools.partial(sources.read_parquet, path), state=state, action=action, **options)
+
+    @classmethod
+    def from_minari(cls, dataset: Any) -> "Log":
+        """Reads a Minari data set, or the local one with this id. Nothing is downloaded."""
+        return cls.from_arrays(**minari_data.read(dataset))
 
     def __len__(self) -> int:
         return logged_arrays.count_rows(self.actions)
 
     def __repr__(self) -> str:
         if not self._has_rows:
-            return "Demonstrations(without rows)"
+            return "Log(without rows)"
         episodes = "" if self.episodes is None else f" in {self.episodes[-1] + 1:,} episodes"
-        return f"Demonstrations({len(self):,} steps{episodes})"
+        return f"Log({len(self):,} steps{episodes})"
 
     @property
     def observations(self) -> Nest:
@@ -143,6 +171,14 @@ class Demonstrations:
     @property
     def actions(self) -> Nest:
         return self._batch("actions")
+
+    @property
+    def rewards(self) -> np.ndarray | None:
+        return self._batch("rewards")
+
+    @property
+    def propensities(self) -> np.ndarray | None:
+        return self._batch("propensities")
 
     @property
     def next_observations(self) -> Nest | None:
@@ -172,27 +208,23 @@ class Demonstrations:
     @property
     def labels(self) -> dict[str, list[Any]]:
         """Each category column's labels. Agents see a label as its index in this list."""
-        columns = [*self._columns.state, *self._columns.action] if self._columns else []
-        return {column.name: list(column.labels) for column in columns if column.labels}
+        return self._columns.labels if self._columns else {}
 
     def encode(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The observation for a state that is written as in the log."""
-        return {column.name: column.encode(row) for column in self._csv_columns("encode").state}
+        return self._csv_columns("encode").encode_states(row)
 
     def decode(self, action: Any) -> dict[str, Any]:
         """One action, written as in the log."""
         columns = self._csv_columns("decode")
         batch = spaces.map_leaves(lambda leaf: np.asarray(leaf.pick(action))[None], self.action_space)
-        by_name = columns.unpack_actions(fit_to(self.action_space, batch, "actions"))
-        return {name: cells.tolist()[0] for name, cells in column_tools.decode(columns.action, by_name).items()}
+        cells = columns.decode_actions(fit_to(self.action_space, batch, "actions"))
+        return {name: values.tolist()[0] for name, values in cells.items()}
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with the log's episode, state and action columns, in its labels and units."""
-        columns = self._csv_columns("to_frame")
-        cells = {} if self.episodes is None else {columns.episode: self.episodes}
-        cells |= column_tools.decode(columns.state, self.observations)
-        cells |= column_tools.decode(columns.action, columns.unpack_actions(self.actions))
-        return checks.require("pandas", "csv").DataFrame(cells)
+        """A pandas DataFrame with a row for each step, in the log's own columns, labels and units if it has such."""
+        self._require_rows()
+        return checks.require("pandas", "csv").DataFrame(writing.cells(self._batches, self._columns))
 
     def get_config(self) -> dict[str, Any]:
         """All but the rows, which an agent saves beside its weights."""
@@ -203,14 +235,30 @@ class Demonstrations:
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Demonstrations":
+    def from_config(cls, config: dict[str, Any]) -> "Log":
         known_spaces = {role: spaces.from_json(space) for role, space in config["spaces"].items()}
         columns = Columns.from_json(config["columns"]) if config["columns"] else None
         return cls(logged_arrays.structure_from_json(config["structure"]), known_spaces, columns)
 
     @classmethod
-    def _trusted(cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None) -> "Demonstrations":
-        return cls(_grouped(batches), {"observation": env_spaces.observation, "action": env_spaces.action}, columns)
+    def _trusted(cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None) -> "Log":
+        known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
+        return cls(logged_arrays.grouped(batches), known_spaces, columns)
+
+    @classmethod
+    def _read(cls, open_table: Any, **options: Any) -> "Log":
+        columns, batches = Roles.of(options).read(open_table)
+        return cls._trusted(batches, columns.env_spaces, columns)
+
+    def _in_columns(self, columns: Columns) -> "Log":
+        """The same rows with the labels numbered, and the actions bounded, as in another log."""
+        own, batches = self._csv_columns("An agent that learnt from a table"), dict(self._batches)
+        for name in {"observations", "next_observations"} & batches.keys():
+            batches[name] = columns.encode_states(column_tools.decode(own.state, batches[name]))
+        cells = own.decode_actions(self.actions)
+        actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
+        batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions")
+        return self._trusted(batches, columns.env_spaces, columns)
 
     @property
     def _has_rows(self) -> bool:
@@ -236,7 +284,7 @@ class Demonstrations:
 
     def _csv_columns(self, verb: str) -> Columns:
         if self._columns is None:
-            raise ValueError(f"{verb} needs the columns of a CSV log: these demonstrations are plain arrays.")
+            raise ValueError(f"{verb} needs a log with columns, and this one is plain arrays.")
         return self._columns
 
     def _in_space(self, name: str, space: gym.Space) -> Nest:
@@ -250,23 +298,8 @@ class Demonstrations:
         elif self._columns is not None:
             batch = column_tools.lay_out(self._columns.state, batch, space, role)
         elif known is not None and (found := spaces.difference(role, known, space)):
-            raise ValueError(f"The demonstrations' {role} space is {known}, but the env's is {space}: {found}.")
+            raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
         return fit_to(space, batch, name)
 
 
-def _number_episodes(ids: Any, rows: int) -> np.ndarray:
-    ids = np.asarray(ids)
-    if ids.shape != (rows,):
-        raise ValueError(f"episodes must have an id for each of the {rows:,} steps, but has shape {ids.shape}.")
-    numbers: dict[Any, int] = {}
-    for row, name in enumerate(names := ids.tolist()):
-        if name is None or name != name:
-            raise ValueError(f"episodes[{row}] is {name}, which is not an id.")
-        numbers.setdefault(name, len(numbers))
-    return np.array([numbers[name] for name in names], np.int64)
-
-
-def _grouped(batches: dict[str, Nest]) -> dict[str, Nest]:
-    if "episodes" not in batches or (np.diff(batches["episodes"]) >= 0).all():
-        return batches
-    return pick_rows(batches, np.argsort(batches["episodes"], kind="stable"))
+Demonstrations = Log

@@ -1,0 +1,49 @@
+"""Behaviour cloning (Pomerleau 1988)."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite.agents.supports import Supports
+from tfagents_lite.algorithms.ppo import PPO, PPOLearner
+from tfagents_lite.batch import Batch
+from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.trajectory import fold_batch
+
+LEAST_STD = 0.02
+"""With the bounds taken as -1 and 1. Without a floor, the likelihood of a deterministic log has no maximum."""
+
+
+class BCLearner(PPOLearner):
+    def learn_from_log(self, batch: Batch) -> None:
+        policy, steps = self.policy, batch.folded()
+        target = batch.targets(policy.values(self.torso.encode_successors(batch), fold_batch(batch.successor)))
+
+        def loss() -> tf.Tensor:
+            features = self.torso.encode(batch, training=True)
+            log_likelihood = batch.mean(policy.distribution(features, steps.inputs).log_prob(steps.action))
+            # The critic only follows, so that rewards do not change what is cloned.
+            value_loss = batch.mean(tf.square(policy.values(tf.stop_gradient(features), steps.inputs) - target)[:, 0])
+            self.log(log_likelihood=log_likelihood, value_loss=value_loss)
+            return self.settings.value_weight * value_loss - log_likelihood
+
+        self.minimize(loss)
+        if policy.codec.continuous_size:
+            policy.log_std.assign(tf.maximum(policy.log_std, math.log(LEAST_STD)))
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class BC(PPO):
+    """Copies a log's actions, by maximum likelihood. It takes any action space, and needs no rewards.
+
+    Its `value` is that of the logged behaviour. In an env afterwards it goes on as PPO.
+    """
+
+    learner = BCLearner
+    supports = Supports(learns_from="log, then env", refuses={"append_time": "a log has no time limit"})
+
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        cloning = {"learning_rate": 1e-3, "batch_size": 256, "rollout_size": 2048, "update_epochs": 4}
+        return super().defaults(env_spaces) | cloning | {"initial_std": 0.5, "target_kl": 0.02, "activation": "relu"}

@@ -1,0 +1,103 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine 2022)."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import checks
+from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.supports import Supports
+from tfagents_lite.algorithms.bc import LEAST_STD
+from tfagents_lite.batch import Batch
+from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.settings import ReplaySettings
+from tfagents_lite.losses.offline import advantage_weights, expectile_loss
+from tfagents_lite.models import Critics, TargetNetwork
+from tfagents_lite.models.actor_critic import ActorCritic
+from tfagents_lite.models.torso import Torso
+from tfagents_lite.settings import setting
+from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch
+
+
+class IQLSettings(ReplaySettings):
+    max_grad_norm: float | None = None
+    hidden_units: tuple[int, ...] = (128, 128)
+    activation: str = "relu"
+    batch_size: int = 256
+    target_update_rate: float = setting(0.02, checks.share)
+    expectile: float = setting(0.7, checks.number(0.5, 0.999))
+    advantage_weight: float = setting(2.0, checks.number(0))
+
+
+class IQLPolicy(ActorCritic):
+    """An actor and a value of states, with twin critics of actions beside them."""
+
+    def __init__(self, torso: Torso, settings: Any, streams: int) -> None:
+        super().__init__(torso, settings.activation, streams, append_time=False, trains_std=True)
+        self.critics = Critics(torso.size + self.codec.width, settings.hidden_units, settings.activation, streams)
+
+    def distribution(self, features: tf.Tensor, inputs: PolicyInput) -> ActionDistribution:
+        log_std = tf.math.log(0.5 * tf.exp(self.log_std) + LEAST_STD) if self.codec.continuous_size else ()
+        return ActionDistribution(self.codec, self.actor(features), log_std, inputs.action_mask)
+
+    def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
+        return self.critics.least(features, self.codec.features(action))
+
+    def value_outputs(self) -> Any:
+        last = self.critic.layers[-1]
+        return [(last, np.arange(last.units) == 0), *self.critics.last_layers()]
+
+
+class IQLLearner(Learner):
+    """No action is ever rated but the one that was taken."""
+
+    settings_type = IQLSettings
+    policy: IQLPolicy
+
+    def setup(self) -> None:
+        self.policy = IQLPolicy(self.torso, self.settings, self.streams.count)
+        self.target = TargetNetwork([self.torso, self.policy.critics])
+
+    def prepare(self, batch: Batch) -> Batch:
+        policy, steps = self.policy, batch.folded()
+        next_values = policy.values(self.torso.encode_successors(batch), fold_batch(batch.successor))
+        with self.target.applied():
+            taken = policy.action_values(self.torso.encode(batch), steps.inputs, steps.action)
+        return batch.with_extras(target=batch.targets(next_values), taken=taken)
+
+    def loss(self, batch: Batch) -> tf.Tensor:
+        policy, steps, features = self.policy, batch.folded(), self.torso.encode(batch, training=True)
+        errors = steps.extras["target"] - tf.stack(policy.critics.values(features, policy.codec.features(steps.action)))
+        critic_loss = batch.mean(tf.reduce_sum(tf.square(errors), axis=[0, 2]))
+        values = policy.values(features, steps.inputs)
+        advantages = steps.extras["taken"] - values
+        value_loss = batch.mean(tf.reduce_sum(expectile_loss(advantages, self.settings.expectile), axis=1))
+        weights = advantage_weights(self.streams.mix(advantages), self.settings.advantage_weight, math.log(100))
+        policy_loss = -batch.mean(weights * policy.distribution(features, steps.inputs).log_prob(steps.action))
+        self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=[0, 2]))
+        self.log(value_loss=value_loss, policy_loss=policy_loss, q_value=batch.mean(values[:, 0]) * policy.value_scale)
+        return critic_loss + value_loss + policy_loss
+
+    def update(self, batch: Batch) -> None:
+        super().update(batch)
+        self.target.update(self.settings.target_update_rate)
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class IQL(Agent):
+    """Copies a log's better actions more than its worse ones. It takes any action space: start here with a log.
+
+    A state's value is an upper `expectile` of the values of the logged actions. An action's weight in the cloning
+    is the exponential of `advantage_weight` times its advantage, in standard deviations.
+    """
+
+    learner = IQLLearner
+    supports = Supports(learns_from="env or log")
+
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        return super().defaults(env_spaces) | ({"hidden_units": (256,)} if env_spaces.has_screen else {})

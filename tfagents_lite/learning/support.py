@@ -1,0 +1,79 @@
+"""How far a step is from a log's data."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfagents_lite import spaces
+from tfagents_lite.distributions import ActionDistribution, join
+from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.trajectory import Nest
+
+RARE_SHARE = 0.04
+"""A choice is outside the log if it was made less than this share of the times that a uniform policy would make it."""
+SPARE_DEVIATIONS = 1.6
+"""Numbers are outside it if they are this much further from the logged mean than is typical: 2.6 deviations for one."""
+_REFERENCES, _LOOKED_AT = 2048, 20_000
+
+
+class Support:
+    """A step is strange if the logging policy would hardly take its action, or if no logged step is near it."""
+
+    def __init__(self, model: LogModel) -> None:
+        self._model, steps = model, model.steps
+        rows = model.sample[: _LOOKED_AT]
+        pairs = join(model.features(*pick_rows(steps[:2], rows))).numpy()
+        self._is_number = _numbers_in(model.env_spaces)
+        # Along the numbers' own axes, so that a relation which always holds in the log counts too.
+        numbers = pairs[:, self._is_number]
+        variances, axes = np.linalg.eigh(numbers.T @ numbers / len(numbers))
+        self._whitening = np.float32(axes / np.sqrt(np.maximum(variances, 0) + 0.01))
+        points = self._points(pairs).numpy()
+        distinct = np.sort(np.unique(points, axis=0, return_index=True)[1])
+        # Some rows must be left, to show how far a logged step is from the others.
+        count = len(distinct) if 2 * len(distinct) <= len(points) else max(1, len(distinct) * 3 // 4)
+        chosen = distinct[: min(count, _REFERENCES)]
+        self._references = tf.constant(points[chosen])
+        others = np.delete(points, chosen, axis=0)[-2 * _REFERENCES :]
+        usual = np.quantile(self._distances(others), 0.99) if len(others) else 0.0
+        self._reach = max(1.5 * float(usual), 1.0)
+
+    def behaviour(self, observation: Nest, mask: Nest = ()) -> ActionDistribution:
+        """The logging policy, as the members see it together."""
+        model = self._model
+        return model.behaviour(tf.reduce_mean(model.behaviour_outputs(*model.features(observation)), axis=0), mask)
+
+    def strangeness(self, observation: Nest, action: Nest, mask: Nest = ()) -> tf.Tensor:
+        """`[N]`, above 1 for a step that the log does not support."""
+        model, deviations = self._model, []
+        measures = [self._distances(self._points(join(model.features(observation, action)))) / self._reach]
+        pieces = model.codec.split(model.codec.from_env(action))
+        for (part, output, log_std), piece in zip(self.behaviour(observation, mask).parts, pieces, strict=True):
+            if part.continuous:
+                deviations.append((piece - output) / tf.exp(log_std))
+            elif part.masked:
+                measures.append(part.distribution(output, log_std).log_prob(piece) / math.log(RARE_SHARE / part.width))
+            else:
+                surprises = tf.nn.sigmoid_cross_entropy_with_logits(piece, output)
+                measures.append(tf.reduce_max(surprises, axis=1) / -math.log(RARE_SHARE / 2))
+        if deviations:
+            measures.append(tf.norm(join(deviations), axis=1) / (model.codec.continuous_size**0.5 + SPARE_DEVIATIONS))
+        return tf.reduce_max(measures, axis=0)
+
+    def _points(self, pairs: tf.Tensor) -> tf.Tensor:
+        numbers, others = (tf.gather(pairs, np.flatnonzero(x), axis=1) for x in (self._is_number, ~self._is_number))
+        return tf.concat([numbers @ self._whitening, others], axis=1)
+
+    def _distances(self, points: tf.Tensor) -> tf.Tensor:
+        """From each point to the nearest reference."""
+        lengths, products = tf.reduce_sum(tf.square(self._references), 1), tf.matmul(points, self._references, False, True)
+        return tf.sqrt(tf.nn.relu(tf.reduce_sum(tf.square(points), 1) + tf.reduce_min(lengths - 2 * products, 1)))
+
+
+def _numbers_in(env_spaces: spaces.EnvSpaces) -> np.ndarray:
+    """Which features of a state and an action are numbers, and not one-hot or bits."""
+    leaves = [leaf.space for space in (env_spaces.observation, env_spaces.action) for leaf in spaces.leaves(space)]
+    return np.concatenate([np.full(spaces.mask_size(x) or math.prod(x.shape), isinstance(x, Box)) for x in leaves])

@@ -1,0 +1,113 @@
+"""A log as transitions: which row follows which, and where an episode ends."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import spaces
+from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.trajectory import Nest
+
+
+class Transitions(NamedTuple):
+    """All rows of a log, episode after episode, as an env with certain spaces would have given them."""
+
+    observations: Nest
+    actions: Nest
+    rewards: np.ndarray
+    """Zeros for a log that has none."""
+    next_observations: Nest
+    """A row's own observation, where its successor is not logged."""
+    terminated: np.ndarray
+    has_successor: np.ndarray
+    goes_on: np.ndarray
+    """Whether the next row is the next step."""
+    episodes: np.ndarray
+    elapsed: np.ndarray
+    masks: Nest
+    next_masks: Nest
+    """bool `[N, mask_size]`, or `()` for a log that has none."""
+
+    @classmethod
+    def of(cls, log: Log, env_spaces: spaces.EnvSpaces) -> "Transitions":
+        observations, rows = log._in_space("observations", env_spaces.observation), np.arange(len(log))
+        given = None if log.next_observations is None else log._in_space("next_observations", env_spaces.observation)
+        if log.episodes is not None:
+            same = np.diff(log.episodes) == 0
+        else:
+            same = np.zeros(len(log) - 1, bool) if given is None else _chained(observations, given)
+        terminated = np.zeros(len(log), bool) if log.terminated is None else log.terminated
+        terminated = terminated | (given is None and not same.any())  # Episodes of one step.
+        starts = np.append(True, ~same | terminated[:-1])
+        steps = rows if log._batch("steps") is None else log._batch("steps")
+        goes_on = np.append(~starts[1:] & (np.diff(steps) == 1), False)
+        successors = pick_rows(observations, rows + goes_on) if given is None else given
+        masks, next_masks = log._batch("masks"), log._batch("next_masks")
+        if env_spaces.mask_in_observation:
+            masks, next_masks = (_mask_in(x) for x in (observations, successors))
+        elif masks is not None and next_masks is None:
+            next_masks = masks[rows + goes_on]
+        return cls(
+            observations,
+            log._in_space("actions", env_spaces.action),
+            np.zeros(len(log)) if log.rewards is None else log.rewards,
+            successors,
+            terminated,
+            goes_on | (given is not None),
+            goes_on,
+            np.cumsum(starts) - 1,
+            steps - steps[np.maximum.accumulate(rows * starts)],
+            *(((), ()) if masks is None else (masks, next_masks | ~next_masks.any(axis=1, keepdims=True))),
+        )
+
+    @property
+    def is_one_step(self) -> bool:
+        return bool(self.terminated.all())
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """The row at which each episode starts."""
+        return np.flatnonzero(np.diff(self.episodes, prepend=-1))
+
+    @property
+    def lasts(self) -> np.ndarray:
+        return np.append(self.firsts[1:], len(self.episodes)) - 1
+
+    def returns(self) -> np.ndarray:
+        """Of each episode. A row that was dropped counts as its episode's mean."""
+        return np.bincount(self.episodes, self.rewards) / np.bincount(self.episodes) * (self.elapsed[self.lasts] + 1)
+
+    def doubts(self, log: Log) -> Iterator[str]:
+        """Signs that the episodes really end, which the log does not say."""
+        if log.terminated is not None or self.is_one_step or log.episodes is None:
+            return
+        sizes, last = np.abs(self.rewards), self.lasts
+        advice = (
+            "but the log does not say that they end, so they count as cut off, with no worth in lasting longer or in "
+            "a last row's reward. If they do end, pass terminated=True or a column; if not, terminated=False."
+        )
+        if sizes[last].sum() > max(0.25, 3 * len(last) / len(sizes)) * sizes.sum():
+            yield f"Much of the reward comes in the episodes' last rows, {advice}"
+        elif self.elapsed[last].std() > 0.2 * self.elapsed[last].mean():
+            yield f"The episodes differ in length, {advice}"
+
+
+def fingerprint(log: Log) -> str:
+    """The same for the same rows in any order."""
+    rewards = np.zeros(0) if log.rewards is None else np.sort(log.rewards)
+    sums = [np.sort(x.reshape(len(x), -1).sum(axis=1, dtype=np.float64)) for x in tf.nest.flatten(log.actions)]
+    return hashlib.sha256(np.concatenate([rewards, *sums]).tobytes()).hexdigest()[:16]
+
+
+def _mask_in(observations: Nest) -> np.ndarray:
+    return np.concatenate([x.reshape(len(x), -1) for x in tf.nest.flatten(observations[spaces.MASK_KEY])], 1) != 0
+
+
+def _chained(observations: Nest, successors: Nest) -> np.ndarray:
+    """Whether each row but the last led to the row after it."""
+    leaves = zip(tf.nest.flatten(observations), tf.nest.flatten(successors), strict=True)
+    return np.all([(now[1:] == then[:-1]).all(axis=tuple(range(1, now.ndim))) for now, then in leaves], axis=0)

@@ -1,0 +1,95 @@
+"""The policy step in a table's own terms: an input for each state column, and an output for each action column."""
+
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.logs.columns import Column, Columns, decode
+from tfagents_lite.models.policy import Policy
+from tfagents_lite.serving.names import ESTIMATES, named_columns
+from tfagents_lite.serving.signature import Arrays, Signature, Tensors
+
+
+class TableSignature(Signature):
+    """Translates for the plain signature, which takes a label's index."""
+
+    def __init__(self, policy: Policy, columns: Columns) -> None:
+        self.policy, self._columns, self._plain = policy, columns, (plain := Signature(policy))
+        others = {name: spec for name, spec in plain.specs.items() if name not in plain.observations}
+        inputs = named_columns([x for column in columns.state for x in column.members], others)
+        outputs = named_columns([x for column in columns.action for x in column.members], [*inputs, *others, *ESTIMATES])
+        self._names = {member: name for name, member in (inputs | outputs).items()}
+        self.observations, self.actions = dict.fromkeys(inputs), dict.fromkeys(outputs)  # type: ignore[arg-type]
+        self.specs = others | {
+            self._names[member]: tf.TensorSpec([None], _dtype(column), self._names[member])
+            for column in columns.state
+            for member in column.members
+        }
+        self._lookups = {column.name: _lookup(column) for column in columns.state if column.labels and not column.one_hot}
+        self.tables = list(self._lookups.values())
+
+    def examples(self, count: int) -> Arrays:
+        plain = self._plain.examples(count)
+        by_name = {leaf.path[0]: plain.pop(name) for name, leaf in self._plain.observations.items()}
+        cells = {self._names[member]: values for member, values in decode(self._columns.state, by_name).items()}
+        return plain | {name: values.astype(self.specs[name].dtype.as_numpy_dtype) for name, values in cells.items()}
+
+    def describe(self, name: str) -> dict[str, Any]:
+        for column in (*self._columns.state, *self._columns.action):
+            for member in column.members:
+                if self._names[member] == name:
+                    return {"column": member} | ({"labels": column.labels} if column.labels and not column.one_hot else {})
+        return {}
+
+    def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
+        outputs, columns = self._plain._step(self._encoded(inputs), noise), self._columns
+        leaves = {leaf.path: outputs.pop(name) for name, leaf in self._plain.actions.items()}
+        for place, column in enumerate(columns.action):
+            values = leaves[()] if () in leaves else leaves[(column.name,)]
+            values = values[:, place] if len(values.shape) == 2 else values
+            if column.one_hot:
+                bits = tf.unstack(tf.one_hot(values, len(column.members), dtype=tf.int64), axis=1)
+                outputs |= {self._names[member]: x for member, x in zip(column.members, bits, strict=True)}
+            else:
+                labels = column.labels and tf.constant(column.labels, _dtype(column))
+                outputs[self._names[column.name]] = tf.gather(labels, values) if column.labels else values
+        return outputs
+
+    def _encoded(self, inputs: Tensors) -> Tensors:
+        columns = {column.name: self._index(column, inputs) for column in self._columns.state}
+        others = {name: x for name, x in inputs.items() if name not in self.observations}
+        return others | {name: columns[leaf.path[0]] for name, leaf in self._plain.observations.items()}
+
+    def _index(self, column: Column, inputs: Tensors) -> tf.Tensor:
+        """A number as it is; or a label's index, which is -1 if it is none of them."""
+        cells = [inputs[self._names[member]] for member in column.members]
+        if column.one_hot:
+            bits = tf.stack(cells, axis=1)
+            is_one = tf.reduce_all(bits >= 0, axis=1) & tf.equal(tf.reduce_sum(bits, axis=1), 1)
+            return tf.where(is_one, tf.argmax(bits, axis=1), -1)
+        return self._lookups[column.name].lookup(cells[0]) if column.labels else cells[0]
+
+    def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
+        for column in self._columns.state:
+            names = " and ".join(self._names[member] for member in column.members)
+            if column.labels:
+                problem = "must hold one 1" if column.one_hot else "holds a label that is not in the log"
+                yield self._index(column, inputs) >= 0, f"{names} {problem}."
+        yield from self._shape_conditions(inputs)
+        yield from self._mask_conditions(inputs)
+
+
+def _dtype(column: Column) -> tf.DType:
+    is_text = column.labels and isinstance(column.labels[0], str) and not column.one_hot
+    return tf.string if is_text else tf.as_dtype(column.dtype)
+
+
+def _lookup(column: Column) -> Any:
+    """The graph cannot normalise Unicode, so it knows each label in both spellings."""
+    places = {label: index for index, label in enumerate(column.labels or ())}
+    places |= {unicodedata.normalize("NFD", x): index for x, index in places.items() if isinstance(x, str)}
+    keys, indices = tf.constant(list(places), _dtype(column)), np.int64(list(places.values()))
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, indices), -1)
