@@ -3,11 +3,16 @@
 import inspect
 
 import gymnasium as gym
+import pytest
 from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 
-AGENTS = list(rl._ALGORITHMS)
+EVERY_AGENT = list(rl._ALGORITHMS)
+AGENTS = [name for name in EVERY_AGENT if getattr(rl, name).supports.learns_from != "log, then env"]
+"""Those that can start in an env."""
+VARIANTS = ("TQC", "Rainbow", "QRDQN", "UNREAL", "RANDAL", "CQL")
+"""These change only another agent's loss or defaults, so the longest sweeps take them with --exhaustive."""
 SMALL = {
     "hidden_units": (8,),
     "rollout_steps": 16,
@@ -17,6 +22,10 @@ SMALL = {
     "warmup_steps": 16,
     "replay_capacity": 256,
 }
+
+
+def swept(name, *values):
+    return pytest.param(*values or [name], marks=[pytest.mark.exhaustive] * (name in VARIANTS))
 
 
 def takes(name, argument):

@@ -57,6 +57,8 @@ class Rollout(NamedTuple):
     trajectory: Trajectory
     following: PolicyInput
     """`[B, ...]`: what the policy sees after the last row, past any reset."""
+    log_propensity: Nest = ()
+    """`[T, B]`: the log-probability of each action, if the policy that chose it may be older than the learner's."""
 
 
 def shape_of(tensor: tf.Tensor) -> list[Any]:

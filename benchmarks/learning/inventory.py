@@ -44,7 +44,9 @@ ROLES = {"state": STATE, "action": "order", "reward": "profit", "episode": "stor
 
 
 def row_of(observation):
-    return dict(zip(STATE, np.concatenate([observation[x] for x in ("stock", "pipeline", "season")]).tolist(), strict=True))
+    return dict(
+        zip(STATE, np.concatenate([observation[x] for x in ("stock", "pipeline", "season")]).tolist(), strict=True)
+    )
 
 
 def order_up_to(level):
@@ -52,13 +54,13 @@ def order_up_to(level):
     return lambda row: int(np.clip(level - sum(row[name] for name in STATE[:4]), 0, LARGEST_ORDER))
 
 
-def year_of_orders(stores=100, noise=3.0):
+def year_of_orders(stores=100, noise=3.0, seed=0):
     """A generated DataFrame: each store follows the shop's rule for 52 weeks, give or take Normal noise."""
     import pandas as pd
 
-    generator, rule, env, rows = np.random.default_rng(0), order_up_to(92), Inventory(weeks=52), []
+    generator, rule, env, rows = np.random.default_rng(seed), order_up_to(92), Inventory(weeks=52), []
     for store in range(stores):
-        row = row_of(env.reset(seed=store)[0])
+        row = row_of(env.reset(seed=10_000 * seed + store)[0])
         for date in pd.date_range("2025-01-06", periods=52, freq="7D"):
             order = min(max(rule(row) + round(generator.normal(0, noise)), 0), LARGEST_ORDER)
             observation, profit = env.step(order)[:2]

@@ -1,8 +1,8 @@
 """GAIL with default arguments: in an env from 20 expert episodes, and from a generated log of a known system."""
 
-import experts
 import functools
 
+import experts
 import gymnasium as gym
 import keras
 import numpy as np

@@ -1,10 +1,10 @@
 """The Q-learning agents on the classic-control tasks, the exploration chains and MinAtar."""
 
-import plain_quota
 import functools
 
 import keras
 import numpy as np
+import plain_quota
 import tensorflow as tf
 from chains import Chain, NoisyChain
 from harness import Case, main, train_and_score
@@ -153,7 +153,9 @@ CASES = [
         for label, rule in RULES.items()
     ),
     *(
-        Case(name, "plain loop", lambda seed, x=env: {"score": plain_quota.steps_to_solve(x, seed, CHAIN_CAP)}, seeds=10)
+        Case(
+            name, "plain loop", lambda seed, x=env: {"score": plain_quota.steps_to_solve(x, seed, CHAIN_CAP)}, seeds=10
+        )
         for name, env in NOISY_CHAINS.items()
     ),
     Case("MinAtar Breakout", "PQN, 400k steps", minatar, seeds=1),

@@ -1,4 +1,4 @@
-"""Time and memory of `Demonstrations.from_csv` on generated logs, whose episodes are interleaved."""
+"""Time and memory of `Log.from_csv` on generated logs, whose episodes are interleaved."""
 
 import tempfile
 import time
@@ -34,10 +34,10 @@ def megabytes(field):
 
 
 def main():
-    from_csv = rl.Demonstrations.from_csv  # Imports TensorFlow before anything is measured.
+    from_csv = rl.Log.from_csv  # Imports TensorFlow before anything is measured.
     print("| Rows | File, MB | CPU seconds | Peak memory added, MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for rows in (100_000, 1_000_000):
+        for rows in (500_000, 5_000_000):
             write_log(path := Path(folder, f"{rows}.csv"), rows)
             memory, started = megabytes("VmRSS"), time.process_time()
             log = from_csv(path, state=["segment", "uses_app", "spend", "score"], action="offer", episode="customer")

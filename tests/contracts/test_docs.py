@@ -6,7 +6,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from catalog import AGENTS
+from catalog import EVERY_AGENT
 
 import tfagents_lite as rl
 from tfagents_lite.runners.inference import Inference
@@ -35,6 +35,7 @@ def fits(monkeypatch, tmp_path):
     monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
     monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)
     monkeypatch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 1)
+    monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 1)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.chdir(tmp_path)
     return agents
@@ -58,7 +59,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", EVERY_AGENT)
 def test_the_table_of_agents_says_what_each_declares(name):
     supports = getattr(rl, name).supports
     cells = rf"{supports.actions} \| {' '.join(f'`{x}` ' for x in supports.refuses)}\|"
@@ -67,5 +68,5 @@ def test_the_table_of_agents_says_what_each_declares(name):
 
 def test_the_reference_has_every_public_name_and_argument():
     reference = (ROOT / "docs" / "api.md").read_text()
-    arguments = {x for name in AGENTS for x in inspect.signature(getattr(rl, name)).parameters}
+    arguments = {x for name in EVERY_AGENT for x in inspect.signature(getattr(rl, name)).parameters}
     assert [name for name in sorted({*rl.__all__, *arguments}) if not re.search(rf"\b{name}\b", reference)] == []

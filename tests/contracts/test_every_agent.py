@@ -7,14 +7,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
-from catalog import AGENTS, SMALL, accepts, fitted, simple_actions, small, takes
+from catalog import AGENTS, SMALL, accepts, fitted, simple_actions, small, swept, takes
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from probes import AnySpaces, Constant, Counter, Masked, time_limited
 
 import tfagents_lite as rl
 
-pytestmark = pytest.mark.parametrize("name", AGENTS)
+pytestmark = pytest.mark.parametrize("name", [swept(name) for name in AGENTS])
 HUGE = np.finfo(np.float32).max
 ODD_BOX = Box(np.float32([-np.inf, 0, -HUGE, 100, 7]), np.float32([np.inf, np.inf, HUGE, 200, 7]))
 MIXED = Dict(pair=Tuple([Discrete(2), ODD_BOX]), bits=MultiBinary(2), dials=MultiDiscrete([2, 3]))

@@ -21,13 +21,13 @@ PAIRS = [(name, option) for name in catalog.AGENTS for option in OPTIONS]
 LEGAL = [(name, option) for name, option in PAIRS if option in supported_options(getattr(rl, name))]
 
 
-@pytest.mark.parametrize("name", catalog.AGENTS)
+@pytest.mark.parametrize("name", catalog.EVERY_AGENT)
 def test_our_agents_train_save_load_and_export_with_all_their_options_together(name):
     check_options(getattr(rl, name), {})
 
 
 @pytest.mark.parametrize(
-    "name", [x if x == "TD3" else pytest.param(x, marks=pytest.mark.exhaustive) for x in catalog.AGENTS]
+    "name", [x if x == "TD3" else pytest.param(x, marks=pytest.mark.exhaustive) for x in catalog.EVERY_AGENT]
 )
 def test_our_agents_pass_the_check_of_learning(name):
     agent_checks.check_learning(getattr(rl, name), {})

@@ -57,7 +57,7 @@ def cases():
 
 
 CASES = dict(cases())
-every_case = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize("case", [catalog.swept(CASES[case][0], case) for case in CASES])
 
 
 class Played(NamedTuple):

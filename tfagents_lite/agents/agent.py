@@ -1,8 +1,5 @@
 """`Agent`: the verbs that all algorithms share."""
 
-from tfagents_lite.agents.live import Live
-from tfagents_lite.logs.env_columns import in_columns
-from tfagents_lite.logs.log import Log
 import dataclasses
 import inspect
 import os
@@ -26,7 +23,10 @@ from tfagents_lite.agents.supports import Supports
 from tfagents_lite.context import Context
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.training import Training
+from tfagents_lite.logs.env_columns import in_columns
+from tfagents_lite.logs.log import Log
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.online.live import Live
 from tfagents_lite.runners import evaluation, rows
 from tfagents_lite.runners.inference import Actor, Inference, first_action
 from tfagents_lite.schedules import Schedule
@@ -169,7 +169,7 @@ class Agent(Storable):
         *,
         steps: int | None = None,
         max_pending: int = 100_000,
-        log_capacity: int = 100_000,
+        log_capacity: int | None = None,
     ) -> Live:
         """Learns in a loop that you own: `act` now, and `observe` the reward later, in any order, from any thread.
 
@@ -178,12 +178,12 @@ class Agent(Storable):
             action_space: likewise.
             steps: how many requests you expect, for the schedules. By default they stretch as the requests go on.
             max_pending: the most tickets that wait for an answer. Beyond it the oldest expires.
-            log_capacity: how many of the latest steps `to_log` gives.
+            log_capacity: how many of the latest steps `to_log` gives. By default 100,000, or what fits in 1 GB.
         """
         self._check_not_online("online")
         steps = checks.optional(checks.integer())("steps", steps)
         limit = checks.integer(1, 10**8)
-        sizes = limit("max_pending", max_pending), limit("log_capacity", log_capacity)
+        sizes = limit("max_pending", max_pending), checks.optional(limit)("log_capacity", log_capacity)
         programs.build_for_spaces(self, observation_space, action_space, steps)
         self._check_keras_habits([])
         return Live(self._state, self.default_num_envs(self._learner.env_spaces), steps, *sizes)

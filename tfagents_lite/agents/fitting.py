@@ -12,7 +12,7 @@ import numpy as np
 
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.compiling import private
-from tfagents_lite.runners.program import Program
+from tfagents_lite.runners.program import Program, diverged
 from tfagents_lite.schedules import next_budget
 
 SECONDS_PER_CALL = 0.25
@@ -125,10 +125,3 @@ class Fitting:
             best = getattr(callback, "best", None)
             if isinstance(best, float) and math.isnan(best):
                 callback.best = None
-
-
-def diverged(steps: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"The loss stopped being finite by step {steps:,}, and the agent keeps its last finite weights: "
-        "try a lower learning_rate, or scale the env's rewards and observations."
-    )

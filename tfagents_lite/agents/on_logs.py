@@ -31,7 +31,9 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
     state.parts.follow_freezing()
     if not (isinstance(state.program, LogProgram) and state.program.suits(log)):
         state.program, mark = None, fingerprint(log)
-        state.program = LogProgram(LogTraining(state.training, steps, mark not in state.log_prints), state.episodes, log)
+        state.program = LogProgram(
+            LogTraining(state.training, steps, mark not in state.log_prints), state.episodes, log
+        )
         state.log_prints = sorted({*state.log_prints, mark})
     return state.program, updates
 
@@ -64,7 +66,9 @@ def _check_rows(agent: Any, log: Log, steps: Transitions, env_spaces: spaces.Env
     if steps.masks.shape[1] != (size := spaces.mask_size(env_spaces.action)):
         raise ValueError(f"The log's masks have {steps.masks.shape[1]} entries, but {env_spaces.action} needs {size}.")
     codec = ActionCodec(env_spaces.action)
-    choices = [x for part, x in zip(codec.parts, codec.split(codec.from_env(steps.actions)), strict=True) if part.masked]
+    choices = [
+        x for part, x in zip(codec.parts, codec.split(codec.from_env(steps.actions)), strict=True) if part.masked
+    ]
     for place, choice in zip(spaces.mask_parts(env_spaces.action), choices, strict=True):
         if not (legal := np.take_along_axis(steps.masks[:, place], choice.numpy(), axis=1)).all():
             raise ValueError(f"The log's actions[{legal.argmin()}] is not allowed by that step's mask.")

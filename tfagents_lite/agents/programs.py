@@ -1,9 +1,5 @@
 """From what `fit` was given to a program that trains: in this process, with Ray workers, or on a log."""
 
-from tfagents_lite.logs.env_columns import in_columns
-from tfagents_lite.logs.log import Log
-from tfagents_lite.schedules import LEAST_BUDGET
-from tfagents_lite.spaces import EnvSpaces
 import functools
 import math
 from collections.abc import Callable
@@ -15,9 +11,13 @@ from tfagents_lite.agents import on_logs, sizes
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.training import Training
+from tfagents_lite.logs.env_columns import in_columns
+from tfagents_lite.logs.log import Log
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.program import LocalProgram, LogProgram, Program
 from tfagents_lite.runners.workers import remote_program
+from tfagents_lite.schedules import LEAST_BUDGET
+from tfagents_lite.spaces import EnvSpaces
 
 USUAL_STEPS = 100_000
 _LONG_FIT = 1000

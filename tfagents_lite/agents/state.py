@@ -1,8 +1,7 @@
 """What an agent has beside its weights, and how all of it goes into a Keras file and back."""
 
-import threading
-from tfagents_lite.logs.columns import Columns
 import dataclasses
+import threading
 import warnings
 from typing import Any
 
@@ -14,6 +13,7 @@ from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.saving import FORMAT_VERSION, check_version
 from tfagents_lite.context import Context
 from tfagents_lite.learning.training import Training
+from tfagents_lite.logs.columns import Columns
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import LocalProgram, LogProgram

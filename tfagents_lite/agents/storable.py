@@ -1,6 +1,5 @@
 """How Keras saves, loads and copies an agent."""
 
-from tfagents_lite.logs.columns import Columns
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -12,6 +11,7 @@ from tfagents_lite.agents import format_1, saving
 from tfagents_lite.agents.parts import own_classes
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.learning.learner import Learner
+from tfagents_lite.logs.columns import Columns
 from tfagents_lite.spaces import EnvSpaces
 
 

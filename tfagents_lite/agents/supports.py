@@ -45,8 +45,8 @@ class Supports:
     def check_log(self, agent: str) -> None:
         if self.learns_from == "env":
             raise ValueError(
-                f"{agent} is unsafe on a log: it would rate actions that the log never shows, and nothing would correct "
-                "it. Use rl.IQL, or rl.BC to copy the logged actions."
+                f"{agent} is unsafe on a log: it would rate actions that the log never shows, and nothing would "
+                "correct it. Use rl.IQL, or rl.BC to copy the logged actions."
             )
 
     def check_options(self, agent: str, settings: Any) -> None:

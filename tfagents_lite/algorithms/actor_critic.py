@@ -50,6 +50,9 @@ class ActorCriticLearner(Learner):
             return steps.terminated | (steps.successor.elapsed >= self.env_spaces.time_limit)
         return steps.terminated
 
+    def tolerates_lag(self) -> bool:
+        return not self.whole_episodes
+
     def trace_decay(self) -> Any:
         return self.settings.gae_lambda
 

@@ -42,7 +42,11 @@ class BC(PPO):
     """
 
     learner = BCLearner
-    supports = Supports(learns_from="log, then env", refuses={"append_time": "a log has no time limit"})
+    supports = Supports(
+        learns_from="log, then env",
+        refuses={"append_time": "a log has no time limit"}
+        | dict.fromkeys(["intrinsic", "auxiliary"], "it needs an env"),
+    )
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         cloning = {"learning_rate": 1e-3, "batch_size": 256, "rollout_size": 2048, "update_epochs": 4}

@@ -65,7 +65,9 @@ class GAIL(PPO):
             self._use.env = self._logged_starts()
         return super().fit(self._use.env, steps, **options)
 
-    def simulator(self, reward: Callable[[Any, Any, Any], Any] | None = None, horizon: int | None = None, *, cautious: bool = True) -> Simulator:
+    def simulator(
+        self, reward: Callable[[Any, Any, Any], Any] | None = None, horizon: int | None = None, *, cautious: bool = True
+    ) -> Simulator:
         """A copy of the learnt transition model, as an in-graph env on which other agents can `fit`.
 
         Args:

@@ -65,7 +65,7 @@ class ImitationLearner(PPOLearner):
         # Other streams and tasks must not see the env's reward either.
         trajectory = unpaid(rollout.trajectory)
         trajectory = trajectory._replace(inputs=unpaid(trajectory.inputs), successor=unpaid(trajectory.successor))
-        return super().receive(Rollout(trajectory, unpaid(rollout.following)))
+        return super().receive(rollout._replace(trajectory=trajectory, following=unpaid(rollout.following)))
 
     def _examples(self, steps: Trajectory) -> Nest:
         return steps.observation, self.policy.codec.to_env(steps.action)

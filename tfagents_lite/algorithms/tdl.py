@@ -41,6 +41,9 @@ class TDLLearner(ActorCriticLearner):
         # Without a time limit an episode may never end.
         self.whole_episodes = self.env_spaces.time_limit is not None
 
+    def tolerates_lag(self) -> bool:
+        return False
+
     def prepare(self, batch: Batch) -> Batch:
         batch = super().prepare(batch)
         steps = batch.folded()

@@ -37,7 +37,9 @@ class Candidate:
         elif callable(policy):
             self._choose = self._of_function
         else:
-            raise TypeError(f'policy must be an agent, "random", or a function from a row to an action, not {policy!r}.')
+            raise TypeError(
+                f'policy must be an agent, "random", or a function from a row to an action, not {policy!r}.'
+            )
 
     def act(self, observations: Nest, masks: Nest = ()) -> tuple[Nest, np.ndarray]:
         """The actions, brought into the log's space; and which of them were in it already."""
@@ -65,7 +67,9 @@ class Candidate:
         agent, ours, theirs = self._policy, self._columns, self._policy._state.columns
         needs_mask = agent.settings.action_mask and not self._spaces.mask_in_observation
         if needs_mask and isinstance(masks, tuple):
-            raise ValueError("This agent takes action masks, which are known only in a log of one-step episodes that has them.")
+            raise ValueError(
+                "This agent takes action masks, which are known only in a log of one-step episodes that has them."
+            )
         if translates := ours and theirs and ours != theirs:
             observations = theirs.encode_states(decode(ours.state, observations))  # type: ignore[union-attr]
         inference = agent._inference("estimate_value")

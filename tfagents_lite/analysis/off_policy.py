@@ -79,7 +79,9 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
     candidate, model = Candidate(policy, log, generator), LogModel.of(log, seed)
     steps, support = model.steps, Support(model)
     if method in ("doubly_robust", "model") and steps.is_one_step != (method == "doubly_robust"):
-        raise ValueError('Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.')
+        raise ValueError(
+            'Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.'
+        )
 
     every_row = steps.is_one_step or has_propensities
     rows = np.arange(len(log)) if every_row else model.sample[:_ROWS_FOR_COVERAGE]

@@ -76,7 +76,10 @@ class _Episodes:
         return model.codec.to_env(model.behaviour(fold_batch(model.behaviour_outputs(states))).choose(noise))
 
     def _next(self, observations: Nest, actions: Nest, noise: tf.Tensor) -> Nest:
-        model, pairs = self._model, unfold_batch(join(self._model.features(observations, actions)), MEMBERS, self._count)
+        model, pairs = (
+            self._model,
+            unfold_batch(join(self._model.features(observations, actions)), MEMBERS, self._count),
+        )
         outcomes, ending = model.dynamics(pairs)
         following = model.outcomes.next_observation(observations, outcomes.choose(noise[:, 1:]))
         strange = self._support.strangeness(*pick_rows((observations, actions), slice(self._count))) > 1

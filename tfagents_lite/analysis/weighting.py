@@ -81,8 +81,8 @@ def importance_sampling(
         over = np.cumsum(np.bincount(steps.elapsed[last] + 1, counted[last], horizon + 1))[:horizon]
         return float((earned / np.maximum(np.bincount(steps.elapsed, counted, horizon) + over, 1e-300)).sum())
 
-    error = np.std([estimate(generator.exponential(size=len(last))) for _ in range(_RESAMPLES)])
-    error = max(float(error), _least_error(weights[last], steps.returns() - steps.returns().mean()))
+    spread = np.std([estimate(generator.exponential(size=len(last))) for _ in range(_RESAMPLES)])
+    error = max(float(spread), _least_error(weights[last], steps.returns() - steps.returns().mean()))
     return Finding(estimate(np.ones(len(last))), error, 0.0, tuple(_problems(weights[last], known=True)))
 
 
@@ -98,7 +98,9 @@ def doubly_robust(
 
     def rewards_of(actions: Nest) -> np.ndarray:
         def predict(at: np.ndarray) -> tf.Tensor:
-            return _held_out(model, at, model.rewards(join(model.features(*pick_rows((steps.observations, actions), at)))))
+            return _held_out(
+                model, at, model.rewards(join(model.features(*pick_rows((steps.observations, actions), at))))
+            )
 
         return in_chunks(predict, rows)
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tfagents_lite import stopping
-from tfagents_lite.agents.fitting import diverged
+from tfagents_lite.runners.program import diverged
 from tfagents_lite.cli.run_folder import Row, RunFolder
 
 USUAL_SECONDS = 60

@@ -23,6 +23,8 @@ class Config:
     validation_episodes: int = 0
     workers: int = 0
     demonstrations: str | None = None
+    log: dict[str, Any] | None = None
+    """Where `env` is a log file, which column is what."""
     version: str = tfagents_lite.__version__
 
     def __post_init__(self) -> None:
@@ -31,6 +33,7 @@ class Config:
         text("env", self.env)
         checks.optional(text)("demonstrations", self.demonstrations)
         checks.instance(dict, "a JSON object")("arguments", self.arguments)
+        checks.optional(checks.instance(dict, "a JSON object"))("log", self.log)
         checks.integer(0, 2**32 - 1)("seed", self.seed)
         checks.optional(checks.integer())("num_envs", self.num_envs)
         for name, low in {"steps": 1, "epochs": 1, "validation_episodes": 0, "workers": 0}.items():

@@ -1,12 +1,15 @@
-"""Score a saved agent on whole episodes."""
+"""Score a saved agent on whole episodes, or estimate its score from a log."""
 
 import argparse
+import dataclasses
 import json
 import sys
 from contextlib import redirect_stdout
 
+from tfagents_lite.cli import log_files
 from tfagents_lite.cli.named_envs import find_env
-from tfagents_lite.cli.options import add_episodes, env_name, load_agent, play_episodes
+from tfagents_lite.cli.options import add_episodes, agent_file, env_name, load_agent, play_episodes
+from tfagents_lite.cli.run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     name = env_name(options)
+    if log_files.is_log(name):
+        _estimate(name, options)
+        return
     with redirect_stdout(sys.stderr):  # An env that prints must not spoil the JSON.
         env = find_env(name)
         agent = load_agent(options.run)
@@ -29,3 +35,11 @@ def run(options: argparse.Namespace) -> None:
             f"{agent.name} on {name} after {agent.env_steps:,} steps: return {result.mean:.2f} +/- {result.std:.2f} "
             f"over {options.episodes} episode{'s' * (options.episodes > 1)}"
         )
+
+
+def _estimate(name: str, options: argparse.Namespace) -> None:
+    folder = RunFolder(agent_file(options.run).parent)
+    if not (roles := folder.config.exists() and folder.read_config().log):
+        raise ValueError(f"{options.run} is not a run on a log, so the columns of {name} are unknown: name an env.")
+    estimate = log_files.estimate(load_agent(options.run), log_files.read(name, roles))
+    print(json.dumps(dataclasses.asdict(estimate)) if options.json else estimate)

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from tfagents_lite.cli.log_files import is_log
 from tfagents_lite.startup import import_tensorflow
 
 ENV_HELP = "a Gymnasium id, module:EnvId, or module:Class (any class or function that makes an env)"
@@ -21,6 +22,8 @@ _OPENED_BY_ID = ("gymnasium.", "ale_py.", "tfagents_lite.")
 
 def find_env(name: str) -> Any:
     """An id or a factory, as `fit` takes them. The user's modules are looked for in the current folder first."""
+    if is_log(name):
+        raise ValueError(f"{name} is a log, and this needs an env: add ENV to the command.")
     import_tensorflow()
     module_name, colon, attribute = name.partition(":")
     if not colon:

@@ -14,7 +14,7 @@ from typing import Any
 import tfagents_lite as rl
 from tfagents_lite import atomic, stopping
 from tfagents_lite.agents import recipes, written
-from tfagents_lite.cli import plot, resuming
+from tfagents_lite.cli import log_files, plot, resuming
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.interruption import Interruption
 from tfagents_lite.cli.named_envs import ENV_HELP, find_env
@@ -22,13 +22,13 @@ from tfagents_lite.cli.options import add_compatible, load_agent, whole
 from tfagents_lite.cli.run_folder import RunFolder
 
 _OPTIONS = ("agent", "env", "seed", "steps", "num_envs", "epochs", "validation_episodes", "workers", "demonstrations")
-_FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations")
+_FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("agent", metavar="AGENT", nargs="?", help=", ".join(written.AGENTS).lower())
-    add("env", metavar="ENV", nargs="?", help=ENV_HELP)
+    add("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}; or a log, as a .csv or .parquet file")
     add("--steps", metavar="N", type=whole(), help="env steps of the whole run. Default: the recipe's, or 100000")
     add("--out", metavar="DIR", type=Path, help="the run folder. Default: a new one, such as runs/ppo-CartPole-v1")
     add("--seed", metavar="N", type=whole(0), help="default: a random one, which config.json keeps")
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint, if any")
     existing.add_argument("--overwrite", action="store_true", help="replace the run that the folder holds")
+    log_files.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -62,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
         folder = RunFolder(options.out)
     else:
         named = _changed(base, given) if base else Config(*_agent_and_env(given), seed=0)
-        folder = RunFolder.by_default(named.agent, named.env, options.resume)
+        folder = RunFolder.by_default(named.agent, Path(named.env).stem if log_files.is_log(named.env) else named.env, options.resume)
     with folder.locked():
         if folder.holds_a_run() and not (options.resume or options.overwrite):
             raise ValueError(
@@ -81,6 +82,8 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
     if options.agent:
         given["agent"] = written.agent_name(options.agent)
+    if roles := log_files.given(options):
+        given["log"] = roles
     arguments = {}
     for item in options.set:
         name, equals, text = item.partition("=")
@@ -110,6 +113,9 @@ def _changed(config: Config, given: dict[str, Any]) -> Config:
 
 def _new(given: dict[str, Any], use_recipe: bool) -> Config:
     config = Config(*_agent_and_env(given), seed=secrets.randbits(31))
+    if "log" in given or log_files.is_log(config.env):
+        updates = log_files.usual_updates(log_files.read(config.env, given.get("log")))
+        return _changed(dataclasses.replace(config, steps=updates), given)
     recipe = recipes.find(config.agent, config.env, given.get("steps")) if use_recipe else None
     if recipe is None:
         return _changed(config, given)
@@ -135,7 +141,7 @@ def _resumed(folder: RunFolder, given: dict[str, Any]) -> Config:
 
 
 def _train(folder: RunFolder, config: Config, options: argparse.Namespace) -> int:
-    env = find_env(config.env)
+    env = log_files.read(config.env, config.log) if config.log else find_env(config.env)
     if options.resume and folder.agent.exists():
         agent = resuming.last_good_agent(folder)
         print(f"Resuming {folder.path} at step {agent.env_steps:,} of {config.steps:,}")
@@ -149,13 +155,16 @@ def _train(folder: RunFolder, config: Config, options: argparse.Namespace) -> in
     elif exit_code := _fit(agent, env, config, folder, options):
         return exit_code
     _finish(agent, folder, options.compatible)
-    print(f"To score it: tfagents-lite evaluate {shlex.quote(str(folder.path))}")
+    if not config.log:
+        print(f"To score it: tfagents-lite evaluate {shlex.quote(str(folder.path))}")
+    elif env.rewards is not None and not agent.policy.state_size:
+        print(log_files.estimate(agent, env))
     return 0
 
 
 def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
-    if folder.read_rows():
-        plot.draw([folder.path], folder.curve)
+    if rows := folder.read_rows():
+        plot.draw([folder.path], folder.curve, "episode_return" if "episode_return" in rows[0] else "loss")
     print(f"Exported {agent.export(folder.export, compatible=compatible)}")
 
 
@@ -164,8 +173,10 @@ def _new_agent(config: Config, env: Any) -> Any:
     if (config.agent == "GAIL") != bool(config.demonstrations) or str(config.demonstrations).endswith(".csv"):
         raise ValueError(
             "gail, and no other agent, needs --demonstrations with an expert's run or .keras file; "
-            "to learn from a log, use rl.Demonstrations.from_csv in Python."
+            "to learn from a log, name it in the place of the env: train bc FILE --state ... --action ..."
         )
+    if config.log and config.validation_episodes:
+        raise ValueError("--validation-episodes needs an env, and this run learns from a log.")
     if config.demonstrations:
         expert = load_agent(Path(config.demonstrations))
         arguments["demonstrations"] = rl.Demonstrations.record(expert, env, episodes=20, seed=config.seed)

@@ -188,7 +188,9 @@ class GymnasiumView(gym.Env):
 
     def _view(self, state: Nest) -> Nest:
         mask = self.env.action_mask(state)
-        return self._batch.observe(state), self.env._info(state) | ({} if mask is None else {"action_mask": tf.cast(mask, tf.int8)})
+        return self._batch.observe(state), self.env._info(state) | (
+            {} if mask is None else {"action_mask": tf.cast(mask, tf.int8)}
+        )
 
     def _seed(self) -> np.ndarray:
         return self.np_random.integers(2**31, size=2, dtype=np.int32)

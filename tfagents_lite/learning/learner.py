@@ -166,7 +166,12 @@ class Learner(keras.Layer):
         following = tf.nest.map_structure(
             lambda rows, last: tf.concat([rows[1:], last[None]], 0), trajectory.inputs, rollout.following
         )
-        return Batch.of(trajectory, rewards=rewards, following=following)
+        lagged = {"log_propensity": rollout.log_propensity} if tf.is_tensor(rollout.log_propensity) else {}
+        return Batch.of(trajectory, rewards=rewards, following=following, **lagged)
+
+    def tolerates_lag(self) -> bool:
+        """Whether it can learn from steps that an older policy took."""
+        return not self.on_policy
 
     def endings(self, rollout: Rollout) -> tf.Tensor:
         """The steps after which nothing is bootstrapped."""

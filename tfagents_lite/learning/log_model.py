@@ -99,12 +99,17 @@ class LogModel:
         states, actions = unfold_batch(self.features(observation, action), MEMBERS, reward.shape[0] // MEMBERS)
         pairs = join([states, actions])
         choices = self.behaviour(fold_batch(self._behaviour(states)), mask)
-        losses = [tf.square(fold_batch(self._reward(pairs))[:, 0] - reward), -choices.log_prob(self.codec.from_env(action))]
+        losses = [
+            tf.square(fold_batch(self._reward(pairs))[:, 0] - reward),
+            -choices.log_prob(self.codec.from_env(action)),
+        ]
         if not self.steps.is_one_step:
             outcomes, ending = self.dynamics(pairs)
             outcome = self.outcomes.codec.from_env(self.outcomes.outcome(observation, successor))
             of_ending = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(terminated, tf.float32), ending)
-            losses.append(tf.where(moves, -outcomes.log_prob(outcome), 0.0) + tf.where(moves | terminated, of_ending, 0.0))
+            losses.append(
+                tf.where(moves, -outcomes.log_prob(outcome), 0.0) + tf.where(moves | terminated, of_ending, 0.0)
+            )
         return tf.reduce_mean(tf.reshape(losses, [len(losses), MEMBERS, -1]), axis=2)
 
     def _fit(self, moves: np.ndarray, generator: np.random.Generator) -> None:
@@ -125,7 +130,9 @@ class LogModel:
         def update(drawn: tf.Tensor) -> None:
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(self._losses(rows.take(drawn)))
-            optimizer.apply([tf.clip_by_norm(x, 10.0) for x in tape.gradient(loss, [x.value for x in weights])], weights)
+            optimizer.apply(
+                [tf.clip_by_norm(x, 10.0) for x in tape.gradient(loss, [x.value for x in weights])], weights
+            )
 
         def one_round(drawn: tf.Tensor, held_out: tf.Tensor) -> tf.Tensor:
             graph.repeat(UPDATES_PER_ROUND, lambda index: update(drawn[index]))
@@ -136,7 +143,9 @@ class LogModel:
         rounds = max(1, ROUNDS // 2) if steps.is_one_step else ROUNDS
         for rate in _FIRST_RATE * np.cos(np.arange(rounds) / rounds * np.pi / 2) ** 2:
             optimizer.learning_rate = float(rate)
-            places = generator.integers(np.maximum(len(order) - sizes, 1), size=(UPDATES_PER_ROUND, MEMBERS, _BATCH_SIZE))
+            places = generator.integers(
+                np.maximum(len(order) - sizes, 1), size=(UPDATES_PER_ROUND, MEMBERS, _BATCH_SIZE)
+            )
             losses = run(order[(ends + places) % len(order)].reshape(UPDATES_PER_ROUND, -1), held_out).numpy()
             for ensemble, better in zip(self._ensembles, losses < least, strict=True):
                 for weight in ensemble.weights:
@@ -147,5 +156,7 @@ class LogModel:
 
 
 def _distribution(codec: ActionCodec, outputs: tf.Tensor, mask: Any = ()) -> ActionDistribution:
-    log_std = tf.math.log(0.5 * tf.nn.softplus(outputs[..., codec.width :]) + LEAST_STD) if codec.continuous_size else ()
+    log_std = (
+        tf.math.log(0.5 * tf.nn.softplus(outputs[..., codec.width :]) + LEAST_STD) if codec.continuous_size else ()
+    )
     return ActionDistribution(codec, outputs[..., : codec.width], log_std, mask)

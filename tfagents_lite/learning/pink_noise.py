@@ -23,8 +23,14 @@ class PinkNoise(Collector):
         self._drifts = tf.Variable(tf.zeros([num_envs, policy.noise_size, len(_TIME_SCALES)]), trainable=False)
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
-        fresh, kept = tf.reshape(normal(noise), self._drifts.shape), np.exp(-1 / _TIME_SCALES)
-        drifts = select(tf.equal(inputs.elapsed, 0), fresh, kept * self._drifts + np.sqrt(1 - kept**2) * fresh)
+        pink, drifts = drift(self._drifts, noise, inputs.elapsed)
         self._drifts.assign(drifts, read_value=False)
-        pink = tf.reduce_sum(drifts, axis=2) / len(_TIME_SCALES) ** 0.5
-        return self.policy.choose(features, inputs, (1 + tf.math.erf(pink / 2**0.5)) / 2)
+        return self.policy.choose(features, inputs, pink)
+
+
+def drift(drifts: tf.Tensor, noise: tf.Tensor, elapsed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Pink noise `[N, size]` and the next drifts `[N, size, time scales]`, from a uniform number for each drift."""
+    fresh, kept = tf.reshape(normal(noise), drifts.shape), np.exp(-1 / _TIME_SCALES)
+    drifts = select(tf.equal(elapsed, 0), fresh, kept * drifts + np.sqrt(1 - kept**2) * fresh)
+    pink = tf.reduce_sum(drifts, axis=2) / len(_TIME_SCALES) ** 0.5
+    return (1 + tf.math.erf(pink / 2**0.5)) / 2, drifts

@@ -1,6 +1,5 @@
 """Random network distillation (Burda et al. 2019): a bonus for observations that are hard to predict."""
 
-from tfagents_lite.learning.first_visits import FirstVisits
 from typing import Any
 
 import keras
@@ -8,6 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.compiling import graph
+from tfagents_lite.learning.first_visits import FirstVisits
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.streams import ReturnScale, RewardStream
 from tfagents_lite.models.rnd import Distillation

@@ -1,23 +1,22 @@
 """In-graph envs that start from logged states: one to train a transition model in, and one that runs it."""
 
-from tfagents_lite.distributions import join
-from tfagents_lite.learning.log_model import LogModel
-from tfagents_lite.learning.support import Support
-from tfagents_lite.logs.log import Log
-from tfagents_lite.models.ensemble import MEMBERS
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.distributions import join
 from tfagents_lite.envs.graph_env import GraphEnv
+from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.learning.support import Support
+from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import Rows, count_rows, pick_rows
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
+from tfagents_lite.models.ensemble import MEMBERS
 from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.spaces import EnvSpaces, tensor_specs
 from tfagents_lite.trajectory import Nest, select, shape_of
-
 
 STRAYED = "share_outside_log"
 """The key in a simulator's info."""
@@ -78,7 +77,9 @@ class Simulator(GraphEnv):
         if reward is not None:
             self._check_reward()
         elif log.rewards is None:
-            raise ValueError("The log has no rewards to learn: read it with reward=..., or pass a reward function here.")
+            raise ValueError(
+                "The log has no rewards to learn: read it with reward=..., or pass a reward function here."
+            )
         self._model = LogModel.of(log, seed)
         self._support, steps = Support(self._model), self._model.steps
         self._starts, rewards = Rows(pick_rows(steps.observations, steps.firsts)), steps.rewards
@@ -111,7 +112,9 @@ class Simulator(GraphEnv):
             reward = tf.where(strays, self._worst - self._penalty * tf.minimum(strangeness, 10.0), reward)
         ends = tf.zeros_like(strays)
         if model.steps.terminated.any():
-            ends = noise[2][:, 0] < tf.reduce_mean(tf.reshape(tf.sigmoid(model.dynamics(pairs)[1]), [MEMBERS, -1]), axis=0)
+            ends = noise[2][:, 0] < tf.reduce_mean(
+                tf.reshape(tf.sigmoid(model.dynamics(pairs)[1]), [MEMBERS, -1]), axis=0
+            )
         overshoot = tf.zeros_like(reward) + transitions.overshoot(observation, distribution)
         return _State(following, overshoot, state.strays + tf.cast(strays, tf.float32), state.steps + 1), reward, ends
 

@@ -24,7 +24,7 @@ class Support:
 
     def __init__(self, model: LogModel) -> None:
         self._model, steps = model, model.steps
-        rows = model.sample[: _LOOKED_AT]
+        rows = model.sample[:_LOOKED_AT]
         pairs = join(model.features(*pick_rows(steps[:2], rows))).numpy()
         self._is_number = _numbers_in(model.env_spaces)
         # Along the numbers' own axes, so that a relation which always holds in the log counts too.
@@ -69,7 +69,10 @@ class Support:
 
     def _distances(self, points: tf.Tensor) -> tf.Tensor:
         """From each point to the nearest reference."""
-        lengths, products = tf.reduce_sum(tf.square(self._references), 1), tf.matmul(points, self._references, False, True)
+        lengths, products = (
+            tf.reduce_sum(tf.square(self._references), 1),
+            tf.matmul(points, self._references, False, True),
+        )
         return tf.sqrt(tf.nn.relu(tf.reduce_sum(tf.square(points), 1) + tf.reduce_min(lengths - 2 * products, 1)))
 
 

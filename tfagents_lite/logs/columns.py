@@ -120,7 +120,9 @@ class Columns:
 
     @property
     def env_spaces(self) -> spaces.EnvSpaces:
-        state: Any = {x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, (), x.dtype) for x in self.state}
+        state: Any = {
+            x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, (), x.dtype) for x in self.state
+        }
         action: Any = {x.name: Discrete(len(x.labels)) if x.labels else _logged_range([x], ()) for x in self.action}
         if self._action_is_vector:
             return spaces.EnvSpaces(Dict(state), _logged_range(self.action, (len(self.action),)))

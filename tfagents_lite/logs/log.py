@@ -105,7 +105,9 @@ class Log:
         return cls(logged_arrays.grouped(batches), known_spaces)
 
     @classmethod
-    def from_frame(cls, frame: Any, *, state: str | Sequence[str], action: str | Sequence[str], **options: Any) -> "Log":
+    def from_frame(
+        cls, frame: Any, *, state: str | Sequence[str], action: str | Sequence[str], **options: Any
+    ) -> "Log":
         """Reads a DataFrame with a row for each step. A column of text or of 0 and 1 is a category, any other a number.
 
         With neither `episode` nor `next_state`, each row is an episode of one step.

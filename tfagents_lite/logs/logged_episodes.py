@@ -1,12 +1,12 @@
 """What GAIL needs to know of the episodes in its demonstrations: how they start, go on and end."""
 
-from tfagents_lite.logs.transitions import Transitions
 from typing import NamedTuple
 
 import numpy as np
 
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Nest
 
@@ -50,7 +50,9 @@ class LoggedEpisodes(NamedTuple):
             raise ValueError("Every logged episode has only one row, so the log shows no transition to learn from.")
         known = pick_rows((steps.observations, steps.actions, steps.next_observations), steps.has_successor)
         firsts = pick_rows(steps.observations, steps.firsts)
-        return cls(known[0], known[1], known[2], steps.elapsed[steps.has_successor], firsts, int(steps.elapsed.max()) + 1)
+        return cls(
+            known[0], known[1], known[2], steps.elapsed[steps.has_successor], firsts, int(steps.elapsed.max()) + 1
+        )
 
     def stretches(self, horizon: int) -> tuple[Nest, np.ndarray]:
         """The first state and the length of each piece, when episodes are cut every `horizon` steps."""

@@ -1,6 +1,5 @@
 """Plays whole episodes and keeps every step."""
 
-from tfagents_lite.logs.env_columns import in_columns
 import warnings
 from collections.abc import Callable
 from contextlib import closing
@@ -12,6 +11,7 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import View
+from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.logged_arrays import fit_to, pick_rows
 from tfagents_lite.trajectory import Nest
 

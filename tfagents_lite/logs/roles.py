@@ -81,7 +81,11 @@ class Roles:
         names = [x for name in self.state + self.action + self.next_state for x in self.one_hot.get(name, [name])]
         for role in ("reward", "propensity", "episode", "terminated", "order"):
             name = getattr(self, role)
-            if name is not None and (role, type(name)) != ("terminated", bool) and (role != "order" or name not in names):
+            if (
+                name is not None
+                and (role, type(name)) != ("terminated", bool)
+                and (role != "order" or name not in names)
+            ):
                 names.append(_a_name(role, name))
         if twice := [name for name, count in Counter(map(fold_name, names)).items() if count > 1]:
             raise ValueError(f"Column {twice[0]!r} is named twice: a column can have only one role.")

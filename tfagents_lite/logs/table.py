@@ -43,7 +43,9 @@ class Table:
                 raise ValueError(f"{source}, column {name!r}: a cell must hold one number or label.") from None
             values = self._plain(self.pandas.Index(values, tupleize_cols=False))
             self._columns[name] = codes, values
-            self._empty[name] = np.append(values == "" if values.dtype == object else np.zeros(len(values), bool), True)[codes]
+            self._empty[name] = np.append(
+                values == "" if values.dtype == object else np.zeros(len(values), bool), True
+            )[codes]
 
     def fault(self, names: Sequence[str], place: int, problem: str) -> ValueError:
         """`place` counts through the columns `names`, end to end."""
@@ -54,7 +56,7 @@ class Table:
         """Gives the column's empty cells a value."""
         (codes, values), empty = self._columns[name], self._empty[name]
         if values.dtype != object and isinstance(value, numbers.Real):
-            values = np.append(values, value)
+            values = np.append(values, np.asarray(value))
         else:
             text = spelling(value).replace(".", self._decimal or ".") if isinstance(value, float) else spelling(value)
             values = np.append(_as_texts(values), np.array([text], object))
@@ -81,7 +83,9 @@ class Table:
             values = tuple(map(_as_texts, values))
         merged, together = self.pandas.factorize(np.concatenate(values))
         offsets = np.cumsum([0, *map(len, values)])
-        cells, used = self.pandas.factorize(merged[np.concatenate([x + at for x, at in zip(codes, offsets, strict=False)])])
+        cells, used = self.pandas.factorize(
+            merged[np.concatenate([x + at for x, at in zip(codes, offsets, strict=False)])]
+        )
         return cells, np.asarray(together)[used]
 
     def texts(self, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,9 @@ def cells(batches: dict[str, Nest], columns: Columns | None) -> dict[str, Any]:
     if columns is None:
         parts = {"episode": "episodes", "observation": "observations", "action": "actions"}
         parts |= {role: name for name, role in _ROLES.items()} | {"next_observation": "next_observations"}
-        return {k: x for role, name in parts.items() if name in batches for k, x in _spread(role, batches[name]).items()}
+        return {
+            k: x for role, name in parts.items() if name in batches for k, x in _spread(role, batches[name]).items()
+        }
     found = {columns.episode: batches["episodes"]} if "episodes" in batches else {}
     found |= decode(columns.state, batches["observations"]) | columns.decode_actions(batches["actions"])
     if "reward" not in columns.others or "rewards" not in batches:  # Demonstrations are states and actions alone.

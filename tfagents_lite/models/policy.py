@@ -64,6 +64,10 @@ class Policy(keras.Model):
         """The same for the policy's own greedy action."""
         return self.action_values(features, inputs, self.choose(features, inputs, None).sample)
 
+    def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
+        """`[N]`: the log-probability with which `choose` explores its way to `sample`. None if that is not known."""
+        return None
+
     def value_outputs(self) -> list[tuple[keras.layers.Dense, Any]]:
         """The layers that give values, each with a mask of its outputs that are of the env's rewards.
 

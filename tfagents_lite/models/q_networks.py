@@ -26,6 +26,14 @@ def epsilon_greedy(scores: tf.Tensor, mask: Nest, noise: tf.Tensor | None, epsil
     return tf.argmax(scores, axis=1, output_type=tf.int32)
 
 
+def epsilon_greedy_chances(scores: tf.Tensor, mask: Nest, epsilon: Any) -> tf.Tensor:
+    """`[N, A]`: how often `epsilon_greedy` makes each choice."""
+    legal = tf.cast(mask, tf.float32) if tf.is_tensor(mask) else tf.ones_like(scores)
+    scores = legal_only(scores, mask)
+    best = tf.cast(scores >= tf.reduce_max(scores, axis=1, keepdims=True), tf.float32)
+    return sum(share * x / tf.reduce_sum(x, 1, keepdims=True) for share, x in [(epsilon, legal), (1 - epsilon, best)])
+
+
 class QNetwork(Policy):
     """Dense layers that give `quantiles` numbers, whose mean is Q, for each action and reward stream.
 
@@ -55,10 +63,13 @@ class QNetwork(Policy):
         self.noise_scale = self.add_weight((), "zeros", "float32", trainable=False, name="noise_scale")
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
-        head = self.head
-        if noise is not None and self.sigmas:
-            head, noise = self.noisy_head(noise[:, : self.layer_noise_size]), noise[:, self.layer_noise_size :]
+        head, noise = self._drawn_head(noise)
         return self.decide(self.outputs(features, head), inputs, noise, self.epsilon.value)
+
+    def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
+        """With noisy layers, under the weights that were drawn."""
+        scores = self.scores(self.outputs(features, self._drawn_head(noise)[0]))
+        return tf.math.log(values_of(epsilon_greedy_chances(scores, inputs.action_mask, self.epsilon.value), sample))
 
     def noisy_head(self, noise: tf.Tensor) -> list[Any]:
         """The dense layers with noise on their weights, from uniform noise `[N or 1, layer_noise_size]`."""
@@ -112,6 +123,12 @@ class QNetwork(Policy):
         sample = epsilon_greedy(self.scores(outputs), inputs.action_mask, noise, epsilon)
         return Choice(sample, self._estimates(outputs, inputs))
 
+    def _drawn_head(self, noise: Any) -> tuple[list[Any], Any]:
+        """The head to act with, and the noise that is left."""
+        if noise is None or not self.sigmas:
+            return self.head, noise
+        return self.noisy_head(noise[:, : self.layer_noise_size]), noise[:, self.layer_noise_size :]
+
     def _estimates(self, outputs: tf.Tensor, inputs: PolicyInput) -> dict[str, tf.Tensor]:
         """Of the env's rewards alone."""
         q_values = self.q_values(outputs)[:, :, 0] * self.value_scale
@@ -161,6 +178,9 @@ class OptionNetwork(QNetwork):
     def option_values(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, options, streams]`."""
         return tf.reshape(outputs[:, self._table_size :], [-1, self.options, len(self.stream_weights)])
+
+    def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
+        return None
 
     def option_in(self, state: tf.Tensor) -> tf.Tensor:
         return tf.cast(state[:, -2], tf.int32) - 1

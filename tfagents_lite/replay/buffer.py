@@ -37,7 +37,12 @@ class ReplayBuffer:
     _device = devices.HOST
 
     def __init__(
-        self, specs: Trajectory, space: gym.Space, capacity: int, priority_exponent: float | None = None, pools_frames: bool = True
+        self,
+        specs: Trajectory,
+        space: gym.Space,
+        capacity: int,
+        priority_exponent: float | None = None,
+        pools_frames: bool = True,
     ) -> None:
         self.capacity, self._space, self._exponent = capacity, space, priority_exponent
         screens = [leaf for leaf in spaces.leaves(space) if pools_frames and spaces.is_screen(leaf.space)]

@@ -78,6 +78,13 @@ class WarmUp(Collector):
         spread = ActionDistribution(codec, 2 * uniform - 1, tf.zeros([codec.continuous_size]), inputs.action_mask)
         return choice._replace(sample=select(self.active.value > 0, spread.choose(None), choice.sample))
 
+    def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
+        own = self.policy.log_propensity(features, inputs, noise[:, : self.policy.noise_size], sample)
+        if own is None or self.codec.continuous_size:
+            return None
+        uniform = ActionDistribution(self.codec, tf.zeros_like(noise[:, -self.codec.width :]), (), inputs.action_mask)
+        return tf.where(self.active.value > 0, uniform.log_prob(sample), own)
+
 
 class Stored(Experience):
     """Keeps raw steps in a replay, which a warm-up fills first. Their rewards are worked out when they are drawn."""

@@ -1,6 +1,5 @@
 """Scores a policy on whole episodes."""
 
-from tfagents_lite.learning.simulator import STRAYED
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -11,6 +10,7 @@ import numpy as np
 
 from tfagents_lite.envs.opening import open_stepper
 from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.learning.simulator import STRAYED
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.trajectory import PolicyInput
@@ -85,7 +85,7 @@ def evaluate(
         capped += int(playing.sum())
     if capped:
         warnings.warn(f"{capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=3)
-    strayed = None if None in shares else float(np.average(shares, weights=lengths))
+    strayed = None if None in shares else float(np.average(np.array(shares), weights=lengths))
     if strayed and strayed > MOST_STRAYED:
         warnings.warn(
             f"{strayed:.0%} of these steps were outside the simulator's log, so this score says little of the real "

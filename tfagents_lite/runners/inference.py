@@ -79,17 +79,17 @@ class Inference:
         def call(*arguments: Nest) -> Nest:
             tensors = [tf.constant(array) for array in tf.nest.flatten(passed(*arguments))]
             if self._run_eagerly:
-                return _to_numpy(function(*tensors))
+                return to_numpy(function(*tensors))
             # The inputs are already checked, and TensorFlow's own checks cost more than a small policy.
-            return _to_numpy(private.call_unchecked(function, tensors))
+            return to_numpy(private.call_unchecked(function, tensors))
 
         return call
 
 
-def _to_numpy(nest: Nest) -> Nest:
+def to_numpy(nest: Nest) -> Nest:
     if isinstance(nest, dict):
-        return {key: _to_numpy(value) for key, value in nest.items()}
-    return tuple(map(_to_numpy, nest)) if isinstance(nest, tuple) else nest.numpy()
+        return {key: to_numpy(value) for key, value in nest.items()}
+    return tuple(map(to_numpy, nest)) if isinstance(nest, tuple) else nest.numpy()
 
 
 def first_action(space: Any, actions: Nest) -> Nest:

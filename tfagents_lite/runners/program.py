@@ -1,6 +1,5 @@
 """The compiled training loop: many rounds of collect and learn in each call."""
 
-from tfagents_lite.learning.offline import LogTraining
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +8,25 @@ import tensorflow as tf
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.minimizer import state_of
+from tfagents_lite.learning.offline import LogTraining
 from tfagents_lite.learning.training import Training
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
 from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.trajectory import Nest, Rollout
 
 
 def make_runner(training: Training, envs: EnvBatch, episodes: Any, steps: int) -> Runner:
     kind = EpisodeRunner if training.learner.whole_episodes else LaggingRunner if envs.lags else Runner
     return kind(training.start(envs.num_envs, steps), envs, steps, training.context, episodes)
+
+
+def diverged(steps: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"The loss stopped being finite by step {steps:,}, and the agent keeps its last finite weights: "
+        "try a lower learning_rate, or scale the env's rewards and observations."
+    )
 
 
 class Program:
@@ -89,6 +96,33 @@ class LogProgram(Program):
             loop = graph.fuse(updates, self.offline.suits_xla())
             self._loop = compile_loop(loop, [tf.TensorSpec([], tf.int64)], self.training.learner)
         self._loop(tf.constant(min(max_rounds, until_steps - int(self.training.context.env_steps)), tf.int64))
+
+
+class FedProgram(Program):
+    """A round is one rollout `[steps, columns]` that the caller hands in. It compiles when it is made."""
+
+    def __init__(self, training: Training, episodes: EpisodeWindow, like: Rollout) -> None:
+        super().__init__(training, episodes, like.trajectory.reward.size)
+
+        def learn(count: tf.Tensor, *tensors: tf.Tensor) -> tf.Tensor:
+            def one_round(_: tf.Tensor) -> None:
+                training.context.env_steps.assign_add(self.rollout_size)
+                training.learn(tf.nest.pack_sequence_as(like, tensors))
+
+            graph.repeat(count, one_round)
+            return tf.identity(count)
+
+        self.start()
+        self.feed(like)
+        signature = [tf.TensorSpec([], tf.int32), *map(tf.TensorSpec.from_tensor, self._tensors)]
+        self._loop = compile_loop(graph.fuse(learn, training.suits_xla()), signature, training.learner)
+        self._advance(0, 0)
+
+    def feed(self, rollout: Rollout) -> None:
+        self._tensors = [tf.constant(array) for array in tf.nest.flatten(rollout)]
+
+    def _advance(self, until_steps: int, max_rounds: int) -> None:
+        self._loop(tf.constant(max_rounds), *self._tensors)
 
 
 class LocalProgram(Program):

@@ -14,8 +14,8 @@ from tfagents_lite.trajectory import fold_batch, shape_of, unfold_batch
 def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_: Any) -> Batch:
     """Gives a fresh rollout the extras of an actor-critic update, in one pass, which is cheaper than while acting.
 
-    They are `log_prob`, under the policy that acted; `value` and `target`, for each stream; and `advantage`,
-    the weighted sum over the streams.
+    They are `log_prob`, under the policy as it is now; `value` and `target`, for each stream; and `advantage`,
+    the weighted sum over the streams. Steps of an older policy are corrected by V-trace (Espeholt et al. 2018).
     """
     trajectory, rewards = batch.trajectory, batch.extras["rewards"]
     steps, envs = shape_of(trajectory.reward)
@@ -36,11 +36,17 @@ def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_
     any_cut = tf.reduce_any(trajectory.truncated & ~trajectory.terminated)
     successor_values = tf.cond(any_cut, evaluate_successors, lambda: following_values)
 
+    if lags := "log_propensity" in batch.extras:
+        ratios = tf.exp(tf.minimum(log_prob - batch.extras["log_propensity"], 0.0))
+        lambda_ *= tf.roll(ratios, -1, axis=0)
+
     never, gammas, targets = tf.zeros_like(trajectory.terminated), streams.gammas(), []
     for head, episodic in enumerate(streams.episodic):
         ends = (trajectory.terminated, trajectory.ended) if episodic else (never, never)
         next_values = (successor_values if episodic else following_values)[..., head]
         targets.append(lambda_returns(rewards[..., head], next_values, *ends, gammas[head], lambda_))
     target = tf.stack(targets, axis=-1)
+    if lags:
+        target = values + ratios[..., None] * (target - values)
     extras = {"log_prob": log_prob, "value": values, "target": target, "advantage": streams.mix(target - values)}
     return batch._replace(extras={name: x for name, x in batch.extras.items() if name != "following"} | extras)

@@ -67,7 +67,7 @@ class LaggingRunner(_UnevenRunner):
     def finish(self, played: Nest) -> Rollout:
         first, records, real, kept = played
         rows = self._rows(first, records)
-        everything, following = rows.rollout
+        everything, following, _ = rows.rollout
         self._account(rows, everything.ended, tf.math.count_nonzero(real))
 
         def by_env(tensor: tf.Tensor) -> tf.Tensor:

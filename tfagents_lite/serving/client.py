@@ -103,7 +103,9 @@ class Client:
             self._state = outputs["next_state"]
             self._playing = np.ones(len(self._state), bool)
         if self._speaks_columns:
-            return {name: outputs[name].tolist()[0] if single else outputs[name] for name in self._action_names.values()}
+            return {
+                name: outputs[name].tolist()[0] if single else outputs[name] for name in self._action_names.values()
+            }
         return self._action(self._action_space, (), outputs, single)
 
     def close(self) -> None:
@@ -134,7 +136,9 @@ class Client:
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[transports.Arrays, bool]:
         """The model's inputs as a batch, and whether there was a single observation."""
         if self._speaks_columns:
-            given = {name: observation[column] for name, column in named_columns(dict(observation), self._extras).items()}
+            given = {
+                name: observation[column] for name, column in named_columns(dict(observation), self._extras).items()
+            }
         elif "observation" in self._inputs:
             given = {"observation": observation}
         else:
@@ -158,7 +162,7 @@ class Client:
     def _memory(self, count: int, reward: Any) -> transports.Arrays:
         """The state and the last reward, where the model takes them. Both are 0 as an episode starts."""
         specs = {name: self._inputs[name] for name in ("state", "reward") if name in self._extras}
-        inputs = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
+        inputs: transports.Arrays = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
         if self._state is None:
             return inputs
         if count != len(self._state):

@@ -1,20 +1,25 @@
 """Puts a checked export in place, atomically."""
 
-from tfagents_lite.logs.columns import Columns
-from tfagents_lite.serving.table_signature import TableSignature
 import os
 from pathlib import Path
 
 from tfagents_lite import atomic, checks
+from tfagents_lite.logs.columns import Columns
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.serving import compatibility, edge, saved_model, versions
 from tfagents_lite.serving.signature import Signature, recurrent_layers_with
+from tfagents_lite.serving.table_signature import TableSignature
 
 _WRITERS = {"litert": edge.write_litert, "onnx": edge.write_onnx}
 
 
 def export(
-    inference: Inference, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False, columns: Columns | None = None
+    inference: Inference,
+    directory: str | os.PathLike[str],
+    format: str = "saved_model",
+    *,
+    compatible: bool = False,
+    columns: Columns | None = None,
 ) -> str:
     """Writes the policy, and returns the path of what it wrote.
 

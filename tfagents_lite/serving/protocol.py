@@ -38,7 +38,8 @@ class Spec(NamedTuple):
     """Of one row, without the batch axis."""
 
     def __str__(self) -> str:
-        return f"{'string' if self.dtype == object else self.dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
+        dtype = "string" if self.dtype == object else self.dtype
+        return f"{dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
 
 
 def check_names(given: Collection[str], specs: Mapping[str, Spec]) -> None:

@@ -59,8 +59,7 @@ def _write(signature: Signature, path: Path) -> None:
 def _describe(signature: Signature, outputs: dict[str, tf.Tensor], example: Arrays) -> dict[str, Any]:
     def tensors(specs: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: {"dtype": spec.dtype.name, "shape": [-1, *spec.shape[1:]]}
-            | signature.describe(name)
+            name: {"dtype": spec.dtype.name, "shape": [-1, *spec.shape[1:]]} | signature.describe(name)
             for name, spec in specs.items()
         }
 

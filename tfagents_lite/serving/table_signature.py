@@ -20,15 +20,19 @@ class TableSignature(Signature):
         self.policy, self._columns, self._plain = policy, columns, (plain := Signature(policy))
         others = {name: spec for name, spec in plain.specs.items() if name not in plain.observations}
         inputs = named_columns([x for column in columns.state for x in column.members], others)
-        outputs = named_columns([x for column in columns.action for x in column.members], [*inputs, *others, *ESTIMATES])
+        outputs = named_columns(
+            [x for column in columns.action for x in column.members], [*inputs, *others, *ESTIMATES]
+        )
         self._names = {member: name for name, member in (inputs | outputs).items()}
-        self.observations, self.actions = dict.fromkeys(inputs), dict.fromkeys(outputs)  # type: ignore[arg-type]
+        self.observations, self.actions = dict.fromkeys(inputs), dict.fromkeys(outputs)  # type: ignore[assignment]
         self.specs = others | {
             self._names[member]: tf.TensorSpec([None], _dtype(column), self._names[member])
             for column in columns.state
             for member in column.members
         }
-        self._lookups = {column.name: _lookup(column) for column in columns.state if column.labels and not column.one_hot}
+        self._lookups = {
+            column.name: _lookup(column) for column in columns.state if column.labels and not column.one_hot
+        }
         self.tables = list(self._lookups.values())
 
     def examples(self, count: int) -> Arrays:
@@ -41,7 +45,9 @@ class TableSignature(Signature):
         for column in (*self._columns.state, *self._columns.action):
             for member in column.members:
                 if self._names[member] == name:
-                    return {"column": member} | ({"labels": column.labels} if column.labels and not column.one_hot else {})
+                    return {"column": member} | (
+                        {"labels": column.labels} if column.labels and not column.one_hot else {}
+                    )
         return {}
 
     def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
@@ -91,5 +97,5 @@ def _lookup(column: Column) -> Any:
     """The graph cannot normalise Unicode, so it knows each label in both spellings."""
     places = {label: index for index, label in enumerate(column.labels or ())}
     places |= {unicodedata.normalize("NFD", x): index for x, index in places.items() if isinstance(x, str)}
-    keys, indices = tf.constant(list(places), _dtype(column)), np.int64(list(places.values()))
+    keys, indices = tf.constant(list(places), _dtype(column)), np.array(list(places.values()), np.int64)
     return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, indices), -1)

@@ -8,7 +8,15 @@ import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.types_pb2 import DataType
 
-from tfagents_lite.serving.protocol import MAX_BODY_BYTES, MAX_LABEL_BYTES, RequestError, Spec, TooLarge, check_batch, check_names
+from tfagents_lite.serving.protocol import (
+    MAX_BODY_BYTES,
+    MAX_LABEL_BYTES,
+    RequestError,
+    Spec,
+    TooLarge,
+    check_batch,
+    check_names,
+)
 
 _FIELDS = {
     np.float16: "half_val",

@@ -117,7 +117,11 @@ class Grpc:
         reply = self._call(self._stub.Predict, self._request)
         answered = reply.model_spec.version.value if reply.model_spec.HasField("version") else version
         outputs = {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}
-        labels = {name: np.array([x.decode() for x in outputs[name]], object) for name in wanted if outputs[name].dtype == object}
+        labels = {
+            name: np.array([x.decode() for x in outputs[name]], object)
+            for name in wanted
+            if outputs[name].dtype == object
+        }
         return outputs | labels, answered
 
     def close(self) -> None:

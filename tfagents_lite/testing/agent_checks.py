@@ -60,6 +60,8 @@ def check_learning(agent_class: type[Agent], arguments: dict[str, Any]) -> None:
     if imitates := bool(_taken(agent_class, demonstrations=None)):
         given["demonstrations"] = probes.demonstrations(rl.envs.GymnasiumView(env), env.expert, 50)
     agent = agent_class(**given | arguments)
+    if agent_class.supports.learns_from == "log, then env":
+        agent.fit(probes.demonstrations(rl.envs.GymnasiumView(env), env.expert, 50), 200, epochs=1, verbose=0)
     # If the limit were an ending, no state would be worth more than this.
     worth_until_limit = sum(agent.settings.gamma**step for step in range(env.max_episode_steps))
     judges_value = not imitates and agent.settings.gamma >= 0.9 and not getattr(agent.settings, "append_time", False)
@@ -93,6 +95,9 @@ def check_options(agent_class: type[Agent], arguments: dict[str, Any], options: 
         agent = agent_class(**given | copy.deepcopy(arguments))
         if agent.settings.intrinsic:
             agent.settings.intrinsic.warmup_steps = 0
+        if agent_class.supports.learns_from == "log, then env":
+            env = make_env()
+            agent.fit(probes.demonstrations(env, env.legal_action, 12), 2, epochs=1, verbose=0)
         losses = agent.fit(make_env, 32, num_envs=2, epochs=1, verbose=0).history["loss"]
         _require(_updates(agent) > 0 and np.isfinite(losses).all(), "it took no gradient step with a finite loss.")
         return agent

@@ -71,12 +71,14 @@ class Awkward(gym.Env):
 
 
 def demonstrations(env: gym.Env, choose: Callable[[Any], Any], steps: int) -> Log:
-    observations, actions, episodes, observation = [], [], [0], env.reset(seed=0)[0]
+    observations, actions, masks, episodes, (observation, info) = [], [], [], [0], env.reset(seed=0)
     for _ in range(steps):
         observations.append(observation)
         actions.append(choose(observation))
-        observation, _, terminated, truncated, _ = env.step(actions[-1])
+        masks += [info["action_mask"]] if "action_mask" in info else []
+        observation, _, terminated, truncated, info = env.step(actions[-1])
         episodes.append(episodes[-1] + (terminated or truncated))
-        observation = env.reset()[0] if terminated or truncated else observation
+        observation, info = env.reset() if terminated or truncated else (observation, info)
     batches = [tf.nest.map_structure(lambda *rows: np.stack(rows), *rows) for rows in (observations, actions)]
-    return Log.from_arrays(*batches, episodes=episodes[:-1])
+    known = {"observation_space": env.observation_space, "action_space": env.action_space}
+    return Log.from_arrays(*batches, episodes=episodes[:-1], action_masks=masks or None, **known)

@@ -1,0 +1,36 @@
+"""Training on a log file."""
+
+import json
+from pathlib import Path
+
+from cli_runs import cli, logged, quick, refusal  # noqa: F401
+from tables import offers
+
+import tfagents_lite as rl
+
+ROLES = ["--state", "region,spend", "--action", "offer", "--reward", "profit"]
+
+
+def test_a_run_on_a_log_prints_its_estimate_resumes_and_is_judged_on_another(capsys, monkeypatch):
+    monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 4)
+    offers().to_csv("last year.csv", sep=";", index=False)
+    offers(seed=1).to_parquet("new.parquet")
+    assert cli("train", "iql", "last year.csv", *ROLES, "--decimal", ".", "--steps", 300, "--epochs", 2) == 0
+    assert "Estimated return" in capsys.readouterr().out
+    run = Path("runs/iql-last-year")
+    assert cli("train", "--resume", "--out", run, "--steps", 400) == 0 and logged(run)[-1] == 400
+    assert rl.load(run / "agent.keras").predict({"region": "south", "spend": 20}) == {"offer": "gift"}
+    capsys.readouterr()
+    assert cli("evaluate", run, "new.parquet", "--json") == 0
+    estimate = json.loads(capsys.readouterr().out)
+    assert estimate["low"] < 6000 < estimate["high"] and estimate["reliable"] and not estimate["in_sample"]
+    assert "needs an env" in refusal(capsys, "play", run, "--out", "a.gif")
+
+
+def test_mistakes_are_one_line_and_leave_no_run(capsys):
+    offers(20).to_csv("log.csv", index=False)
+    assert "--state" in refusal(capsys, "train", "iql", "log.csv")
+    assert "not a .csv" in refusal(capsys, "train", "iql", "CartPole-v1", *ROLES)
+    assert "nothing.csv" in refusal(capsys, "train", "iql", "nothing.csv", *ROLES)
+    assert "unsafe on a log" in refusal(capsys, "train", "dqn", "log.csv", *ROLES)
+    assert not list(Path("runs").iterdir())

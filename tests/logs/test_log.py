@@ -1,0 +1,118 @@
+"""Rewards, dates, empty cells and the kinds of source."""
+
+import unicodedata
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+from tables import OFFER_ROLES, offers
+
+import tfagents_lite as rl
+from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.spaces import EnvSpaces
+
+ROLES = {"state": "x", "action": "a", "reward": "r", "episode": "who", "order": "day"}
+
+
+def dated(*days, **columns):
+    numbers = np.arange(len(days)) + 0.5
+    return pd.DataFrame({"who": 1, "day": days, "x": numbers, "a": numbers, "r": numbers} | columns)
+
+
+def transitions(log):
+    return Transitions.of(log, EnvSpaces(log.observation_space, log.action_space))
+
+
+def test_every_source_gives_the_same_log_and_writes_it_back(tmp_path):
+    frame, roles = offers(50), OFFER_ROLES | {"propensity": "chance"}
+    frame.to_csv(tmp_path / "log.csv.gz", index=False)
+    frame.to_csv(tmp_path / "local.csv", index=False, sep=";", decimal=",")
+    frame.to_parquet(tmp_path / "log.parquet")
+    for log in (
+        rl.Log.from_frame(frame, **roles),
+        rl.Log.from_csv(tmp_path / "log.csv.gz", **roles),
+        rl.Log.from_csv(tmp_path / "local.csv", decimal=",", **roles),
+        rl.Log.from_parquet(tmp_path / "log.parquet", **roles),
+    ):
+        pd.testing.assert_frame_equal(log.to_frame(), frame, check_dtype=False)
+        assert transitions(log).is_one_step
+    assert rl.Demonstrations is rl.Log
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        ("2025-01-02", "2024-12-31", "2025-01-13"),
+        ("02.01.2025", "31.12.2024", "13.01.2025"),
+        ("2/1/2025", "31/12/2024", "13/1/2025"),
+        ("1/2/2025", "12/31/2024", "1/13/2025"),
+        ("2 Jan 2025", "31 Dec 2024", "13 Jan 2025"),
+        ("2025-01-01T01:00+00:00", "2025-01-01T02:00+03:00", "2025-01-01T00:00-05:00"),
+        ("10", "9", "100"),
+        tuple(pd.to_datetime(["2025-01-02", "2024-12-31", "2025-01-13"])),
+    ],
+    ids=lambda days: str(days[0]),
+)
+def test_dates_order_the_rows(days):
+    assert rl.Log.from_frame(dated(*days), **ROLES).rewards.tolist() == [1.5, 0.5, 2.5]
+
+
+def test_an_ambiguous_date_is_named_until_its_format_is_given():
+    frame = dated("01/02/2025", "02/01/2025")
+    with pytest.raises(ValueError, match=r"row 0, column 'day': '01/02/2025' is an ambiguous date.*date_format"):
+        rl.Log.from_frame(frame, **ROLES)
+    assert rl.Log.from_frame(frame, date_format="%d/%m/%Y", **ROLES).rewards.tolist() == [1.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (dated(1, 2, r=[1, np.nan], p=1), "row 1, column 'r': the cell is empty or NaN.*missing="),
+        (dated(1, 2, r=[1, np.inf], p=1), "row 1, column 'r': 'inf' is not a finite"),
+        (dated(1, 2, p=[1, 0]), "row 1, column 'p': 0 is not a probability"),
+        (dated(1, 2, p=[1.5, 1]), "row 0, column 'p': 1.5 is not a probability"),
+        (dated(1, 2, 1, p=1), "row 2, column 'day': this time repeats that of row 0"),
+        (dated("2025-01-02", "soon", p=1), "row 1, column 'day': 'soon' is not a number or date"),
+    ],
+)
+def test_a_bad_cell_is_named_by_row_and_column(frame, message):
+    with pytest.raises(ValueError, match=message):
+        rl.Log.from_frame(frame, propensity="p", **ROLES)
+
+
+def test_the_rows_around_a_dropped_one_are_not_taken_for_a_step():
+    frame = dated(1, 2, 3, 4, 5, x=[0.5, 1.5, None, 3.5, 4.5])
+    assert transitions(rl.Log.from_frame(frame, missing="drop", **ROLES)).goes_on.tolist() == [True, False, True, False]
+    filled = rl.Log.from_frame(frame, missing={"x": 9}, **ROLES)
+    assert filled.observations["x"].tolist() == [0.5, 1.5, 9, 3.5, 4.5]
+
+
+def test_a_label_is_one_in_both_unicode_spellings():
+    frame = dated(1, 2, 3, x=["café", unicodedata.normalize("NFD", "café"), "tea"])
+    assert rl.Log.from_frame(frame, **ROLES).labels["x"] == ["café", "tea"]
+
+
+@pytest.mark.parametrize("terminated", [None, True])
+def test_an_episodes_last_row_is_an_ending_only_if_the_log_says_so(terminated):
+    steps = transitions(rl.Log.from_frame(dated(1, 1, 2, 2, who=[1, 2, 1, 2]), terminated=terminated, **ROLES))
+    assert steps.rewards.tolist() == [0.5, 2.5, 1.5, 3.5] and steps.has_successor.tolist() == [True, False] * 2
+    assert steps.terminated.tolist() == [False, bool(terminated)] * 2
+
+
+def test_minari_gives_what_was_recorded(tmp_path, monkeypatch):
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    played = rl.Log.record(lambda _: 0, "CartPole-v1", 1, seed=0)
+    episode = EpisodeBuffer(
+        observations=np.concatenate([played.observations, played.next_observations[-1:]]),
+        actions=played.actions,
+        rewards=played.rewards,
+        terminations=played.terminated,
+        truncations=played.terminated & False,
+    )
+    with pytest.warns(UserWarning):  # Minari asks for an author.
+        minari.create_dataset_from_buffers("falls-v0", [episode], env=gym.make("CartPole-v1"))
+    pd.testing.assert_frame_equal(rl.Log.from_minari("falls-v0").to_frame(), played.to_frame())

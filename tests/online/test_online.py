@@ -1,0 +1,190 @@
+"""A loop that the user owns."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import catalog
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium.spaces import Box, Discrete
+from tables import BEST_OFFER, OFFER_ROLES, offers
+
+import tfagents_lite as rl
+from tfagents_lite.learning.training import Training
+from tfagents_lite.online.updating import Updater
+from tfagents_lite.runners.returns import with_advantages
+
+NUMBER = Box(0, 1e6, (1,))
+
+
+def eager(name="PPO", action_space=None, online=None, **arguments):
+    agent = catalog.small(name, None, run_eagerly=True, **arguments)
+    return agent, agent.online(NUMBER, action_space or catalog.simple_actions(name), **online or {})
+
+
+@pytest.fixture
+def rollouts(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Training, "learn", lambda _, rollout: seen.append(rollout))
+    return seen
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+def test_it_learns_to_wait_for_a_reward_from_late_shuffled_answers_on_several_threads(name):
+    """A cue is worth matching only for what the next step then pays."""
+    agent = getattr(rl, name)(seed=0, hidden_units=(16,), learning_rate=0.01, gamma=0.9)
+
+    def customers(seed):
+        random, answers = np.random.default_rng(seed), []
+        for number in range(500):
+            cue = random.integers(2)
+            action, first = live.act(cue, episode=(seed, number))
+            outcome = 2 + int((np.sum(action) > 0) == cue)
+            second = live.act(outcome, episode=(seed, number))[1]
+            answers += [(first, 0.0, outcome), (second, 100.0 * (outcome == 3), None, True)]
+            while len(answers) > (60 if number < 499 else 0):
+                live.observe(*answers.pop(random.integers(len(answers))))
+
+    with agent.online(Discrete(4), catalog.simple_actions(name)) as live, ThreadPoolExecutor(3) as pool:
+        list(pool.map(customers, range(3)))
+    assert [np.sum(agent.predict(cue)) > 0 for cue in (0, 1)] == [False, True]
+    log = live.to_log()
+    assert agent.env_steps == len(log) == 3000 and log.episodes[-1] == 1499 and live.pending == live.expired == 0
+
+
+def test_each_step_reaches_the_learner_once_and_traces_never_join_two_episodes(rollouts):
+    _, live = eager(memory="gru", memory_units=2, rollout_steps=4)
+    random, answers, steps = np.random.default_rng(0), [], np.zeros(5, int)
+    for _ in range(320):
+        who = random.integers(5)
+        here, steps[who] = 1000.0 * who + steps[who], steps[who] + 1
+        ticket = live.act([here], episode=(who, here // 7))[1]
+        answers.append((ticket, here, [here + 1], here % 7 == 6))
+        if len(answers) > 20:
+            live.observe(*answers.pop(random.integers(len(answers))))
+    for answer in answers:
+        live.observe(*answer)
+    live.close()
+    assert len({float(x) for rollout in rollouts for x in np.ravel(rollout.trajectory.reward)}) == 320
+    for rollout in rollouts:
+        rows = tf.nest.map_structure(np.asarray, rollout.trajectory)
+        np.testing.assert_array_equal(rows.observation[..., 0], rows.reward)
+        np.testing.assert_array_equal(rows.terminated, rows.reward % 7 == 6)
+        follows = (np.diff(rows.reward, axis=0) == 1) & ~rows.terminated[:-1]
+        assert (follows == ~rows.ended[:-1]).all() and rows.ended[-1].all()
+        assert (follows == (np.diff(rows.inputs.elapsed, axis=0) == 1)).all()
+        np.testing.assert_array_equal(rows.successor.state[:-1][follows], rows.inputs.state[1:][follows])
+        assert not rows.inputs.state[rows.inputs.elapsed == 0].any()
+    assert np.mean([np.mean(x.trajectory.truncated) for x in rollouts]) < 0.45
+
+
+def test_steps_of_an_older_policy_are_corrected_as_in_v_trace(rollouts):
+    agent, live = eager(normalize_rewards=False, rollout_steps=4, gamma=0.9)
+    for step in range(32):
+        live.observe(live.act([step])[1], step % 3, [step + 1])
+    live.close()
+    learner, older = agent._learner, np.log(np.float32([[0.9], [0.3], [0.8], [0.6]])) + np.zeros((4, 8), np.float32)
+    batch = learner.receive(rollouts[0]._replace(log_propensity=tf.constant(older)))
+    extras = with_advantages(batch, agent.policy, learner.streams, 0.8).extras
+    values = agent.estimates(np.arange(5.0)[:, None])["value"]
+    ratios, later = np.minimum(np.exp(extras["log_prob"] - older), 1)[:, 0], 0.0
+    for step in reversed(range(4)):
+        later = ratios[step] * (step % 3 + 0.9 * values[step + 1] - values[step] + 0.9 * 0.8 * later)
+        assert float(extras["advantage"][step, 0]) == pytest.approx(later, abs=1e-4)
+
+
+@pytest.mark.parametrize(("name", "warmup"), [("PPO", {}), ("DQN", {"warmup_steps": 0}), ("DQN", {})])
+def test_propensities_are_how_often_each_legal_action_is_taken(name, warmup, rollouts):
+    exploration = {"exploration": rl.EpsilonGreedy(0.3)} if name == "DQN" else {}
+    _, live = eager(name, Discrete(4, start=1), action_mask=True, **exploration | warmup)
+    for _ in range(600):
+        live.observe(live.act([1.0], action_mask=[1, 0, 1, 1])[1], 0.0, None, True)
+    live.close()
+    frame = live.to_log().to_frame()
+    assert set(frame.action) == {1, 3, 4}
+    np.testing.assert_allclose(frame.propensity, frame.action.map(frame.action.value_counts() / 600), atol=0.06)
+
+
+def test_a_replayed_step_gets_the_mask_of_the_next_act(rollouts):
+    _, live = eager("DQN", Discrete(3), action_mask=True)
+    for step in range(400):
+        live.observe(live.act([step], "one", np.arange(3) != step % 3)[1], 0.0, [step + 1])
+    live.close()
+    rows = rollouts[0].trajectory
+    np.testing.assert_array_equal(np.argmin(rows.successor.action_mask, axis=2), rows.next_observation[..., 0] % 3)
+
+
+def test_tickets_are_bounded_and_checked_and_a_refused_answer_can_be_given_again():
+    agent, live = eager(online={"max_pending": 3, "log_capacity": 2})
+    with pytest.warns(UserWarning, match="max_pending=3"):
+        tickets = [live.act([float(x)], episode=x)[1] for x in range(5)]
+    assert (live.pending, live.expired) == (3, 2)
+    for arguments, message in [((np.nan, [0.0]), "not finite"), ((1.0, [0.0, 0.0]), "shape"), ((1.0,), "next_obs")]:
+        with pytest.raises(ValueError, match=message):
+            live.observe(tickets[2], *arguments)
+    for ticket in tickets[2:]:
+        live.observe(ticket, 1.0, [0.0])
+    for ticket, message in [(tickets[0], "expired"), (tickets[4], "already been observed"), (7, "unknown")]:
+        with pytest.raises(ValueError, match=message):
+            live.observe(ticket, 1.0, [0.0])
+    with pytest.raises(ValueError, match="learning online"):
+        agent.fit("CartPole-v1")
+    live.close()
+    assert live.to_log().observations.tolist() == [[3], [4]]
+    with pytest.raises(ValueError, match="closed"):
+        live.act([0.0])
+
+
+def test_act_answers_during_an_update_and_a_failed_one_is_raised(monkeypatch):
+    started, may_end = threading.Event(), threading.Event()
+
+    def stall(updater, records):
+        with agent._state.updating:
+            started.set()
+            may_end.wait(60)
+            raise FloatingPointError("diverged")
+
+    monkeypatch.setattr(Updater, "learn", stall)
+    agent, live = eager(rollout_steps=1)
+    for _ in range(8):
+        live.observe(live.act([0.0])[1], 1.0, None, True)
+    assert started.wait(60) and live.act([0.0])[0] in (0, 1)
+    may_end.set()
+    with pytest.raises(FloatingPointError):
+        live.close()
+    assert not agent._state.is_online
+
+
+def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):
+    agent = rl.IQL(seed=0, run_eagerly=True, hidden_units=(4,))
+    agent.fit(rl.Log.from_frame(offers(30), **OFFER_ROLES), 1, verbose=0)
+    with agent.online() as live:
+        action, ticket = live.act({"region": "north", "spend": 3})
+        live.observe(ticket, 5.0, terminated=True)
+        agent.save(tmp_path / "agent.keras")
+    (row,) = live.to_log().to_frame().to_dict("records")
+    assert action["offer"] in {*BEST_OFFER.values(), "none"} and 0 < row["propensity"] < 1
+    assert row.items() >= {"region": "north", "profit": 5.0, **action}.items()
+
+
+@pytest.mark.parametrize("name", ["A2C", "QUOTA", "SyncDQN", "Rainbow", "TD3", "RANDAL"])
+def test_other_agents_update_too(name):
+    agent, live = eager(name, **{"batch_size": 4} if catalog.takes(name, "batch_size") else {})
+    with live:
+        for step in range(live._updater.size * 2):
+            live.observe(live.act([step % 5], step // 5)[1], 1.0, [step % 5 + 1], truncated=step % 5 == 4)
+    assert int(agent.optimizer.iterations) and all(np.isfinite(x).all() for x in agent.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("TDL", {}, "use rl.PPO"),
+        ("PPO", {"memory": "gru", "previous_action_reward": True}, "previous_action_reward"),
+        ("DQN", {"exploration": rl.ParameterNoise()}, "ParameterNoise"),
+    ],
+)
+def test_what_cannot_learn_online_is_refused_by_name(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        eager(name, **arguments)

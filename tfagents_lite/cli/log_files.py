@@ -1,0 +1,81 @@
+"""A log file in the place of an env, and the options that say which column is what."""
+
+import argparse
+import functools
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import tfagents_lite as rl
+
+_TEXT, _PARQUET = (".csv", ".tsv", ".txt"), (".parquet", ".pq")
+_LISTS = {
+    "state": "the columns of the observation",
+    "action": "the columns of the action",
+    "next_state": "what each of --state became. Default: the next row of the episode",
+    "categorical": "columns of numbers that are really codes",
+}
+_SINGLE = {
+    "reward": "the column of what each step earned",
+    "episode": "the column that says which episode a row is in. Default: each row is one",
+    "order": "the column of numbers or dates that orders an episode's rows",
+    "propensity": "the column of the probability with which the action was chosen",
+    "terminated": "a column that marks real endings; or true, for each episode's last row; or false",
+    "missing": 'for empty cells: drop, or values as JSON, such as \'{"stock": 0}\'',
+    "date_format": "such as %%d/%%m/%%Y",
+    "decimal": "the decimal mark, if it is a comma",
+    "encoding": "of a CSV file. Default: UTF-8",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("when ENV is a log file")
+    for name, meaning in (_LISTS | _SINGLE).items():
+        several: dict[str, Any] = {"nargs": "+", "metavar": "COLUMN"} if name in _LISTS else {"metavar": "TEXT"}
+        group.add_argument(f"--{name.replace('_', '-')}", help=meaning, **several)
+
+
+def given(options: argparse.Namespace) -> dict[str, Any]:
+    """As the keywords of `Log.from_csv`."""
+    roles = {name: getattr(options, name) for name in _LISTS | _SINGLE if getattr(options, name) is not None}
+    for name in roles.keys() & _LISTS:
+        roles[name] = [column.strip() for word in roles[name] for column in word.split(",") if column.strip()]
+    if roles.get("terminated", "").lower() in ("true", "false"):
+        roles["terminated"] = roles["terminated"].lower() == "true"
+    if roles.get("missing", "").startswith("{"):
+        roles["missing"] = json.loads(roles["missing"])
+    return roles
+
+
+def is_log(name: str) -> bool:
+    suffixes = Path(name.lower()).suffixes[-2:]
+    return any(suffix in _TEXT + _PARQUET for suffix in suffixes) and (":" not in name or Path(name).exists())
+
+
+def read(name: str, roles: dict[str, Any] | None) -> Any:
+    if not is_log(name):
+        raise ValueError(f"--state and its like describe a log, but {name} is not a .csv or .parquet file.")
+    if not roles or not {"state", "action"} <= roles.keys():
+        raise ValueError(f"Say which column of {name} is what, as in: --state stock price --action order --reward profit")
+    return _read(Path(name), Path(name).resolve(), Path(name).stat().st_mtime_ns, json.dumps(roles))
+
+
+def estimate(agent: Any, log: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This log cannot tell")  # The estimate says so itself.
+        return rl.estimate_value(agent, log)
+
+
+def usual_updates(log: Any) -> int:
+    from tfagents_lite.learning.offline import default_updates
+    from tfagents_lite.logs.transitions import Transitions
+    from tfagents_lite.spaces import EnvSpaces
+
+    return default_updates(Transitions.of(log, EnvSpaces(log.observation_space, log.action_space)))
+
+
+@functools.lru_cache(1)
+def _read(path: Path, where: Path, version: int, roles: str) -> Any:
+    reader = rl.Log.from_parquet if path.suffix.lower() in _PARQUET else rl.Log.from_csv
+    return reader(path, **json.loads(roles))

@@ -1,0 +1,1 @@
+"""Learning in a loop that the user owns."""

@@ -1,0 +1,196 @@
+"""`Live`: act now, and observe later."""
+
+import atexit
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import checks
+from tfagents_lite.logs.log import Log
+from tfagents_lite.online.background import Background
+from tfagents_lite.online.ledger import PATIENCE, Ledger
+from tfagents_lite.online.snapshot import Carry
+from tfagents_lite.online.updating import Updater
+from tfagents_lite.runners import rows
+from tfagents_lite.runners.inference import first_action, to_numpy
+
+_LOG_STEPS, _LOG_BYTES = 100_000, 2**30
+
+
+class _Episode(NamedTuple):
+    number: int
+    steps: int
+    carry: Carry
+    last: np.ndarray | None
+    """The record of its latest step."""
+
+
+class Live:
+    """What `agent.online` returns. Every method may be called from any thread."""
+
+    def __init__(self, state: Any, columns: int, steps: int | None, max_pending: int, log_capacity: int | None) -> None:
+        self._state, self._inference, self._max_episodes = state, state.inference, max_pending
+        with tf.device(state.device):
+            self._updater = Updater(state, columns, steps)
+        self._layout, self._snapshot = self._updater.layout, self._updater.snapshot
+        # A replayed step needs the mask of the step after it, which comes with the episode's next `act`.
+        self._awaits_masks = self._inference.reader.asks_for_masks and not state.training.learner.on_policy
+        log_capacity = log_capacity or max(1, min(_LOG_STEPS, _LOG_BYTES // self._layout.dtype.itemsize))
+        sizes = self._updater.size, PATIENCE // 4 * self._awaits_masks, max_pending, log_capacity
+        self._ledger = Ledger(self._layout.dtype, *sizes)
+        self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
+        self._names: dict[int, Hashable] = {}
+        self._numbers, self._closed = itertools.count(), False
+        self._lock, self._handing_over = threading.Lock(), threading.Lock()
+        self._background, state.is_online = Background(self._updater.learn), True
+        atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
+
+    def act(self, observation: Any, episode: Hashable = None, action_mask: Any = None) -> tuple[Any, int]:
+        """An exploring action, and the ticket for `observe`. It never waits for an update.
+
+        Args:
+            observation: one, as the env would give it; or a row, for an agent that learnt from a table.
+            episode: a name that the steps of one episode share, such as a customer's id.
+            action_mask: for an agent with `action_mask=True`.
+        """
+        self._check_open()
+        columns, policy = self._state.columns, self._inference.policy
+        if episode is None and policy.torso.memory:
+            raise ValueError("This agent has memory, so act needs episode=..., with a new name for each episode.")
+        inputs, _ = self._inference.read(rows.observation_of(columns, observation), action_mask, only_one=True)
+        known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._snapshot.first_carry, None)
+        acted = self._snapshot.act(inputs.observation, inputs.action_mask, known.steps, known.carry)
+        record = np.zeros(1, self._layout.dtype)
+        actions, sample, *states = to_numpy((acted.action, acted.sample, known.carry.state, acted.carry.state))
+        self._layout.put(record, observation=inputs.observation, mask=inputs.action_mask, sample=sample)
+        self._layout.put(record, state=states[0], next_state=states[1])
+        if self._snapshot.knows_propensities:
+            record["log_propensity"] = acted.log_propensity.numpy()
+        with self._lock:
+            known = self._episodes.pop(episode, known)
+            record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
+            if known.last is not None and episode is not None and self._inference.reader.asks_for_masks:
+                self._layout.put(known.last, next_mask=inputs.action_mask)
+                self._ledger.revise(known.last)
+            self._episodes[episode] = _Episode(known.number, known.steps + 1, acted.carry, record)
+            self._names[known.number] = episode
+            if len(self._episodes) > self._max_episodes:
+                self._names.pop(self._episodes.popitem(last=False)[1].number, None)
+            ticket = self._ledger.issue(record)
+        if columns:
+            return rows.answer(columns, actions, observation, single=True), ticket
+        return first_action(policy.env_spaces.action, actions), ticket
+
+    def observe(
+        self, ticket: int, reward: float, next_observation: Any = None, terminated: bool = False, truncated: bool = False
+    ) -> None:
+        """Gives what an action led to. It waits while the learner is behind. A refused call can be made again.
+
+        `next_observation` may be None where `terminated` is True.
+        """
+        self._check_open()
+        self._raise_failure()
+        reader = self._inference.reader
+        reward = reader.protocol.reward(reward, None)
+        reader.protocol.listed_rewards([reward])
+        terminated, truncated = checks.flag("terminated", terminated), checks.flag("truncated", truncated)
+        successor = self._read_successor(next_observation, terminated)
+        with self._lock:
+            record = self._ledger.find(ticket)
+            self._layout.put(record, **successor or {"next_observation": self._layout.get(record, "observation")})
+            record["reward"], record["terminated"], record["truncated"] = reward, terminated, truncated
+            self._ledger.settle(ticket)
+            if terminated or truncated:
+                self._end_episode(record)
+        with self._handing_over:
+            while not self._closed and (due := self._take_due()) is not None:
+                self._background.put(due)
+
+    def to_log(self) -> Log:
+        """The latest observed steps. They have propensities unless the actions are numbers, or the agent is QUOTA."""
+        with self._lock:
+            records = self._ledger.latest()
+        if not len(records):
+            raise ValueError("No step has been observed yet, so there is no log.")
+        return self._layout.log(records, self._state.columns, self._snapshot.knows_propensities)
+
+    @property
+    def pending(self) -> int:
+        """The tickets that wait for `observe`."""
+        return len(self._ledger.pending)
+
+    @property
+    def expired(self) -> int:
+        """The tickets that were given up, since `max_pending` later ones were waiting too."""
+        return self._ledger.expired
+
+    def close(self) -> None:
+        """Finishes the updates that are due. `to_log` goes on working."""
+        with self._handing_over:
+            if self._closed:
+                return
+            self._closed = True
+            atexit.unregister(self.close)
+            try:
+                while (due := self._take_due(closing=True)) is not None:
+                    self._background.put(due)
+                self._background.finish()
+                self._raise_failure()
+                self._updater.finish(self._ledger.take_rest())
+            finally:
+                self._state.is_online = False
+
+    def __enter__(self) -> "Live":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+
+    def _read_successor(self, observation: Any, terminated: bool) -> dict[str, Any]:
+        if observation is None and not terminated:
+            raise ValueError("observe needs next_observation, unless the step ended its episode: terminated=True.")
+        if observation is None:
+            return {}
+        reader = self._inference.reader
+        arrays, _ = reader.observations(rows.observation_of(self._state.columns, observation), only_one=True)
+        successor = {"next_observation": reader.observation(arrays)}
+        if reader.mask_size and not reader.asks_for_masks:
+            successor["next_mask"] = reader.legal_actions(arrays, None, over=[0])
+        return successor
+
+    def _end_episode(self, record: np.ndarray) -> None:
+        number = int(record["episode"][0])
+        if number not in self._names:
+            return
+        if self._episodes[self._names[number]].last is record:
+            del self._episodes[self._names.pop(number)]
+        elif self._inference.policy.torso.memory:
+            self._state.warn_once(
+                f"The name {self._names[number]!r} went on being used after its episode had ended, so the memory was "
+                "carried into the next: give each episode a new name."
+            )
+
+    def _take_due(self, closing: bool = False) -> np.ndarray | None:
+        with self._lock:
+            records = self._ledger.take_due(closing)
+        if records is not None and self._awaits_masks and not closing:
+            goes_on = ~records["terminated"] & ~records["truncated"]
+            if (goes_on & ~self._layout.get(records, "next_mask").any(axis=1)).mean() > 0.1:
+                self._state.warn_once(
+                    "Many steps are learnt from before their episode's next act has shown its action_mask, so all "
+                    "actions count as legal there. Pass episode=... to act, or put the mask in the observation."
+                )
+        return records
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("This online loop is closed: call agent.online() for a new one.")
+
+    def _raise_failure(self) -> None:
+        if self._background.error:
+            raise self._background.error
