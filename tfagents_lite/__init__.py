@@ -43,6 +43,7 @@ _PUBLIC = _ALGORITHMS | {
     "Log": "logs.log",
     "Demonstrations": "logs.log",
     "estimate_value": "analysis.off_policy",
+    "evaluate": "agents.scoring",
     "Estimate": "analysis.off_policy",
     "StopAtReturn": "agents.callbacks",
     "recipe": "agents.recipes",

@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 if TYPE_CHECKING:
     from tfagents_lite.trajectory import Nest
 
-MASK_KEY = "action_mask"
+MASK_KEY, ACHIEVED, DESIRED = "action_mask", "achieved_goal", "desired_goal"
 ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 """The kinds of leaf that a network can use."""
 SCREEN_SIDE = 36
@@ -70,6 +70,14 @@ def pack(space: gym.Space, values: Sequence[Any]) -> Nest:
 def row(leaf: Leaf, batch: Nest, index: int) -> Any:
     """One element of a NumPy batch, as its space wants it: a scalar for Discrete, and an array otherwise."""
     return leaf.pick(batch)[index] if isinstance(leaf.space, Discrete) else leaf.pick(batch)[index, ...]
+
+
+def rows(space: gym.Space, batch: Nest) -> list[Any]:
+    """Each element of a NumPy batch."""
+    if isinstance(space, Box):
+        return [batch[index, ...] for index in range(len(batch))]
+    parts = leaves(space)
+    return [pack(space, [row(leaf, batch, index) for leaf in parts]) for index in range(len(parts[0].pick(batch)))]
 
 
 def tensor_specs(space: gym.Space, batch: int | None = None) -> Nest:
@@ -193,6 +201,10 @@ class EnvSpaces:
     """Whether the env is one of ALE's games. It is not saved."""
     standardized: bool = field(default=True, compare=False)
     """Whether the policy standardises small images. If not, it scales them by their bounds, as it does screens."""
+    game: str | None = field(default=None, compare=False)
+    """Either "turns" or "parallel" for a game of several players. Like the next, it is not saved."""
+    offers_mask: bool = field(default=False, compare=False)
+    """Whether a game says which actions are legal."""
 
     def __post_init__(self) -> None:
         check_usable(self.observation, "observation")
@@ -211,6 +223,11 @@ class EnvSpaces:
     def mask_in_observation(self) -> bool:
         return isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
 
+    @property
+    def has_goals(self) -> bool:
+        """Whether observations are as Gymnasium-Robotics' goal envs give them."""
+        return isinstance(self.observation, Dict) and {ACHIEVED, DESIRED} <= self.observation.spaces.keys()
+
     def check_matches(self, other: EnvSpaces, holder: str = "The env", owner: str = "this agent was built for") -> None:
         """Refuses `other` if it has a `difference` from these spaces."""
         for role in ("observation", "action"):
@@ -224,7 +241,7 @@ class EnvSpaces:
         if built_for is None:
             return self
         built_for.check_matches(self, holder)
-        return replace(built_for, time_limit=self.time_limit, is_atari=self.is_atari)
+        return replace(built_for, time_limit=self.time_limit, is_atari=self.is_atari, game=self.game)
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observation": to_json(self.observation), "action": to_json(self.action)}

@@ -19,7 +19,11 @@ def shop(seed):
     levels = {x: order_up_to(x) for x in (96, 92, 89, 86, 80, 60)} | {"always 0": lambda row: 0}
     policies = [(name, rule, true_return(rule, 1000), name in (60, "always 0")) for name, rule in levels.items()]
     for noise in (3.0, 6.0):
-        yield f"inventory, noise {noise:g}", rl.Log.from_frame(year_of_orders(noise=noise, seed=seed), **ROLES), policies
+        yield (
+            f"inventory, noise {noise:g}",
+            rl.Log.from_frame(year_of_orders(noise=noise, seed=seed), **ROLES),
+            policies,
+        )
 
 
 def offers(seed):
@@ -49,6 +53,26 @@ def offers(seed):
     roles = {"state": "score", "action": "offer", "reward": "sale", "categorical": ["offer"]}
     yield "offers, with propensities", rl.Log.from_frame(frame, propensity="chance", **roles), policies
     yield "offers, without", rl.Log.from_frame(frame, **roles), policies
+
+
+def prices(seed):
+    """One-step episodes with a number as the action, and no propensities."""
+    generator = np.random.default_rng([seed, 1])
+
+    def revenue(season, price):
+        return price * np.maximum(40 + 8 * season - 2 * price, 0)
+
+    season, others = generator.uniform(-1, 1, (2, 10_000))
+    price = 8 + season + generator.normal(0, 1, len(season))
+    frame = pd.DataFrame({"season": season, "price": price, "revenue": revenue(season, price)})
+    frame["revenue"] += generator.normal(0, 30, len(season))
+    lines = [(6.5, 1), (7, 0.5), (8, 0), (8, 1), (8.5, 2), (9, 1), (9.5, 1.5), (14, 1), (2, 0)]
+    policies = [
+        (f"{a} + {b} season", lambda x, a=a, b=b: a + b * x["season"], revenue(others, a + b * others).mean(), is_far)
+        for a, b in lines
+        for is_far in [abs(a - 8) > 5]
+    ]
+    yield "prices", rl.Log.from_frame(frame, state="season", action="price", reward="revenue"), policies
 
 
 def played(env_id, logging_policy, episodes, rules, far, seed, **options):
@@ -95,7 +119,7 @@ def gymnasium(seed):
 
 def known_truths(seed):
     rows = []
-    for source in (shop, offers, gymnasium):
+    for source in (shop, offers, prices, gymnasium):
         for name, log, policies in source(seed):
             for label, policy, truth, is_far in policies:
                 found = rl.estimate_value(policy, log, seed=seed)

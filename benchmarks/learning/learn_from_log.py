@@ -58,7 +58,10 @@ def simulated(cautious, figure):
 
 CASES = [
     Case("Inventory", "the shop's rule", lambda _: {"score": true_return(order_up_to(92))}, seeds=1),
-    *(Case("Inventory", f"{kind.__name__} on the log", learn(kind), seeds=3) for kind in (rl.BC, rl.IQL, rl.TD3, rl.CQL)),
+    *(
+        Case("Inventory", f"{kind.__name__} on the log", learn(kind), seeds=3)
+        for kind in (rl.BC, rl.IQL, rl.TD3, rl.CQL)
+    ),
     *(simulated(x, figure) for x in (True, False) for figure in ("true", "promised", "share outside the log")),
 ]
 

@@ -26,7 +26,9 @@ def serve(live, make_env, requests, seed, on_request=None):
         observation, reward, terminated, truncated, _ = env.step(action)
         due = request + int(generator.integers(MOST_DELAY + 1))
         heapq.heappush(late, (due, ticket, reward, observation, terminated, truncated))
-        playing[request % len(envs)] = (-1 - request, env.reset()[0]) if terminated or truncated else (episode, observation)
+        playing[request % len(envs)] = (
+            (-1 - request, env.reset()[0]) if terminated or truncated else (episode, observation)
+        )
         while late and (late[0][0] <= request or request == requests - 1):
             live.observe(*heapq.heappop(late)[1:])
         if on_request:

@@ -20,7 +20,9 @@ def main(path, env_id, updates, seed):
     }
     if isinstance(env.action_space, gym.spaces.Discrete):
         # Its defaults are for Atari, and would copy the target network once in this budget.
-        config = d3rlpy.algos.DiscreteCQLConfig(learning_rate=1e-3, batch_size=256, target_update_interval=100, **scalers)
+        config = d3rlpy.algos.DiscreteCQLConfig(
+            learning_rate=1e-3, batch_size=256, target_update_interval=100, **scalers
+        )
     else:
         config = d3rlpy.algos.IQLConfig(**scalers)
     agent, times, total = config.create(), [], 0.0

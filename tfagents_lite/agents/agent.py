@@ -6,7 +6,7 @@ import os
 import random
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import keras
@@ -14,19 +14,21 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import backend, checks, limits, spaces
-from tfagents_lite.agents import keras_habits, programs, saving, sizes
+from tfagents_lite.agents import keras_habits, programs, saving, scoring, sizes
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.agents.storable import Storable
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.context import Context
+from tfagents_lite.envs import info_metrics as metrics
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.training import Training
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.log import Log
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.online.live import Live
+from tfagents_lite.replay import hindsight
 from tfagents_lite.runners import evaluation, rows
 from tfagents_lite.runners.inference import Actor, Inference, first_action
 from tfagents_lite.schedules import Schedule
@@ -80,11 +82,13 @@ class Agent(Storable):
         callbacks: list[keras.callbacks.Callback] | None = None,
         workers: int = 0,
         verbose: int | str = "auto",
+        info_metrics: Any = None,
     ) -> keras.callbacks.History:
         """Trains for `steps` more env steps, to within one rollout. A second call goes on from the first.
 
         Args:
-            env: a Gymnasium id, a `gym.Env`, a function that makes one, a `VectorEnv` or a `GraphEnv`.
+            env: a Gymnasium id, a `gym.Env`, a function that makes one, a `VectorEnv`, a `GraphEnv`, or a
+                PettingZoo game.
                 Envs that you made stay open. The agents that are safe on an `rl.Log` take one in its place.
             steps: real transitions, summed over all envs: by default 100,000. On a log it counts updates, and the
                 default suits the log's size.
@@ -95,6 +99,8 @@ class Agent(Storable):
             callbacks: Keras callbacks.
             workers: how many Ray actors collect the rollouts. 0 collects in this process.
             verbose: 0 is silent, 1 a bar, 2 a line for each epoch, and "auto" a bar on a terminal.
+            info_metrics: keys of the env's info to log, by their last value in an episode; or a dict from each key
+                to "last", "sum", "mean" or "max".
         """
         steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
@@ -102,22 +108,25 @@ class Agent(Storable):
         workers, verbose = limits.workers("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
+        wanted = metrics.check(info_metrics)
         backend.warn_of_unused_gpu()
 
         self._check_not_online("fit")
         with ExitStack() as cleanup:
             if self.built:
                 cleanup.enter_context(tf.device(self._state.device))
-            program, place, steps = programs.program_for(self, env, steps, num_envs, workers, cleanup)
+            program, place, steps = programs.program_for(
+                self, programs.Request(env, num_envs, workers, wanted), steps, cleanup
+            )
             validation_env = in_columns(validation_env, self._state.columns)
             self._check_keras_habits(callbacks)
-            validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes)
+            validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes, wanted)
             validate = cleanup.enter_context(validation)
             if verbose:
                 unit = "updates" if isinstance(env, Log) else "steps"
                 clipping = " with rewards clipped to [-1, 1]," * self.settings.clip_rewards
                 headline = f"{self.name} on {place},{clipping} using {backend.device()}, for {steps:,} {unit}"
-                callbacks.append(Progress(verbose, headline))
+                callbacks.append(Progress(verbose, headline, ["success_rate", *wanted]))
             return Fitting(self, program, steps, epochs, callbacks).run(validate)
 
     def evaluate(
@@ -128,18 +137,12 @@ class Agent(Storable):
         seed: int | None = None,
         deterministic: bool = True,
         max_steps: int = evaluation.MAX_STEPS,
+        info_metrics: Any = None,
+        opponent: Any = None,
     ) -> evaluation.Evaluation:
-        """Plays whole episodes and returns their raw scores. It changes nothing in the agent.
-
-        An id always means Gymnasium's own env here, never its twin. An episode is cut at `max_steps`,
-        with a warning.
-        """
-        inference = self._inference("evaluate")
-        episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
-        seed = checks.optional(checks.integer(0))("seed", seed)
-        deterministic = checks.flag("deterministic", deterministic)
-        with closing(evaluation.open_envs(inference.policy, in_columns(env, self._state.columns), episodes)) as envs:
-            return evaluation.evaluate(inference, envs, episodes, seed, deterministic, max_steps)
+        """Plays whole episodes and returns their raw scores. It changes nothing in the agent. See `rl.evaluate`."""
+        options = {"deterministic": deterministic, "max_steps": max_steps, "info_metrics": info_metrics}
+        return scoring.evaluate(self, env, episodes, seed=seed, opponent=opponent, **options)
 
     def predict(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one raw observation, or the actions for a batch, ready for `env.step`.
@@ -282,8 +285,10 @@ class Agent(Storable):
         # With a bonus, scaling would blow up the small costs that come before the first real reward.
         unscaled: Any = {"normalize_rewards": False} if self.settings.intrinsic else {}
         known = set(self.settings.names()) - ({"learning_rate_factor"} if "learning_rate" in given else set())
-        for_log = {name: value for name, value in self._state.log_defaults.items() if name in known}
-        return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | for_log | given)
+        for_data = {name: value for name, value in self._state.log_defaults.items() if name in known}
+        for_data |= {"action_mask": True} if env_spaces.offers_mask else {}
+        for_data |= hindsight.DEFAULTS if getattr(self.settings, "hindsight", None) else {}
+        return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | for_data | given)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
         state = self._state

@@ -48,8 +48,8 @@ def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces) -> dict[str, Any
 
 def _check_options(agent: Any, log: Log) -> None:
     agent.supports.check_log(agent.name)
-    for option in ("intrinsic", "auxiliary"):
-        if getattr(agent.settings, option):
+    for option in ("intrinsic", "auxiliary", "hindsight"):
+        if getattr(agent.settings, option, None):
             raise ValueError(f"{option} belongs to learning in an env: leave it out to learn from a log.")
     if log.rewards is None and agent.supports.learns_from != "log, then env":
         raise ValueError(f"{agent.name} needs rewards, and this log has none: name them with reward=..., or use rl.BC.")

@@ -4,18 +4,22 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfagents_lite import checks
 from tfagents_lite.agents import on_logs, sizes
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.games import is_game
+from tfagents_lite.envs.ids import pinned
 from tfagents_lite.learning.training import Training
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.log import Log
+from tfagents_lite.replay.goals import Goals
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.program import LocalProgram, LogProgram, Program
-from tfagents_lite.runners.workers import remote_program
+from tfagents_lite.runners.self_play import seat_opponents
+from tfagents_lite.runners.workers import Assignment, remote_program
 from tfagents_lite.schedules import LEAST_BUDGET
 from tfagents_lite.spaces import EnvSpaces
 
@@ -24,22 +28,28 @@ _LONG_FIT = 1000
 """A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
 
 
-def program_for(
-    agent: Any, env: Any, steps: int | None, num_envs: int | None, workers: int, cleanup: ExitStack
-) -> tuple[Program, str, int]:
+class Request(NamedTuple):
+    """Some of the arguments of `fit`."""
+
+    env: Any
+    num_envs: int | None
+    workers: int
+    info_metrics: dict[str, str]
+
+
+def program_for(agent: Any, request: Request, steps: int | None, cleanup: ExitStack) -> tuple[Program, str, int]:
     """The program, the words for where it trains, and `steps` with its default filled in."""
-    if isinstance(env, Log):
-        if num_envs or workers:
+    if isinstance(env := request.env, Log):
+        if request.num_envs or request.workers:
             raise ValueError("A log has no envs to run: leave num_envs and workers out.")
         on_log, steps = on_logs.program_for(agent, env, steps)
         return on_log, f"a log of {len(env):,} rows", steps
     if hasattr(env, "columns") and hasattr(env, "to_csv"):
         raise TypeError("Say which column is what first: fit(rl.Log.from_frame(frame, state=..., action=..., ...)).")
-    steps, env = steps or USUAL_STEPS, in_columns(env, agent._state.columns)
+    steps, request = steps or USUAL_STEPS, request._replace(env=in_columns(env, agent._state.columns))
     _begin_in_env(agent, steps)
-    if workers:
-        return *_on_workers(agent, env, steps, num_envs, workers, cleanup), steps
-    return *_local(agent, env, steps, num_envs, cleanup), steps
+    agent._state.episodes.keep_infos(list(request.info_metrics))
+    return *(_on_workers if request.workers else _local)(agent, request, steps, cleanup), steps
 
 
 def build_for_spaces(agent: Any, observation_space: Any, action_space: Any, steps: int | None) -> None:
@@ -73,8 +83,9 @@ def _leave_log(agent: Any) -> None:
         last.offline.hand_over(last.training.experience.buffer)
 
 
-def _local(agent: Any, env: Any, steps: int, num_envs: int | None, cleanup: ExitStack) -> tuple[Program, str]:
-    envs, state = _open(agent, env, num_envs, cleanup), agent._state
+def _local(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
+    envs, state = _open(agent, request, cleanup), agent._state
+    seat_opponents(state.training, envs)
     length = state.training.experience.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
     # Compiling takes seconds, so the last program is kept for envs of the same kind.
     if isinstance(state.program, LocalProgram) and state.program.suits(envs, length):
@@ -82,37 +93,60 @@ def _local(agent: Any, env: Any, steps: int, num_envs: int | None, cleanup: Exit
     else:
         state.program = None
         state.program = LocalProgram(state.training, envs, length, state.episodes)
-    return state.program, opening.describe(env, envs, envs.num_envs)
+    count = envs.num_envs // (envs.stepper.columns_per_env if envs.stepper else 1)
+    return state.program, opening.describe(request.env, envs, count)
 
 
-def _on_workers(
-    agent: Any, env: Any, steps: int, num_envs: int | None, workers: int, cleanup: ExitStack
-) -> tuple[Program, str]:
-    _check_request(env, num_envs, workers)
+def _on_workers(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
+    _check_request(request)
+    env, num_envs, workers, wanted = request
     with ExitStack() as briefly:
-        sample, state = _open(agent, env, 1, briefly), agent._state
-    num_envs = num_envs or math.ceil(agent.default_num_envs(sample.env_spaces) / workers) * workers
-    sizes.check(agent.settings, sample.env_spaces, num_envs)
+        # Hindsight asks the env for rewards, here where the replay is.
+        keeper = cleanup if getattr(agent.settings, "hindsight", None) else briefly
+        sample, state = _open(agent, request._replace(num_envs=1), keeper), agent._state
+    seats = sample.num_envs
+    num_envs = num_envs or math.ceil(_counter(agent)(sample.env_spaces) / seats / workers) * workers
+    sizes.check(agent.settings, sample.env_spaces, num_envs * seats)
     state.program = None
-    length = state.training.experience.rollout_steps(num_envs, grouped=steps >= _LONG_FIT)
+    length = state.training.experience.rollout_steps(num_envs * seats, grouped=steps >= _LONG_FIT)
     make_training = functools.partial(_training_of, *agent._reduced(replay=False))
-    program = remote_program(state.training, make_training, env, num_envs, length, workers, state.episodes)
+    job = Assignment(make_training, pinned(env), num_envs // workers, length, wanted)
+    program = remote_program(state.training, job, workers, num_envs * seats, state.episodes)
     return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
 
 
-def _open(agent: Any, env: Any, num_envs: int | None, cleanup: ExitStack) -> EnvBatch:
+def _open(agent: Any, request: Request, cleanup: ExitStack) -> EnvBatch:
     """Opens the envs, and builds the agent for them if they are its first."""
     built_for = agent.policy.env_spaces if agent.built else None
-    envs = opening.open_batch(env, num_envs, agent.default_num_envs, agent.settings.action_mask, built_for)
+    masked = agent.settings.action_mask if agent.built else agent._state.arguments.get("action_mask")
+    envs = opening.open_batch(request.env, request.num_envs, _counter(agent), masked, built_for, request.info_metrics)
     cleanup.callback(envs.close)
     sizes.check(agent._settings_for(envs.env_spaces), envs.env_spaces, envs.num_envs)
+    goals = _goals(agent, envs)
     agent._build_for(envs.env_spaces)
     _leave_log(agent)
+    if goals:
+        agent._state.training.experience.goals = goals
     return envs
 
 
-def _check_request(env: Any, num_envs: int | None, workers: int) -> None:
-    if isinstance(env, opening.STATEFUL):
+def _counter(agent: Any) -> opening.Count:
+    """Each move of the opponents is a call into TensorFlow, which many games must share."""
+    return lambda env_spaces: max(agent.default_num_envs(env_spaces), 32 * (env_spaces.game == "turns"))
+
+
+def _goals(agent: Any, envs: EnvBatch) -> Goals | None:
+    if getattr(agent.settings, "hindsight", None):
+        return Goals(envs.env_spaces, envs.method)
+    if envs.env_spaces.has_goals and "hindsight" not in agent._state.arguments and envs.method("compute_reward"):
+        who = "pass" if hasattr(agent.settings, "hindsight") else "use DQN or SAC with"
+        agent._state.warn_once(f'This env has goals. If they are rarely reached, {who} hindsight="future".')
+    return None
+
+
+def _check_request(request: Request) -> None:
+    env, num_envs, workers, _ = request
+    if isinstance(env, opening.STATEFUL) or is_game(env):
         raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
     if num_envs is not None and num_envs % workers:
         raise ValueError(f"The workers share the envs equally, but {workers} does not divide num_envs={num_envs}.")

@@ -12,8 +12,9 @@ from tqdm.auto import tqdm
 class Progress(keras.callbacks.Callback):
     """A bar on a terminal, and one plain line for each epoch elsewhere."""
 
-    def __init__(self, verbose: Any, headline: str) -> None:
+    def __init__(self, verbose: Any, headline: str, metrics: list[str]) -> None:
         super().__init__()
+        self._metrics = metrics
         self._headline, self._draws_bar = headline, verbose == 1 or (verbose == "auto" and sys.stdout.isatty())
         self._bar: Any = None
         self._warm: tuple[float, int] | None = None  # The time and the step at which the first call ended.
@@ -69,7 +70,11 @@ class Progress(keras.callbacks.Callback):
             score = f"loss {logs['loss']:.3g}"
         else:
             score = "no episode yet" if math.isnan(logs["episode_return"]) else f"return {logs['episode_return']:.1f}"
-        status = f"{steps:,} steps, {score}{self._validation}, {logs['steps_per_second']:,.0f} steps/s"
+        score += " against random play" * ("self_play_return" in logs) + self._validation
+        score += "".join(
+            f", {name} {logs[name]:.3g}" for name in self._metrics if math.isfinite(logs.get(name, math.nan))
+        )
+        status = f"{steps:,} steps, {score}, {logs['steps_per_second']:,.0f} steps/s"
         if steps == warm_steps:  # Compiling happens once, so it says nothing about the time left.
             return status
         left = max(0, self.params["last_step"] - steps) * (time.perf_counter() - warm_time) / (steps - warm_steps)

@@ -1,6 +1,7 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022)."""
 
-import math, os
+import math
+import os
 from typing import Any
 
 import keras
@@ -69,7 +70,9 @@ class IQLLearner(Learner):
         with self.target.applied():
             features = self.torso.encode(batch)
             taken = policy.action_values(features, steps.inputs, steps.action)
-            usual = policy.action_values(features, steps.inputs, policy.distribution(features, steps.inputs).choose(None))
+            usual = policy.action_values(
+                features, steps.inputs, policy.distribution(features, steps.inputs).choose(None)
+            )
         return batch.with_extras(target=batch.targets(next_values), taken=taken, usual=usual)
 
     def loss(self, batch: Batch) -> tf.Tensor:
@@ -79,7 +82,11 @@ class IQLLearner(Learner):
         values = policy.values(features, steps.inputs)
         advantages = steps.extras["taken"] - values
         value_loss = batch.mean(tf.reduce_sum(expectile_loss(advantages, self.settings.expectile), axis=1))
-        weights = advantage_weights(self.streams.mix(steps.extras["taken"] - steps.extras["usual"] if os.environ.get("B") else advantages), self.settings.advantage_weight, math.log(float(os.environ.get("C",100))))
+        weights = advantage_weights(
+            self.streams.mix(steps.extras["taken"] - steps.extras["usual"] if os.environ.get("B") else advantages),
+            self.settings.advantage_weight,
+            math.log(float(os.environ.get("C", 100))),
+        )
         policy_loss = -batch.mean(weights * policy.distribution(features, steps.inputs).log_prob(steps.action))
         self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=[0, 2]))
         self.log(value_loss=value_loss, policy_loss=policy_loss, q_value=batch.mean(values[:, 0]) * policy.value_scale)

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from tfagents_lite import stopping
-from tfagents_lite.runners.program import diverged
 from tfagents_lite.cli.run_folder import Row, RunFolder
+from tfagents_lite.runners.program import diverged
 
 USUAL_SECONDS = 60
 MOST_TIME_SAVING = 0.05

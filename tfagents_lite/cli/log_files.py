@@ -22,7 +22,7 @@ _SINGLE = {
     "order": "the column of numbers or dates that orders an episode's rows",
     "propensity": "the column of the probability with which the action was chosen",
     "terminated": "a column that marks real endings; or true, for each episode's last row; or false",
-    "missing": 'for empty cells: drop, or values as JSON, such as \'{"stock": 0}\'',
+    "missing": "for empty cells: drop, or values as JSON, such as '{\"stock\": 0}'",
     "date_format": "such as %%d/%%m/%%Y",
     "decimal": "the decimal mark, if it is a comma",
     "encoding": "of a CSV file. Default: UTF-8",
@@ -57,7 +57,9 @@ def read(name: str, roles: dict[str, Any] | None) -> Any:
     if not is_log(name):
         raise ValueError(f"--state and its like describe a log, but {name} is not a .csv or .parquet file.")
     if not roles or not {"state", "action"} <= roles.keys():
-        raise ValueError(f"Say which column of {name} is what, as in: --state stock price --action order --reward profit")
+        raise ValueError(
+            f"Say which column of {name} is what, as in: --state stock price --action order --reward profit"
+        )
     return _read(Path(name), Path(name).resolve(), Path(name).stat().st_mtime_ns, json.dumps(roles))
 
 

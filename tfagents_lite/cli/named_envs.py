@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from tfagents_lite import checks
 from tfagents_lite.cli.log_files import is_log
 from tfagents_lite.startup import import_tensorflow
 
@@ -96,4 +97,6 @@ def _import(name: str) -> Any:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):  # The module is there, and one of its own imports is not.
             raise
+        if error.name == "pettingzoo":
+            checks.require("pettingzoo", "games")
         raise ValueError(f"There is no module {name!r} in the current folder or among the installed ones.") from None

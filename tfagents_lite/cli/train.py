@@ -63,7 +63,9 @@ def run(options: argparse.Namespace) -> int:
         folder = RunFolder(options.out)
     else:
         named = _changed(base, given) if base else Config(*_agent_and_env(given), seed=0)
-        folder = RunFolder.by_default(named.agent, Path(named.env).stem if log_files.is_log(named.env) else named.env, options.resume)
+        folder = RunFolder.by_default(
+            named.agent, Path(named.env).stem if log_files.is_log(named.env) else named.env, options.resume
+        )
     with folder.locked():
         if folder.holds_a_run() and not (options.resume or options.overwrite):
             raise ValueError(

@@ -44,6 +44,8 @@ class EnvBatch(Protocol):
     supports_xla: bool
     lags: bool
     """Whether some steps only reset an env, so that envs fall out of step."""
+    stepper: Any
+    """The `Stepper` of host envs, or None."""
     key: Any
     """Batches with equal keys can share a compiled program, through `take_over`."""
 
@@ -62,6 +64,9 @@ class EnvBatch(Protocol):
 
     def unpack(self, packed: Nest) -> Outcome:
         """Takes one packed outcome, or a stack of them."""
+
+    def method(self, name: str) -> Any:
+        """The env's own, from behind any wrappers; or None."""
 
     def take_over(self, other: Any) -> None:
         """Steps the envs of `other` from now on."""

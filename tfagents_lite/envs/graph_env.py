@@ -55,7 +55,7 @@ class GraphEnv:
 class GraphBatch:
     """A `GraphEnv` as an `EnvBatch`."""
 
-    in_graph, lags, disturbed = True, False, False
+    in_graph, lags, disturbed, stepper = True, False, False, None
 
     def __init__(self, env: GraphEnv, num_envs: int, masked: bool, built_for: spaces.EnvSpaces | None = None) -> None:
         self.env, self.num_envs, self._masked = env, num_envs, masked
@@ -126,6 +126,9 @@ class GraphBatch:
 
     def in_use(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def method(self, name: str) -> Any:
+        return getattr(self.env, name, None)
 
     def take_over(self, other: Any) -> None:
         pass

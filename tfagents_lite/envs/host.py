@@ -80,11 +80,12 @@ class HostBatch(HostCalls):
 
     in_graph = supports_xla = False
 
-    def __init__(self, stepper: Stepper, masked: bool) -> None:
+    def __init__(self, stepper: Stepper) -> None:
         super().__init__()
-        self._stepper, self._seeded = stepper, False
+        masked = stepper.masked
+        self.stepper, self._seeded = stepper, False
         self.num_envs, self.env_spaces, self.lags = stepper.num_envs, stepper.env_spaces, stepper.lags
-        self.key = ("host", self.num_envs, self.lags)
+        self.key = ("host", self.num_envs, self.lags, stepper.columns_per_env, self.env_spaces.game)
         mask = tf.TensorSpec([spaces.mask_size(self.env_spaces.action)], tf.bool) if masked else ()
         observation = spaces.map_leaves(
             lambda x: tf.TensorSpec(x.space.shape, x.space.dtype), self.env_spaces.observation
@@ -112,33 +113,36 @@ class HostBatch(HostCalls):
     def unpack(self, packed: Tables) -> Outcome:
         return self._packing.unpack(packed)
 
+    def method(self, name: str) -> Any:
+        return self.stepper.method(name)
+
     def take_over(self, other: "HostBatch") -> None:
-        self._stepper, self._seeded = other._stepper, False
+        self.stepper, self._seeded = other.stepper, False
 
     @property
     def disturbed(self) -> bool:
-        return self._stepper.watch.noticed
+        return self.stepper.watch.noticed
 
     def in_use(self) -> AbstractContextManager[None]:
-        return self._stepper.watch.paused()
+        return self.stepper.watch.paused()
 
     def close(self) -> None:
-        self._stepper.close()
+        self.stepper.close()
 
     def _reset(self, seed: np.ndarray) -> list[np.ndarray]:
         # Gymnasium envs are seeded once, and then follow their own generator. But validation seeds them alike each
         # time, and training would repeat its episodes if it went on from there.
         fresh = self.disturbed or not self._seeded
         first_seed = int(np.random.default_rng(seed.view(np.uint32)).integers(2**30)) if fresh else None
-        self._seeded, self._stepper.watch.noticed = True, False
+        self._seeded, self.stepper.watch.noticed = True, False
         no, zero = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)
-        return self._pack(Outcome.of_reset(self._stepper.reset(first_seed), no, zero))
+        return self._pack(Outcome.of_reset(self.stepper.reset(first_seed), no, zero))
 
     def _step(self, hold_after_end: Any, *actions: np.ndarray) -> list[np.ndarray]:
         # Copies, because TensorFlow reuses these buffers and envs may keep or change their action.
         copies = [action.copy() for action in actions]
         action = spaces.pack(self.env_spaces.action, copies) if self._nested_action else copies[0]
-        return self._pack(self._stepper.step(action, bool(hold_after_end)))
+        return self._pack(self.stepper.step(action, bool(hold_after_end)))
 
     def _pack(self, outcome: Outcome) -> list[np.ndarray]:
         if self._nested:

@@ -1,6 +1,7 @@
 """Turns whatever a user passes as `env` into something that can be stepped."""
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -9,11 +10,12 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from tfagents_lite import limits, spaces
-from tfagents_lite.envs import atari
+from tfagents_lite.envs import atari, games
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import HostBatch
 from tfagents_lite.envs.ids import find_spec, twin_of
+from tfagents_lite.envs.seats import EverySeat, OneSeat
 from tfagents_lite.envs.steppers import EnvList, Stepper, spaces_of
 from tfagents_lite.envs.vector import VectorStepper
 from tfagents_lite.spaces import EnvSpaces
@@ -26,35 +28,54 @@ STATEFUL = (gym.Env, VectorEnv)
 
 
 def open_batch(
-    env: Any, num_envs: int | None, default_count: Count, masked: bool, built_for: EnvSpaces | None = None
+    env: Any,
+    num_envs: int | None,
+    default_count: Count,
+    masked: bool | None,
+    built_for: EnvSpaces | None = None,
+    info_metrics: dict[str, str] | None = None,
 ) -> EnvBatch:
     """Envs for training. An id with an in-graph twin runs on the twin; objects and factories are never swapped.
 
     `built_for` is the spaces of an agent that has some: the envs must suit them, and are read into them.
+    `masked=None` takes the masks of a game that has some.
     """
     if isinstance(env, str):
-        env = twin_of(find_spec(env)) or env
+        env = env if info_metrics else twin_of(find_spec(env)) or env
     elif _is_factory(env):
         env = _Factory(env)
         env = env.first if isinstance(env.first, GraphEnv) else env
     if not isinstance(env, GraphEnv):
-        return HostBatch(open_stepper(env, num_envs, default_count, masked, built_for), masked)
+        stepper = open_stepper(env, num_envs, default_count, masked, built_for)
+        stepper.tally.track(info_metrics or {})
+        stepper.tally.finished = []
+        return HostBatch(stepper)
+    if info_metrics:
+        raise ValueError("An in-graph env has no info: leave info_metrics out, or use a Gymnasium env.")
     env_spaces = EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
     num_envs = num_envs or default_count(env_spaces)
     limits.check_room("num_envs", num_envs, _bytes_per_env(env_spaces))
-    return GraphBatch(env, num_envs, masked, built_for)
+    return GraphBatch(env, num_envs, bool(masked), built_for)
 
 
 def open_stepper(
     env: Any,
     num_envs: int | None,
     default_count: Count,
-    masked: bool,
+    masked: bool | None,
     built_for: EnvSpaces | None = None,
     holder: str = "The env",
+    one_seat: bool = False,
 ) -> Stepper:
-    """Envs on the host. An id gives what `gym.make` does, but a stock Atari id ale-py's native vector env."""
-    stepper = _open_on_host(env, num_envs, default_count, masked)
+    """Envs on the host. An id gives what `gym.make` does, but a stock Atari id ale-py's native vector env.
+
+    With `one_seat`, a parallel game has one column too, as a turn-based one always has.
+    """
+    env = _Factory(env) if _is_factory(env) else env
+    if games.is_game(env.first if isinstance(env, _Factory) else env):
+        stepper = _open_games(env, num_envs, default_count, masked, one_seat)
+    else:
+        stepper = _open_on_host(env, num_envs, default_count, bool(masked))
     with ExitStack() as on_failure:
         on_failure.callback(stepper.close)
         stepper.read_as(built_for, holder)
@@ -67,7 +88,10 @@ def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
     name = env if isinstance(env, str) else getattr(getattr(env, "spec", None), "id", None)
     name = name or getattr(env, "__name__", type(getattr(env, "unwrapped", env)).__name__).strip("<>")
     place = "in-graph" if batch.in_graph else "on the host"
-    if isinstance(env, str) and batch.in_graph:
+    if batch.env_spaces.game:
+        name = batch.stepper.name or name
+        place = "by self-play" if batch.env_spaces.game == "turns" else f"{batch.stepper.columns_per_env} players"
+    elif isinstance(env, str) and batch.in_graph:
         place = "in-graph twin"
     elif isinstance(env, str) and batch.env_spaces.is_atari:
         place = "preprocessed by ale-py" if atari.is_stock_game(find_spec(env)) else "as gym.make gives it"
@@ -82,12 +106,36 @@ class _Factory:
 
 
 def _is_factory(env: Any) -> bool:
-    return callable(env) and not isinstance(env, gym.Env | VectorEnv | GraphEnv)
+    return callable(env) and not isinstance(env, gym.Env | VectorEnv | GraphEnv) and not games.is_game(env)
 
 
 def _bytes_per_env(env_spaces: EnvSpaces) -> int:
     """The least that a step takes: the observation before and after, in the rollout and in the update."""
     return 1000 + 4 * spaces.bytes_of(env_spaces.observation)
+
+
+def _open_games(env: Any, count: int | None, default_count: Count, masked: bool | None, one_seat: bool) -> Stepper:
+    owned = isinstance(env, _Factory)
+    with ExitStack() as on_failure:
+        envs = [env.first if owned else env]
+        if owned:
+            on_failure.callback(envs[0].close)
+        elif count not in (None, 1):
+            raise ValueError(f"num_envs={count}, but this is one game: pass the function that makes it.")
+        all_games = [games.as_game(envs[0])]
+        env_spaces = all_games[0].env_spaces()
+        one_seat = one_seat or env_spaces.game == "turns"
+        count = count or math.ceil(default_count(env_spaces) / (1 if one_seat else len(all_games[0].players)))
+        for _ in limits.while_they_fit("num_envs", count if owned else 1):
+            envs.append(made := env.make())
+            if any(made.unwrapped is other.unwrapped for other in envs[:-1]):
+                raise ValueError("The env factory returned the same env twice: it must make a new one.")
+            on_failure.callback(made.close)
+            all_games.append(games.as_game(made))
+        masked = env_spaces.offers_mask if masked is None else masked
+        stepper = (OneSeat if one_seat else EverySeat)(all_games, env_spaces, masked, owned)
+        on_failure.pop_all()
+    return stepper
 
 
 def _open_on_host(env: Any, num_envs: int | None, default_count: Count, masked: bool) -> Stepper:
@@ -117,7 +165,7 @@ def _adopt(env: Any, num_envs: int | None, masked: bool, owned: bool) -> Stepper
     env = GymnasiumView(env) if isinstance(env, GraphEnv) else env
     if not isinstance(env, gym.Env | VectorEnv):
         raise TypeError(
-            "env must be a Gymnasium id, a gymnasium.Env, a VectorEnv, an rl.envs.GraphEnv, "
+            "env must be a Gymnasium id, a gymnasium.Env, a VectorEnv, an rl.envs.GraphEnv, a PettingZoo env, "
             f"or a function that makes one, not {env!r}."
         )
     count = env.num_envs if isinstance(env, VectorEnv) else 1

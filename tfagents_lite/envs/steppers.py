@@ -1,6 +1,5 @@
 """Steps Gymnasium envs in NumPy, giving the same `Outcome` whatever kind of env it is."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.envs.info_metrics import Tally
 from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.members import is_ale
 from tfagents_lite.reading.reader import NO_MASK, Arrays, Reader, find_mask
@@ -21,6 +21,8 @@ class Stepper:
     """B envs on the host. Closing it closes them only if they are `owned`."""
 
     lags = False
+    columns_per_env = 1
+    """Above 1 where each player of a game has a column of its own."""
 
     def __init__(
         self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, owned: Sequence[Any], watch: Watch
@@ -28,8 +30,10 @@ class Stepper:
         self.num_envs, self.watch = num_envs, watch
         self._own_spaces, self._masked, self._owned = env_spaces, masked, list(owned)
         self._source = Source()
-        self.last_infos: list[Mapping[str, Any]] = [{}] * num_envs
-        """The info with which each plain env's latest episode ended."""
+        self.tally = Tally(num_envs)
+        self.needs_masks = True
+        """If False, an env that gives no mask allows every action."""
+        self._discrete = isinstance(env_spaces.action, gym.spaces.Discrete)
         self.read_as(None)
 
     def read_as(self, built_for: spaces.EnvSpaces | None, holder: str = "The env") -> None:
@@ -46,6 +50,14 @@ class Stepper:
         """With `hold_after_end`, an env whose episode ends waits for the next `reset`, if it can."""
         raise NotImplementedError
 
+    @property
+    def masked(self) -> bool:
+        return bool(self._reader.mask_size)
+
+    def method(self, name: str) -> Any:
+        """The env's own, from behind any wrappers; or None."""
+        return None
+
     def close(self) -> None:
         self.watch.stop()
         with ExitStack() as closing:
@@ -55,6 +67,11 @@ class Stepper:
     def _view(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> View:
         reader = self._reader
         return View(reader.observation(arrays), reader.legal_actions(arrays, masks, over) if reader.mask_size else ())
+
+    def _unbatch(self, action: Any) -> Sequence[Any]:
+        if self._discrete:
+            return action.tolist()
+        return spaces.rows(self.env_spaces.action, self._in_own_space(action) if self._converts_actions else action)
 
     def _in_own_space(self, action: Any) -> Any:
         def convert(leaf: spaces.Leaf) -> np.ndarray:
@@ -73,6 +90,10 @@ def time_limit(env: Any) -> int | None:
             limits.append(getattr(env, private.TIME_LIMIT))
         env = env.env
     return min(limits, default=getattr(env, "max_episode_steps", None))
+
+
+def method_of(env: gym.Env, name: str) -> Any:
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
 def spaces_of(env: gym.Env) -> spaces.EnvSpaces:
@@ -94,9 +115,9 @@ class EnvList(Stepper):
         """The envs that wait for a reset, and those of them whose episode was not merely cut."""
         self._none, self._all = np.zeros(count, bool), np.ones(count, bool)
         self._none.flags.writeable = self._all.flags.writeable = False
-        self._discrete = isinstance(self.env_spaces.action, gym.spaces.Discrete)
 
     def reset(self, seed: int | None) -> View:
+        self.tally.restart()
         self._keepers = [(leaf.snapshot, rows) for leaf, rows in zip(self._reader.leaves, self._snapshots, strict=True)]
         for index in range(self.num_envs):
             self._reset_one(index, None if seed is None else seed + index)
@@ -111,6 +132,7 @@ class EnvList(Stepper):
             real[list(over)] = False
         terminated = truncated = self._none
         ended: list[int] = []
+        tally = self.tally
         for index, env in enumerate(self._envs):
             if index in over:
                 continue
@@ -119,12 +141,14 @@ class EnvList(Stepper):
                 rows[index] = snapshot(observation, index)
             if masked:
                 self._keep_mask(index, info, over=ends or cut)
+            if tally.watching:
+                tally.see(index, info)
             if ends or cut:
                 if not ended:
                     terminated, truncated = terminated.copy(), truncated.copy()
                 terminated[index], truncated[index] = ends, cut
                 ended.append(index)
-                self.last_infos[index] = info
+                tally.end(index, info)
                 over.add(index)
                 if ends:
                     self._terminated.add(index)
@@ -135,6 +159,9 @@ class EnvList(Stepper):
                 self._reset_one(index, None)
             following = self._current_view()
         return Outcome(reward, terminated, truncated, final, following, real)
+
+    def method(self, name: str) -> Any:
+        return method_of(self._envs[0], name)
 
     def _reset_one(self, index: int, seed: int | None) -> None:
         observation, info = self._reader.protocol.reset(self._envs[index].reset, index, seed=seed)
@@ -147,16 +174,9 @@ class EnvList(Stepper):
 
     def _keep_mask(self, index: int, info: Mapping[str, Any], over: bool) -> None:
         assert self._masks is not None
-        if (given := find_mask(self._envs[index], info)) is None and not over:
+        if (given := find_mask(self._envs[index], info)) is None and not over and self.needs_masks:
             raise ValueError(NO_MASK)
         self._masks[index] = np.ones(self._reader.mask_size, bool) if given is None else self._reader.mask(given, index)
 
     def _current_view(self) -> View:
         return self._view(self._reader.stack(self._snapshots, self._terminated), self._masks, self._over)
-
-    def _unbatch(self, action: Any) -> Sequence[Any]:
-        if self._discrete:
-            return action.tolist()
-        action = self._in_own_space(action) if self._converts_actions else action
-        rows = (functools.partial(spaces.row, batch=action, index=index) for index in range(self.num_envs))
-        return [spaces.map_leaves(row, self.env_spaces.action) for row in rows]

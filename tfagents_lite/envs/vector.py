@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import Outcome, View
-from tfagents_lite.envs.steppers import Stepper, time_limit
+from tfagents_lite.envs.steppers import Stepper, method_of, time_limit
 from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.members import is_ale, members_of
 from tfagents_lite.reading.reader import NO_MASK, Arrays
@@ -41,6 +41,7 @@ class VectorStepper(Stepper):
 
     def reset(self, seed: int | None) -> View:
         self._real = self._all
+        self.tally.restart()
         batch, info = self._reader.protocol.reset(self._members.reset, None, seed=seed)
         return self._view(self._reader.batch(batch, self.num_envs), self._masks(info, self._all))
 
@@ -52,7 +53,9 @@ class VectorStepper(Stepper):
         terminated = protocol.flags("terminated", terminated, count) & real
         truncated = protocol.flags("truncated", truncated, count) & real
         reward, ended = protocol.rewards(rewards, count), terminated | truncated
-        if not np.count_nonzero(ended):
+        if (any_ended := np.count_nonzero(ended)) or self.tally.watching:
+            self._tally(info, real, ended)
+        if not any_ended:
             self._real = self._all
             final = following = self._view(reader.batch(batch, count), self._masks(info, self._all))
         elif self._mode is AutoresetMode.SAME_STEP:
@@ -67,11 +70,28 @@ class VectorStepper(Stepper):
                 following = self._reset_ended(arrays, masks, ended)
         return Outcome(reward, terminated, truncated, final, following, real)
 
+    def method(self, name: str) -> Any:
+        inner: Any = self._env.unwrapped
+        if isinstance(inner, SyncVectorEnv):
+            return method_of(inner.envs[0], name)
+        if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", name)[0]:
+            return lambda *arguments: inner.call(name, *arguments)[0]
+        return getattr(inner, name, None)
+
     def close(self) -> None:
         try:
             self._members.release()
         finally:
             super().close()
+
+    def _tally(self, info: Mapping[str, Any], real: np.ndarray, ended: np.ndarray) -> None:
+        for env in _indices(real if self.tally.watching else ended):
+            infos = info.get("final_info", info) if ended[env] and self._mode is AutoresetMode.SAME_STEP else info
+            own = _info_of(env, infos) if isinstance(infos, Mapping) else infos[env] or {}
+            if self.tally.watching:
+                self.tally.see(env, own)
+            if ended[env]:
+                self.tally.end(env, own)
 
     def _reset_ended(self, arrays: Arrays, masks: Any, ended: np.ndarray) -> View:
         batch, info = self._reader.protocol.reset(self._members.reset, None, options={"reset_mask": ended.copy()})
@@ -105,7 +125,7 @@ class VectorStepper(Stepper):
             return None
         masks = np.ones((count, reader.mask_size), bool)
         if (rows := info.get(spaces.MASK_KEY)) is None and (rows := _ask_for_masks(self._env)) is None:
-            if acting.any():
+            if acting.any() and self.needs_masks:
                 raise ValueError(NO_MASK)
             return masks
         given = _indices(info.get(f"_{spaces.MASK_KEY}", self._all))
@@ -114,6 +134,14 @@ class VectorStepper(Stepper):
         for index in given:
             masks[index] = reader.mask(rows[index], index)
         return masks
+
+
+def _info_of(env: int, info: Mapping[str, Any]) -> dict[str, Any]:
+    """A vector env has an array for each key, and under `_key` the envs that gave it."""
+    arrays = {key: x for key, x in info.items() if isinstance(x, np.ndarray) and x.ndim and len(x) > env}
+    return {
+        k: x[env] for k, x in arrays.items() if not str(k).startswith("_") and arrays.get(f"_{k}", {env: True})[env]
+    }
 
 
 def _indices(flags: np.ndarray) -> list[int]:

@@ -95,3 +95,9 @@ class ReplaySettings(StoreSettings):
     train_every: int = setting(4, checks.integer())
     gradient_steps: int = setting(1, checks.integer())
     n_step: int = setting(1, checks.integer(1, 256))
+    hindsight: str | None = setting(None, checks.one_of(None, "future", "final"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hindsight and self.previous_action_reward:
+            raise ValueError("hindsight changes the rewards that previous_action_reward has shown: use one of them.")

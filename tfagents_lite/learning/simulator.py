@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.distributions import join
 from tfagents_lite.envs.graph_env import GraphEnv
+from tfagents_lite.envs.info_metrics import STRAYED
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.log import Log
@@ -18,8 +19,6 @@ from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.spaces import EnvSpaces, tensor_specs
 from tfagents_lite.trajectory import Nest, select, shape_of
 
-STRAYED = "share_outside_log"
-"""The key in a simulator's info."""
 MOST_OVERSHOOT = 0.05
 """A state that the model expected further outside the logged range, as a share of it, is not what it seems."""
 

@@ -99,6 +99,11 @@ class Streams(keras.Layer):
         """`[T, B, streams]` for replayed steps."""
         return self._each("score", trajectory)
 
+    def notice(self, rewards: tf.Tensor) -> None:
+        """Counts rewards `[N]` that the env might have given, toward their scale."""
+        if scale := self.all[0].return_scale:
+            scale.moments.update(tf.clip_by_value(rewards, -1.0, 1.0) if self.all[0].clip else rewards)
+
     def gammas(self) -> tf.Tensor:
         given = [self._gamma if stream.gamma is None else stream.gamma for stream in self.all]
         return tf.stack([self.context.now(gamma, f"gamma_{index}") for index, gamma in enumerate(given)])

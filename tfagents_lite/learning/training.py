@@ -13,6 +13,7 @@ from tfagents_lite.learning.pink_noise import PinkNoise
 from tfagents_lite.learning.settings import ReplaySettings, StoreSettings
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.experience import Experience, ReplayedRollouts, ReplayedTransitions
+from tfagents_lite.replay.hindsight import HindsightTransitions
 from tfagents_lite.trajectory import Nest, Rollout, fold_batch, shape_of, take
 
 _STATISTICS_BATCH = 256
@@ -25,8 +26,11 @@ class Training:
         self.learner, self.context, settings = learner, learner.context, learner.settings
         self.outliers = OutlierWatch(learner.torso.trunk.preprocessor)
         self.experience = Experience(settings)
+        self.league: Any = None
+        """Its opponents in a turn-based game. They are not saved."""
         if isinstance(settings.given, StoreSettings) and settings.replay_capacity:
             kind = ReplayedTransitions if isinstance(settings.given, ReplaySettings) else ReplayedRollouts
+            kind = HindsightTransitions if getattr(settings.given, "hindsight", None) else kind
             self.experience = kind(settings, learner.policy, learner.streams, learner.context)
             learner.streams.check_replayable()
 
@@ -69,8 +73,7 @@ class Training:
 
     def between_calls(self) -> None:
         """Called eagerly, for what a graph cannot do."""
-        if self.experience.buffer:
-            self.experience.buffer.between_calls()
+        self.experience.between_calls()
 
     def finish(self) -> None:
         for minimizer in self.learner.minimizers.values():

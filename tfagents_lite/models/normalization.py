@@ -111,6 +111,9 @@ class Preprocessor(keras.Layer):
     `raw_inputs` stay as they are.
     """
 
+    pools_goals = False
+    """Whether the achieved and the desired goal share their statistics, so that equal goals look equal."""
+
     def __init__(self, space: gym.Space, normalize: bool, raw_inputs: Any = False) -> None:
         super().__init__(name="preprocessor")
         self.space, raw = space, _raw_paths(space, raw_inputs)
@@ -135,8 +138,13 @@ class Preprocessor(keras.Layer):
     def update(self, observation: Nest) -> None:
         """Adds a batch `[N, ...]` to the running statistics."""
         for leaf, statistics in self.tracked():
+            values = leaf.pick(observation)
+            if self.pools_goals and leaf.path in [(spaces.ACHIEVED,), (spaces.DESIRED,)]:
+                values = tf.concat(
+                    [tf.cast(observation[x], values.dtype) for x in (spaces.ACHIEVED, spaces.DESIRED)], 0
+                )
             if statistics.trainable:
-                statistics.update(leaf.pick(observation))
+                statistics.update(values)
 
     @contextmanager
     def without_64_bits(self, runtime: str) -> Iterator[None]:

@@ -25,6 +25,7 @@ class Torso(keras.Layer):
         """The `hidden_units` that are left for the networks on top."""
         encoder = settings.encoder or DefaultEncoder(space, settings.hidden_units[:shared], settings.activation)
         self.trunk = Trunk(space, encoder, settings.normalize_observations, settings.raw_inputs)
+        self.trunk.preprocessor.pools_goals = bool(getattr(settings, "hindsight", None))
         action_size = ActionCodec(env_spaces.action).width if settings.previous_action_reward else 0
         self.memory = settings.memory and Memory(settings.memory, settings.memory_units, self.trunk.size, action_size)
         self.size: int = (self.memory or self.trunk).size

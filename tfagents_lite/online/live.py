@@ -87,7 +87,12 @@ class Live:
         return first_action(policy.env_spaces.action, actions), ticket
 
     def observe(
-        self, ticket: int, reward: float, next_observation: Any = None, terminated: bool = False, truncated: bool = False
+        self,
+        ticket: int,
+        reward: float,
+        next_observation: Any = None,
+        terminated: bool = False,
+        truncated: bool = False,
     ) -> None:
         """Gives what an action led to. It waits while the learner is behind. A refused call can be made again.
 

@@ -71,6 +71,7 @@ def _check(training: Training) -> None:
         raise ValueError("This agent learns only from its very latest policy, so it cannot learn online: use rl.PPO.")
     reasons = {
         "previous_action_reward": settings.previous_action_reward and "the previous reward may not have come yet",
+        "hindsight": getattr(settings, "hindsight", None) and "there is no env to say what other goals would earn",
         "append_time": getattr(settings, "append_time", False) and "a live system has no time limit",
         "ParameterNoise": isinstance(getattr(settings, "exploration", None), ParameterNoise)
         and "it needs a fixed number of envs: use noisy=True",

@@ -34,7 +34,7 @@ class ReplayBuffer:
     ring: Ring
     is_apart = False
     """Whether it is on another device than the networks, where their XLA program cannot reach it."""
-    _device = devices.HOST
+    device = devices.HOST
 
     def __init__(
         self,
@@ -64,21 +64,21 @@ class ReplayBuffer:
             return
         training_device = devices.current()
         self.is_apart = devices.has_accelerator() and 2 * self.bytes_needed > devices.free_bytes(training_device)
-        self._device = devices.HOST if self.is_apart else training_device
-        with tf.device(self._device):
+        self.device = devices.HOST if self.is_apart else training_device
+        with tf.device(self.device):
             check_fits(self.bytes_needed, self.capacity)
 
     def open(self, num_envs: int, steps: int) -> None:
         """Gets ready, eagerly, for rollouts of `[steps, num_envs]` that do not follow on from the stored ones."""
         self._allocate()
-        with tf.device(self._device):
+        with tf.device(self.device):
             self.ring.cut()
             for pool in self._pools.values():
                 pool.open(num_envs, steps)
 
     def between_calls(self) -> None:
         for pool in self._pools.values():
-            with tf.device(self._device):
+            with tf.device(self.device):
                 pool.grow_if_needed()
 
     def add(self, trajectory: Trajectory) -> None:
@@ -126,14 +126,14 @@ class ReplayBuffer:
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self._allocate()
         for name, part in self._parts.items():
-            with tf.device(self._device):
+            with tf.device(self.device):
                 part.restore({key.split(".")[1]: x for key, x in arrays.items() if key.split(".")[0] == name})
 
     def _allocate(self) -> None:
         if self._parts:
             return
         self.check_fits()
-        with tf.device(self._device):
+        with tf.device(self.device):
             self.ring = Ring(self._specs, self.capacity)
             self._pools = {path: FramePool(layout, self.ring) for path, layout in self._layouts.items()}
             self._parts = {"ring": self.ring, **{f"screen{i}": x for i, x in enumerate(self._pools.values())}}

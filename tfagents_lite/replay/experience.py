@@ -30,6 +30,8 @@ class Scorer(Protocol):
 
     def gammas(self) -> tf.Tensor: ...
 
+    def notice(self, rewards: tf.Tensor) -> None: ...
+
 
 class Experience:
     """The latest rollout, learnt from once and dropped. The other kinds add a store to this."""
@@ -49,6 +51,15 @@ class Experience:
 
     def resume(self) -> None:
         """Called eagerly when the envs have been reset."""
+
+    def next_pause(self) -> int:
+        """The env step by which `between_calls` should run again."""
+        return 2**62
+
+    def between_calls(self) -> None:
+        """Called eagerly, for what a graph cannot do."""
+        if self.buffer:
+            self.buffer.between_calls()
 
     def add(self, fresh: Batch) -> None:
         pass
@@ -143,6 +154,7 @@ class Stored(Experience):
         looks_past_endings = not self._streams.episodic.all()
         drawn = self.buffer.draw(count, self._context.seed(), end if whole else 1, self.settings.priority_correction)
         everything, real = self.buffer.windows(drawn.number, end + looks_past_endings)
+        everything = self._revised(everything, drawn.number)
         rows, valid = _rows((everything, real), first, end)
         # The env's own reward needs no screens, and loading them is most of the cost of a draw.
         rewards = self._streams.score(self._with_screens(rows) if self._streams.count > 1 else rows)
@@ -153,6 +165,10 @@ class Stored(Experience):
             return batch
         following, is_stored = _rows((everything.inputs, real), first + 1, end + 1)
         return batch.past_endings(select(is_stored, following, rows.successor))
+
+    def _revised(self, steps: Trajectory, numbers: tf.Tensor) -> Trajectory:
+        """Windows `[rows, N]` that start at these steps, as they are to be scored and learnt from."""
+        return steps
 
     def _with_screens(self, rows: Trajectory) -> Trajectory:
         load = self.buffer.with_screens

@@ -85,12 +85,12 @@ class Ring:
         """Marks each env's latest step as truncated. Call it eagerly when the next steps will not follow on."""
         numbers = tf.range(tf.maximum(self.written - self.stride, self.oldest), self.written)
         if len(numbers):
-            steps, strides = self._read(numbers)
+            steps, strides = self.read_with_strides(numbers)
             self._write(numbers, steps._replace(truncated=~steps.terminated), strides)
 
     def read(self, numbers: tf.Tensor) -> Trajectory:
         """The steps with these int64 numbers, which can have any shape."""
-        return self._read(numbers)[0]
+        return self.read_with_strides(numbers)[0]
 
     def draw(self, count: int, seed: tf.Tensor, length: int = 1) -> tf.Tensor:
         """`count` uniform numbers of steps that have `length - 1` more rows after them."""
@@ -105,10 +105,10 @@ class Ring:
         """
         if length == 1:
             return self.read(starts[None]), starts[None]
-        stride = self._read(starts)[1]
+        stride = self.read_with_strides(starts)[1]
         rows = tf.minimum(tf.range(length, dtype=tf.int64)[:, None], (self.written - 1 - starts) // stride)
         numbers = starts + rows * stride
-        steps, strides = self._read(numbers)
+        steps, strides = self.read_with_strides(numbers)
         broken = tf.not_equal(numbers[:-1] + strides[:-1], numbers[1:])
         broken = tf.concat([broken, tf.zeros_like(broken[:1])], axis=0)
         return steps._replace(truncated=steps.truncated | (broken & ~steps.terminated)), numbers
@@ -133,7 +133,7 @@ class Ring:
         for name, rows in self._packing.pack((steps, strides)).items():
             put(self._tables[name], slots, rows)
 
-    def _read(self, numbers: tf.Tensor) -> tuple[Trajectory, tf.Tensor]:
+    def read_with_strides(self, numbers: tf.Tensor) -> tuple[Trajectory, tf.Tensor]:
         slots = numbers % self.capacity
         return self._packing.unpack({name: table.sparse_read(slots) for name, table in self._tables.items()})
 

@@ -1,19 +1,22 @@
 """Scores a policy on whole episodes."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from tfagents_lite.envs.batch import View
+from tfagents_lite.envs.info_metrics import STRAYED
 from tfagents_lite.envs.opening import open_stepper
+from tfagents_lite.envs.seats import EverySeat, OneSeat, Player
 from tfagents_lite.envs.steppers import Stepper
-from tfagents_lite.learning.simulator import STRAYED
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
-from tfagents_lite.trajectory import PolicyInput
+from tfagents_lite.runners.players import AgentPlayer, as_player
 
 MAX_STEPS = 27_000
 """The default cap on an episode, which is Atari's half hour."""
@@ -22,13 +25,19 @@ MOST_STRAYED = 0.05
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The raw return and length of each episode, and how many were cut at `max_steps`."""
+    """The result of `evaluate`.
+
+    Attributes:
+        returns: the raw return of each episode. Where the policy plays every seat of a game, the players' mean.
+        lengths: the steps of each episode.
+        capped: how many were cut at `max_steps`.
+        info: for each of `info_metrics`, one number for each episode.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
     capped: int = 0
-    strayed: float | None = None
-    """In a learnt simulator, the share of the steps that its log does not support."""
+    info: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -38,58 +47,121 @@ class Evaluation:
     def std(self) -> float:
         return float(self.returns.std())
 
+    @property
+    def success_rate(self) -> float | None:
+        """The share of the episodes that ended with `is_success` in their info, if the env gives that."""
+        return float(np.nan_to_num(self.info["success_rate"]).mean()) if "success_rate" in self.info else None
+
+    @property
+    def strayed(self) -> float | None:
+        """In a learnt simulator, the share of the steps that its log does not support."""
+        return float(np.average(np.nan_to_num(self.info[STRAYED]), 0, self.lengths)) if STRAYED in self.info else None
+
+    def info_means(self) -> dict[str, float]:
+        means = {name: _mean(values) for name, values in self.info.items()}
+        return means | ({} if self.success_rate is None else {"success_rate": self.success_rate})
+
     def __repr__(self) -> str:
         capped = f", {self.capped} cut at max_steps" if self.capped else ""
-        strayed = "" if self.strayed is None else f", {self.strayed:.1%} of the steps outside the log"
-        return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped}{strayed})"
+        figures = "".join(f", {name} {mean:.3g}" for name, mean in self.info_means().items())
+        return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped}{figures})"
 
 
-def open_envs(policy: Policy, env: Any, episodes: int, holder: str = "The env") -> Stepper:
-    return open_stepper(env, None, lambda _: min(episodes, 10), bool(policy.mask_size), policy.env_spaces, holder)
+def open_envs(
+    policy: Policy | None, env: Any, count: int, wanted: dict[str, str], opponent: Any = None, holder: str = "The env"
+) -> Stepper:
+    """Up to `count` envs for an agent's policy, or for a rule. Masks are read for whoever may need them."""
+    masked = bool(policy and policy.mask_size)
+    for_others = policy is None or opponent is not None
+    reading = True if masked or for_others else None
+    envs = open_stepper(env, None, lambda _: count, reading, policy and policy.env_spaces, holder, opponent is not None)
+    try:
+        envs.needs_masks = masked
+        envs.tally.track(wanted)
+        if isinstance(envs, OneSeat):
+            rival = as_player("random" if opponent is None else opponent, envs.env_spaces, "opponent")
+            envs.opponents = lambda _: rival
+        elif opponent is not None:
+            raise ValueError("opponent is for a PettingZoo game, and this env has one player.")
+    except BaseException:
+        envs.close()
+        raise
+    return envs
 
 
 @contextmanager
-def validation(inference: Inference, env: Any, episodes: int) -> Iterator[Callable[[], dict[str, float]]]:
+def validation(
+    inference: Inference, env: Any, episodes: int, wanted: dict[str, str]
+) -> Iterator[Callable[[], dict[str, float]]]:
     """Yields a function that gives an epoch's validation logs: from the same episodes each time, or none."""
+
+    def validate() -> dict[str, float]:
+        result = evaluate(AgentPlayer(inference, deterministic=True), envs, episodes, 0, MAX_STEPS)
+        return {f"val_{name}": x for name, x in {"episode_return": result.mean, **result.info_means()}.items()}
+
     if env is None:
         yield dict
         return
-    with closing(open_envs(inference.policy, env, episodes, "The validation env")) as envs:
-        yield lambda: {"val_episode_return": evaluate(inference, envs, episodes, 0, True, MAX_STEPS).mean}
+    with closing(open_envs(inference.policy, env, min(episodes, 10), wanted, holder="The validation env")) as envs:
+        yield validate
 
 
-def evaluate(
-    inference: Inference, envs: Stepper, episodes: int, seed: int | None, deterministic: bool, max_steps: int
-) -> Evaluation:
+def evaluate(player: Player, envs: Stepper, episodes: int, seed: int | None, max_steps: int) -> Evaluation:
     """Plays in waves of one episode for each env, so envs with short episodes do not get more of them.
 
     Episode i is reset with `seed + i`.
     """
-    generator = np.random.default_rng(seed)
-    returns, lengths, shares, capped = [], [], [], 0
-    for first in range(0, episodes, envs.num_envs):
-        wanted = min(envs.num_envs, episodes - first)
-        playing = np.arange(envs.num_envs) < wanted
-        score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
-        inputs = inference.first_inputs(*envs.reset(None if seed is None else seed + first))
-        while playing.any() and length.max() < max_steps:
-            actions, state = inference.act(inputs, deterministic, generator)
-            outcome = envs.step(actions, hold_after_end=True)
-            score += playing * outcome.reward
-            length += playing
-            playing &= ~(outcome.terminated | outcome.truncated)
-            inputs = PolicyInput(*outcome.next, state, outcome.reward, inputs.elapsed)  # Acting does not see the time.
-        returns += score[:wanted].tolist()
-        lengths += length[:wanted].tolist()
-        shares += [info.get(STRAYED) for info in envs.last_infos[:wanted]]
-        capped += int(playing.sum())
-    if capped:
-        warnings.warn(f"{capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=3)
-    strayed = None if None in shares else float(np.average(np.array(shares), weights=lengths))
-    if strayed and strayed > MOST_STRAYED:
+    generator, count = np.random.default_rng(seed), envs.num_envs // envs.columns_per_env
+    if not isinstance(player, AgentPlayer):  # An env makes the same numbers from the same seed.
+        generator = generator.spawn(1)[0]
+    played = []
+    for first in range(0, episodes, count):
+        view = envs.reset(None if seed is None else seed + first)
+        played += _wave(player, envs, view, min(count, episodes - first), generator, max_steps)
+    returns, lengths, cut, figures = zip(*played, strict=True)
+    names = dict.fromkeys(name for row in figures for name in row)
+    info = {name: np.array([row.get(name, math.nan) for row in figures]) for name in names}
+    result = Evaluation(np.array(returns), np.array(lengths), sum(cut), info)
+    if result.capped:
+        warnings.warn(f"{result.capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=4)
+    if (result.strayed or 0) > MOST_STRAYED:
         warnings.warn(
-            f"{strayed:.0%} of these steps were outside the simulator's log, so this score says little of the real "
-            "system. Train for longer in a cautious simulator, or collect a log that explores more.",
-            stacklevel=3,
+            f"{result.strayed:.0%} of these steps were outside the simulator's log, so this score says little of the "
+            "real system. Train for longer in a cautious simulator, or collect a log that explores more.",
+            stacklevel=4,
         )
-    return Evaluation(np.array(returns), np.array(lengths), capped, strayed)
+    return result
+
+
+def _wave(
+    player: Player, envs: Stepper, view: View, wanted: int, generator: np.random.Generator, max_steps: int
+) -> list[tuple[float, int, bool, dict[str, float]]]:
+    """For the first `wanted` envs: the return, the length, whether the episode was cut, and its info."""
+    seats = envs.columns_per_env
+    playing = np.arange(envs.num_envs // seats) < wanted
+    scores, took_part, lengths = (
+        np.zeros(envs.num_envs),
+        np.zeros(envs.num_envs, bool),
+        np.zeros(len(playing), np.int64),
+    )
+    state, reward = np.zeros((envs.num_envs, player.state_size), np.float32), np.zeros(envs.num_envs, np.float32)
+    figures: dict[int, dict[str, float]] = {}
+    while playing.any() and lengths.max() < max_steps:
+        actions, state = player.act(view, state, reward, generator)
+        outcome = envs.step(actions, hold_after_end=True)
+        counts, ended = playing.repeat(seats) & outcome.real, outcome.terminated | outcome.truncated
+        scores, took_part, lengths = scores + counts * outcome.reward, took_part | counts, lengths + playing
+        figures |= {column: envs.tally.latest[column] for column in np.flatnonzero(counts & ended).tolist()}
+        playing &= ~(envs.over if isinstance(envs, EverySeat) else ended)
+        view, reward, state = outcome.next, outcome.reward, state * (outcome.real & ~ended)[:, None]
+    results = []
+    for env in range(wanted):
+        columns = env * seats + np.flatnonzero(took_part[env * seats :][:seats])
+        rows = [figures[x] if x in figures else envs.tally.so_far(x) for x in columns.tolist()]
+        means = {name: _mean(np.array([row.get(name, math.nan) for row in rows])) for name in rows[0]}
+        results.append((scores[columns].mean(), lengths[env], bool(playing[env]), means))
+    return results
+
+
+def _mean(values: np.ndarray) -> float:
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))

@@ -1,8 +1,11 @@
 """Raw episode statistics."""
 
 import math
+from collections import defaultdict, deque
 
 import tensorflow as tf
+
+from tfagents_lite.envs.info_metrics import UNASKED, VERSUS_RANDOM
 
 WINDOW = 100
 """The logs show the mean over this many latest episodes."""
@@ -15,6 +18,17 @@ class EpisodeWindow:
         # The spare last row takes the writes of steps that end no episode.
         self.episodes = tf.Variable(tf.zeros([WINDOW + 1, 2], tf.float64), trainable=False)
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._infos: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
+
+    def keep_infos(self, names: list[str]) -> None:
+        """Forgets those that an earlier `fit` asked for, and this one does not."""
+        for name in self._infos.keys() - {*names, *UNASKED.values()}:
+            del self._infos[name]
+
+    def record_infos(self, episodes: list[dict[str, float]]) -> None:
+        for figures in episodes:
+            for name, value in figures.items():
+                self._infos[name].extend([] if math.isnan(value) else [value])
 
     def record(self, ended: tf.Tensor, returns: tf.Tensor, lengths: tf.Tensor) -> None:
         """Takes three tensors of one shape, in time order."""
@@ -31,4 +45,8 @@ class EpisodeWindow:
         """The means are NaN until an episode has ended."""
         count = int(self.count.numpy())
         means = self.episodes.numpy()[: min(count, WINDOW)].mean(axis=0) if count else (math.nan, math.nan)
-        return {"episode_return": float(means[0]), "episode_length": float(means[1]), "episodes": count}
+        logs = {"episode_return": float(means[0]), "episode_length": float(means[1]), "episodes": count}
+        logs |= {name: sum(values) / len(values) if values else math.nan for name, values in self._infos.items()}
+        if VERSUS_RANDOM in logs:  # The return against itself stays level however well an agent plays.
+            logs |= {"self_play_return": logs["episode_return"], "episode_return": logs.pop(VERSUS_RANDOM)}
+        return logs

@@ -13,12 +13,18 @@ from tfagents_lite.learning.training import Training
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
-from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner
+from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner, PackingRunner
 from tfagents_lite.trajectory import Nest, Rollout
 
 
 def make_runner(training: Training, envs: EnvBatch, episodes: Any, steps: int) -> Runner:
     kind = EpisodeRunner if training.learner.whole_episodes else LaggingRunner if envs.lags else Runner
+    if envs.env_spaces.game == "parallel":
+        if training.learner.whole_episodes:
+            raise ValueError(
+                "This agent learns from whole episodes, which players who come and go do not give: use PPO."
+            )
+        kind = PackingRunner
     return kind(training.start(envs.num_envs, steps), envs, steps, training.context, episodes)
 
 
@@ -47,7 +53,7 @@ class Program:
 
         Returns False if the loss stopped being finite; the weights are then as they were before the call.
         """
-        backup = self._read_state()
+        backup, until_steps = self._read_state(), min(until_steps, self.training.experience.next_pause())
         try:
             self._advance(until_steps, max_rounds)
         finally:
@@ -156,6 +162,8 @@ class LocalProgram(Program):
         if self.runner.envs.disturbed:  # By validation or a callback, so the episodes under way count as cut.
             self.start()
         call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
+        if stepper := self.runner.envs.stepper:
+            self.episodes.record_infos(stepper.tally.drain())
 
     def _rounds(self, until_steps: tf.Tensor, max_rounds: tf.Tensor) -> tf.Tensor:
         context = self.training.context

@@ -36,7 +36,7 @@ class _UnevenRunner(Runner):
             outcome = self.envs.unpack(record.outcome)
             taken += tf.cast(outcome.real, tf.int32)
             arrays = graph.write_row(arrays, index, (record, outcome.real, outcome.real & ~done))
-            return index + 1, carry, taken, done | (outcome.real & satisfied(taken, record, outcome)), arrays
+            return index + 1, carry, taken, done | satisfied(taken, record, outcome), arrays
 
         draw_one = graph.fuse(lambda: take(self._draw(1), 0), self.envs.supports_xla)
         start = (tf.constant(0), carry, tf.zeros([count], tf.int32), tf.zeros([count], tf.bool))
@@ -81,6 +81,36 @@ class LaggingRunner(_UnevenRunner):
         return Rollout(trajectory._replace(truncated=trajectory.truncated | (last_row & cut)), following)
 
 
+class PackingRunner(_UnevenRunner):
+    """For players who leave and join, whose columns have gaps. It steps until there are enough real transitions,
+    and lays each player's end to end. The few that are over are dropped."""
+
+    def play(self) -> Nest:
+        assert self._carry is not None
+        wanted = self.steps * self.envs.num_envs
+        carry, played = self._step_until(
+            self._carry.read(), lambda taken, *_: tf.reduce_sum(taken) >= wanted, hold_after_end=False
+        )
+        self._carry.write(carry)
+        return played
+
+    def finish(self, played: Nest) -> Rollout:
+        first, records, real, _ = played
+        rows, shape = self._rows(first, records), [self.envs.num_envs, self.steps]
+        everything = rows.rollout.trajectory
+        self._account(rows, everything.ended, tf.math.count_nonzero(real))
+        places = tf.reshape(tf.where(tf.transpose(real))[: shape[0] * shape[1], ::-1], [*shape, 2])
+        places = tf.transpose(places, [1, 0, 2])
+        steps = tf.nest.map_structure(lambda x: tf.gather_nd(x, places), everything)
+        follows = tf.pad(tf.reduce_all(places[1:] - places[:-1] == [1, 0], axis=2), [[0, 1], [0, 0]])
+        steps = steps._replace(truncated=steps.truncated | ~(follows | steps.terminated))
+        if self.policy.torso.memory:  # It restarts where `elapsed` jumps, so two players must never seem to be one.
+            apart = tf.cast(places[..., 1] % 1000, tf.int32) * 2**20
+            inputs, successor = (x._replace(elapsed=x.elapsed + apart) for x in (steps.inputs, steps.successor))
+            steps = steps._replace(inputs=inputs, successor=successor)
+        return Rollout(steps, take(steps.successor, self.steps - 1))
+
+
 class EpisodeRunner(_UnevenRunner):
     """Collects whole episodes, joined end to end as one column `[N, 1, ...]`.
 
@@ -94,7 +124,7 @@ class EpisodeRunner(_UnevenRunner):
     def play(self) -> Nest:
         def satisfied(taken: tf.Tensor, record: StepRecord, outcome: Outcome) -> tf.Tensor:
             ended = outcome.terminated | outcome.truncated | self._too_long(record.tally[:, 1] + 1)
-            return (taken >= self.steps) & ended
+            return (taken >= self.steps) & ended & outcome.real
 
         return self._step_until(self._reset(), satisfied, hold_after_end=True)[1]
 

@@ -12,13 +12,13 @@ import tensorflow as tf
 
 from tfagents_lite import stopping
 from tfagents_lite.compiling import graph
-from tfagents_lite.envs.ids import pinned
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.learning.training import Training
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import Program, make_runner
+from tfagents_lite.runners.self_play import seat_opponents
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout
 
 DEATHS_IN_A_ROW = 3
@@ -40,6 +40,7 @@ class Assignment:
     env: Any
     num_envs: int
     rollout_steps: int
+    info_metrics: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class _EpisodeList:
@@ -56,12 +57,14 @@ class Worker:
         self._assignment, self._seed = assignment, seed
         self._collect: Callable[..., Report] | None = None
 
-    def collect(self, weights: list[np.ndarray], env_steps: int) -> Report:
+    def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[Report, list[dict[str, float]]]:
+        """The report, and the figures from the infos of the episodes that ended."""
         # Not in the constructor, where an env's exception would look like a worker's death.
         self._collect = self._collect or self._set_up()
         arguments = [*map(tf.constant, weights), tf.constant(env_steps, tf.int64)]
         report = call_with_envs(self._collect, self._runner, *arguments)
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), report)
+        infos = self._envs.stepper.tally.drain() if self._envs.stepper else []
+        return tf.nest.map_structure(lambda tensor: tensor.numpy(), report), infos
 
     def close(self) -> None:
         if hasattr(self, "_envs"):
@@ -73,7 +76,8 @@ class Worker:
         learner, context = training.learner, training.context
         context.key.assign(self._seed)
         masked, built_for = learner.settings.action_mask, learner.env_spaces
-        self._envs = open_batch(job.env, job.num_envs, lambda _: job.num_envs, masked, built_for)
+        self._envs = open_batch(job.env, job.num_envs, lambda _: job.num_envs, masked, built_for, job.info_metrics)
+        seat_opponents(training, self._envs)
         self._runner = runner = make_runner(training, self._envs, episodes, job.rollout_steps)
         runner.start()
         variables = runner.policy.weights
@@ -90,19 +94,12 @@ class Worker:
 
 @contextmanager
 def remote_program(
-    training: Training,
-    make_training: Callable[[], Training],
-    env: Any,
-    num_envs: int,
-    steps: int,
-    workers: int,
-    episodes: Any,
+    training: Training, assignment: Assignment, workers: int, columns: int, episodes: Any
 ) -> Iterator["RemoteProgram"]:
-    """Starts the workers, which share `num_envs` envs equally, and stops them whatever happens."""
-    assignment = Assignment(make_training, pinned(env), num_envs // workers, steps)
+    """Starts the workers, whose rollouts have `columns` together, and stops them whatever happens."""
     seeds = np.random.default_rng(training.context.seed().numpy().view(np.uint32))
     with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, assignment, seeds)) as pool:
-        yield RemoteProgram(training, pool, num_envs, steps, episodes)
+        yield RemoteProgram(training, pool, columns, assignment.rollout_steps, episodes)
 
 
 class WorkerPool:
@@ -114,8 +111,8 @@ class WorkerPool:
         self._actors = [self._spawn() for _ in range(count)]
 
     @stopping.stoppable
-    def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[list[Report], bool]:
-        """One report from each worker, and whether any was replaced, which starts its envs anew."""
+    def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[list[Any], bool]:
+        """One answer from each worker, and whether any was replaced, which starts its envs anew."""
         pending = [actor.collect.remote(weights, env_steps) for actor in self._actors]
         reports, replaced = [], False
         for index, promise in enumerate(pending):
@@ -158,10 +155,11 @@ class RemoteProgram(Program):
         for _ in range(max_rounds):
             if (env_steps := int(context.env_steps.numpy())) >= until_steps or context.diverged.numpy():
                 return
-            reports, replaced = self._pool.collect([x.numpy() for x in self._policy.weights], env_steps)
+            answers, replaced = self._pool.collect([x.numpy() for x in self._policy.weights], env_steps)
             if replaced:
                 self.training.resume()
-            report = self._join(reports)
+            report = self._join([report for report, _ in answers])
+            self.episodes.record_infos([figures for _, infos in answers for figures in infos])
             self._absorb = self._absorb or self._compile(report)
             self._absorb(*map(tf.constant, tf.nest.flatten(report)))
 

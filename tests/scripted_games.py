@@ -1,0 +1,65 @@
+"""Tiny PettingZoo games that follow a script, so that each transition is known."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from pettingzoo import AECEnv, ParallelEnv
+
+
+class _Shared:
+    """A player sees its own number and the move's. Each move pays every player `10 * move + their number`."""
+
+    metadata, possible_agents = {"name": "scripted"}, ["a", "b", "c"]
+
+    def observation_space(self, player):
+        return Box(0, 100, (2,))
+
+    def action_space(self, player):
+        return Discrete(2)
+
+    def observe(self, player):
+        return np.float32([self.possible_agents.index(player), self.move])
+
+    def pay(self):
+        return {player: 10.0 * self.move + self.possible_agents.index(player) for player in self.agents}
+
+
+class Turns(_Shared, AECEnv):
+    """`a` moves twice in a row, `c` leaves after the fourth move, and `b` has the last."""
+
+    order, leaves_after = "aabcab", {"a": 6, "b": 6, "c": 4}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.move, self.agent_selection = list(self.possible_agents), 0, "a"
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.infos = {player: {} for player in self.agents}
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            self._was_dead_step(action)
+            return
+        self._cumulative_rewards[self.agent_selection] = 0
+        self.move += 1
+        self.rewards = self.pay()
+        self.terminations = {player: self.move >= self.leaves_after[player] for player in self.agents}
+        self.agent_selection = self.order[self.move % len(self.order)]
+        self._accumulate_rewards()
+        self._deads_step_first()
+
+
+class Crowd(_Shared, ParallelEnv):
+    """`b` leaves after 2 moves, `c` joins after 1, `d` never comes, and a time limit ends the game after 4."""
+
+    possible_agents = ["a", "b", "c", "d"]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.move = ["a", "b"], 0
+        return {x: self.observe(x) for x in self.agents}, {x: {} for x in self.agents}
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self.move += 1
+        rewards, shown = self.pay(), self.agents + ["c"] * (self.move == 1)
+        ends, cuts = {x: (x, self.move) == ("b", 2) for x in shown}, dict.fromkeys(shown, self.move == 4)
+        self.agents = [x for x in shown if not (ends[x] or cuts[x])]
+        return {x: self.observe(x) for x in shown}, rewards, ends, cuts, {x: {"move": self.move} for x in shown}

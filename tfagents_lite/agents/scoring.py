@@ -1,0 +1,47 @@
+"""`evaluate`, for agents and for the rules that they must beat."""
+
+from contextlib import closing
+from typing import Any
+
+from tfagents_lite import checks, limits
+from tfagents_lite.envs import info_metrics as metrics
+from tfagents_lite.logs.env_columns import in_columns
+from tfagents_lite.runners import evaluation
+from tfagents_lite.runners.players import as_player
+
+
+def evaluate(
+    policy: Any,
+    env: Any,
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    max_steps: int = evaluation.MAX_STEPS,
+    info_metrics: Any = None,
+    opponent: Any = None,
+) -> evaluation.Evaluation:
+    """Plays whole episodes and returns their raw scores. The same seed gives every policy the same episodes.
+
+    Args:
+        policy: an agent, "random", or a function from an observation to an action.
+        env: as for `fit`. An id always means Gymnasium's own env here, never its in-graph twin.
+        episodes: how many to play.
+        seed: episode i starts from this plus i.
+        deterministic: whether an agent acts greedily.
+        max_steps: an episode is cut here, with a warning.
+        info_metrics: keys of the env's info, or a dict from each to "last", "sum", "mean" or "max".
+        opponent: in a game, who takes the other seats: "random", an agent or a function. The policy takes each seat
+            in turn. By default a turn-based game is against "random", and in a parallel one it takes all seats.
+    """
+    is_agent = hasattr(policy, "_inference") and not isinstance(policy, type)
+    networks = policy._inference("evaluate").policy if is_agent else None
+    episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
+    seed, deterministic = checks.optional(checks.integer(0))("seed", seed), checks.flag("deterministic", deterministic)
+    env = in_columns(env, policy._state.columns) if is_agent else env
+    # A function may remember its last step, so it plays one episode at a time.
+    has_rule = any(callable(x) and not hasattr(x, "_inference") for x in (policy, opponent))
+    count = 1 if has_rule else min(episodes, 10)
+    with closing(evaluation.open_envs(networks, env, count, metrics.check(info_metrics), opponent)) as envs:
+        player = as_player(policy, envs.env_spaces, "policy", deterministic)
+        return evaluation.evaluate(player, envs, episodes, seed, max_steps)

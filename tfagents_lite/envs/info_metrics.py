@@ -1,0 +1,97 @@
+"""Numbers from the env's `info`, summed up for each episode."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from tfagents_lite import checks
+from tfagents_lite.reading.numbers import as_number
+
+STRAYED, VERSUS_RANDOM = "share_outside_log", "return_versus_random"
+UNASKED = {"is_success": "success_rate", STRAYED: STRAYED, VERSUS_RANDOM: VERSUS_RANDOM}
+"""Keys that are taken from an episode's last info wherever they are, and their names in the logs."""
+_TAKEN = ("epoch", "env_steps", "episodes", "episode_return", "episode_length", "loss", "steps_per_second")
+_REDUCERS = {"last": lambda _, new: new, "sum": float.__add__, "mean": float.__add__, "max": max}
+_MOST_STEPS_WITHOUT = 30_000
+
+
+def check(given: Any) -> dict[str, str]:
+    """The argument `info_metrics`, as each key's way of being summed up."""
+    if not isinstance(given, Mapping):
+        keys = [given] if isinstance(given, str) else given or ()
+        given = dict.fromkeys(checks.sequence(lambda _, key: key)("info_metrics", keys), "last")
+    for key, how in given.items():
+        checks.instance(str, "a key of the env's info")("each item of info_metrics", key)
+        checks.one_of(*_REDUCERS)(f"info_metrics[{key!r}]", how)
+        if key in _TAKEN:
+            raise ValueError(f"info_metrics cannot have {key!r}, which the logs use already: rename it in the env.")
+    return dict(given)
+
+
+class Tally:
+    """Follows the episodes of several envs. A stepper calls `see` while it is `watching`, and `end` always.
+
+    Attributes:
+        names: all that its episodes may report.
+        latest: for each env, the figures of the last episode that ended.
+        finished: those of every episode since it was last emptied, if it is a list.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.latest: list[dict[str, float]] = [{} for _ in range(count)]
+        self.finished: list[dict[str, float]] | None = None
+        self.track({})
+
+    def track(self, wanted: dict[str, str]) -> None:
+        self._wanted, self.names, self.watching = wanted, dict.fromkeys(wanted), True
+        self._unseen, self._steps = set(wanted), 0
+        self._running: list[dict[str, tuple[float, int]]] = [{} for _ in self.latest]
+
+    def restart(self) -> None:
+        self._running = [{} for _ in self.latest]
+
+    def see(self, env: int, info: Mapping[str, Any]) -> None:
+        if not self._steps:  # So that a key has its column from the first epoch on.
+            self.names |= {name: None for key, name in UNASKED.items() if key in info}
+            self.watching = bool(self._wanted)
+        self._steps, running = self._steps + 1, self._running[env]
+        for key, how in self._wanted.items():
+            if key not in info:
+                continue
+            if (number := as_number(info[key])) is None:
+                raise ValueError(f"info[{key!r}] must be one number for info_metrics, not {reprlib.repr(info[key])}.")
+            self._unseen.discard(key)
+            if not math.isnan(number):
+                so_far, count = running.get(key, (0.0, 0))
+                running[key] = _REDUCERS[how](so_far, float(number)) if count else float(number), count + 1
+        if self._steps > _MOST_STEPS_WITHOUT * len(self.latest):
+            self._require_all(info)
+
+    def end(self, env: int, info: Mapping[str, Any]) -> None:
+        self._require_all(info)
+        figures = {name: as_number(info[key]) for key, name in UNASKED.items() if key in info}
+        self.latest[env] = {name: float(x) for name, x in figures.items() if x is not None} | self.so_far(env)
+        self._running[env] = {}
+        if self.finished is not None and self.latest[env]:
+            self.finished.append(self.latest[env])
+
+    def so_far(self, env: int) -> dict[str, float]:
+        """The figures of an episode that is under way."""
+        figures = {key: 0.0 if how == "sum" else math.nan for key, how in self._wanted.items()}
+        for key, (value, count) in self._running[env].items():
+            figures[key] = value / count if self._wanted[key] == "mean" else value
+        return figures
+
+    def drain(self) -> list[dict[str, float]]:
+        """A row of NaN that has every name, and then the episodes that have ended since the last call."""
+        finished, self.finished = self.finished or [], []
+        return [dict.fromkeys(self.names, math.nan), *finished]
+
+    def _require_all(self, info: Mapping[str, Any]) -> None:
+        for key in sorted(self._unseen):
+            hint = checks.suggestion(key, map(str, info))
+            raise ValueError(
+                f"info_metrics has {key!r}, but the env's info has not had it: its keys are {list(info)}.{hint} "
+                "For an event that is rare, give 0 in the other steps."
+            )

@@ -1,0 +1,220 @@
+"""Games as steppers: with a column for every player, or with one for a seat that faces opponents."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from tfagents_lite import spaces
+from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.envs.games import Game, Seen
+from tfagents_lite.envs.info_metrics import VERSUS_RANDOM
+from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.envs.watching import Watch
+from tfagents_lite.reading.reader import NO_MASK
+from tfagents_lite.trajectory import Nest
+
+_MOST_EMPTY_GAMES = 1000
+
+
+class Player(Protocol):
+    """Acts on a batch. `state` has `state_size` numbers in each row, which are zeros as an episode starts."""
+
+    state_size: int
+    is_yardstick: bool
+    """Whether it never changes, so that the return against it shows progress."""
+
+    def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
+        """The actions, and the next state."""
+
+
+class _Games(Stepper):
+    def __init__(self, games: Sequence[Game], columns: int, env_spaces: Any, masked: bool, owned: bool) -> None:
+        envs = [game.env for game in games]
+        super().__init__(len(games) * columns, env_spaces, masked, envs if owned else [], Watch(envs))
+        self._games, self.columns_per_env = list(games), columns
+        self.name = getattr(envs[0], "metadata", {}).get("name")
+        for index, game in enumerate(games):
+            game.protocol, game.index = self._reader.protocol, index
+
+    def _read(self, seen: Seen, index: int) -> tuple[list[Any], Any]:
+        """A copy of the observation's leaves, and the mask if that is not among them."""
+        reader, mask = self._reader, None
+        if reader.asks_for_masks:
+            if (given := seen.info.get(spaces.MASK_KEY)) is not None:
+                mask = reader.mask(given, index)
+            elif self.needs_masks and not (seen.terminated or seen.truncated):
+                raise ValueError(NO_MASK)
+            else:
+                mask = np.ones(reader.mask_size, bool)
+        observation = self._blank() if seen.observation is None and seen.terminated else seen.observation
+        return [leaf.snapshot(observation, index) for leaf in reader.leaves], mask
+
+    def _stacked(self, rows: Sequence[Any], idle: Collection[int] = ()) -> View:
+        """`idle` are the rows on which no action is taken."""
+        leaves, masks = zip(*rows, strict=True)
+        arrays = self._reader.stack([list(column) for column in zip(*leaves, strict=True)])
+        return self._view(arrays, masks if self._reader.asks_for_masks else None, idle)
+
+    def _blank(self) -> Any:
+        return spaces.map_leaves(
+            lambda x: np.zeros(x.space.shape, x.space.dtype) + getattr(x.space, "start", 0),
+            self._own_spaces.observation,
+        )
+
+    def _count(self, index: int, seen: Seen, **more: float) -> None:
+        if self.tally.watching:
+            self.tally.see(index, seen.info)
+        if seen.terminated or seen.truncated:
+            self.tally.end(index, {**seen.info, **more})
+
+
+class EverySeat(_Games):
+    """The policy plays all players of parallel games. The column of one who is absent has steps that are not real."""
+
+    def __init__(self, games: Sequence[Game], env_spaces: spaces.EnvSpaces, masked: bool, owned: bool) -> None:
+        super().__init__(games, len(games[0].players), env_spaces, masked, owned)
+        self._seats = [(game, player) for game in games for player in game.players]
+
+    @property
+    def over(self) -> np.ndarray:
+        """For each game, whether it waits for a `reset`."""
+        return np.array([not game.to_move for game in self._games])
+
+    def reset(self, seed: int | None) -> View:
+        self.tally.restart()
+        for index, game in enumerate(self._games):
+            self._start(game, None if seed is None else seed + index)
+        self._absent = self._read(Seen(self._blank(), {}, terminated=True), 0)
+        return self._stacked(*self._waiting())
+
+    def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
+        self._source.step += 1
+        real = np.array([player in game.to_move for game, player in self._seats])
+        actions, rewards = self._unbatch(action), [0.0] * self.num_envs
+        for game in filter(lambda game: game.to_move, self._games):
+            own = actions[game.index * self.columns_per_env :][: self.columns_per_env]
+            game.play({player: x for player, x in zip(game.players, own, strict=True) if player in game.to_move})
+        (rows, idle), flags = self._waiting(), np.zeros((2, self.num_envs), bool)
+        for index in np.flatnonzero(real).tolist():
+            game, player = self._seats[index]
+            rewards[index], seen = game.earned.pop(player, 0.0), game.ended.pop(player, None)
+            self._count(index, seen or game.to_move[player])
+            if seen:
+                rows[index], flags[:, index] = self._read(seen, index), seen[2:]
+        final = following = self._stacked(rows, idle)
+        if flags.any():
+            for game in filter(lambda game: not (game.to_move or hold_after_end), self._games):
+                self._start(game, None)
+            following = self._stacked(*self._waiting())
+        return Outcome(self._reader.protocol.listed_rewards(rewards), flags[0], flags[1], final, following, real)
+
+    def _start(self, game: Game, seed: int | None) -> None:
+        game.reset(seed)
+        if not game.to_move:
+            raise ValueError("The game has no players after its reset: env.agents is empty.")
+
+    def _waiting(self) -> tuple[list[Any], set[int]]:
+        shown = [game.to_move.get(player) for game, player in self._seats]
+        rows = [self._read(seen, index) if seen else self._absent for index, seen in enumerate(shown)]
+        return rows, {index for index, seen in enumerate(shown) if not seen}
+
+
+class _Table:
+    """One episode of a game, from one seat."""
+
+    def __init__(self, game: Game, seat: Any, opponent: Player) -> None:
+        self.game, self.seat, self.opponent, self.score = game, seat, opponent, 0.0
+        self.states: dict[Any, np.ndarray] = {}
+
+    @property
+    def waits(self) -> bool:
+        """Whether others must move before the seat's step is complete."""
+        return bool(self.game.to_move) and self.seat not in self.game.to_move and self.seat not in self.game.ended
+
+
+class OneSeat(_Games):
+    """The policy takes each seat in turn, an episode at a time. `opponents` gives who takes all the others."""
+
+    opponents: Callable[[np.random.Generator], Player]
+
+    def __init__(self, games: Sequence[Game], env_spaces: spaces.EnvSpaces, masked: bool, owned: bool) -> None:
+        super().__init__(games, 1, env_spaces, masked, owned)
+        self._generator, self._episodes = np.random.default_rng(), itertools.count()
+        self._tables: dict[int, _Table] = {}
+
+    def reset(self, seed: int | None) -> View:
+        self.tally.restart()
+        if seed is not None:
+            self._generator, self._episodes = np.random.default_rng([seed, 1]), itertools.count(seed)
+        self._over: set[int] = set()
+        self._rows: list[Any] = [None] * self.num_envs
+        self._start(list(range(self.num_envs)), seed)
+        return self._stacked(self._rows)
+
+    def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
+        self._source.step += 1
+        playing = [index for index in range(self.num_envs) if index not in self._over]
+        real, flags = np.array([x not in self._over for x in range(self.num_envs)]), np.zeros((2, self.num_envs), bool)
+        actions, rewards = self._unbatch(action), [0.0] * self.num_envs
+        self._move(playing, actions)
+        self._let_others_move(playing)
+        for index in playing:
+            table = self._tables[index]
+            rewards[index] = table.game.earned.pop(table.seat, 0.0)
+            table.score += rewards[index]
+            gone = Seen(None, {}, terminated=True)
+            seen = table.game.ended.get(table.seat) or table.game.to_move.get(table.seat, gone)
+            self._rows[index], flags[:, index] = self._read(seen, index), seen[2:]
+            self._count(index, seen, **{VERSUS_RANDOM: table.score} if table.opponent.is_yardstick else {})
+        self._over.update(ended := np.flatnonzero(flags.any(axis=0)).tolist())
+        final = following = self._stacked(self._rows, self._over)
+        if ended and not hold_after_end:
+            self._start(ended, None)
+            following = self._stacked(self._rows, self._over)
+        return Outcome(self._reader.protocol.listed_rewards(rewards), flags[0], flags[1], final, following, real)
+
+    def _start(self, indices: list[int], seed: int | None) -> None:
+        """A game that ends before the seat's first turn is no episode."""
+        self._over.difference_update(indices)
+        for attempt in range(_MOST_EMPTY_GAMES):
+            for index in indices:
+                game = self._games[index]
+                game.reset(None if seed is None or attempt else seed + index)
+                seat = game.players[next(self._episodes) % len(game.players)]
+                self._tables[index] = _Table(game, seat, self.opponents(self._generator))
+            self._let_others_move(indices)
+            shown = {index: self._games[index].to_move.get(self._tables[index].seat) for index in indices}
+            for index, seen in shown.items():
+                self._rows[index] = seen and self._read(seen, index)
+            if not (indices := [index for index, seen in shown.items() if not seen]):
+                return
+        raise ValueError(f"In {_MOST_EMPTY_GAMES:,} games in a row, the agent's seat never had a turn.")
+
+    def _let_others_move(self, indices: list[int]) -> None:
+        while indices := [index for index in indices if self._tables[index].waits]:
+            self._move(indices, None)
+
+    def _move(self, indices: list[int], own_actions: Any) -> None:
+        """One move in each of these games, with one call for each opponent."""
+        moves: dict[int, dict[Any, Any]] = {index: {} for index in indices}
+        asked = defaultdict(list)
+        for index in indices:
+            table = self._tables[index]
+            for player in table.game.to_move:
+                if player == table.seat:
+                    moves[index][player] = own_actions[index]
+                else:
+                    asked[table.opponent].append((index, table, player))
+        for opponent, seats in asked.items():
+            view = self._stacked([self._read(table.game.to_move[player], index) for index, table, player in seats])
+            first = np.zeros(opponent.state_size, np.float32)
+            states = np.array([table.states.get(player, first) for _, table, player in seats])
+            rewards = [table.game.earned.pop(player, 0.0) * (player in table.states) for _, table, player in seats]
+            actions, states = opponent.act(view, states, np.array(rewards, np.float32), self._generator)
+            for (index, table, player), action, state in zip(seats, self._unbatch(actions), states, strict=True):
+                moves[index][player], table.states[player] = action, state
+        for index in indices:
+            self._games[index].play(moves[index])

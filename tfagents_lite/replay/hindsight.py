@@ -1,0 +1,147 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017).
+
+Once a step's episode is over, it gets `GOALS` goals that were reached later, and the env says what the steps from it
+on would have earned. That happens between compiled calls, so an update never leaves XLA.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.replay.experience import ReplayedTransitions
+from tfagents_lite.replay.goals import Goals
+from tfagents_lite.replay.ring import check_fits, put
+from tfagents_lite.spaces import ACHIEVED, DESIRED
+from tfagents_lite.trajectory import PolicyInput, Trajectory, select
+
+GOALS = 4
+"""For each step, beside its real one."""
+DEFAULTS = {"n_step": 1, "gamma": 0.95}
+"""The steps after one were taken for the real goal, so longer targets are biased."""
+EVERY = 512
+"""Env steps between relabellings."""
+_DOUBLINGS, _CHUNK = 10, 2**14
+"""A goal is at most `2 ** _DOUBLINGS` steps ahead, so that an endless episode gets goals too."""
+
+
+class HindsightTransitions(ReplayedTransitions):
+    """Its tables follow from the replay, so they are not saved."""
+
+    goals: Goals | None = None
+    """Those of the env of the present `fit`."""
+
+    def __init__(self, settings: Any, policy: Any, streams: Any, context: Any) -> None:
+        super().__init__(settings, policy, streams, context)
+        self._space, self._tables = policy.env_spaces.observation[DESIRED], {}  # type: ignore[var-annotated]
+        self._waiting, self._seen, self._period, self._has_warned = np.zeros(0, np.int64), 0, -1, False
+        self._rows = self._burn_in + self._length()
+
+    def resume(self) -> None:
+        super().resume()
+        if not self._tables:
+            self._allocate()
+        self._relabel_new()
+
+    def next_pause(self) -> int:
+        return (int(self._context.env_steps.numpy()) // EVERY + 1) * EVERY
+
+    def between_calls(self) -> None:
+        super().between_calls()
+        if self.next_pause() != self._period:
+            self._relabel_new()
+
+    def _allocate(self) -> None:
+        wide = tf.as_dtype(self._space.dtype if self._space.dtype.kind == "f" else np.int64)
+        shapes = {"goal": (self._space.shape, wide), "outcome": ((self._rows, 2), tf.float32), "number": ((), tf.int64)}
+        slots = GOALS * self.buffer.capacity
+        with tf.device(self.buffer.device):
+            check_fits(slots * sum(int(np.prod(x)) * dtype.size for x, dtype in shapes.values()), self.buffer.capacity)
+            for name, (shape, dtype) in shapes.items():
+                self._tables[name] = tf.Variable(tf.fill([slots, *shape], tf.cast(-1, dtype)), trainable=False)
+        numbers = tf.TensorSpec([None], tf.int64)
+        self._read = tf.function(self._needed, autograph=False).get_concrete_function(numbers)
+
+    def _needed(self, numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        steps, strides = self.buffer.ring.read_with_strides(numbers)
+        reached, wanted = steps.next_observation[ACHIEVED], steps.observation[DESIRED]
+        return reached, wanted, steps.reward, steps.terminated, steps.ended, strides
+
+    def _relabel_new(self) -> None:
+        self._period, ring = self.next_pause(), self.buffer.ring
+        oldest, written = int(ring.oldest.numpy()), int(ring.written.numpy())
+        for first in range(max(self._seen, oldest), written if self.goals else 0, _CHUNK):
+            self._seen = min(first + _CHUNK, written)
+            self._relabel(np.append(self._waiting[self._waiting >= oldest], np.arange(first, self._seen)))
+
+    def _relabel(self, numbers: np.ndarray) -> None:
+        """Takes rising numbers, and with each all those of its episode that follow."""
+        reached, wanted, reward, terminated, ended, strides = (x.numpy() for x in self._read(tf.constant(numbers)))
+        places, at_head = np.arange(len(numbers)), ~ended & (numbers + strides > numbers[-1])
+        last = np.where(ended | at_head, places, np.searchsorted(numbers, numbers + strides))
+        for _ in range(_DOUBLINGS):
+            last = last[last]
+        ready = np.flatnonzero(~at_head[last])
+        self._waiting = np.delete(numbers, ready)
+        if not len(ready):
+            return
+        ahead = ((numbers[last] - numbers) // strides)[ready, None]
+        generator = np.random.default_rng([int(self._context.key.numpy()), numbers[-1]])
+        is_final = self.settings.hindsight == "final"
+        chosen = ahead if is_final else generator.integers(ahead + 1, size=(len(ready), GOALS))
+
+        def rows_at(offsets: np.ndarray) -> np.ndarray:
+            return np.searchsorted(numbers, numbers[ready, None] + offsets * strides[ready, None])
+
+        goals, window = reached[rows_at(chosen)].astype(wanted.dtype), rows_at(np.minimum(np.arange(self._rows), ahead))
+        outcomes = self._outcomes(goals, window, reached, wanted, reward, terminated)
+        goals, outcomes = (np.broadcast_to(x, (len(ready), GOALS, *x.shape[2:])) for x in (goals, outcomes))
+        slots = tf.constant((numbers[ready, None] % self.buffer.capacity * GOALS + np.arange(GOALS)).ravel())
+        rows = {"goal": goals, "outcome": outcomes, "number": numbers[ready, None].repeat(GOALS, axis=1)}
+        for name, table in self._tables.items():
+            put(table, slots, np.array(rows[name], table.dtype.as_numpy_dtype).reshape(-1, *table.shape[1:]))
+        self._streams.notice(tf.constant(outcomes[:, :, 0, 0].ravel(), tf.float32))
+
+    def _outcomes(self, goals: Any, window: Any, reached: Any, wanted: Any, reward: Any, terminated: Any) -> np.ndarray:
+        """`[N, goals, rows, 2]`: the reward and the ending of each row of `window`, for each of `goals`.
+
+        What the real goal does not explain, such as a cost of fuel or a crash, holds for any goal.
+        """
+        assert self.goals
+        used, inverse = np.unique(window, return_inverse=True)
+        rest = reward[used] - self.goals.rewards(reached[used], wanted[used])
+        failed = terminated[used] & ~self.goals.endings(reached[used], wanted[used])
+        if not self._has_warned and np.mean(np.abs(rest) > 1e-4 * np.abs(reward[used]).max()) > 0.5:
+            self._has_warned = True
+            warnings.warn(
+                "Most of the env's rewards are not what its compute_reward gives, and hindsight keeps the difference "
+                "for every goal. That suits a cost of acting. If a wrapper scales the rewards or the goals, remove it.",
+                stacklevel=2,
+            )
+        shape = (len(window), goals.shape[1], self._rows)
+        pairs = [
+            x.reshape(-1, *reached.shape[1:]) for x in np.broadcast_arrays(reached[window][:, None], goals[:, :, None])
+        ]
+        rest, failed = (x[inverse].reshape(len(window), 1, -1) for x in (rest, failed))
+        rewards, endings = self.goals.rewards(*pairs).reshape(shape), self.goals.endings(*pairs).reshape(shape)
+        return np.stack([rest + rewards, failed | endings], axis=-1)
+
+    def _revised(self, steps: Trajectory, numbers: tf.Tensor) -> Trajectory:
+        which = tf.cast(self._context.uniform(numbers.shape) * (GOALS + 1), tf.int64)
+        slots = numbers % self.buffer.capacity * GOALS + tf.minimum(which, GOALS - 1)
+        goal, outcome, number = (table.sparse_read(slots) for table in self._tables.values())
+        # A last row beyond the table's serves only as what follows an ending.
+        spare = steps.reward.shape[0] - self._rows
+        outcome = tf.pad(tf.transpose(outcome, [1, 0, 2]), [[0, spare], [0, 0], [0, 0]])
+        same_episode = tf.equal(tf.cumsum(tf.cast(steps.ended, tf.float32), exclusive=True), 0)
+        applies = same_episode & (which < GOALS) & tf.equal(number, numbers)
+
+        def aimed(inputs: PolicyInput) -> PolicyInput:
+            real = inputs.observation[DESIRED]
+            imagined = tf.broadcast_to(tf.cast(goal, real.dtype), real.shape)
+            return inputs._replace(observation=inputs.observation | {DESIRED: select(applies, imagined, real)})
+
+        terminated = tf.where(applies, outcome[..., 1] > 0, steps.terminated)
+        reward, truncated = tf.where(applies, outcome[..., 0], steps.reward), steps.ended & ~terminated
+        return Trajectory(aimed(steps.inputs), steps.action, reward, terminated, truncated, aimed(steps.successor))

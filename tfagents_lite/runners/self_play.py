@@ -1,0 +1,80 @@
+"""The opponents of an agent that learns a turn-based game."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.compiling import private
+from tfagents_lite.envs.batch import EnvBatch, View
+from tfagents_lite.envs.info_metrics import VERSUS_RANDOM
+from tfagents_lite.envs.seats import Player
+from tfagents_lite.learning.training import Training
+from tfagents_lite.runners.inference import to_numpy
+from tfagents_lite.runners.players import RandomPlayer, policy_inputs
+from tfagents_lite.trajectory import Nest
+
+SHARE_RANDOM, SHARE_EARLIER = 0.25, 0.25
+"""Of the episodes. The rest are against the newest self, against which alone an agent could go round in circles."""
+MOST_EARLIER, _REFRESH_EVERY, _FIRST_SPACING = 16, 64, 512
+
+
+def seat_opponents(training: Training, envs: EnvBatch) -> None:
+    if envs.env_spaces.game == "turns":
+        training.league = training.league or League(training.learner.policy)
+        envs.stepper.opponents = training.league.draw
+        envs.stepper.tally.names[VERSUS_RANDOM] = None
+
+
+class League:
+    """Random play, the newest self, and earlier selves that are spread evenly over the episodes so far."""
+
+    def __init__(self, policy: Any) -> None:
+        variables = list({id(x): x for x in policy.weights}.values())
+        self._read = tf.function(lambda: [tf.identity(x.value) for x in variables]).get_concrete_function()
+        weights = self._read()
+        specs = (
+            policy.input_specs(),
+            tf.TensorSpec([None, policy.noise_size]),
+            [*map(tf.TensorSpec.from_tensor, weights)],
+        )
+
+        def step(*tensors: tf.Tensor) -> Nest:
+            inputs, noise, values = tf.nest.pack_sequence_as(specs, tensors)
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                decision = policy.step(inputs, noise)
+            return decision.action, decision.state
+
+        traced = tf.function(step, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
+        self._newest, self._earlier = _Self(policy, traced, weights), _Self(policy, traced, weights)
+        self._random = RandomPlayer(policy.env_spaces.action, is_yardstick=True)
+        self.archive: list[list[tf.Tensor]] = []
+        self._episodes, self._spacing = 0, _FIRST_SPACING
+
+    def draw(self, generator: np.random.Generator) -> Player:
+        """The opponent for an episode that is starting."""
+        if self._episodes % _REFRESH_EVERY == 0:
+            self._newest.weights = self._read()
+            if self._episodes % self._spacing == 0:
+                self.archive.append(self._newest.weights)
+            if len(self.archive) > MOST_EARLIER:
+                self.archive, self._spacing = self.archive[::2], 2 * self._spacing
+            self._earlier.weights = self.archive[generator.integers(len(self.archive))]
+        self._episodes, coin = self._episodes + 1, generator.random()
+        return self._random if coin < SHARE_RANDOM else self._earlier if coin > 1 - SHARE_EARLIER else self._newest
+
+
+class _Self:
+    """The policy with some weights, exploring as it did then."""
+
+    is_yardstick = False
+
+    def __init__(self, policy: Any, step: Any, weights: list[tf.Tensor]) -> None:
+        self._policy, self._step, self.weights, self.state_size = policy, step, weights, policy.state_size
+
+    def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
+        noise = generator.random((len(reward), self._policy.noise_size), np.float32)
+        given = tf.nest.flatten((policy_inputs(self._policy, view, state, reward), noise))
+        actions, following = to_numpy(private.call_unchecked(self._step, [*map(tf.constant, given), *self.weights]))
+        return actions, following if self.state_size else state
