@@ -1,4 +1,4 @@
-"""Bit flipping, as in the paper on hindsight experience replay (Andrychowicz et al. 2017)."""
+"""Bit flipping, as in the paper on hindsight (Andrychowicz et al. 2017), and Gymnasium-Robotics' PointMaze."""
 
 import gymnasium as gym
 import numpy as np
@@ -32,3 +32,13 @@ class BitFlipping(gym.Env):
 
     def _observation(self):
         return {"observation": self.state.copy(), "achieved_goal": self.state.copy(), "desired_goal": self.goal.copy()}
+
+
+class _SaysSuccess(gym.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, {"is_success": info["success"]}
+
+
+def point_maze():
+    return _SaysSuccess(gym.make("gymnasium_robotics:PointMaze_UMaze-v3", continuing_task=False))

@@ -16,7 +16,9 @@ from tfagents_lite.runners import self_play
 def transitions(monkeypatch, game, steps, **arguments):
     """The distinct (player, move, reward, next move, terminated) that reach the learner, and the rollouts."""
     rollouts = []
-    monkeypatch.setattr(Training, "learn", lambda _, x: rollouts.append(tf.nest.map_structure(np.asarray, x.trajectory)))
+    monkeypatch.setattr(
+        Training, "learn", lambda _, x: rollouts.append(tf.nest.map_structure(np.asarray, x.trajectory))
+    )
     agent, found = catalog.fitted("PPO", game, steps, **arguments), set()
     for rows in rollouts:
         assert (rows.observation[..., 0] == rows.next_observation[..., 0]).all()
@@ -84,4 +86,6 @@ def test_self_play_learns_tic_tac_toe_in_both_seats_and_resumes_and_exports(tmp_
     board = {"observation": np.zeros((3, 3, 2), np.int8), "action_mask": np.int8(np.arange(9) == 7)}
     serve = tf.saved_model.load(loaded.export(tmp_path / "model")).signatures["serving_default"]
     specs, given = serve.structured_input_signature[1], board | {f"observation_{k}": x for k, x in board.items()}
-    assert serve(**{k: tf.cast(given[k][None], x.dtype) for k, x in specs.items()})["action"] == loaded.predict(board) == 7
+    assert (
+        serve(**{k: tf.cast(given[k][None], x.dtype) for k, x in specs.items()})["action"] == loaded.predict(board) == 7
+    )

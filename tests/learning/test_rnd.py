@@ -7,9 +7,10 @@ from gymnasium.spaces import Box
 from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
+from tfagents_lite.learning.first_visits import FirstVisits
 from tfagents_lite.models.rnd import Distillation, newest_frame
 from tfagents_lite.runners.returns import with_advantages
-from tfagents_lite.trajectory import fold_batch
+from tfagents_lite.trajectory import PolicyInput, fold_batch
 
 SPACE = Box(-np.inf, np.inf, (4,))
 OBSERVATIONS = np.random.default_rng(0).normal(size=(3, 8, 3, 4)).astype(np.float32)
@@ -145,3 +146,15 @@ def test_a_stream_that_returns_the_wrong_shape_is_named():
 
     with pytest.raises(ValueError, match=r"Flat.rewards must return .* \(16, 2\), not \(32,\)"):
         catalog.fitted("A2C", probes.Constant, intrinsic=Flat())
+
+
+def test_first_visits_are_those_that_a_set_for_each_episode_finds():
+    places = np.random.default_rng(0).integers(4, size=(24, 2, 3)).astype(np.float32)  # Before and after, in 3 envs.
+    elapsed, finder, found = np.arange(24)[:, None] % np.array([5, 7, 24]), FirstVisits(3), []
+    for rows in np.split(np.arange(24), 4):
+        before, after = (PolicyInput(tf.constant(places[rows, x]), (), (), (), np.int32(elapsed[rows])) for x in (0, 1))
+        found.append(finder.update(rl.Trajectory(before, (), tf.zeros([6, 3]), (), (), after)))
+    for (step, env), is_first in np.ndenumerate(np.concatenate(found)):
+        assert is_first == (places[step, 1, env] not in places[step - elapsed[step, env] : step + 1, 0, env])
+    with pytest.raises(ValueError, match="first_visits"):
+        rl.DQN(intrinsic=rl.RND(first_visits=True)).fit(probes.Counter, 8)

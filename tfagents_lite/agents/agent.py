@@ -5,6 +5,7 @@ import inspect
 import os
 import random
 import secrets
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from tfagents_lite.agents.progress import Progress
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.agents.storable import Storable
 from tfagents_lite.agents.supports import Supports
+from tfagents_lite.agents.verdict import Verdict
 from tfagents_lite.context import Context
 from tfagents_lite.envs import info_metrics as metrics
 from tfagents_lite.learning.learner import Learner
@@ -127,7 +129,11 @@ class Agent(Storable):
                 clipping = " with rewards clipped to [-1, 1]," * self.settings.clip_rewards
                 headline = f"{self.name} on {place},{clipping} using {backend.device()}, for {steps:,} {unit}"
                 callbacks.append(Progress(verbose, headline, ["success_rate", *wanted]))
-            return Fitting(self, program, steps, epochs, callbacks).run(validate)
+            verdicts = [] if isinstance(env, Log) else [Verdict()]
+            history = Fitting(self, program, steps, epochs, [*callbacks, *verdicts]).run(validate)
+        for problem in filter(None, (verdict.problem() for verdict in verdicts)):
+            warnings.warn(problem, stacklevel=2)
+        return history
 
     def evaluate(
         self,

@@ -34,7 +34,7 @@ class Fitting:
         self._epochs = min(epochs, math.ceil(steps / self._rollout_size))
         self._rounds_per_call = 1
         for callback in callbacks:
-            monitors_return = str(getattr(callback, "monitor", "")).endswith("episode_return")
+            monitors_return = str(getattr(callback, "monitor", "")).endswith(("episode_return", "success_rate"))
             if monitors_return and getattr(callback, "mode", None) == "auto":
                 callback.mode = "max"
         # A callback that sets the learning rate stands in for the agent's schedule, for this fit.

@@ -39,6 +39,14 @@ def build(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def keywords(text: str) -> dict[str, Any]:
+    """The arguments in what follows a call's opening bracket, as in "gamma=0.9, intrinsic=RND())"."""
+    call = _parse("The agent", f"agent({text}")
+    if not isinstance(call, ast.Call) or call.args or not all(item.arg for item in call.keywords):
+        raise ValueError(f"An agent's arguments are keywords, as in dqn(n_step=3), not ({text}.")
+    return {str(item.arg): _value(str(item.arg), item.value) for item in call.keywords}
+
+
 def _parse(name: str, text: str) -> ast.expr:
     try:
         return ast.parse(text.strip(), mode="eval").body

@@ -11,12 +11,12 @@ import warnings
 from collections.abc import Sequence
 
 import tfagents_lite
-from tfagents_lite.cli import console, evaluate, export, play, plot, rollback, serve, train
+from tfagents_lite.cli import check, compare, console, evaluate, export, play, plot, rollback, serve, train
 from tfagents_lite.startup import import_tensorflow
 
 __all__ = ["main"]
 
-_COMMANDS = (train, evaluate, play, plot, export, serve, rollback)
+_COMMANDS = (check, train, evaluate, compare, play, plot, export, serve, rollback)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -23,6 +23,7 @@ class Config:
     validation_episodes: int = 0
     workers: int = 0
     demonstrations: str | None = None
+    info_metrics: dict[str, str] | None = None
     log: dict[str, Any] | None = None
     """Where `env` is a log file, which column is what."""
     version: str = tfagents_lite.__version__

@@ -41,6 +41,13 @@ def find_env(name: str) -> Any:
     return name if str(env.find_spec().entry_point).startswith(_OPENED_BY_ID) else env
 
 
+def find_function(name: str) -> Any:
+    module_name, _, attribute = name.partition(":")
+    if not callable(found := getattr(_import(module_name), attribute, None)):
+        raise ValueError(f"{module_name} has no function named {attribute!r}.")
+    return found
+
+
 class RegisteredEnv:
     """Makes the env of `module:id` in any process, without the text in its observations, as in MiniGrid's."""
 

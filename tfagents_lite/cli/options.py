@@ -35,6 +35,16 @@ def add_compatible(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_info_metrics(parser: argparse.ArgumentParser) -> None:
+    meaning = "keys of the env's info, by their last value in an episode; or as KEY=sum, KEY=mean or KEY=max"
+    parser.add_argument("--info-metrics", metavar="KEY", nargs="+", help=meaning)
+
+
+def info_metrics(options: argparse.Namespace) -> dict[str, str] | None:
+    words = getattr(options, "info_metrics", None)
+    return {key: how or "last" for key, _, how in (word.partition("=") for word in words)} if words else None
+
+
 def add_episodes(parser: argparse.ArgumentParser, episodes: int, max_steps: int) -> None:
     add_run(parser)
     parser.add_argument("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}. Default: the run's own")
@@ -46,10 +56,9 @@ def add_episodes(parser: argparse.ArgumentParser, episodes: int, max_steps: int)
     )
 
 
-def play_episodes(agent: Any, env: Any, options: argparse.Namespace) -> Any:
-    return agent.evaluate(
-        env, options.episodes, seed=options.seed, deterministic=not options.sample, max_steps=options.max_steps
-    )
+def play_episodes(agent: Any, env: Any, options: argparse.Namespace, **more: Any) -> Any:
+    given = {"seed": options.seed, "deterministic": not options.sample, "max_steps": options.max_steps}
+    return agent.evaluate(env, options.episodes, **given, **more)
 
 
 def agent_file(run: Path) -> Path:

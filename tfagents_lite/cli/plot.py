@@ -3,24 +3,25 @@
 import argparse
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tfagents_lite import checks
 from tfagents_lite.atomic import replacing
-from tfagents_lite.cli.run_folder import RunFolder, read_log
+from tfagents_lite.cli.run_folder import Row, RunFolder, read_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="+", type=Path, help="run folders, or CSV files from Keras's CSVLogger")
     add("--out", metavar="FILE", type=Path, help=".png, .svg or .pdf. Default: curve.png, in the run if there is one")
-    add("--metric", metavar="NAME", default="episode_return", help="a column of log.csv. Default: %(default)s")
+    add("--metric", metavar="NAME", help="a column of log.csv. Default: the return, and the run's info metrics")
 
 
 def run(options: argparse.Namespace) -> None:
     first, *others = options.runs
-    name = "curve.png" if options.metric == "episode_return" else f"{Path(options.metric).name}.png"
+    name = "curve.png" if options.metric in (None, "episode_return") else f"{Path(options.metric).name}.png"
     out = options.out or (first / name if first.is_dir() and not others else Path(name))
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
@@ -28,26 +29,40 @@ def run(options: argparse.Namespace) -> None:
     print(out)
 
 
-def draw(runs: list[Path], out: Path, metric: str = "episode_return") -> None:
+def draw(runs: list[Path], out: Path, metric: str | None = None) -> None:
+    """With no `metric`, a panel for the return and one for each figure from the env's info."""
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
 
+    metrics = [metric] if metric else _usual_metrics(runs)
     with matplotlib.rc_context({"text.parse_math": False}):  # Names may hold "$".
-        figure = Figure(figsize=(6, 3.5), layout="constrained")
-        axes = figure.add_subplot(xlabel="env steps", ylabel=metric.replace("_", " "))
-        lines, labels = [], []
-        for label, members in groups(runs).items():
-            steps, values = aligned([_curve(member, metric) for member in members])
-            lines += axes.plot(steps, values.mean(axis=0), marker="." if len(steps) < 3 else "")
-            labels.append(f"{label}: mean and range of {len(members)} runs" if len(members) > 1 else label)
-            if len(members) > 1:
-                axes.fill_between(steps, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2, lw=0)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.3)
-        axes.legend(lines, labels, fontsize=9)
+        figure = Figure(figsize=(6, 1 + 2.5 * len(metrics)), layout="constrained")
+        for place, name in enumerate(metrics, start=1):
+            _panel(figure.add_subplot(len(metrics), 1, place), runs, name)
         with replacing(out) as draft:
             figure.savefig(draft, dpi=100)
+
+
+def _panel(axes: Any, runs: list[Path], metric: str) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    lines, labels = [], []
+    for label, members in groups(runs).items():
+        steps, values = aligned([_curve(member, metric) for member in members])
+        lines += axes.plot(steps, values.mean(axis=0), marker="." if len(steps) < 3 else "")
+        labels.append(f"{label}: mean and range of {len(members)} runs" if len(members) > 1 else label)
+        if len(members) > 1:
+            axes.fill_between(steps, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2, lw=0)
+    axes.set(xlabel="env steps", ylabel=metric.replace("_", " "))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    axes.legend(lines, labels, fontsize=9)
+
+
+def _usual_metrics(runs: list[Path]) -> list[str]:
+    folder, shared = RunFolder(runs[0]), set.intersection(*(set(_rows(run)[0]) for run in runs))
+    asked = folder.config.is_file() and folder.read_config().info_metrics
+    return [name for name in ("episode_return", "success_rate", *(asked or ())) if name in shared] or ["loss"]
 
 
 def groups(runs: list[Path]) -> dict[str, list[Path]]:
@@ -80,12 +95,18 @@ def aligned(curves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return steps, np.array([np.interp(steps, *curve.T) for curve in curves])
 
 
-def _curve(run: Path, metric: str) -> np.ndarray:
+def _rows(run: Path) -> list[Row]:
     path = RunFolder(run).log if run.is_dir() else run
     rows = read_log(path) if path.is_file() else []
     if not rows:
         raise ValueError(f"There is no training log at {path}, or it has no rows yet.")
-    if metric not in rows[0]:
-        raise ValueError(f"{path} has no column {metric!r}.{checks.suggestion(metric, rows[0])}")
+    return rows
+
+
+def _curve(run: Path, metric: str) -> np.ndarray:
+    if metric not in (rows := _rows(run))[0]:
+        raise ValueError(
+            f"{RunFolder(run).log if run.is_dir() else run} has no column {metric!r}.{checks.suggestion(metric, rows[0])}"
+        )
     curve = np.array([(row["env_steps"], row[metric]) for row in rows])
     return curve[np.isfinite(curve[:, 1])]

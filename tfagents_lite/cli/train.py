@@ -18,7 +18,7 @@ from tfagents_lite.cli import log_files, plot, resuming
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.interruption import Interruption
 from tfagents_lite.cli.named_envs import ENV_HELP, find_env
-from tfagents_lite.cli.options import add_compatible, load_agent, whole
+from tfagents_lite.cli.options import add_compatible, add_info_metrics, info_metrics, load_agent, whole
 from tfagents_lite.cli.run_folder import RunFolder
 
 _OPTIONS = ("agent", "env", "seed", "steps", "num_envs", "epochs", "validation_episodes", "workers", "demonstrations")
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
     add("--no-recipe", action="store_true", help="use the agent's defaults where a tuned recipe exists")
+    add_info_metrics(parser)
     add_compatible(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint, if any")
@@ -84,6 +85,8 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
     if options.agent:
         given["agent"] = written.agent_name(options.agent)
+    if wanted := info_metrics(options):
+        given["info_metrics"] = wanted
     if roles := log_files.given(options):
         given["log"] = roles
     arguments = {}
@@ -165,8 +168,8 @@ def _train(folder: RunFolder, config: Config, options: argparse.Namespace) -> in
 
 
 def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
-    if rows := folder.read_rows():
-        plot.draw([folder.path], folder.curve, "episode_return" if "episode_return" in rows[0] else "loss")
+    if folder.read_rows():
+        plot.draw([folder.path], folder.curve)
     print(f"Exported {agent.export(folder.export, compatible=compatible)}")
 
 
@@ -213,6 +216,7 @@ def _fit(agent: Any, env: Any, config: Config, folder: RunFolder, options: argpa
                 validation_episodes=config.validation_episodes or 1,
                 callbacks=[checkpoints],
                 workers=config.workers,
+                info_metrics=config.info_metrics,
             )
         except (stopping.Stopped, Exception):
             # A signal to the process group also ends the envs' own processes, which looks like their failure.

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.envs.info_metrics import UNASKED, VERSUS_RANDOM
@@ -19,6 +20,7 @@ class EpisodeWindow:
         self.episodes = tf.Variable(tf.zeros([WINDOW + 1, 2], tf.float64), trainable=False)
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._infos: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._versus_random = 0
 
     def keep_infos(self, names: list[str]) -> None:
         """Forgets those that an earlier `fit` asked for, and this one does not."""
@@ -27,6 +29,7 @@ class EpisodeWindow:
 
     def record_infos(self, episodes: list[dict[str, float]]) -> None:
         for figures in episodes:
+            self._versus_random += not math.isnan(figures.get(VERSUS_RANDOM, math.nan))
             for name, value in figures.items():
                 self._infos[name].extend([] if math.isnan(value) else [value])
 
@@ -40,6 +43,13 @@ class EpisodeWindow:
         rows = tf.stack([tf.reshape(tf.cast(x, tf.float64), [-1]) for x in (returns, lengths)], axis=1)
         self.episodes.assign(tf.tensor_scatter_nd_update(self.episodes, slots[:, None], rows))
         self.count.assign_add(total)
+
+    def scored(self) -> tuple[int, list[float]]:
+        """How many episodes `episode_return` has counted, and the latest of their returns, in order."""
+        if VERSUS_RANDOM in self._infos:
+            return self._versus_random, list(self._infos[VERSUS_RANDOM])
+        count = int(self.count.numpy())
+        return count, self.episodes.numpy()[np.arange(max(0, count - WINDOW), count) % WINDOW, 0].tolist()
 
     def logs(self) -> dict[str, float]:
         """The means are NaN until an episode has ended."""

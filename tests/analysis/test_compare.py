@@ -1,0 +1,70 @@
+"""Candidates over seeds."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+from cli_runs import cli
+from gymnasium.spaces import Discrete
+from probes import AnySpaces
+
+import tfagents_lite as rl
+
+
+def pays_for_ones():
+    return AnySpaces(Discrete(2), Discrete(2), reward=float)
+
+
+def quick(kind=rl.PPO):
+    return kind(run_eagerly=True, hidden_units=(4,), rollout_size=64, update_epochs=2, learning_rate=0.05)
+
+
+def test_seeds_run_apart_and_one_that_raises_or_crashes_loses_no_other(tmp_path):
+    class Fragile(rl.PPO):
+        def fit(self, *arguments, **options):
+            if self.settings.seed == 2:
+                os._exit(1)
+            return super().fit(*arguments, **options) if self.settings.seed else 1 / 0
+
+    agent, rules = quick(Fragile), {"random": "random", "ones": lambda _: 1}
+    with pytest.warns(UserWarning, match="ppo, seed [02]: It failed"):
+        result = rl.compare({"ppo": agent, **rules}, pays_for_ones, 192, seeds=3, verbose=False)
+    np.testing.assert_array_equal(result.returns["ppo"], [np.nan, 4, np.nan])
+    assert result.returns["ones"].tolist() == [4] * 3 and result.chance("ppo", "random") == 1 and not agent.built
+    assert "ZeroDivisionError" in str(result) and set(result.failures) == {("ppo", 0), ("ppo", 2)}
+    frame = result.to_frame()
+    assert frame.seeds.tolist() == [1, 3, 3] and (frame.low <= frame.iqm).all() and (frame.iqm <= frame.high).all()
+    result.plot(tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").stat().st_size > 5000
+
+
+def test_an_env_that_cannot_be_pickled_runs_here_and_each_seed_is_another_run():
+    lock = threading.Lock()
+    result = rl.compare({"ppo": quick()}, lambda: lock and pays_for_ones(), 128, seeds=[3, 4], verbose=False)
+    assert not np.array_equal(*result.curves["ppo"]) and result.returns["ppo"].tolist() == [4, 4]
+
+
+def test_the_statistics_by_hand():
+    returns = {"a": np.array([-100.0, 1, 2, 6, 7]), "b": np.array([2.0, 2, np.nan, 2, 2])}
+    result = rl.Comparison(returns, {"a": {}, "b": {}}, {}, {})
+    centre, low, high = result.interval("a")
+    assert centre == 3 and low < 0 and 6 <= high <= 7 and result.interval("b") == (2, 2, 2)
+    assert result.chance("a", "b") == 0.5
+
+
+@pytest.mark.parametrize("candidate", [rl.PPO, "ppo", 3])
+def test_a_candidate_that_is_neither_is_named(candidate):
+    with pytest.raises(TypeError, match="Candidate 'mine'"):
+        rl.compare({"mine": candidate}, pays_for_ones)
+
+
+def lean(observation):
+    return int(observation[2] + observation[3] > 0)
+
+
+def test_the_commands(capsys, tmp_path):
+    assert cli("compare", "random", "test_compare:lean", "CartPole-v1", "--seeds", 2, "--episodes", 2) == 0
+    assert "beats random" in capsys.readouterr().out
+    assert cli("compare", "dqn(n_steps=3)", "CartPole-v1") == 1 and "n_step" in capsys.readouterr().err
+    assert cli("check", "CartPole-v1") == 0 and "No problems found" in capsys.readouterr().out

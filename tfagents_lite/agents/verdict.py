@@ -1,0 +1,73 @@
+"""Says, at the end of a `fit`, if it went badly."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfagents_lite.learning.streams import EnvReward
+
+LEAST_STEPS, LEAST_STEPS_TO_IMPROVE, LEAST_EPISODES = 500, 5000, 20
+"""A shorter `fit` is taken for a trial of the code, and is not judged."""
+_MOST_KEPT = 100_000
+
+
+class Verdict(keras.callbacks.Callback):
+    """Follows the training returns. `problem` is for after the `fit`."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._window, self._first_step = self.model._state.episodes, self.model.env_steps
+        self._counted = self._first_count = self._window.scored()[0]
+        self._returns: list[float] = []
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        count, latest = self._window.scored()
+        self._returns += latest[max(0, len(latest) - (count - self._counted)) :]
+        self._counted = count
+        if len(self._returns) > _MOST_KEPT:
+            del self._returns[1000:-1000:2]
+
+    def problem(self) -> str | None:
+        agent, learner = self.model, self.model._learner
+        if (steps := agent.env_steps - self._first_step) < LEAST_STEPS or not agent.trainable:
+            return None
+        replay_warmup = learner.settings.warmup_steps if agent._state.training.experience.buffer else 0
+        if (warmup := min(max(replay_warmup, learner.streams.warmup_steps), agent.env_steps)) > agent.env_steps / 2:
+            return (
+                f"{warmup:,} of this agent's {agent.env_steps:,} steps were a warm-up, in which it does not learn: "
+                "raise steps, or lower warmup_steps."
+            )
+        if not self._window.logs()["episodes"]:
+            return (
+                f"No episode finished in {steps:,} steps, so there is no return to judge by: add a "
+                "gymnasium.wrappers.TimeLimit, raise steps, or lower num_envs."
+            )
+        is_rewarded = isinstance(learner.streams.all[0], EnvReward)
+        if is_rewarded and steps >= LEAST_STEPS_TO_IMPROVE and len(self._returns) >= LEAST_EPISODES:
+            return judge_returns(np.array(self._returns), from_scratch=not (self._first_count or self._first_step))
+        return None
+
+
+def judge_returns(returns: np.ndarray, from_scratch: bool) -> str | None:
+    """Compares the first, the best and the last stretch of episodes, by more than their noise."""
+    size = int(np.clip(len(returns) // 5, 4, 100))
+    peak = int(np.convolve(returns, np.ones(size), "valid").argmax())
+    first, best, last = returns[:size], returns[peak : peak + size], returns[-size:]
+
+    def exceeds(higher: np.ndarray, lower: np.ndarray, errors: float) -> bool:
+        return higher.mean() - lower.mean() > errors * math.sqrt((higher.var() + lower.var()) / size)
+
+    floor = first.mean() if from_scratch else best.mean() - abs(best.mean())
+    has_peaked = exceeds(best, first, 5) or not from_scratch
+    if has_peaked and exceeds(best, last, 5) and last.mean() < (floor + best.mean()) / 2:
+        return (
+            f"The training return collapsed from {best.mean():.4g} at its best to {last.mean():.4g} at the end: try a "
+            "lower learning_rate, and keep the best weights with validation_env and Keras's ModelCheckpoint."
+        )
+    if from_scratch and not exceeds(last, first, 2):
+        return (
+            f"The training return is no better than at the start ({first.mean():.4g} then, {last.mean():.4g} now): "
+            "run rl.check_env on the env, then try more steps, or intrinsic=rl.RND() if rewards are rare."
+        )
+    return None

@@ -1,0 +1,191 @@
+"""`check_env`: what would hurt learning, found by random play."""
+
+import dataclasses
+import functools
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from gymnasium.utils import env_checker
+
+from tfagents_lite import checks, spaces
+from tfagents_lite.analysis.random_play import RandomPlay
+from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
+from tfagents_lite.envs.ids import find_spec
+from tfagents_lite.envs.steppers import EnvList
+
+STEPS, SECONDS, MOST_ROUNDS = 5000, 5.0, 12
+"""Of one round of play. Further rounds are played only while something has never been seen to happen."""
+_FEW_FEATURES, _MOST_PARTS, _PROBES, _SLOW = 20, 32, 12, 500
+_FIT_STEPS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvReport:
+    """The result of `rl.check_env`. It prints as a report.
+
+    Attributes:
+        problems: a sentence for each thing that would hurt learning. It is empty for a sound env.
+        notes: what is worth knowing, and may be intended.
+        steps_per_second: of the env alone.
+        suggestion: an agent to start with, as Python.
+    """
+
+    problems: list[str]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    steps_per_second: float | None = None
+    suggestion: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"Problem: {problem}" for problem in self.problems] or ["No problems found."]
+        return "\n".join(lines + self.notes + ([f"Start with {self.suggestion}."] if self.suggestion else []))
+
+
+def check_env(env: Any, *, seed: int = 0) -> EnvReport:
+    """Runs Gymnasium's own checker, then plays at random for a few seconds, or up to a minute where it is in doubt.
+
+    Args:
+        env: a Gymnasium id, a `gymnasium.Env`, a `GraphEnv`, or a function that makes one.
+        seed: of the episodes and the actions.
+    """
+    seed = checks.integer(0)("seed", seed)
+    with ExitStack() as cleanup:
+        made = _made(env, cleanup)
+        problems = list(_gymnasiums_complaints(made))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                with closing(EnvList([made], masked=True, owned=False)) as envs:
+                    envs.needs_masks = False
+                    report = _report(RandomPlay(envs, seed), seed)
+            except Exception as error:
+                report = EnvReport([f"The env cannot be played. {type(error).__name__}: {error}"])
+    problems += [str(x.message) for x in caught if "tfagents_lite" in x.filename]
+    return dataclasses.replace(report, problems=list(dict.fromkeys(problems + report.problems)))
+
+
+def _made(env: Any, cleanup: ExitStack) -> gym.Env:
+    is_ours = isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env))
+    if is_ours:
+        env = gym.make(find_spec(env), disable_env_checker=True) if isinstance(env, str) else env()
+    env = GymnasiumView(env) if isinstance(env, GraphEnv) else env
+    if not isinstance(env, gym.Env):
+        raise TypeError(f"check_env takes one Gymnasium env, an id, or a function that makes one, not {env!r}.")
+    return cleanup.enter_context(env) if is_ours else env
+
+
+def _gymnasiums_complaints(env: gym.Env) -> Iterator[str]:
+    """Its warnings are of style, or of what random play finds too."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            env_checker.check_env(env, skip_render_check=True, skip_close_check=True)
+    except Exception as error:
+        # Its random actions know nothing of masks.
+        if not (env.has_wrapper_attr("action_masks") or _shows_a_mask(env)):
+            yield f"Gymnasium's checker says: {re.sub(r'[.]*$', '', str(error).strip() or repr(error), count=1)}."
+
+
+def _shows_a_mask(env: gym.Env) -> bool:
+    try:
+        return any(spaces.MASK_KEY in part for part in env.reset(seed=0) if isinstance(part, dict))
+    except Exception:
+        return False
+
+
+def _report(play: RandomPlay, seed: int) -> EnvReport:
+    for _ in range(MOST_ROUNDS):
+        play.play(STEPS, SECONDS)
+        if not (unseen := [*_of_rewards(play), *_of_constants(play)]):
+            break
+    speed = len(play.rewards) / play.seconds
+    problems = [*unseen, *_of_bounds(play), *_of_cause_and_effect(play, seed)]
+    return EnvReport(problems, list(_notes(play, speed)), speed, _suggestion(play, speed))
+
+
+def _of_rewards(play: RandomPlay) -> Iterator[str]:
+    rewards, played = np.array(play.rewards), f"in {len(play.rewards):,} random steps"
+    if not play.episodes:
+        yield f"No episode ended {played}, so there is no return to log or score: add a gymnasium.wrappers.TimeLimit."
+    lengths_vary = len({length for _, length, _ in play.episodes}) > 1
+    if not rewards.any():
+        yield f"No reward came {played}. If it is only rare, pay for progress too, or try intrinsic=rl.RND()."
+    elif rewards.min() == rewards.max() and not lengths_vary:
+        yield f"The reward never varies: it was {rewards[0]:g} {played}, so no policy is better than another."
+    elif abs(rewards.mean()) > 1000 * rewards.std() and not lengths_vary:
+        yield f"Rewards vary by only {rewards.std():.3g} around {rewards.mean():.6g}, which hides that: subtract the constant."
+
+
+def _of_constants(play: RandomPlay) -> Iterator[str]:
+    """A picture or a long vector usually has some, and a bandit needs no observation at all."""
+    if {length for _, length, _ in play.episodes} == {1} and len(play.leaves) == 1 == play.lowest[0].size:
+        return
+    for leaf, lowest, highest in zip(play.leaves, play.lowest, play.highest, strict=True):
+        name, constant = leaf.name("observation"), np.asarray(lowest == highest)
+        if leaf.path[:1] == (spaces.MASK_KEY,) or not constant.any():
+            continue
+        if constant.all() or (constant.size <= _FEW_FEATURES and constant.ndim == 1):
+            where = "" if constant.all() else str(np.flatnonzero(constant).tolist())
+            yield f"{name}{where} is constant, so it tells the agent nothing: is it ever updated?"
+
+
+def _of_bounds(play: RandomPlay) -> Iterator[str]:
+    for leaf, lowest, highest in zip(play.leaves, play.lowest, play.highest, strict=True):
+        if isinstance(space := leaf.space, Box) and (outside := (lowest < space.low) | (highest > space.high)).any():
+            index = np.unravel_index(np.argmax(outside), space.shape)
+            yield (
+                f"{leaf.name('observation')}{[int(x) for x in index] or ''} ranged from {lowest[index]:.4g} to "
+                f"{highest[index]:.4g}, outside its bounds of {space.low[index]:g} to {space.high[index]:g}."
+            )
+
+
+def _of_cause_and_effect(play: RandomPlay, seed: int) -> Iterator[str]:
+    seeds = range(seed, seed + _PROBES)
+    if any(play.probe(x, x) != play.probe(x, x) for x in seeds[:3]):
+        yield (
+            "The env ignores its seed: the same seed and actions gave other steps, so no two policies can be scored on "
+            "the same episodes. Call super().reset(seed=seed), draw only from self.np_random, and reset all state."
+        )
+        return
+    parts, usual = list(itertools.islice(play.action_parts(), _MOST_PARTS)), functools.cache(play.probe)
+    idle = [part for part in parts if all(play.probe(x, x, part) == usual(x, x) for x in seeds)]
+    if idle:
+        names = [leaf.name("action") + f"[{index}]" * (np.prod(leaf.space.shape) > 1) for leaf, index in idle]
+        subject = "The actions have" if len(idle) == len(parts) else f"{', '.join(names)} has"
+        yield f"{subject} no effect on the observations or the rewards."
+
+
+def _notes(play: RandomPlay, speed: float) -> Iterator[str]:
+    if play.episodes:
+        returns, lengths, endings = np.array(play.episodes).T
+        yield f"Random play earns about {returns.mean():,.4g} in episodes of {lengths.mean():,.0f} steps."
+        if endings.all() and len(lengths) > 4 and lengths.min() == lengths.max() > 1:
+            yield (
+                f"Every episode is terminated at step {lengths[0]:.0f}. If that is a time limit which the observation "
+                "does not show, return it as truncated."
+            )
+    seconds = _FIT_STEPS / speed
+    taken = (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.0f} h"
+    )
+    yield f"The env takes {speed:,.0f} steps a second, so a fit of {_FIT_STEPS:,} steps spends {taken} in it."
+
+
+def _suggestion(play: RandomPlay, speed: float) -> str:
+    env_spaces, options = play.envs.env_spaces, ["action_mask=True"] * play.uses_masks
+    is_box = all(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action))
+    with_replay = "DQN" if isinstance(env_spaces.action, Discrete) else "SAC" if is_box else None
+    if with_replay and env_spaces.has_goals and play.envs.method("compute_reward"):
+        return f"rl.{with_replay}({', '.join([*options, 'hindsight=' + repr('future')])})"
+    options += ["intrinsic=rl.RND()"] * int(np.count_nonzero(play.rewards) < len(play.rewards) / 5000)
+    # A replay needs fewer steps, but more computing for each.
+    return f"rl.{with_replay if with_replay and speed < _SLOW else 'PPO'}({', '.join(options)})"
