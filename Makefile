@@ -5,13 +5,21 @@ OLDEST ?= .venv-oldest
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --durations 10 -q
 GPU_TESTS := tests/contracts/test_every_agent.py tests/replay tests/runners tests/serving/test_export_agents.py
 
-.PHONY: demo test test-oldest gpu-check lint speed
+QUICK_TESTS := tests/losses tests/logs tests/compiling tests/test_spaces.py tests/replay/test_replay.py tests/envs/test_reading.py
+
+.PHONY: demo quick docs test test-oldest gpu-check lint speed
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quick_start.py
 
 test: $(VENV)/.test
 	$(BIN)/python $(PYTEST) $(TESTS)
+
+quick: $(VENV)/.test
+	$(BIN)/python $(PYTEST) $(QUICK_TESTS)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python $(PYTEST) $(TESTS)

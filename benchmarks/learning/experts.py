@@ -7,7 +7,7 @@ from harness import OUTPUT
 
 import tfagents_lite as rl
 
-STEPS = {"Hopper-v5": 500_000, "LunarLander-v3": 300_000}
+STEPS = {"Hopper-v5": 1_000_000, "LunarLander-v3": 300_000}
 HALF_TRAINED_AT = {"Hopper-v5": 1000, "LunarLander-v3": 0}
 
 
@@ -22,13 +22,13 @@ def trained(env, stage="expert"):
 
 
 def _train(agent, env, paths):
-    """It gives up on a run that is far from the mark at half time: on Hopper, some stay with one leap."""
+    """It gives up on a run that is far from the mark after a fifth: on Hopper, some stay with one leap."""
 
     def watch(epoch, logs):
         if not paths["half-trained"].exists():
             if logs["episode_return"] >= HALF_TRAINED_AT[env]:
                 agent.save(paths["half-trained"])
-            agent.stop_training = epoch >= 20 and logs["episode_return"] < HALF_TRAINED_AT[env] - 400
+            agent.stop_training = epoch >= 10 and logs["episode_return"] < HALF_TRAINED_AT[env] - 400
 
     agent.fit(env, STEPS[env], epochs=50, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=watch)], verbose=2)
     if paths["half-trained"].exists():

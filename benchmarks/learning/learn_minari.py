@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import experts
@@ -45,7 +46,8 @@ def log_of(env, kind):
     if name not in minari.list_local_datasets():
         stages = ["half-trained", "expert"] if kind == "mixed" else [kind]
         episodes = [x for stage in stages for x in episodes_of(env, stage, ROWS / len(stages))]
-        minari.create_dataset_from_buffers(name, episodes, env=gym.make(env))
+        with warnings.catch_warnings(action="ignore"):  # Minari asks for an author and a link.
+            minari.create_dataset_from_buffers(name, episodes, env=gym.make(env))
     return rl.Log.from_minari(name)
 
 

@@ -1,10 +1,13 @@
 """Runs the examples and the manual's Python, with training cut short."""
 
 import inspect
+import io
+import json
 import re
 import runpy
 from pathlib import Path
 
+import optuna
 import pytest
 from catalog import EVERY_AGENT
 
@@ -12,7 +15,7 @@ import tfagents_lite as rl
 from tfagents_lite.runners.inference import Inference
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_of(page):
@@ -28,7 +31,7 @@ def fits(monkeypatch, tmp_path):
 
     def short_fit(agent, env, steps=0, **options):
         agents.append(agent)
-        return fit(agent, env, 64, **options | {"epochs": 1})
+        return fit(agent, env, 4 if isinstance(env, rl.Log) else 64, **options | {"epochs": 1})
 
     monkeypatch.setattr(rl.Agent, "__init__", lambda agent, **given: init(agent, **given | brief))
     monkeypatch.setattr(rl.Agent, "fit", short_fit)
@@ -36,7 +39,13 @@ def fits(monkeypatch, tmp_path):
     monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)
     monkeypatch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 1)
+    monkeypatch.setattr("tfagents_lite.learning.log_model.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("sys.argv", ["example"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join("123456789" * 2)))
+    monkeypatch.setattr("tfagents_lite.analysis.comparing._pickled", lambda job: None)
+    monkeypatch.setattr("tfagents_lite.limits.episodes", lambda name, count: min(count, 2))
+    optimize = optuna.Study.optimize
+    monkeypatch.setattr(optuna.Study, "optimize", lambda study, objective, _: optimize(study, objective, 2))
     monkeypatch.chdir(tmp_path)
     return agents
 
@@ -59,11 +68,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("name", EVERY_AGENT)
-def test_the_table_of_agents_says_what_each_declares(name):
-    supports = getattr(rl, name).supports
-    cells = rf"{supports.actions} \| {' '.join(f'`{x}` ' for x in supports.refuses)}\|"
-    assert re.search(rf"^\| `{name}` \|[^|]+\| {cells}", (ROOT / "docs" / "agents.md").read_text(), re.MULTILINE)
+def test_the_tables_and_the_notebook_are_as_their_sources_say():
+    for path, text in runpy.run_path(str(ROOT / "tools" / "generate_docs.py"))["generated"]().items():
+        assert path.read_text() == text, f"Run tools/generate_docs.py to bring {path.name} up to date."
+    cells = json.loads((ROOT / "docs" / "tutorial.ipynb").read_text())["cells"]
+    installing, *code = [cell["source"] for cell in cells if cell["cell_type"] == "code"]
+    exec(installing, {})
+    assert "\n\n".join(code) == python_of(ROOT / "docs" / "tutorial.md").strip()
 
 
 def test_the_reference_has_every_public_name_and_argument():

@@ -169,7 +169,7 @@ class Agent(Storable):
         """A player of one episode at a time: call it with each observation, and `reset()` it in between."""
         if columns := self._state.columns:
             return rows.RowActor(self._inference("actor"), deterministic, columns)
-        return self._plain_actor(deterministic)
+        return Actor(self._inference("actor"), deterministic)
 
     def online(
         self,
@@ -327,9 +327,6 @@ class Agent(Storable):
         keras_habits.check_callbacks(self, self._learner, callbacks)
         for problem in keras_habits.problems(self, self._learner):
             self._state.warn_once(problem)
-
-    def _plain_actor(self, deterministic: bool) -> Actor:
-        return Actor(self._inference("actor"), deterministic)
 
     def _check_not_online(self, verb: str) -> None:
         if self._state.is_online:

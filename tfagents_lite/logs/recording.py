@@ -1,7 +1,6 @@
 """Plays whole episodes and keeps every step."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -20,33 +19,33 @@ def record(
     expert: Any, env: Any, episodes: int, seed: int | None, deterministic: bool, max_steps: int
 ) -> tuple[spaces.EnvSpaces, dict[str, Any]]:
     """The env's spaces, and the arrays of a `Log`. Episode i is reset with `seed + i`."""
-    is_agent = hasattr(expert, "_plain_actor")
+    is_agent = hasattr(expert, "_inference")
     if not is_agent and not callable(expert):
         raise TypeError(f"agent must be an agent, or a function from an observation to an action, not {expert!r}.")
+    inference: Any = is_agent and expert._inference("record")
     masked = is_agent and expert.settings.action_mask
 
-    def new_actor() -> Callable[..., Any]:
-        return expert._plain_actor(deterministic) if is_agent else lambda observation, *_: expert(observation)
-
-    steps, capped = [], 0
-    env = in_columns(env, expert._state.columns) if is_agent else env
-    with closing(opening.open_stepper(env, None, lambda _: 1, masked)) as envs:
+    steps, capped, generator = [], 0, np.random.default_rng(seed)
+    env, count = (in_columns(env, expert._state.columns), min(episodes, 10)) if is_agent else (env, 1)
+    built_for = inference.policy.env_spaces if is_agent else None
+    with closing(opening.open_stepper(env, None, lambda _: count, masked, built_for)) as envs:
         env_spaces = envs.env_spaces
+        if env_spaces.game:
+            raise ValueError("record takes an env with one player, not a game.")
 
-        def act(view: View, rewards: np.ndarray, actors: list[Callable[..., Any]]) -> Nest:
-            chosen = []
-            for index, actor in enumerate(actors):
-                row = [spaces.row(leaf, view.observation, index) for leaf in spaces.leaves(env_spaces.observation)]
-                mask = view.action_mask[index] if masked else None
-                chosen.append(actor(spaces.pack(env_spaces.observation, row), rewards[index], mask))
+        def act(view: View, rewards: np.ndarray, state: Nest) -> tuple[Nest, Nest]:
+            if is_agent:
+                inputs = inference.first_inputs(*view)._replace(reward=rewards)
+                return inference.act(inputs if state is None else inputs._replace(state=state), deterministic, generator)
+            chosen = list(map(expert, spaces.rows(env_spaces.observation, view.observation)))
             batch = spaces.map_leaves(lambda leaf: np.array([leaf.pick(x) for x in chosen]), env_spaces.action)
-            return fit_to(env_spaces.action, batch, "actions")
+            return fit_to(env_spaces.action, batch, "actions"), None
 
         for first in range(0, episodes, envs.num_envs):
-            ids, actors = first + np.arange(envs.num_envs), [new_actor() for _ in range(envs.num_envs)]
-            view, rewards, playing = envs.reset(None if seed is None else seed + first), ids * 0.0, ids < episodes
+            ids, rewards, state = first + np.arange(envs.num_envs), np.zeros(envs.num_envs, np.float32), None
+            view, playing = envs.reset(None if seed is None else seed + first), ids < episodes
             for _ in range(max_steps):
-                actions = act(view, rewards, actors)
+                actions, state = act(view, rewards, state)
                 outcome = envs.step(actions, hold_after_end=True)
                 step = {"observations": view.observation, "actions": actions, "rewards": outcome.reward}
                 step |= {"next_observations": outcome.final.observation, "terminated": outcome.terminated}
