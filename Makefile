@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST ?= .venv-oldest
-PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --durations 10 -q
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --durations 10 -q
 GPU_TESTS := tests/contracts/test_every_agent.py tests/replay tests/runners tests/serving/test_export_agents.py
 
 QUICK_TESTS := tests/losses tests/logs tests/compiling tests/test_spaces.py tests/replay/test_replay.py tests/envs/test_reading.py

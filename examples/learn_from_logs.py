@@ -54,9 +54,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "generated_shop_log.csv")
         run_shop(logging_policy, 1000, seed=0)[0].to_csv(path, index=False)
-        log = rl.Log.from_csv(
-            path, state=["segment", "uses_app", "spend"], action="offer", episode="customer"
-        )
+        log = rl.Log.from_csv(path, state=["segment", "uses_app", "spend"], action="offer", episode="customer")
 
     gail = rl.GAIL(demonstrations=log, seed=0)
     gail.fit(epochs=4)

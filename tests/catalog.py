@@ -11,8 +11,8 @@ import tfagents_lite as rl
 EVERY_AGENT = list(rl._ALGORITHMS)
 AGENTS = [name for name in EVERY_AGENT if getattr(rl, name).supports.learns_from != "log, then env"]
 """Those that can start in an env."""
-VARIANTS = ("TQC", "Rainbow", "QRDQN", "UNREAL", "RANDAL", "CQL")
-"""These change only another agent's loss or defaults, so the longest sweeps take them with --exhaustive."""
+FAMILY_HEADS = ("PPO", "DQN", "SAC")
+"""The others share all but their loss with one of these, so most sweeps take them only with --exhaustive."""
 SMALL = {
     "hidden_units": (8,),
     "rollout_steps": 16,
@@ -25,7 +25,7 @@ SMALL = {
 
 
 def swept(name, *values):
-    return pytest.param(*values or [name], marks=[pytest.mark.exhaustive] * (name in VARIANTS))
+    return pytest.param(*values or [name], marks=[pytest.mark.exhaustive] * (name not in FAMILY_HEADS))
 
 
 def takes(name, argument):

@@ -1,3 +1,4 @@
+import gc
 import os
 
 from hypothesis import settings
@@ -6,6 +7,11 @@ from hypothesis import settings
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 
 import tfagents_lite  # noqa: F401  It quiets TensorFlow, so it comes before any test imports that.
+
+# Tracing and eager steps make many objects, and at Python's own threshold a fifth of the time goes on searching them.
+gc.set_threshold(50_000, 20, 100)
+FIRST = ("test_workers", "test_every_agent", "test_docs", "test_cli_survival", "test_gail", "test_own_algorithms")
+"""The slowest files, so that no core is left waiting for one of them at the end."""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -21,5 +27,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.stem not in FIRST)
     if not config.getoption("--exhaustive"):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]

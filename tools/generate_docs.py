@@ -49,7 +49,9 @@ def notebook(page):
     """The page's Python as code cells. Its sample outputs and its links to other pages are left out."""
     page = re.sub(r"^```text\n.*?^```\n|^!\[[^\n]*\n", "", page, flags=re.DOTALL | re.MULTILINE)
     pieces = re.split(r"^```python\n(.*?)^```\n", page, flags=re.DOTALL | re.MULTILINE)
-    cells = [("code", x) if i % 2 else ("markdown", re.sub(r"\[([^]]+)]\([^)]+\)", r"\1", x)) for i, x in enumerate(pieces)]
+    cells = [
+        ("code", x) if i % 2 else ("markdown", re.sub(r"\[([^]]+)]\([^)]+\)", r"\1", x)) for i, x in enumerate(pieces)
+    ]
     cells.insert(1, ("code", INSTALLING))
     extras = {"code": {"execution_count": None, "outputs": []}, "markdown": {}}
     cells = [{"cell_type": kind, "metadata": {}, "source": x.strip()} | extras[kind] for kind, x in cells if x.strip()]

@@ -12,9 +12,13 @@ SOURCE_LINK = re.compile(r"\]\(\.\./([^)]+\.(py|toml))\)")
 
 
 def on_files(files, config):
-    names = {name: module for name, module in (rl._PUBLIC | {"Live": "online.live"}).items() if name != "Demonstrations"}
+    names = {
+        name: module for name, module in (rl._PUBLIC | {"Live": "online.live"}).items() if name != "Demonstrations"
+    }
     entries = "".join(f"::: tfagents_lite.{names[name]}.{name}\n\n" for name in sorted(names, key=str.lower))
-    pages = {"reference.md": f"# Docstrings\n\nEach name is `rl.NAME`, but for `Live`, which `online` returns.\n\n{entries}"}
+    pages = {
+        "reference.md": f"# Docstrings\n\nEach name is `rl.NAME`, but for `Live`, which `online` returns.\n\n{entries}"
+    }
     for page in (ROOT / "docs").glob("*.md"):
         for path, language in SOURCE_LINK.findall(page.read_text()):
             pages[f"source/{path}.md"] = f"# {path}\n\n```{language}\n{(ROOT / path).read_text()}```\n"

@@ -7,8 +7,8 @@ from harness import OUTPUT
 
 import tfagents_lite as rl
 
-STEPS = {"Hopper-v5": 1_000_000, "LunarLander-v3": 300_000}
-HALF_TRAINED_AT = {"Hopper-v5": 1000, "LunarLander-v3": 0}
+STEPS = {"Hopper-v5": 1_000_000, "LunarLander-v3": 600_000}
+HALF_TRAINED_AT = {"Hopper-v5": 1000, "LunarLander-v3": -50}
 
 
 def trained(env, stage="expert"):

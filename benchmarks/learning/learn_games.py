@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 from harness import Case, main
-from mpe2 import simple_spread_v3
+from mpe2 import simple_spread_v4
 from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as rl
@@ -52,8 +52,8 @@ def tic_tac_toe(kind, steps, seed):
 
 def spread(seed):
     agent = rl.PPO(seed=seed)
-    agent.fit(simple_spread_v3.parallel_env, 400_000, verbose=0)
-    ours, random = (rl.evaluate(x, simple_spread_v3.parallel_env, 200, seed=10_000).mean for x in (agent, "random"))
+    agent.fit(simple_spread_v4.parallel_env, 400_000, verbose=0)
+    ours, random = (rl.evaluate(x, simple_spread_v4.parallel_env, 200, seed=10_000).mean for x in (agent, "random"))
     print(f"PPO {ours:.1f}, random play {random:.1f}")
     return {"score": 1 - ours / random}
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's SAC with HER on PointMaze, with our discount and learning rate. It runs in its own environment."""
+"""Stable-Baselines3's SAC with HER on PointMaze, with our discount and learning rate. It has its own venv."""
 
 import json
 import sys

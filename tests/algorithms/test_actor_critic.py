@@ -27,7 +27,9 @@ class Delayed(gym.Env):
         return self.state, float(self.state == 3), True, False, {}
 
 
-@pytest.mark.parametrize("returns", ["gae", "n_step", "td", "q", "monte_carlo"])
+@pytest.mark.parametrize(
+    "returns", ["monte_carlo", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gae", "n_step", "td", "q"))]
+)
 def test_each_a2c_return_learns_a_delayed_reward(returns):
     agent = rl.A2C(seed=0, returns=returns, hidden_units=(), learning_rate=0.03, rollout_steps=8, gamma=0.9)
     agent.fit(Delayed, 10_000, epochs=1, verbose=0)
@@ -35,6 +37,7 @@ def test_each_a2c_return_learns_a_delayed_reward(returns):
     np.testing.assert_allclose(agent.estimates(np.arange(4))["value"], [0.9, 0.9, 0, 1], atol=0.2)
 
 
+@pytest.mark.exhaustive
 def test_ppo_learns_cartpole_on_the_twin(capsys):
     agent = rl.PPO(seed=1)
     agent.fit("CartPole-v1", 40_000)
@@ -65,6 +68,7 @@ def test_ppo_learns_every_part_of_a_mixed_action():
 
 
 @pytest.mark.parametrize("append_time", [True, False])
+@pytest.mark.exhaustive
 def test_only_a_critic_that_sees_the_time_explains_a_fixed_horizon(append_time):
     options = {"gamma": 1.0, "gae_lambda": 1.0, "rollout_steps": 50, "hidden_units": (), "learning_rate": 0.01}
     agent = rl.PPO(seed=0, append_time=append_time, **options)

@@ -110,6 +110,7 @@ def test_generated_episodes_follow_the_log_in_its_own_terms(shop):
     assert (np.diff(balance).mean(), np.diff(balance).std()) == pytest.approx((2, 3), abs=0.3)
 
 
+@pytest.mark.exhaustive
 def test_another_agent_learns_in_the_simulator(shop):
     log = shop.demonstrations
     low = log.labels["tier"].index("low")
@@ -167,6 +168,7 @@ def fit_briefly(agent):
     return agent.fit(steps=16, num_envs=4, verbose=0).history
 
 
+@pytest.mark.exhaustive
 def test_one_ratio_trains_both_models_on_any_mix_of_parts():
     agent = mixed_agent()
     assert fit_briefly(agent)["kl"] == [pytest.approx(0, abs=1e-8)]
@@ -197,6 +199,7 @@ def test_the_warm_start_fits_a_deterministic_log_and_leaves_room_to_explore(monk
     assert generated.observations.tolist() == list(range(8)) and (generated.actions == 3).all()
 
 
+@pytest.mark.exhaustive
 def test_the_discriminator_sees_the_next_state():
     log = rl.Demonstrations.from_arrays([0] * 8, [0] * 8, next_observations=[1] * 8)
     arguments = {"warm_start": False, "learning_rate": 0.05, "discriminator_learning_rate": 0.05}

@@ -67,14 +67,14 @@ def test_the_server_and_its_client_speak_labels(agent, tmp_path):
             assert client({"region": "north", "spend": 20.0}) == {"offer": unicodedata.normalize("NFC", "café")}
 
 
-@pytest.mark.parametrize("name", ["IQL", "CQL"])
+@pytest.mark.parametrize("name", ["CQL", catalog.swept("IQL")])
 def test_it_pays_now_for_a_later_reward_which_it_does_not_without_discounting(name):
     log = rl.Log.from_frame(investments(), **CHAIN_ROLES)
     for gamma, best in [(0.9, 1), (0.0, 0)]:
         assert fit(name, log, gamma=gamma).predict({"invested": [0, 1]})["invest"].tolist() == [best] * 2
 
 
-@pytest.mark.parametrize("name", ["BC", "IQL", "TD3", "CQL"])
+@pytest.mark.parametrize("name", ["IQL", "TD3", *map(catalog.swept, ["BC", "CQL"])])
 def test_whole_numbers_move_toward_the_better_side_unless_cloned(name):
     orders = np.random.default_rng(0).normal(100, 5, 2000).round()
     frame = pd.DataFrame({"stock": np.arange(2000) % 7 + 0.5, "order": orders, "profit": -1e6 * abs(orders - 108)})

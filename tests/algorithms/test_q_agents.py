@@ -51,6 +51,7 @@ def in_two_rooms(name, **arguments):
         ("SyncDQN", {"replay_capacity": 5000}),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_time_limit_is_not_an_ending(name, arguments):
     estimates = in_two_rooms(name, **arguments).estimates(0)
     assert estimates["q_values"] == pytest.approx([10, 10], abs=0.3)

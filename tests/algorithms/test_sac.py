@@ -102,6 +102,7 @@ def test_it_finds_the_best_action_under_every_kind_of_bound_at_the_target_entrop
     assert logs["entropy"][-1] == pytest.approx(-1, abs=0.15)
 
 
+@pytest.mark.exhaustive
 def test_value_leaves_out_the_entropy():
     quick = {"hidden_units": (16,), "learning_rate": 5e-3, "batch_size": 32, "target_update_rate": 0.1}
     agent = rl.SAC(seed=0, gamma=0.9, entropy_weight=1.0, warmup_steps=100, **quick)

@@ -56,10 +56,8 @@ def test_episodes_are_judged_whole_by_a_model_and_by_weights():
         assert found.reliable and found.low <= 2 * 3 - 3 <= found.high and found.mean == pytest.approx(3, abs=0.2)
 
 
-@pytest.mark.parametrize(
-    ("policy", "error", "message"),
-    [("best", TypeError, "must be an agent"), (lambda _: "car", ValueError, "car")],
-)
-def test_bad_policies_are_named(log, policy, error, message):
-    with pytest.raises(error, match=message):
-        rl.estimate_value(policy, log)
+def test_a_policy_that_is_none_is_refused_and_a_label_that_was_never_logged_has_no_coverage(log):
+    with pytest.raises(TypeError, match="must be an agent"):
+        rl.estimate_value("best", log)
+    with pytest.warns(UserWarning, match="cannot tell"):
+        assert rl.estimate_value(lambda _: "car", log).coverage == 0

@@ -7,6 +7,7 @@ import re
 import runpy
 from pathlib import Path
 
+import gymnasium as gym
 import optuna
 import pytest
 from catalog import EVERY_AGENT
@@ -31,9 +32,15 @@ def fits(monkeypatch, tmp_path):
 
     def short_fit(agent, env, steps=0, **options):
         agents.append(agent)
+        if agent.name == "TDL":  # It plays whole episodes, in every env.
+            env, options = gym.make(env, max_episode_steps=8), {}
         return fit(agent, env, 4 if isinstance(env, rl.Log) else 64, **options | {"epochs": 1})
 
-    monkeypatch.setattr(rl.Agent, "__init__", lambda agent, **given: init(agent, **given | brief))
+    def brief_init(agent, **given):
+        one_pass = {"update_epochs": 1} if "update_epochs" in inspect.signature(type(agent)).parameters else {}
+        init(agent, **given | brief | one_pass)
+
+    monkeypatch.setattr(rl.Agent, "__init__", brief_init)
     monkeypatch.setattr(rl.Agent, "fit", short_fit)
     monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
     monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)

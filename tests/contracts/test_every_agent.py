@@ -14,7 +14,7 @@ from probes import AnySpaces, Constant, Counter, Masked, time_limited
 
 import tfagents_lite as rl
 
-pytestmark = pytest.mark.parametrize("name", [swept(name) for name in AGENTS])
+every_agent = pytest.mark.parametrize("name", [swept(name) for name in AGENTS])
 HUGE = np.finfo(np.float32).max
 ODD_BOX = Box(np.float32([-np.inf, 0, -HUGE, 100, 7]), np.float32([np.inf, np.inf, HUGE, 200, 7]))
 MIXED = Dict(pair=Tuple([Discrete(2), ODD_BOX]), bits=MultiBinary(2), dials=MultiDiscrete([2, 3]))
@@ -37,6 +37,7 @@ def same(first, second):
     tf.nest.map_structure(np.testing.assert_array_equal, first, second)
 
 
+@every_agent
 def test_nested_observations_and_odd_actions(name):
     actions = next(x for x in (MIXED, Discrete(3, start=-1), Box(100, 200, (2,), np.float64)) if accepts(name, x))
     agent = fitted(name, lambda: AnySpaces(EVERY_LEAF, actions))
@@ -46,6 +47,7 @@ def test_nested_observations_and_odd_actions(name):
     assert agent.estimates(observation)["value"].shape == ()
 
 
+@every_agent
 def test_odd_boxes_work_or_are_refused_for_an_agent_that_can(name):
     for actions in (ODD_BOX, Box(-2, 3, (2,), np.int32), MIXED):
         try:
@@ -56,6 +58,7 @@ def test_odd_boxes_work_or_are_refused_for_an_agent_that_can(name):
             assert actions.contains(agent.actor()(1))
 
 
+@every_agent
 def test_logs_budget_and_evaluation(name):
     made = []
 
@@ -77,6 +80,7 @@ def test_logs_budget_and_evaluation(name):
         assert agent.evaluate(Constant(simple_actions(name)), 1, max_steps=7).lengths.tolist() == [7]
 
 
+@every_agent
 def test_images_of_every_layout(name):
     layouts = {
         "bits": Box(0, 1, (10, 10, 4), np.bool_),
@@ -90,6 +94,7 @@ def test_images_of_every_layout(name):
     assert simple_actions(name).contains(agent.actor()(space.sample()))
 
 
+@every_agent
 def test_every_autoreset_mode_teaches_the_same(name):
     def make_env(length=3):
         return Counter(length, simple_actions(name))
@@ -105,6 +110,7 @@ def test_every_autoreset_mode_teaches_the_same(name):
         same(first, other)
 
 
+@every_agent
 def test_an_envs_faults_are_its_own_exception_or_one_sentence(name):
     def make_env(step=None):
         env = Constant(simple_actions(name))
@@ -123,6 +129,7 @@ def test_an_envs_faults_are_its_own_exception_or_one_sentence(name):
     assert agent.env_steps == 0 and int(agent.optimizer.iterations) == 0
 
 
+@pytest.mark.parametrize("name", AGENTS)  # Always all of them, so that each is compiled once.
 def test_a_time_limit_is_not_an_ending(name):
     if takes(name, "demonstrations"):
         pytest.skip("It ignores the env's reward.")
@@ -148,6 +155,7 @@ class Poisoned(gym.ObservationWrapper):
         return {"good": observation, "bad": np.float32([0, np.nan if self.left == 0 else 0])}
 
 
+@every_agent
 def test_a_nan_is_named_and_the_agent_survives(name, tmp_path):
     def make_env(at_step=-1):
         return Poisoned(Counter(action_space=simple_actions(name)), at_step)
@@ -160,6 +168,7 @@ def test_a_nan_is_named_and_the_agent_survives(name, tmp_path):
     assert all(np.isfinite(weight).all() for weight in agent.get_weights())
 
 
+@every_agent
 def test_masks_hold_in_training_and_acting(name):
     if not accepts(name, Discrete(2)):
         pytest.skip("It takes no discrete actions.")
@@ -173,6 +182,7 @@ def test_masks_hold_in_training_and_acting(name):
             agent.actor()(observation, action_mask=bad)
 
 
+@every_agent
 def test_seed_save_load_and_resume(name, tmp_path):
     def make_env():
         return AnySpaces(Box(1000, 1001, (2,)), simple_actions(name))
@@ -191,6 +201,7 @@ def test_seed_save_load_and_resume(name, tmp_path):
     assert loaded.optimizer.learning_rate.numpy() == pytest.approx(0.01 * (1 - loaded.env_steps / 1000), rel=0.02)
 
 
+@every_agent
 def test_a_dropped_agent_is_freed_and_a_lambda_schedule_is_refused_at_once(name):
     def make_env():
         return Constant(simple_actions(name))

@@ -21,7 +21,7 @@ PAIRS = [(name, option) for name in catalog.AGENTS for option in OPTIONS]
 LEGAL = [(name, option) for name, option in PAIRS if option in supported_options(getattr(rl, name))]
 
 
-@pytest.mark.parametrize("name", catalog.EVERY_AGENT)
+@pytest.mark.parametrize("name", [catalog.swept(name) for name in catalog.EVERY_AGENT])
 def test_our_agents_train_save_load_and_export_with_all_their_options_together(name):
     check_options(getattr(rl, name), {})
 
@@ -92,7 +92,10 @@ class Unseeded(rl.A2C.learner):
         return super().loss(batch) + np.random.normal() * tf.reduce_sum(self.policy.actor.layers[0].kernel)
 
 
-@pytest.mark.parametrize(("broken", "named"), [(Upside, "answers a cue"), (Mortal, "time limit"), (Unseeded, "seed")])
+@pytest.mark.parametrize(
+    ("broken", "named"),
+    [(Upside, "answers a cue"), pytest.param(Mortal, "time limit", marks=pytest.mark.exhaustive), (Unseeded, "seed")],
+)
 def test_check_agent_names_what_a_broken_learner_gets_wrong(broken, named, monkeypatch):
     class Broken(rl.A2C):
         learner = broken
@@ -126,6 +129,7 @@ class Softmax(rl.Policy):
         return tf.argmax(self.logits(features) + gumbel, axis=1, output_type=tf.int32), {}
 
 
+@pytest.mark.exhaustive
 def test_an_algorithm_from_the_base_classes_passes_but_not_if_it_claims_masks_that_it_ignores():
     class Careless(rl.Agent):
         learner, supports = Reinforce, rl.Supports("discrete")

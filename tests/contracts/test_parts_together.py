@@ -70,6 +70,7 @@ def test_the_export_acts_as_the_actor_does(agent, tmp_path):
         observation, reward, *_ = env.step(action)
 
 
+@pytest.mark.exhaustive
 def test_they_compile_into_one_program_with_an_in_graph_env():
     env = rl.envs.MemoryChain(2)
     assert_all_parts_ran(catalog.fitted("A2C", lambda: env, 16, **everything(run_eagerly=False)))

@@ -19,7 +19,9 @@ def paying(name, unit):
     return lambda: probes.AnySpaces(SPACE, catalog.simple_actions(name), reward=reward)
 
 
-@pytest.mark.parametrize("name", ["PPO", "TDL", "DQN", "Rainbow", "QUOTA", "SyncDQN", "SAC", "TD3", "TQC"])
+@pytest.mark.parametrize(
+    "name", [catalog.swept(x) for x in ("PPO", "TDL", "DQN", "Rainbow", "QUOTA", "SyncDQN", "SAC", "TD3", "TQC")]
+)
 def test_the_unit_of_rewards_changes_the_values_and_not_the_policy(name):
     tiny, huge = (catalog.fitted(name, paying(name, unit), 48) for unit in (1e-6, 1e6))
     for ours, theirs in zip(tiny.trainable_weights, huge.trainable_weights, strict=True):

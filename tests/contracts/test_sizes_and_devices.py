@@ -35,6 +35,7 @@ def test_a_replay_is_checked_against_what_a_container_leaves(monkeypatch):
         rl.DQN(replay_capacity=100_000).fit(probes.Constant(), 10)
 
 
+@pytest.mark.exhaustive
 def test_placement_with_a_second_cpu_device_in_place_of_a_card():
     """In a process of its own, since devices are fixed once TensorFlow has started."""
     script = Path(__file__).parents[2] / "benchmarks" / "reliability" / "check_device.py"

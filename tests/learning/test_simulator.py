@@ -18,11 +18,15 @@ def gail():
         demonstrations=rl.Log.from_frame(frame, state="level", action="dose", reward="gain", episode="who"),
         seed=0,
         hidden_units=(8,),
+        rollout_steps=2,
+        discriminator_epochs=1,
+        run_eagerly=True,
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tfagents_lite.learning.log_model.ROUNDS", 10)
-        patch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 4)
-        agent.fit(steps=1, verbose=0)
+        patch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 2)
+        patch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 20)
+        agent.fit(steps=1, num_envs=2, verbose=0)
         yield agent
 
 

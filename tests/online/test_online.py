@@ -168,7 +168,7 @@ def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):
     assert row.items() >= {"region": "north", "profit": 5.0, **action}.items()
 
 
-@pytest.mark.parametrize("name", ["A2C", "QUOTA", "SyncDQN", "Rainbow", "TD3", "RANDAL"])
+@pytest.mark.parametrize("name", ["SyncDQN", *map(catalog.swept, ["A2C", "QUOTA", "Rainbow", "TD3", "RANDAL"])])
 def test_other_agents_update_too(name):
     agent, live = eager(name, **{"batch_size": 4} if catalog.takes(name, "batch_size") else {})
     with live:

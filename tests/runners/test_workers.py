@@ -68,6 +68,7 @@ def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_wor
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.exhaustive
 def test_a_replay_agent_with_every_part_learns_from_a_worker():
     exploration = rl.EpsilonGreedy(rl.schedules.Linear(1, 0, 400))
     parts = {"memory": "gru", "memory_units": 4, "intrinsic": rl.RND(0.001, warmup_steps=0)}
@@ -86,6 +87,7 @@ def test_an_env_that_always_fails_ends_the_run_with_its_own_traceback():
         rl.A2C(run_eagerly=True).fit(Broken, workers=1, verbose=0)
 
 
+@pytest.mark.exhaustive
 def test_the_command_line_joins_the_ray_at_ray_address_and_leaves_it_running(tmp_path):
     command = [sys.executable, "-m", "tfagents_lite", "train", "tdl", "Pendulum-v1", "--steps", "400"]
     command += ["--num-envs", "2", "--workers", "1", "--out", tmp_path, "--set", "rollout_steps=8", "update_epochs=1"]

@@ -13,7 +13,7 @@ from tfagents_lite.spaces import EnvSpaces
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class UNREAL(A2C):
-    """A2C with reward prediction, value replay and, for images, pixel control (Jaderberg et al. 2017)."""
+    """A2C with reward prediction, value replay and, for images, pixel control (Jaderberg and others 2017)."""
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         return super().defaults(env_spaces) | {"auxiliary": suitable_tasks(env_spaces)}

@@ -118,7 +118,7 @@ def _of_rewards(play: RandomPlay) -> Iterator[str]:
     elif rewards.min() == rewards.max() and not lengths_vary:
         yield f"The reward never varies: it was {rewards[0]:g} {played}, so no policy is better than another."
     elif abs(rewards.mean()) > 1000 * rewards.std() and not lengths_vary:
-        yield f"Rewards vary by only {rewards.std():.3g} around {rewards.mean():.6g}, which hides that: subtract the constant."
+        yield f"Rewards vary by only {rewards.std():.3g} around {rewards.mean():.6g}: subtract the constant."
 
 
 def _of_constants(play: RandomPlay) -> Iterator[str]:
@@ -155,7 +155,7 @@ def _of_cause_and_effect(play: RandomPlay, seed: int) -> Iterator[str]:
     parts, usual = list(itertools.islice(play.action_parts(), _MOST_PARTS)), functools.cache(play.probe)
     idle = [part for part in parts if all(play.probe(x, x, part) == usual(x, x) for x in seeds)]
     if idle:
-        names = [leaf.name("action") + f"[{index}]" * (np.prod(leaf.space.shape) > 1) for leaf, index in idle]
+        names = [leaf.name("action") + f"[{index}]" * int(np.prod(leaf.space.shape) > 1) for leaf, index in idle]
         subject = "The actions have" if len(idle) == len(parts) else f"{', '.join(names)} has"
         yield f"{subject} no effect on the observations or the rewards."
 

@@ -35,7 +35,7 @@ class RandomPlay:
         self.episodes: list[tuple[float, int, bool]] = []
         self.seconds, self.uses_masks, self._first = 0.0, False, 0
         self._view = envs.reset(seed)
-        self.lowest = self.highest = [np.float64(leaf.pick(self._view.observation)[0]) for leaf in self.leaves]
+        self.lowest = self.highest = [np.array(leaf.pick(self._view.observation)[0], float) for leaf in self.leaves]
 
     def play(self, steps: int, seconds: float) -> None:
         deadline, action = time.perf_counter() + seconds, None
@@ -49,7 +49,7 @@ class RandomPlay:
             self._note(outcome)
 
     def probe(self, seed: int, noise: int, changed: tuple[Any, int] | None = None) -> list[Any]:
-        """The start of one episode, under the actions that `noise` seeds. `changed` is a part that gets other values."""
+        """The start of one episode, under the actions that `noise` seeds. The part `changed` gets others."""
         view, generators = self.envs.reset(seed), [np.random.default_rng([noise, x]) for x in range(2)]
         seen, affordable = [view.observation], int(_PROBE_SECONDS * len(self.rewards) / self.seconds)
         for _ in range(min(max(affordable, 5), _PROBE_STEPS)):

@@ -105,8 +105,7 @@ def _rows(run: Path) -> list[Row]:
 
 def _curve(run: Path, metric: str) -> np.ndarray:
     if metric not in (rows := _rows(run))[0]:
-        raise ValueError(
-            f"{RunFolder(run).log if run.is_dir() else run} has no column {metric!r}.{checks.suggestion(metric, rows[0])}"
-        )
+        path = RunFolder(run).log if run.is_dir() else run
+        raise ValueError(f"{path} has no column {metric!r}.{checks.suggestion(metric, rows[0])}")
     curve = np.array([(row["env_steps"], row[metric]) for row in rows])
     return curve[np.isfinite(curve[:, 1])]

@@ -12,7 +12,7 @@ STRAYED, VERSUS_RANDOM = "share_outside_log", "return_versus_random"
 UNASKED = {"is_success": "success_rate", STRAYED: STRAYED, VERSUS_RANDOM: VERSUS_RANDOM}
 """Keys that are taken from an episode's last info wherever they are, and their names in the logs."""
 _TAKEN = ("epoch", "env_steps", "episodes", "episode_return", "episode_length", "loss", "steps_per_second")
-_REDUCERS = {"last": lambda _, new: new, "sum": float.__add__, "mean": float.__add__, "max": max}
+_REDUCERS: dict[str, Any] = {"last": lambda _, new: new, "sum": float.__add__, "mean": float.__add__, "max": max}
 _MOST_STEPS_WITHOUT = 30_000
 
 

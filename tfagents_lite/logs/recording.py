@@ -36,7 +36,9 @@ def record(
         def act(view: View, rewards: np.ndarray, state: Nest) -> tuple[Nest, Nest]:
             if is_agent:
                 inputs = inference.first_inputs(*view)._replace(reward=rewards)
-                return inference.act(inputs if state is None else inputs._replace(state=state), deterministic, generator)
+                return inference.act(
+                    inputs if state is None else inputs._replace(state=state), deterministic, generator
+                )
             chosen = list(map(expert, spaces.rows(env_spaces.observation, view.observation)))
             batch = spaces.map_leaves(lambda leaf: np.array([leaf.pick(x) for x in chosen]), env_spaces.action)
             return fit_to(env_spaces.action, batch, "actions"), None

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -91,12 +92,21 @@ def _clean_up(ray: ModuleType, others: set[psutil.Process]) -> None:
     package, started = str(Path(ray.__path__[0])), []
     for child in set(psutil.Process().children()) - others:
         with suppress(psutil.Error):
-            if any(word.startswith(package + os.sep) for word in child.cmdline()):  # Not another thread's child.
+            if any(word.startswith(package + os.sep) for word in _command_of(child)):  # Not another thread's child.
                 started += [child, *child.children(recursive=True)]
     for process in started:
         with suppress(psutil.Error):
             process.kill()
     psutil.wait_procs(started, timeout=5)
+
+
+def _command_of(process: psutil.Process) -> list[str]:
+    """A process that has only just been started shows none, or still that of its parent."""
+    for _ in range(50):
+        if (command := process.cmdline()) and command != psutil.Process().cmdline():
+            break
+        time.sleep(0.02)
+    return command
 
 
 def _logs() -> Path:
