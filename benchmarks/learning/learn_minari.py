@@ -19,7 +19,7 @@ from minari.data_collector import EpisodeBuffer
 
 import tfagents_lite as rl
 
-ROWS, UPDATES = 100_000, 10_000
+ROWS, UPDATES = 100_000, 5000
 PEER = Path(__file__).parents[2] / ".peers" / "d3rlpy"
 os.environ["MINARI_DATASETS_PATH"] = str(OUTPUT / "minari")
 

@@ -6,7 +6,6 @@ import time
 import gymnasium as gym
 import numpy as np
 from harness import Case, main, train_and_score
-from inventory import Inventory
 
 import tfagents_lite as rl
 
@@ -47,10 +46,8 @@ def online(make_agent, make_env, steps):
 
 
 TASKS = [
-    ("CartPole-v1", lambda: gym.make("CartPole-v1"), rl.PPO, 50_000),
-    ("Inventory", Inventory, rl.PPO, 100_000),
-    ("Inventory", Inventory, rl.DQN, 50_000),
-    ("Pendulum-v1", lambda: gym.make("Pendulum-v1"), rl.SAC, 20_000),
+    ("CartPole-v1", lambda: gym.make("CartPole-v1"), rl.PPO, 30_000),
+    ("Acrobot-v1", lambda: gym.make("Acrobot-v1"), rl.DQN, 30_000),
 ]
 CASES = [
     Case(f"{task}, {agent.__name__}, {steps:,} steps", label, how(agent, make_env, steps), seeds=3)

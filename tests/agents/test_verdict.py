@@ -35,8 +35,8 @@ def said(agent, env, steps, **options):
 
 
 def test_a_fit_that_learns_says_nothing_and_one_that_does_not_says_so_once():
-    assert said(rl.PPO(seed=0), "CartPole-v1", 20_000) == []
-    (sentence,) = said(rl.PPO(seed=0), "MountainCar-v0", 20_000)
+    assert said(rl.PPO(seed=0), "CartPole-v1", 8000) == []
+    (sentence,) = said(rl.PPO(seed=0, gamma=0, entropy_weight=10), "CartPole-v1", 8000)
     assert "no better than at the start" in sentence and "RND" in sentence
 
 

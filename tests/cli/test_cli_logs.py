@@ -1,12 +1,13 @@
-"""Training on a log file."""
+"""Training on a log file, and figures from an env's info."""
 
 import json
 from pathlib import Path
 
-from cli_runs import cli, logged, quick, refusal  # noqa: F401
+from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 from tables import offers
 
 import tfagents_lite as rl
+from tfagents_lite.cli import plot
 
 ROLES = ["--state", "region,spend", "--action", "offer", "--reward", "profit"]
 
@@ -34,3 +35,12 @@ def test_mistakes_are_one_line_and_leave_no_run(capsys):
     assert "nothing.csv" in refusal(capsys, "train", "iql", "nothing.csv", *ROLES)
     assert "unsafe on a log" in refusal(capsys, "train", "dqn", "log.csv", *ROLES)
     assert not list(Path("runs").iterdir())
+
+
+def test_info_metrics_reach_the_log_the_plot_and_evaluate(capsys):
+    assert cli(*command("run", "--info-metrics", "prob=mean", env="FrozenLake-v1")) == 0
+    assert logged(Path("run"), "prob")[-1] > 0.3 and "prob" in capsys.readouterr().out
+    assert plot._usual_metrics([Path("run")]) == ["episode_return", "prob"] and cli("plot", "run") == 0
+    capsys.readouterr()
+    assert cli("evaluate", "run", "--episodes", 2, "--json") == 0
+    assert len(json.loads(capsys.readouterr().out)["info"]["prob"]) == 2

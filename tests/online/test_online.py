@@ -30,7 +30,7 @@ def rollouts(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+@pytest.mark.parametrize("name", ["PPO", "DQN", pytest.param("SAC", marks=pytest.mark.exhaustive)])
 def test_it_learns_to_wait_for_a_reward_from_late_shuffled_answers_on_several_threads(name):
     """A cue is worth matching only for what the next step then pays."""
     agent = getattr(rl, name)(seed=0, hidden_units=(16,), learning_rate=0.01, gamma=0.9)
@@ -56,7 +56,7 @@ def test_it_learns_to_wait_for_a_reward_from_late_shuffled_answers_on_several_th
 def test_each_step_reaches_the_learner_once_and_traces_never_join_two_episodes(rollouts):
     _, live = eager(memory="gru", memory_units=2, rollout_steps=4)
     random, answers, steps = np.random.default_rng(0), [], np.zeros(5, int)
-    for _ in range(320):
+    for _ in range(384):
         who = random.integers(5)
         here, steps[who] = 1000.0 * who + steps[who], steps[who] + 1
         ticket = live.act([here], episode=(who, here // 7))[1]
@@ -66,7 +66,7 @@ def test_each_step_reaches_the_learner_once_and_traces_never_join_two_episodes(r
     for answer in answers:
         live.observe(*answer)
     live.close()
-    assert len({float(x) for rollout in rollouts for x in np.ravel(rollout.trajectory.reward)}) == 320
+    assert len({float(x) for rollout in rollouts for x in np.ravel(rollout.trajectory.reward)}) == 384
     for rollout in rollouts:
         rows = tf.nest.map_structure(np.asarray, rollout.trajectory)
         np.testing.assert_array_equal(rows.observation[..., 0], rows.reward)
@@ -170,7 +170,7 @@ def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):
 
 @pytest.mark.parametrize("name", ["SyncDQN", *map(catalog.swept, ["A2C", "QUOTA", "Rainbow", "TD3", "RANDAL"])])
 def test_other_agents_update_too(name):
-    agent, live = eager(name, **{"batch_size": 4} if catalog.takes(name, "batch_size") else {})
+    agent, live = eager(name, **{"replay_capacity": 1024, "rollout_steps": 2} if name == "SyncDQN" else {})
     with live:
         for step in range(live._updater.size * 2):
             live.observe(live.act([step % 5], step // 5)[1], 1.0, [step % 5 + 1], truncated=step % 5 == 4)

@@ -1,15 +1,18 @@
 """Rollouts on a real local Ray. Each worker imports TensorFlow, so these tests are few."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import keras
 import numpy as np
 import psutil
 import pytest
+from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as rl
 from tfagents_lite.runners import cluster
@@ -76,6 +79,19 @@ def test_a_replay_agent_with_every_part_learns_from_a_worker():
     agent = rl.DQN(seed=0, hidden_units=(8,), learning_rate=0.01, warmup_steps=100, exploration=exploration, **parts)
     logs = agent.fit(make_bandit_type(), 1000, epochs=5, workers=1, verbose=0).history
     assert logs["episode_return"][0] < 1.5 and logs["episode_return"][-1] == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:Most of the env's rewards")
+def test_games_info_metrics_and_hindsight_work_on_workers():
+    make_goals = runpy.run_path(str(Path(__file__).parents[1] / "goal_line.py"))["Line"]
+    with cluster.connected(1):
+        logs = rl.PPO(run_eagerly=True, rollout_size=64).fit(tictactoe_v3.env, 512, workers=1, verbose=0).history
+        assert np.isfinite([logs["episode_return"][-1], logs["self_play_return"][-1]]).all()
+        agent = rl.DQN(run_eagerly=True, hindsight="future", warmup_steps=500, rollout_steps=8)
+        logs = agent.fit(make_goals, 520, workers=1, info_metrics={"is_success": "sum"}, verbose=0).history
+    assert logs["success_rate"][-1] == logs["is_success"][-1] == 0
+    assert (agent._state.training.experience.sample(None).inputs.observation["desired_goal"].numpy() > 0).any()
 
 
 def test_an_env_that_always_fails_ends_the_run_with_its_own_traceback():

@@ -1,7 +1,6 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022)."""
 
 import math
-import os
 from typing import Any
 
 import keras
@@ -13,7 +12,7 @@ from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.bc import LEAST_STD
 from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.distributions import ActionCodec, ActionDistribution
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.losses.offline import advantage_weights, expectile_loss
@@ -32,7 +31,7 @@ class IQLSettings(ReplaySettings):
     batch_size: int = 256
     target_update_rate: float = setting(0.02, checks.share)
     expectile: float = setting(0.7, checks.number(0.5, 0.999))
-    advantage_weight: float = setting(2.0, checks.number(0))
+    advantage_weight: float = setting(3.0, checks.number(0))
 
 
 class IQLPolicy(ActorCritic):
@@ -55,7 +54,7 @@ class IQLPolicy(ActorCritic):
 
 
 class IQLLearner(Learner):
-    """No action is ever rated but the one that was taken."""
+    """No value is ever learnt from an action but the one that was taken."""
 
     settings_type = IQLSettings
     policy: IQLPolicy
@@ -70,6 +69,7 @@ class IQLLearner(Learner):
         with self.target.applied():
             features = self.torso.encode(batch)
             taken = policy.action_values(features, steps.inputs, steps.action)
+            # A baseline from the same critic cancels its error on the state, which would drown the advantage.
             usual = policy.action_values(
                 features, steps.inputs, policy.distribution(features, steps.inputs).choose(None)
             )
@@ -82,11 +82,8 @@ class IQLLearner(Learner):
         values = policy.values(features, steps.inputs)
         advantages = steps.extras["taken"] - values
         value_loss = batch.mean(tf.reduce_sum(expectile_loss(advantages, self.settings.expectile), axis=1))
-        weights = advantage_weights(
-            self.streams.mix(steps.extras["taken"] - steps.extras["usual"] if os.environ.get("B") else advantages),
-            self.settings.advantage_weight,
-            math.log(float(os.environ.get("C", 100))),
-        )
+        gains = self.streams.mix(steps.extras["taken"] - steps.extras["usual"])
+        weights = advantage_weights(gains, self.settings.advantage_weight, math.log(10_000))
         policy_loss = -batch.mean(weights * policy.distribution(features, steps.inputs).log_prob(steps.action))
         self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=[0, 2]))
         self.log(value_loss=value_loss, policy_loss=policy_loss, q_value=batch.mean(values[:, 0]) * policy.value_scale)
@@ -109,4 +106,9 @@ class IQL(Agent):
     supports = Supports(learns_from="env or log")
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return super().defaults(env_spaces) | ({"hidden_units": (256,)} if env_spaces.has_screen else {})
+        defaults, numbers = super().defaults(env_spaces), ActionCodec(env_spaces.action).continuous_size
+        if env_spaces.has_screen:
+            defaults["hidden_units"] = (256,)
+        elif numbers:  # The few best rows of a batch can place one number, but not several.
+            defaults |= {"advantage_weight": 5.0, "batch_size": 512} if numbers == 1 else {"advantage_weight": 1.0}
+        return defaults

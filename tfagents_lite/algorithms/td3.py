@@ -24,7 +24,7 @@ class TD3Settings(rl.ReplaySettings):
     exploration_noise: float = rl.setting(0.1, rl.checks.number(0))
     target_noise: float = rl.setting(0.2, rl.checks.number(0))
     target_noise_clip: float = rl.setting(0.5, rl.checks.number(0))
-    cloning_weight: float = rl.setting(1.15, rl.checks.number(0))
+    cloning_weight: float = rl.setting(3.0, rl.checks.number(0))
 
 
 class TD3Policy(rl.Policy):
@@ -122,6 +122,8 @@ class TD3(rl.Agent):
         fits_a_million = gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory
         return {
             "warmup_steps": min(max(self.budget // 12, 1000), 5000),
+            # A critic's slope holds some way beyond the log for one number, but hardly at all for several.
+            "cloning_weight": 0.7 if gym.spaces.flatdim(env_spaces.action) == 1 else 3.0,
             "replay_capacity": 1_000_000 if fits_a_million else 100_000,
         } | ({"hidden_units": (64, 64), "target_update_rate": 0.02} if env_spaces.is_small else {})
 

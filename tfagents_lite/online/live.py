@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks
 from tfagents_lite.logs.log import Log
 from tfagents_lite.online.background import Background
 from tfagents_lite.online.ledger import PATIENCE, Ledger
@@ -103,7 +102,8 @@ class Live:
         reader = self._inference.reader
         reward = reader.protocol.reward(reward, None)
         reader.protocol.listed_rewards([reward])
-        terminated, truncated = checks.flag("terminated", terminated), checks.flag("truncated", truncated)
+        terminated = reader.protocol.flag("terminated", terminated, None)
+        truncated = reader.protocol.flag("truncated", truncated, None)
         successor = self._read_successor(next_observation, terminated)
         with self._lock:
             record = self._ledger.find(ticket)

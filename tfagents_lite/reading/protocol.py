@@ -64,7 +64,7 @@ class Protocol:
             return observation, reward, terminated, truncated, self._info(info, env)
         if type(reward) in _BOOLS and isinstance(terminated, float | np.floating):
             self._source.warn("order", "reward", env, f"is a bool, and terminated a float: the order is {_STEP}")
-        flags = self._flag("terminated", terminated, env), self._flag("truncated", truncated, env)
+        flags = self.flag("terminated", terminated, env), self.flag("truncated", truncated, env)
         return observation, self.reward(reward, env), *flags, self._info(info, env)
 
     def reward(self, value: Any, env: int | None) -> float:
@@ -99,13 +99,13 @@ class Protocol:
             return values
         array = as_numbers(values)
         if array is None or array.size != count:
-            return np.full(count, self._flag(key, values, None))
+            return np.full(count, self.flag(key, values, None))
         array = array.ravel()
         for env in np.flatnonzero((array != 0) & (array != 1)).tolist():
-            self._flag(key, array[env], env)
+            self.flag(key, array[env], env)
         return array != 0
 
-    def _flag(self, key: str, value: Any, env: int | None) -> bool:
+    def flag(self, key: str, value: Any, env: int | None) -> bool:
         number = as_number(value)
         if number not in (0, 1):
             problem = f"must be True or False, not {reprlib.repr(value if number is None else number)}"

@@ -89,7 +89,7 @@ class RulePlayer:
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
         answers = list(map(self._rule, spaces.rows(self._spaces.observation, view.observation)))
         actions = spaces.map_leaves(lambda leaf: np.stack([self._read(leaf, x) for x in answers]), self._spaces.action)
-        if not isinstance(view.action_mask, tuple):
+        if self._spaces.game and not isinstance(view.action_mask, tuple):  # A game would only score it as a loss.
             self._check_legal(actions, view.action_mask, answers)
         return actions, state
 

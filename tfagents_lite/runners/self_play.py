@@ -17,6 +17,8 @@ from tfagents_lite.trajectory import Nest
 
 SHARE_RANDOM, SHARE_EARLIER = 0.25, 0.25
 """Of the episodes. The rest are against the newest self, against which alone an agent could go round in circles."""
+SHARE_SLIPS = 0.2
+"""Of a self's moves are random. Otherwise the agent never meets good play from a position that it would not choose."""
 MOST_EARLIER, _REFRESH_EVERY, _FIRST_SPACING = 16, 64, 512
 
 
@@ -72,9 +74,13 @@ class _Self:
 
     def __init__(self, policy: Any, step: Any, weights: list[tf.Tensor]) -> None:
         self._policy, self._step, self.weights, self.state_size = policy, step, weights, policy.state_size
+        self._random = RandomPlayer(policy.env_spaces.action)
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
         noise = generator.random((len(reward), self._policy.noise_size), np.float32)
         given = tf.nest.flatten((policy_inputs(self._policy, view, state, reward), noise))
         actions, following = to_numpy(private.call_unchecked(self._step, [*map(tf.constant, given), *self.weights]))
+        slips, random = generator.random(len(reward)) < SHARE_SLIPS, self._random.act(view, state, reward, generator)[0]
+        for chosen, other in zip(tf.nest.flatten(actions), tf.nest.flatten(random), strict=True):
+            chosen[slips] = other[slips]
         return actions, following if self.state_size else state
