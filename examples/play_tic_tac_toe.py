@@ -1,4 +1,4 @@
-"""Trains an agent by self-play, in about a minute, and lets you play it in the terminal. It needs the "games" extra."""
+"""Trains an agent by self-play, in a few minutes, and lets you play it in the terminal. It needs the "games" extra."""
 
 import itertools
 from contextlib import suppress
@@ -38,7 +38,7 @@ def play(agent, game, your_seat):
 
 def main():
     agent, game = rl.PPO(seed=0), tictactoe_v3.env()
-    agent.fit(tictactoe_v3.env, steps=200_000)
+    agent.fit(tictactoe_v3.env, steps=400_000)
     with suppress(EOFError, KeyboardInterrupt):
         for your_seat in itertools.cycle(game.possible_agents):
             play(agent, game, your_seat)

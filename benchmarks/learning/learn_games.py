@@ -52,7 +52,7 @@ def tic_tac_toe(kind, steps, seed):
 
 def spread(seed):
     agent = rl.PPO(seed=seed)
-    agent.fit(simple_spread_v4.parallel_env, 400_000, verbose=0)
+    agent.fit(simple_spread_v4.parallel_env, 600_000, verbose=0)
     ours, random = (rl.evaluate(x, simple_spread_v4.parallel_env, 200, seed=10_000).mean for x in (agent, "random"))
     print(f"PPO {ours:.1f}, random play {random:.1f}")
     return {"score": 1 - ours / random}
@@ -62,11 +62,11 @@ TARGETS = {"share not lost to perfect play": 1, "share won against random play":
 CASES = [
     *(
         Case("Tic-tac-toe", f"{kind.__name__}, {steps:,} steps, {name}", run, target, seeds=3)
-        for kind, steps in [(rl.PPO, 200_000), (rl.DQN, 100_000)]
+        for kind, steps in [(rl.PPO, 400_000), (rl.DQN, 200_000)]
         for name, target in TARGETS.items()
         for run in [lambda seed, kind=kind, steps=steps, name=name: tic_tac_toe(kind, steps, seed)[name]]
     ),
-    Case("simple_spread", "PPO, 400,000 steps, share of random play's cost saved", spread, 1 / 3, seeds=3),
+    Case("simple_spread", "PPO, 600,000 steps, share of random play's cost saved", spread, 1 / 3, seeds=3),
 ]
 
 if __name__ == "__main__":

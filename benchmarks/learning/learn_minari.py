@@ -69,6 +69,15 @@ def ours(agent_type, env, kind):
     return run
 
 
+def with_defaults(agent_type, env):
+    def run(seed):
+        agent = agent_type(seed=seed)
+        agent.fit(log_of(env, "mixed"), verbose=0)
+        return {"score": agent.evaluate(env, 100, seed=10_000).mean}
+
+    return Case(f"{env}, mixed", f"default {agent_type.__name__}", run, seeds=3)
+
+
 def peer(env, kind):
     def run(seed):
         if not (PEER / "installed").exists():
@@ -100,6 +109,7 @@ CASES = [
         "d3rlpy": peer(env, kind),
     }.items()
 ]
+CASES += [with_defaults(agent_type, "LunarLander-v3") for agent_type in (rl.BC, rl.IQL)]
 
 if __name__ == "__main__":
     main("minari", CASES)

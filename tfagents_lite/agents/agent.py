@@ -47,6 +47,7 @@ class Agent(Storable):
     supports: ClassVar[Supports] = Supports()
     annealing: ClassVar[Schedule | None] = None
     """The `learning_rate_factor` of an agent that is given no `learning_rate` or `optimizer`."""
+    _seeks_env_reward: ClassVar[bool] = True
 
     def __init__(self, *misplaced: Any, **arguments: Any) -> None:
         kind = type(self).__name__

@@ -6,8 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfagents_lite.learning.streams import EnvReward
-
 LEAST_STEPS, LEAST_STEPS_TO_IMPROVE, LEAST_EPISODES = 500, 5000, 20
 """A shorter `fit` is taken for a trial of the code, and is not judged."""
 _MOST_KEPT = 100_000
@@ -43,8 +41,7 @@ class Verdict(keras.callbacks.Callback):
                 f"No episode finished in {steps:,} steps, so there is no return to judge by: add a "
                 "gymnasium.wrappers.TimeLimit, raise steps, or lower num_envs."
             )
-        is_rewarded = isinstance(learner.streams.all[0], EnvReward)
-        if is_rewarded and steps >= LEAST_STEPS_TO_IMPROVE and len(self._returns) >= LEAST_EPISODES:
+        if agent._seeks_env_reward and steps >= LEAST_STEPS_TO_IMPROVE and len(self._returns) >= LEAST_EPISODES:
             return judge_returns(np.array(self._returns), from_scratch=not (self._first_count or self._first_step))
         return None
 

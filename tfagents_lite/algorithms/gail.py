@@ -38,6 +38,7 @@ class GAIL(PPO):
 
     learner = ImitationLearner
     annealing = None
+    _seeks_env_reward = False
     supports = Supports(
         refuses={"previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO"}
     )

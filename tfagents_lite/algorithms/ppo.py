@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from tfagents_lite import checks, spaces
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
@@ -66,10 +66,21 @@ class PPO(ActorCriticAgent):
             tuned = {"update_epochs": 4} | ({"entropy_weight": 0.01} if settings.intrinsic else {})
         elif settings.auxiliary:
             tuned = {"learning_rate": 1e-3}
+        elif env_spaces.game:
+            return defaults | _for_games(env_spaces)
         else:
             return defaults | _for_actions(env_spaces)
         # Late rewards need longer traces, and may be found too late for a rate that falls.
         return defaults | tuned | {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
+
+
+def _for_games(env_spaces: EnvSpaces) -> dict[str, Any]:
+    wider = {"hidden_units": (128, 128), "activation": "relu", "learning_rate": 1.5e-3, "update_epochs": 4}
+    if env_spaces.game == "turns":  # Without much entropy, self-play settles on one line and never learns the others.
+        exploring = {"entropy_weight": 0.2} if isinstance(env_spaces.action, Discrete) else {}
+        return _for_actions(env_spaces) | wider | exploring
+    # The other players' actions make each reward noisy, so this looks less far ahead, over more steps.
+    return wider | {"gamma": 0.95, "gae_lambda": 0.8, "rollout_size": 2048, "entropy_weight": 0.01}
 
 
 def _for_actions(env_spaces: EnvSpaces) -> dict[str, Any]:

@@ -132,6 +132,8 @@ class QAgent(Agent):
             defaults["layer_norm"] = isinstance(self.settings.exploration, ParameterNoise)
         if env_spaces.has_screen or self.settings.noisy:
             defaults["exploration"] = EpsilonGreedy(OverBudget(1.0, 0.01, share=0.1))
+        if env_spaces.game == "turns" and hasattr(self.settings, "n_step"):  # One random move can lose a game.
+            defaults["n_step"] = 1
         if env_spaces.has_screen and env_spaces.is_atari:
             defaults |= {"learning_rate_factor": 1.0, "target_update_every": 8000, "warmup_steps": 20_000}
         return defaults
