@@ -83,7 +83,8 @@ def peer(env, kind):
         if not (PEER / "installed").exists():
             subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
             subprocess.run(
-                [PEER / "bin/pip", "install", "-q", "d3rlpy==2.8.1", "mujoco", "box2d", "imageio"], check=True
+                [PEER / "bin/pip", "install", "-q", "d3rlpy==2.8.1", "mujoco", "box2d", "pygame-ce", "imageio"],
+                check=True,
             )
             (PEER / "installed").touch()
         log, path = log_of(env, kind), OUTPUT / "minari" / f"{env}-{kind}.npz"

@@ -42,7 +42,9 @@ def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces) -> dict[str, Any
     """A large network would learn a small log by heart."""
     rows, masked = len(steps.rewards), isinstance(steps.masks, np.ndarray)
     units = 64 if rows < 20_000 else 128 if rows < 200_000 else 256
-    sized = {} if env_spaces.has_screen else {"hidden_units": (units, units)}
+    sized: dict[str, Any] = {} if env_spaces.has_screen else {"hidden_units": (units, units)}
+    if steps.is_one_step and not ActionCodec(env_spaces.action).continuous_size:
+        sized["advantage_weight"] = 3.0  # No later values blur the advantages, so a rare good choice can be trusted.
     return sized | {"action_mask": masked, "target_update_rate": 0.02, "learning_rate_factor": OverBudget(1.0, 0.1)}
 
 

@@ -31,7 +31,7 @@ class IQLSettings(ReplaySettings):
     batch_size: int = 256
     target_update_rate: float = setting(0.02, checks.share)
     expectile: float = setting(0.7, checks.number(0.5, 0.999))
-    advantage_weight: float = setting(3.0, checks.number(0))
+    advantage_weight: float = setting(1.0, checks.number(0))
 
 
 class IQLPolicy(ActorCritic):
@@ -109,6 +109,6 @@ class IQL(Agent):
         defaults, numbers = super().defaults(env_spaces), ActionCodec(env_spaces.action).continuous_size
         if env_spaces.has_screen:
             defaults["hidden_units"] = (256,)
-        elif numbers:  # The few best rows of a batch can place one number, but not several.
-            defaults |= {"advantage_weight": 5.0, "batch_size": 512} if numbers == 1 else {"advantage_weight": 1.0}
+        elif numbers == 1:  # The few best rows of a batch can place one number, but not several.
+            defaults |= {"advantage_weight": 5.0, "batch_size": 512}
         return defaults
