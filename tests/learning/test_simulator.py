@@ -20,12 +20,10 @@ def gail():
         hidden_units=(8,),
         rollout_steps=2,
         discriminator_epochs=1,
-        run_eagerly=True,
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tfagents_lite.learning.log_model.ROUNDS", 10)
-        patch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 2)
-        patch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 20)
+        patch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 4)
         agent.fit(steps=1, num_envs=2, verbose=0)
         yield agent
 

@@ -43,7 +43,10 @@ def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces) -> dict[str, Any
     rows, masked = len(steps.rewards), isinstance(steps.masks, np.ndarray)
     units = 64 if rows < 20_000 else 128 if rows < 200_000 else 256
     sized: dict[str, Any] = {} if env_spaces.has_screen else {"hidden_units": (units, units)}
-    if steps.is_one_step and not ActionCodec(env_spaces.action).continuous_size:
+    numbers = ActionCodec(env_spaces.action).continuous_size
+    if steps.is_one_step and numbers == 1:
+        sized["cloning_weight"] = 1.15  # So few updates leave the critic too rough to follow beyond the log.
+    if steps.is_one_step and not numbers:
         sized["advantage_weight"] = 3.0  # No later values blur the advantages, so a rare good choice can be trusted.
     return sized | {"action_mask": masked, "target_update_rate": 0.02, "learning_rate_factor": OverBudget(1.0, 0.1)}
 

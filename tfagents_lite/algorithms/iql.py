@@ -68,12 +68,13 @@ class IQLLearner(Learner):
         next_values = policy.values(self.torso.encode_successors(batch), fold_batch(batch.successor))
         with self.target.applied():
             features = self.torso.encode(batch)
-            taken = policy.action_values(features, steps.inputs, steps.action)
-            # A baseline from the same critic cancels its error on the state, which would drown the advantage.
-            usual = policy.action_values(
-                features, steps.inputs, policy.distribution(features, steps.inputs).choose(None)
-            )
-        return batch.with_extras(target=batch.targets(next_values), taken=taken, usual=usual)
+            values = {"taken": policy.action_values(features, steps.inputs, steps.action)}
+            # A baseline from the same critic cancels its error on the state, which would drown a small change in a
+            # number. Among choices it would be 0 in most rows, and blow up the errors in the others.
+            if policy.codec.continuous_size:
+                usual = policy.distribution(features, steps.inputs).choose(None)
+                values["usual"] = policy.action_values(features, steps.inputs, usual)
+        return batch.with_extras(target=batch.targets(next_values), **values)
 
     def loss(self, batch: Batch) -> tf.Tensor:
         policy, steps, features = self.policy, batch.folded(), self.torso.encode(batch, training=True)
@@ -82,7 +83,7 @@ class IQLLearner(Learner):
         values = policy.values(features, steps.inputs)
         advantages = steps.extras["taken"] - values
         value_loss = batch.mean(tf.reduce_sum(expectile_loss(advantages, self.settings.expectile), axis=1))
-        gains = self.streams.mix(steps.extras["taken"] - steps.extras["usual"])
+        gains = self.streams.mix(steps.extras["taken"] - steps.extras.get("usual", values))
         weights = advantage_weights(gains, self.settings.advantage_weight, math.log(10_000))
         policy_loss = -batch.mean(weights * policy.distribution(features, steps.inputs).log_prob(steps.action))
         self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=[0, 2]))

@@ -104,7 +104,13 @@ class TD3Learner(rl.Learner):
         distance = batch.mean(tf.reduce_mean(tf.square(action - self.policy.codec.features(batch.folded().action)), 1))
         self.log(distance_from_log=tf.sqrt(distance))
         cloning = self.settings.cloning_weight * action.shape[1] * tf.sqrt(distance + 1e-12)
-        return cloning - batch.mean(tf.reduce_sum(action * slope, axis=1)) / steepness
+        # Deep in the flat part of the squashing, the actor could never come back from a bound.
+        overshoot = tf.nn.relu(tf.abs(self.policy.actor(features) - action) - 1.5)
+        return (
+            cloning
+            + tf.reduce_mean(tf.square(overshoot))
+            - batch.mean(tf.reduce_sum(action * slope, axis=1)) / steepness
+        )
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")

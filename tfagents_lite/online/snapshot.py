@@ -10,6 +10,7 @@ from tfagents_lite.compiling import private
 from tfagents_lite.learning.pink_noise import PinkNoise, drift
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.runners.executor import executor_for
 from tfagents_lite.trajectory import Nest, PolicyInput, zeros
 
 
@@ -44,7 +45,9 @@ class Snapshot:
         given, carry = (inputs.observation, inputs.action_mask, elapsed, noise), Carry(inputs.state, drifts)
         specs = given, carry, [tf.TensorSpec.from_tensor(x) for x in self._weights]
         traced = tf.function(lambda *x: self._step(*tf.nest.pack_sequence_as(specs, x)), autograph=False)
-        self._function, self._is_pink = traced.get_concrete_function(*tf.nest.flatten(specs)), is_pink
+        self._executor, self._is_pink = executor_for(policy), is_pink
+        with self._executor():
+            self._function = traced.get_concrete_function(*tf.nest.flatten(specs))
         self.first_carry: Carry = zeros(carry)
         # The first call optimises the graph.
         first = self.act(zeros(inputs.observation), zeros(inputs.action_mask), 0, self.first_carry)
@@ -57,7 +60,8 @@ class Snapshot:
         noise = self._generator.random((1, self._noise_size), np.float32)
         given = tf.nest.flatten((observation, mask, np.array([elapsed], np.int32) if self._is_pink else (), noise))
         tensors = [*map(tf.constant, given), *(x for x in carry if not isinstance(x, tuple)), *self._weights]
-        return private.call_unchecked(self._function, tensors)
+        with self._executor():
+            return private.call_unchecked(self._function, tensors)
 
     def _step(self, given: Nest, carry: Carry, weights: list[tf.Tensor]) -> Acted:
         (observation, mask, elapsed, noise), policy = given, self._policy

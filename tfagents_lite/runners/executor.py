@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import devices, graph, sharing
@@ -43,6 +46,13 @@ def compile_loop(
         return tf.nest.pack_sequence_as(concrete.structured_outputs, outputs)
 
     return call
+
+
+def executor_for(layer: keras.Layer) -> Callable[[], AbstractContextManager[Any]]:
+    """Makes the scope in which to trace and call one step of a network. The choice is that of `compile_loop`."""
+    if devices.has_accelerator() or not graph.suits_xla(layer):
+        return nullcontext
+    return functools.partial(tf.experimental.function_executor_type, _INLINE)
 
 
 def _call_on(device: str, function: Callable[..., Nest], *arguments: tf.Tensor) -> Nest:
