@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfagents_lite import spaces
-from tfagents_lite.distributions import ActionCodec, ActionDistribution
+from tfagents_lite.distributions import ActionCodec, ActionDistribution, leaves_a_choice
+from tfagents_lite.masks import allows_an_action
 from tfagents_lite.models.normalization import as_floats
 
 HUGE = np.finfo(np.float32).max
@@ -16,6 +17,7 @@ LEAVES = [
     Discrete(3, start=-1),
     Discrete(1),
     MultiDiscrete([[2, 3], [4, 1]], start=[[1, 0], [-2, 5]]),
+    MultiDiscrete([3, 3, 2, 2, 2, 3]),
     MultiBinary(3),
     MultiBinary((2, 2)),
     Box(-1, 1, ()),
@@ -70,6 +72,28 @@ def test_samples_follow_the_distribution():
     np.testing.assert_allclose(np.bincount(sample[0]) / count, [0.1, 0.2, 0.7], atol=0.01)
     np.testing.assert_allclose([np.mean(sample[1]), np.mean(sample[2]), np.std(sample[2])], [0.8, 3, 0.5], atol=0.015)
     assert -np.mean(distribution.log_prob(sample)) == pytest.approx(float(distribution.entropy()[0]), abs=0.03)
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=6), st.integers(0, 1000))
+def test_components_that_share_their_ops_act_as_they_do_apart(sizes, seed):
+    generator, together = np.random.default_rng(seed), ActionCodec(MultiDiscrete(sizes))
+    outputs, noise, allowed = tf.constant(generator.random((3, 4, sum(sizes)), np.float32))
+    mask = (allowed > 0.3) | np.isin(np.arange(sum(sizes)), np.cumsum(sizes) - 1)
+    ours, apart = (
+        ActionDistribution(x, outputs, mask=mask) for x in (together, ActionCodec(Tuple(map(Discrete, sizes))))
+    )
+    sample, pieces = ours.choose(noise), apart.choose(noise)
+    np.testing.assert_array_equal(sample, np.transpose(pieces))
+    np.testing.assert_array_equal(together.features(sample), apart.codec.features(pieces))
+    np.testing.assert_array_equal(as_floats(together.space, sample), apart.codec.features(pieces))
+    np.testing.assert_allclose(ours.log_prob(sample), apart.log_prob(pieces), atol=1e-5)
+    np.testing.assert_allclose(ours.entropy(), apart.entropy(), atol=1e-5)
+    np.testing.assert_allclose(ours.probabilities(), apart.probabilities(), atol=1e-6)
+    for (_, logits, _, index), (_, wanted, _), piece in zip(ours.components(sample), apart.parts, pieces, strict=True):
+        np.testing.assert_array_equal(logits, wanted)
+        np.testing.assert_array_equal(index[:, 0], piece)
+    free = allows_an_action(allowed.numpy() > 0.3, spaces.mask_parts(together.space))
+    np.testing.assert_array_equal(leaves_a_choice(together.space, allowed > 0.3), free)
 
 
 def test_one_legal_action_among_1400_has_no_entropy_and_a_finite_gradient():

@@ -5,7 +5,7 @@ float bits, and Box values for which -1 and 1 are the bounds. `ActionCodec.to_en
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -40,26 +40,36 @@ def join(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tensors[0] if len(tensors) == 1 else tf.concat(list(tensors), axis=-1)
 
 
-class _Choice:
-    """One categorical component. Like the other parts, it works on flat `[..., size]` samples."""
+class _Choices:
+    """Neighbouring categorical components with as many `values` each, which share their ops.
 
-    size, dtype, masked, continuous = 1, tf.int32, True, False
+    Like the other parts, it works on flat `[..., size]` samples.
+    """
 
-    def __init__(self, values: int) -> None:
-        self.width = values
+    dtype, masked, continuous = tf.int32, True, False
+
+    def __init__(self, size: int, values: int) -> None:
+        self.size, self.values, self.width = size, values, size * values
+
+    def table(self, logits: tf.Tensor) -> tf.Tensor:
+        """`[..., width]` as `[..., size, values]`."""
+        return tf.reshape(logits, [*shape_of(logits)[:-1], self.size, self.values])
 
     def distribution(self, logits: tf.Tensor, log_std: tf.Tensor) -> Any:
-        return tfd.Independent(tfd.Categorical(logits=logits[..., None, :]), 1)
+        return tfd.Independent(tfd.Categorical(logits=self.table(logits)), 1)
 
     def choose(self, logits: tf.Tensor, log_std: tf.Tensor, noise: tf.Tensor | None) -> tf.Tensor:
         scores = logits if noise is None else logits + gumbel(noise)
-        return tf.argmax(scores, axis=-1, output_type=tf.int32)[..., None]
+        return tf.argmax(self.table(scores), axis=-1, output_type=tf.int32)
 
     def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(logits)
+        return self._flat(tf.nn.softmax(self.table(logits)))
 
     def features(self, sample: tf.Tensor) -> tf.Tensor:
-        return tf.one_hot(sample[..., 0], self.width)
+        return self._flat(tf.one_hot(sample, self.values))
+
+    def _flat(self, table: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(table, [*shape_of(table)[:-2], self.width])
 
 
 class _Bits:
@@ -100,12 +110,25 @@ class _Gaussian:
         return tf.minimum(tf.maximum(sample, self._low), self._high)
 
 
+def one_hot(sizes: np.ndarray, indices: tf.Tensor) -> tf.Tensor:
+    """`[..., len(sizes)]` as `[..., sum(sizes)]`."""
+    parts = [_Choices(*run) for run in spaces.equal_runs(sizes)]
+    return join([part.features(x) for part, x in zip(parts, _split(indices, [x.size for x in parts]), strict=True)])
+
+
+def leaves_a_choice(action_space: gym.Space, mask: tf.Tensor) -> tf.Tensor:
+    """Whether each flat mask allows a value of every component."""
+    parts = [part for part in ActionCodec(action_space).parts if part.masked]
+    pairs = zip(parts, _split(mask, [part.width for part in parts]), strict=True)
+    return tf.reduce_all(join([tf.reduce_any(part.table(x), axis=-1) for part, x in pairs]), axis=-1)
+
+
 def _parts_of(space: Any) -> list[Any]:
     if isinstance(space, Box):
         return [_Gaussian(space)]
     if isinstance(space, MultiBinary):
         return [_Bits(math.prod(space.shape))]
-    return [_Choice(int(values)) for values in spaces.categories(space)[0]]
+    return [_Choices(*run) for run in spaces.equal_runs(spaces.categories(space)[0])]
 
 
 def _box_frame(space: Box) -> tuple[np.ndarray, np.ndarray]:
@@ -233,6 +256,15 @@ class ActionDistribution:
         """Of every choice and bit, side by side. None if all parts are continuous."""
         values = [part.probabilities(output) for part, output, _ in self.parts if not part.continuous]
         return join(values) if values else None
+
+    def components(self, *samples: Nest) -> Iterator[tuple[Any, ...]]:
+        """Each of `parts` and its piece of each sample, with every categorical component as a part of its own."""
+        for (part, output, log_std), *pieces in zip(self.parts, *map(self.codec.split, samples), strict=True):
+            if not part.masked:
+                yield part, output, log_std, *pieces
+                continue
+            for logits, *indices in zip(*(tf.split(x, part.size, -1) for x in (output, *pieces)), strict=True):
+                yield _Choices(1, part.values), logits, log_std, *indices
 
     def _distributions(self) -> list[Any]:
         return [part.distribution(output, log_std) for part, output, log_std in self.parts]

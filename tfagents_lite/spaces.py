@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +111,11 @@ def categories(space: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]
     """The number of values and the first value of each component, flattened."""
     sizes = space.n if isinstance(space, Discrete) else space.nvec
     return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def equal_runs(sizes: Iterable[int]) -> list[tuple[int, int]]:
+    """The length and the value of each run of equal sizes."""
+    return [(len(list(run)), int(size)) for size, run in itertools.groupby(sizes)]
 
 
 def bounds(space: Box) -> tuple[np.ndarray, np.ndarray]:

@@ -74,6 +74,6 @@ def _check_rows(agent: Any, log: Log, steps: Transitions, env_spaces: spaces.Env
     choices = [
         x for part, x in zip(codec.parts, codec.split(codec.from_env(steps.actions)), strict=True) if part.masked
     ]
-    for place, choice in zip(spaces.mask_parts(env_spaces.action), choices, strict=True):
-        if not (legal := np.take_along_axis(steps.masks[:, place], choice.numpy(), axis=1)).all():
-            raise ValueError(f"The log's actions[{legal.argmin()}] is not allowed by that step's mask.")
+    places = np.hstack(choices) + [part.start for part in spaces.mask_parts(env_spaces.action)]
+    if not (legal := np.take_along_axis(steps.masks, places, axis=1).all(axis=1)).all():
+        raise ValueError(f"The log's actions[{legal.argmin()}] is not allowed by that step's mask.")

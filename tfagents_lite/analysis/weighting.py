@@ -130,8 +130,7 @@ def _estimated_ratios(candidate: Candidate, chosen: Nest, model: LogModel, rows:
     observations, actions, masks = pick_rows((*model.steps[:2], model.steps.masks), rows)
     outputs = _held_out(model, rows, model.behaviour_outputs(*model.features(observations)))
     behaviour = model.behaviour(outputs, masks if isinstance(masks, tuple) else tf.constant(masks))
-    pieces = (codec.split(codec.from_env(x)) for x in (actions, chosen))
-    for (part, output, log_std), taken, wanted in zip(behaviour.parts, *pieces, strict=True):
+    for part, output, log_std, taken, wanted in behaviour.components(codec.from_env(actions), codec.from_env(chosen)):
         if candidate.is_random:  # Its probability is the same for all legal actions, and the weights are normalised.
             ours = 1 / tf.reduce_sum(tf.cast(output > -1e8, tf.float32), axis=1) if part.masked else 1.0
         elif part.continuous:

@@ -50,8 +50,8 @@ class Support:
         """`[N]`, above 1 for a step that the log does not support."""
         model, deviations = self._model, []
         measures = [self._distances(self._points(join(model.features(observation, action)))) / self._reach]
-        pieces = model.codec.split(model.codec.from_env(action))
-        for (part, output, log_std), piece in zip(self.behaviour(observation, mask).parts, pieces, strict=True):
+        behaviour = self.behaviour(observation, mask)
+        for part, output, log_std, piece in behaviour.components(model.codec.from_env(action)):
             if part.continuous:
                 deviations.append((piece - output) / tf.exp(log_std))
             elif part.masked:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
-from tfagents_lite.distributions import join
+from tfagents_lite.distributions import one_hot
 from tfagents_lite.trajectory import Nest
 
 FROZEN_COUNT = 1e30
@@ -192,7 +192,7 @@ def as_floats(space: Any, value: tf.Tensor) -> tf.Tensor:
     if isinstance(space, Discrete | MultiDiscrete):
         sizes, starts = spaces.categories(space)
         indices = tf.reshape(tf.cast(value, tf.int64), [-1, len(sizes)]) - starts
-        return join([tf.one_hot(indices[:, column], int(size)) for column, size in enumerate(sizes)])
+        return one_hot(sizes, indices)
     value = tf.cast(value, tf.float32)
     if is_bounded_image(space):
         low, high = float(space.low.min()), float(space.high.max())

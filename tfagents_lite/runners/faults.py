@@ -6,6 +6,7 @@ import tensorflow as tf
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
+from tfagents_lite.distributions import leaves_a_choice
 from tfagents_lite.reading.source import NO_ACTION, NOT_FINITE, bad_value
 from tfagents_lite.trajectory import Trajectory, shape_of
 
@@ -15,7 +16,7 @@ class FaultFinder:
 
     def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
         self._leaves = spaces.leaves(env_spaces.observation)
-        self._mask_parts = spaces.mask_parts(env_spaces.action)
+        self._action_space = env_spaces.action
         self._problems: list[tuple[str, str]] = []
         self.fault = tf.Variable([-1, 0, 0], dtype=tf.int64, trainable=False)  # problem, env, step
 
@@ -39,8 +40,7 @@ class FaultFinder:
                 bad[key, f"is outside {leaf.space}"] = anywhere(_outside(leaf.space, before)) | used_after
         bad["reward", NOT_FINITE] = ~tf.math.is_finite(trajectory.reward)
         if tf.is_tensor(mask := trajectory.inputs.action_mask):
-            free = [tf.reduce_any(mask[..., part], axis=-1) for part in self._mask_parts]
-            bad["action_mask", NO_ACTION] = ~tf.reduce_all(free, axis=0)
+            bad["action_mask", NO_ACTION] = ~leaves_a_choice(self._action_space, mask)
         self._problems = list(bad)
         flat = tf.reshape(tf.stack(list(bad.values()), axis=-1), [-1])
         first = tf.argmax(tf.cast(flat, tf.int32))

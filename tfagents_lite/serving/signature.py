@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
+from tfagents_lite.distributions import leaves_a_choice
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.names import named_leaves
@@ -142,9 +143,7 @@ class Signature:
 
     def _mask_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         if self.policy.mask_size:
-            mask = self._mask(inputs)
-            for part in spaces.mask_parts(self.policy.env_spaces.action):
-                yield tf.reduce_any(mask[:, part], axis=1), "action_mask allows no action."
+            yield leaves_a_choice(self.policy.env_spaces.action, self._mask(inputs)), "action_mask allows no action."
 
 
 @contextmanager
