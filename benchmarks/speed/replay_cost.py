@@ -3,7 +3,9 @@
 import argparse
 import multiprocessing
 import os
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
@@ -12,15 +14,18 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 import tfagents_lite as rl
 
 
+def peak_memory():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
 def atari_memory(capacity, steps, results):
     """Trains DQN on Breakout in a process of its own. The whole replay is resident from the first step."""
     agent = rl.DQN(seed=0, replay_capacity=capacity, warmup_steps=steps - 200)
     logs = agent.fit("ALE/Breakout-v5", steps, epochs=1, verbose=0).history
     rss = psutil.Process().memory_info().rss
-    with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
     frames = agent._state.training.replay_arrays()["screen0.counters"][0] / agent.env_steps
-    results.put((rss, peak, frames, logs["loss"][-1]))
+    results.put((rss, peak_memory(), frames, logs["loss"][-1]))
 
 
 def memory(capacities=(30_000, 300_000), steps=5000):
@@ -36,6 +41,20 @@ def memory(capacities=(30_000, 300_000), steps=5000):
         resident.append(rss)
         print(f"| {capacity:,} | {frames:.3f} | {rss / 1e9:.3f} | {peak / 1e9:.3f} | {loss:.3g} |")
     print(f"{(resident[1] - resident[0]) / (capacities[1] - capacities[0]) / 1e3:.2f} GB for each million steps")
+
+
+def saving(capacity=100_000):
+    """The peak memory that `save(replay=True)` adds, for a replay of screens that is marked as full. Linux only."""
+    agent = rl.DQN(seed=0, replay_capacity=capacity)
+    agent.fit("ALE/Breakout-v5", 64, epochs=1, verbose=0)
+    buffer = agent._state.training.experience.buffer
+    for counter in (buffer.ring.written, *(pool._written for pool in buffer._pools.values())):
+        counter.assign(capacity)
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = psutil.Process().memory_info().rss
+    with tempfile.TemporaryDirectory() as folder:
+        agent.save(path := Path(folder, "agent.keras"), replay=True)
+        print(f"A file of {path.stat().st_size / 1e6:,.0f} MB: {(peak_memory() - before) / 1e6:,.0f} MB more memory.")
 
 
 def round_cost(capacity, prioritized, rounds=20_000):
@@ -80,5 +99,5 @@ def sampling():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "sampling"])
-    {"memory": memory, "sampling": sampling}[parser.parse_args().what]()
+    parser.add_argument("what", choices=["memory", "saving", "sampling"])
+    {"memory": memory, "saving": saving, "sampling": sampling}[parser.parse_args().what]()

@@ -42,7 +42,8 @@ def test_each_part_is_logged_apart_from_the_raw_return(agent):
     assert logs["kl"][0] == pytest.approx(0, abs=1e-6), "with one update for each rollout, the ratio is always 1"
 
 
-def test_a_loaded_agent_has_every_weight_and_trains_on_with_other_envs(agent, tmp_path):
+def test_a_loaded_agent_has_every_weight_and_trains_on_with_other_envs(agent, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfagents_lite.agents.state.PIECE_BYTES", 100)  # The replay is saved in many pieces.
     agent.save(tmp_path / "agent.keras", replay=True)
     loaded = rl.load(tmp_path / "agent.keras")
 

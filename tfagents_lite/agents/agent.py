@@ -213,7 +213,7 @@ class Agent(Storable):
         if not overwrite and os.path.exists(path):
             raise FileExistsError(f"{path} exists, and overwrite is False.")
         with self._saving(checks.flag("replay", replay)):
-            saving.save(self, path)
+            saving.save(self, path, replay)
 
     def export(
         self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False

@@ -84,8 +84,8 @@ class Training:
         replay_is_apart = self.experience.buffer and self.experience.buffer.is_apart
         return graph.suits_xla(self.learner) and not self.learner.whole_episodes and not replay_is_apart
 
-    def replay_arrays(self) -> dict[str, np.ndarray]:
-        """What `save(replay=True)` stores."""
+    def replay_arrays(self) -> dict[str, Any]:
+        """What `save(replay=True)` stores. Each is an array, or a `Head` if it can be large."""
         return {prefix + key: x for prefix, store in self._stores().items() for key, x in store.arrays().items()}
 
     def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:

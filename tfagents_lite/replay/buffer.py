@@ -120,7 +120,7 @@ class ReplayBuffer:
         screens = [leaf for leaf in spaces.leaves(self._space) if leaf.path in self._pools]
         return self._swap(inputs, {x.path: self._pools[x.path].load(x.pick(inputs.observation)) for x in screens})
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         return {f"{name}.{key}": x for name, part in self._parts.items() for key, x in part.arrays().items()}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:

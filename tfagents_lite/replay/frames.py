@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
-from tfagents_lite.replay.ring import Ring, check_fits, counter, head_of, put
+from tfagents_lite.replay.ring import Head, Ring, check_fits, counter, put
 from tfagents_lite.trajectory import shape_of
 
 SPARE = 1.05
@@ -96,11 +96,11 @@ class FramePool:
         if 2 * used > size and (needed := used * self._ring.capacity / int(self._ring.size)) > size:
             self._grow(math.ceil(needed * SPARE))
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         written, size = int(self._written), int(self._size)
         return {
-            "frames": head_of(self._frames, min(written, size)),
-            "floors": head_of(self._floors, min(int(self._ring.written), self._ring.capacity)),
+            "frames": Head(self._frames, min(written, size)),
+            "floors": Head(self._floors, min(int(self._ring.written), self._ring.capacity)),
             "counters": np.array([written, size]),
         }
 

@@ -1,11 +1,12 @@
 """Proportional prioritised sampling (Schaul et al. 2016)."""
 
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.replay.ring import head_of, put
+from tfagents_lite.replay.ring import Head, put
 
 FAN_OUT = 16
 """A wide tree has few levels, and each level costs the same few ops."""
@@ -49,8 +50,8 @@ class Priorities:
             nodes = nodes * FAN_OUT + tf.reduce_min(tf.where(passed, np.arange(FAN_OUT), FAN_OUT - 1), axis=1)
         return nodes, self._levels[0].sparse_read(nodes)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {"leaves": head_of(self._levels[0], self._levels[0].shape[0]), "highest": self._highest.numpy()[None]}
+    def arrays(self) -> dict[str, Any]:
+        return {"leaves": Head(self._levels[0], self._levels[0].shape[0]), "highest": self._highest.numpy()[None]}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self._highest.assign(arrays["highest"][0])

@@ -1,5 +1,7 @@
 """The short replay that an agent's auxiliary tasks share."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -44,7 +46,7 @@ class RecentSteps:
         starts = tf.gather(numbers, tf.where(takes_rewarded, slots[1], slots[0])) - span
         return ring.window(tf.maximum(starts, ring.oldest), length)[0]  # There may be no whole sequence yet.
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         return self.ring.arrays() | {"rewarded": self._rewarded.numpy()}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:

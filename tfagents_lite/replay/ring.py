@@ -1,5 +1,9 @@
 """The latest steps of all envs, in variables that a compiled program updates in place."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -30,9 +34,22 @@ def counter() -> tf.Variable:
     return tf.Variable(0, dtype=tf.int64, trainable=False)
 
 
-def head_of(table: tf.Variable, rows: int) -> np.ndarray:
-    """The first rows of a large variable. Slicing it would first copy all of it."""
-    return np.asarray(table.sparse_read(tf.range(rows)))
+class Head:
+    """The first rows of a large variable, which are copied only when they are read."""
+
+    def __init__(self, table: tf.Variable, rows: int) -> None:
+        self._table, self.shape = table, (rows, *table.shape[1:])
+
+    def pieces(self, most_bytes: int) -> Iterator[np.ndarray]:
+        """At least one, of whole rows."""
+        rows, length = self.shape[0], max(1, most_bytes // (self._table.dtype.size * math.prod(self.shape[1:])))
+        return (self._rows(first, min(first + length, rows)) for first in range(0, max(rows, 1), length))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self._rows(0, self.shape[0]), dtype)
+
+    def _rows(self, first: int, end: int) -> np.ndarray:
+        return np.asarray(self._table.sparse_read(tf.range(first, end)))  # A slice would first copy all of it.
 
 
 def put(table: tf.Variable, slots: tf.Tensor, rows: tf.Tensor | np.ndarray) -> None:
@@ -117,9 +134,9 @@ class Ring:
         """`[length, count, ...]`: windows whose env and start are drawn independently."""
         return self.window(self.draw(count, seed, length), length)[0]
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         used = min(int(self.written), self.capacity)
-        tables = {name: head_of(table, used) for name, table in self._tables.items()}
+        tables = {name: Head(table, used) for name, table in self._tables.items()}
         return {**tables, "counters": np.array([int(x) for x in (self.written, self.oldest, self.stride)])}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
