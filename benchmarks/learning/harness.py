@@ -15,8 +15,6 @@ IMAGES = Path(__file__).parents[2] / "docs" / "images"
 
 # Sums depend on the number of threads, so one thread makes a run repeatable.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-# A repeated run finds its compiled programs here.
-os.environ.setdefault("TF_XLA_FLAGS", f"--tf_xla_persistent_cache_directory={OUTPUT / 'xla'}")
 
 
 @dataclasses.dataclass
