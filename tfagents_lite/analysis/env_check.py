@@ -163,7 +163,8 @@ def _of_cause_and_effect(play: RandomPlay, seed: int) -> Iterator[str]:
 def _notes(play: RandomPlay, speed: float) -> Iterator[str]:
     if play.episodes:
         returns, lengths, endings = np.array(play.episodes).T
-        yield f"Random play earns about {returns.mean():,.4g} in episodes of {lengths.mean():,.0f} steps."
+        earned = f"{returns.mean():{',.0f' if abs(returns.mean()) >= 1000 else '.4g'}}"
+        yield f"Random play earns about {earned} in episodes of {lengths.mean():,.0f} steps."
         if endings.all() and len(lengths) > 4 and lengths.min() == lengths.max() > 1:
             yield (
                 f"Every episode is terminated at step {lengths[0]:.0f}. If that is a time limit which the observation "
