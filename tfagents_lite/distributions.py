@@ -133,11 +133,8 @@ def _parts_of(space: Any) -> list[Any]:
 
 def _box_frame(space: Box) -> tuple[np.ndarray, np.ndarray]:
     """The centre and half-width that take -1 and 1 to the bounds. An open side gets a half-width of 1."""
-    low, high = spaces.bounds(space)
-    if space.dtype.kind != "f":  # Gives the end values as wide a share as the others.
-        low, high = low - 0.5, high + 0.5
-    low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
-    high = np.where(np.isfinite(high), high, low + 2)
+    # Widening gives a whole number at an end as large a share as the others.
+    low, high = spaces.finite_bounds(space, 0.0 if space.dtype.kind == "f" else 0.5)
     return (low + high) / 2, (high - low) / 2
 
 

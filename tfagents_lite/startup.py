@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from tfagents_lite import program_cache
 
@@ -21,7 +21,8 @@ def import_tensorflow() -> None:
     with garbage_collection_paused(), _missing_backend_named():
         # Imported after TensorFlow, it loads all of its own parts at once, which takes a second.
         importlib.import_module("tensorflow_probability")
-        with _early_logs_hidden():
+        # TensorFlow's C++ writes to stderr before it reads its log level. `TF_CPP_MIN_LOG_LEVEL=0` shows all.
+        with stderr_hidden() if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3" else nullcontext():
             importlib.import_module("tensorflow")
         importlib.import_module("keras")
         importlib.import_module("tensorflow_probability.python.distributions")
@@ -50,6 +51,20 @@ def garbage_collection_paused() -> Iterator[None]:
 
 
 @contextmanager
+def stderr_hidden() -> Iterator[None]:
+    """Hides what C++ writes too, which `contextlib.redirect_stderr` would not."""
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+@contextmanager
 def _missing_backend_named() -> Iterator[None]:
     """Keras's own error would have the user install a backend that agents cannot use."""
     try:
@@ -58,18 +73,3 @@ def _missing_backend_named() -> Iterator[None]:
         if error.name not in ("torch", "jax", "openvino"):
             raise
         raise wrong_backend(os.environ.get("KERAS_BACKEND") or error.name) from None
-
-
-@contextmanager
-def _early_logs_hidden() -> Iterator[None]:
-    """TensorFlow's C++ writes to stderr before it reads its log level. `TF_CPP_MIN_LOG_LEVEL=0` shows all."""
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    try:
-        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3":
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)

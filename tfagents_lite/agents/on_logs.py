@@ -70,10 +70,5 @@ def _check_rows(agent: Any, log: Log, steps: Transitions, env_spaces: spaces.Env
         return
     if steps.masks.shape[1] != (size := spaces.mask_size(env_spaces.action)):
         raise ValueError(f"The log's masks have {steps.masks.shape[1]} entries, but {env_spaces.action} needs {size}.")
-    codec = ActionCodec(env_spaces.action)
-    choices = [
-        x for part, x in zip(codec.parts, codec.split(codec.from_env(steps.actions)), strict=True) if part.masked
-    ]
-    places = np.hstack(choices) + [part.start for part in spaces.mask_parts(env_spaces.action)]
-    if not (legal := np.take_along_axis(steps.masks, places, axis=1).all(axis=1)).all():
+    if not (legal := spaces.are_legal(env_spaces.action, steps.actions, steps.masks)).all():
         raise ValueError(f"The log's actions[{legal.argmin()}] is not allowed by that step's mask.")

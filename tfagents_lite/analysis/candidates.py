@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
 from tfagents_lite.agents.agent import Agent
@@ -46,7 +46,7 @@ class Candidate:
         chosen, known = self._choose(observations, masks), np.ones(count_rows(observations), bool)
 
         def inside(leaf: spaces.Leaf) -> np.ndarray:
-            values, (low, high) = np.asarray(leaf.pick(chosen)), _range(leaf.space)
+            values, (low, high) = np.asarray(leaf.pick(chosen)), spaces.value_range(leaf.space)
             if values.dtype.kind not in "biuf" or values.size != known.size * low.size or not np.isfinite(values).all():
                 raise ValueError(f"The policy must give a finite {leaf.name('action')} like those in {leaf.space}.")
             values = values.reshape(-1, *leaf.space.shape)
@@ -96,12 +96,3 @@ class Candidate:
         by_name = {column.name: column.encode(cells, strict=False) for column in self._columns.action}
         whole = {x.name: np.rint(by_name[x.name]) for x in self._columns.action if x.whole}
         return self._columns.pack_actions(by_name | whole)
-
-
-def _range(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(space, Box):
-        return space.low, space.high
-    if isinstance(space, MultiBinary):
-        return np.zeros(space.shape), np.ones(space.shape)
-    sizes, low = (side.reshape(space.shape) for side in spaces.categories(space))
-    return low, low + sizes - 1

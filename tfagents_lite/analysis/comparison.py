@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from tfagents_lite import checks
+from tfagents_lite.analysis.figures import readable
 from tfagents_lite.atomic import replacing
 
 
@@ -102,4 +103,4 @@ def _interquartile_mean(scores: np.ndarray, axis: int = -1) -> Any:
 
 
 def _written(number: float) -> str:
-    return "" if np.isnan(number) else f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}"
+    return "" if np.isnan(number) else readable(number)

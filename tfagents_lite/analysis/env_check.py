@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.utils import env_checker
 
 from tfagents_lite import checks, spaces
+from tfagents_lite.analysis.figures import readable
 from tfagents_lite.analysis.random_play import RandomPlay
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
 from tfagents_lite.envs.ids import find_spec
@@ -163,21 +164,15 @@ def _of_cause_and_effect(play: RandomPlay, seed: int) -> Iterator[str]:
 def _notes(play: RandomPlay, speed: float) -> Iterator[str]:
     if play.episodes:
         returns, lengths, endings = np.array(play.episodes).T
-        earned = f"{returns.mean():{',.0f' if abs(returns.mean()) >= 1000 else '.4g'}}"
-        yield f"Random play earns about {earned} in episodes of {lengths.mean():,.0f} steps."
+        yield f"Random play earns about {readable(returns.mean())} in episodes of {lengths.mean():,.0f} steps."
         if endings.all() and len(lengths) > 4 and lengths.min() == lengths.max() > 1:
             yield (
                 f"Every episode is terminated at step {lengths[0]:.0f}. If that is a time limit which the observation "
                 "does not show, return it as truncated."
             )
     seconds = _FIT_STEPS / speed
-    taken = (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.0f} h"
-    )
+    length, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
+    taken = f"{seconds / length:.0f} {unit}"
     yield f"The env takes {speed:,.0f} steps a second, so a fit of {_FIT_STEPS:,} steps spends {taken} in it."
 
 

@@ -12,6 +12,7 @@ from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.analysis import weighting
 from tfagents_lite.analysis.candidates import Candidate
+from tfagents_lite.analysis.figures import readable
 from tfagents_lite.analysis.simulated import LEAST_COVERAGE, simulate
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.learning.support import Support
@@ -49,7 +50,7 @@ class Estimate:
     problems: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        mean, low, high, logged = (f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in dataclasses.astuple(self)[:4])
+        mean, low, high, logged = map(readable, (self.mean, self.low, self.high, self.logged))
         text = f"Estimated return {mean} (95%: {low} to {high}), where the log earned {logged}. "
         text += f"Coverage {self.coverage:.0%}, method {self.method}."
         text += " The agent learnt from this log: rows that it has not seen are a fairer test." * self.in_sample

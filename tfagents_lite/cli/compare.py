@@ -9,6 +9,7 @@ from tfagents_lite import atomic
 from tfagents_lite.agents import written
 from tfagents_lite.cli.named_envs import ENV_HELP, find_env, find_function
 from tfagents_lite.cli.options import add_info_metrics, info_metrics, load_agent, whole
+from tfagents_lite.cli.plot import check_picture
 
 _CANDIDATE_HELP = "an agent such as ppo or 'dqn(n_step=3)'; random; a rule as module:function; or a run folder"
 
@@ -25,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.out and options.out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--out must end in .png, .svg or .pdf, not {options.out.name!r}.")
     if options.out:
+        check_picture(options.out)
         atomic.check_local(options.out)
     env, candidates = find_env(options.env), {word: _candidate(word) for word in options.candidates}
     counts = {"seeds": options.seeds, "episodes": options.episodes}

@@ -23,10 +23,14 @@ def run(options: argparse.Namespace) -> None:
     first, *others = options.runs
     name = "curve.png" if options.metric in (None, "episode_return") else f"{Path(options.metric).name}.png"
     out = options.out or (first / name if first.is_dir() and not others else Path(name))
-    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
+    check_picture(out)
     draw(options.runs, out, options.metric)
     print(out)
+
+
+def check_picture(out: Path) -> None:
+    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--out must end in .png, .svg or .pdf, not {out.name!r}.")
 
 
 def draw(runs: list[Path], out: Path, metric: str | None = None) -> None:

@@ -100,11 +100,8 @@ def fit_to(space: gym.Space, batch: Nest, name: str) -> Nest:
             low, high = (np.clip(side, -largest, largest) for side in spaces.bounds(space))
             if space.dtype.kind == "f":  # A bound may have been rounded on its way through text.
                 low, high = low - 1e-5 * np.abs(low), high + 1e-5 * np.abs(high)
-        elif isinstance(space, MultiBinary):
-            low, high = np.array(0), np.array(1)
         else:
-            sizes, low = (side.reshape(space.shape) for side in spaces.categories(space))
-            high = low + sizes - 1
+            low, high = spaces.value_range(space)
         outside = (array < low) | (array > high)
         if array.dtype.kind == "f" and space.dtype.kind != "f":
             outside |= array % 1 != 0

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, MultiBinary
 
 from tfagents_lite import spaces
 from tfagents_lite.reading.numbers import BRIGHT, all_true, as_numbers, cast
@@ -26,13 +26,8 @@ class LeafReader:
         # NumPy's own object for the dtype, which one that was unpickled is not, so that `is` can compare it.
         self.shape, self.dtype = leaf.space.shape, np.dtype(leaf.space.dtype.type)
         self._path, self._is_float = leaf.path, self.dtype.kind == "f"
-        self._values: tuple[Any, Any] | None = None
+        self._values = None if isinstance(leaf.space, Box) else spaces.value_range(leaf.space)
         """The lowest and highest value of a leaf that has categories or bits."""
-        if isinstance(leaf.space, Discrete | MultiDiscrete):
-            sizes, starts = (side.reshape(self.shape) for side in spaces.categories(leaf.space))
-            self._values = starts, starts + sizes - 1
-        elif isinstance(leaf.space, MultiBinary):
-            self._values = 0, 1
         self._watched, self._extremes = 0, (np.inf, -np.inf)
 
     def snapshot(self, observation: Any, env: int) -> Any:

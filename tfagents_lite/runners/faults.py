@@ -60,6 +60,5 @@ class FaultFinder:
 
 
 def _outside(space: Any, value: tf.Tensor) -> tf.Tensor:
-    sizes, starts = (side.reshape(space.shape) for side in spaces.categories(space))
-    value = tf.cast(value, tf.int64)
-    return (value < starts) | (value >= starts + sizes)
+    (low, high), value = spaces.value_range(space), tf.cast(value, tf.int64)
+    return (value < low) | (value > high)

@@ -64,9 +64,7 @@ class RandomPlayer:
             if isinstance(space, MultiBinary):
                 return generator.integers(2, size=shape, dtype=space.dtype)
             if isinstance(space, Box):
-                low, high = spaces.bounds(space)
-                low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - 2, -1))
-                high, is_whole = np.where(np.isfinite(high), high, low + 2), space.dtype.kind != "f"
+                (low, high), is_whole = spaces.finite_bounds(space), space.dtype.kind != "f"
                 values = generator.uniform(low, high + is_whole, shape)
                 return (np.floor(values) if is_whole else values).astype(space.dtype)
             choices = []
@@ -90,7 +88,9 @@ class RulePlayer:
         answers = list(map(self._rule, spaces.rows(self._spaces.observation, view.observation)))
         actions = spaces.map_leaves(lambda leaf: np.stack([self._read(leaf, x) for x in answers]), self._spaces.action)
         if self._spaces.game and not isinstance(view.action_mask, tuple):  # A game would only score it as a loss.
-            self._check_legal(actions, view.action_mask, answers)
+            legal = spaces.are_legal(self._spaces.action, actions, view.action_mask)
+            if not legal.all():
+                raise ValueError(f"The {self._name} gave {answers[legal.argmin()]!r}, which the action mask forbids.")
         return actions, state
 
     def _read(self, leaf: spaces.Leaf, answer: Any) -> np.ndarray:
@@ -106,10 +106,3 @@ class RulePlayer:
             if space.dtype.kind == "f" or ((action == value).all() and space.contains(action)):
                 return action
         raise ValueError(f"The {self._name} gave {reprlib.repr(answer)}, which is not in {self._spaces.action}.")
-
-    def _check_legal(self, actions: Nest, masks: np.ndarray, answers: list[Any]) -> None:
-        choices = [x for x in spaces.leaves(self._spaces.action) if spaces.mask_size(x.space)]
-        taken = np.hstack([x.pick(actions).reshape(len(masks), -1) - spaces.categories(x.space)[1] for x in choices])
-        places = taken + [part.start for part in spaces.mask_parts(self._spaces.action)]
-        if not (legal := np.take_along_axis(masks, places, axis=1).all(axis=1)).all():
-            raise ValueError(f"The {self._name} gave {answers[legal.argmin()]!r}, which the action mask forbids.")

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import EnvBatch, View
 from tfagents_lite.envs.info_metrics import VERSUS_RANDOM
 from tfagents_lite.envs.seats import Player
 from tfagents_lite.learning.training import Training
+from tfagents_lite.runners.copied_weights import OnCopiedWeights
 from tfagents_lite.runners.inference import to_numpy
 from tfagents_lite.runners.players import RandomPlayer, policy_inputs
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.trajectory import Nest, PolicyInput
 
 SHARE_RANDOM, SHARE_EARLIER = 0.25, 0.25
 """Of the episodes. The rest are against the newest self, against which alone an agent could go round in circles."""
@@ -33,23 +32,12 @@ class League:
     """Random play, the newest self, and earlier selves that are spread evenly over the episodes so far."""
 
     def __init__(self, policy: Any) -> None:
-        variables = list({id(x): x for x in policy.weights}.values())
-        self._read = tf.function(lambda: [tf.identity(x.value) for x in variables]).get_concrete_function()
-        weights = self._read()
-        specs = (
-            policy.input_specs(),
-            tf.TensorSpec([None, policy.noise_size]),
-            [*map(tf.TensorSpec.from_tensor, weights)],
-        )
-
-        def step(*tensors: tf.Tensor) -> Nest:
-            inputs, noise, values = tf.nest.pack_sequence_as(specs, tensors)
-            with keras.StatelessScope(list(zip(variables, values, strict=True))):
-                decision = policy.step(inputs, noise)
+        def step(inputs: PolicyInput, noise: tf.Tensor) -> Nest:
+            decision = policy.step(inputs, noise)
             return decision.action, decision.state
 
-        traced = tf.function(step, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
-        self._newest, self._earlier = _Self(policy, traced, weights), _Self(policy, traced, weights)
+        self._step = OnCopiedWeights(policy, step, (policy.input_specs(), tf.TensorSpec([None, policy.noise_size])))
+        self._newest, self._earlier = _Self(policy, self._step), _Self(policy, self._step)
         self._random = RandomPlayer(policy.env_spaces.action, is_yardstick=True)
         self.archive: list[list[tf.Tensor]] = []
         self._episodes, self._spacing = 0, _FIRST_SPACING
@@ -57,7 +45,7 @@ class League:
     def draw(self, generator: np.random.Generator) -> Player:
         """The opponent for an episode that is starting."""
         if self._episodes % _REFRESH_EVERY == 0:
-            self._newest.weights = self._read()
+            self._newest.weights = self._step.copy_weights()
             if self._episodes % self._spacing == 0:
                 self.archive.append(self._newest.weights)
             if len(self.archive) > MOST_EARLIER:
@@ -72,14 +60,15 @@ class _Self:
 
     is_yardstick = False
 
-    def __init__(self, policy: Any, step: Any, weights: list[tf.Tensor]) -> None:
-        self._policy, self._step, self.weights, self.state_size = policy, step, weights, policy.state_size
+    def __init__(self, policy: Any, step: OnCopiedWeights) -> None:
+        self._policy, self._step, self.state_size = policy, step, policy.state_size
+        self.weights = step.copy_weights()
         self._random = RandomPlayer(policy.env_spaces.action)
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
         noise = generator.random((len(reward), self._policy.noise_size), np.float32)
         given = tf.nest.flatten((policy_inputs(self._policy, view, state, reward), noise))
-        actions, following = to_numpy(private.call_unchecked(self._step, [*map(tf.constant, given), *self.weights]))
+        actions, following = to_numpy(self._step([*map(tf.constant, given)], self.weights))
         slips, random = generator.random(len(reward)) < SHARE_SLIPS, self._random.act(view, state, reward, generator)[0]
         for chosen, other in zip(tf.nest.flatten(actions), tf.nest.flatten(random), strict=True):
             chosen[slips] = other[slips]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfagents_lite import spaces
@@ -98,11 +98,5 @@ def _leaves(version: Path, role: str) -> dict[str, Any]:
 
 
 def _contains(outer: Any, inner: Any) -> bool:
-    (lowest, highest), (low, high) = _range(outer), _range(inner)
+    (lowest, highest), (low, high) = spaces.value_range(outer), spaces.value_range(inner)
     return bool(np.all(lowest <= low) and np.all(high <= highest))
-
-
-def _range(space: Any) -> tuple[Any, Any]:
-    if isinstance(space, Discrete | MultiDiscrete):
-        return space.start, space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
-    return (space.low, space.high) if isinstance(space, Box) else (0, 1)

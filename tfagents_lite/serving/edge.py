@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling import private
 from tfagents_lite.serving import verification
 from tfagents_lite.serving.signature import Arrays, Signature, Tensors, recurrent_layers_with
+from tfagents_lite.startup import stderr_hidden
 
 _ONNX_OPSET = 18
 _INWARDS = {"Maximum": 1, "Minimum": -1}
@@ -88,11 +88,7 @@ def _converter_logs_hidden() -> Iterator[None]:
             logger = logging.getLogger("tf2onnx")
             restoring.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
-            sys.stderr.flush()
-            restoring.callback(os.close, stderr := os.dup(2))
-            restoring.callback(os.dup2, stderr, 2)
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
+            restoring.enter_context(stderr_hidden())
         yield
 
 
