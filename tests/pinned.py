@@ -177,6 +177,8 @@ def tensors_of(agent):
 def replay_in(path):
     with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as weights:
         stored = [(key, value) for key, value in weights["vars"].items() if key.startswith("replay.")]
+        files = [name for name in archive.namelist() if name.startswith("assets/replay/")]
+        stored += [(f"replay.{Path(name).stem}", np.load(archive.open(name))) for name in files]
         return {key.replace(".recent.", "."): checksum(value) for key, value in stored}
 
 

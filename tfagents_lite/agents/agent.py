@@ -212,8 +212,9 @@ class Agent(Storable):
         """Writes one `.keras` file, atomically, from which `rl.load` can act and go on training."""
         if not overwrite and os.path.exists(path):
             raise FileExistsError(f"{path} exists, and overwrite is False.")
-        with self._saving(checks.flag("replay", replay)):
-            saving.save(self, path, replay)
+        with self._state.updating:
+            training = self._state.training if checks.flag("replay", replay) else None
+            saving.save(self, path, training.replay_arrays() if training else {})
 
     def export(
         self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False

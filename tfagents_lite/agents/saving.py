@@ -13,6 +13,7 @@ import keras
 from packaging.version import Version
 
 import tfagents_lite
+from tfagents_lite.agents import replay_files
 from tfagents_lite.atomic import replacing
 
 FORMAT_VERSION = 2
@@ -21,20 +22,14 @@ agent_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDiction
 """Users' subclasses of `Agent`, by name, so that they load without being registered with Keras."""
 
 
-def save(agent: keras.Model, path: str | os.PathLike[str], with_replay: bool) -> None:
+def save(agent: keras.Model, path: str | os.PathLike[str], replay: dict[str, Any]) -> None:
     """Writes beside `path` and renames, so that a crash or a full disk leaves the old file whole."""
     path = Path(path)
     if path.suffix != ".keras":
         raise ValueError(f"An agent is saved as a .keras file, not as {path.name!r}. For serving, use export().")
     with replacing(path) as draft:
-        if not with_replay:
-            keras.saving.save_model(agent, draft)
-            return
-        # Keras would build the zip's weights in memory, and a replay can take gigabytes.
-        keras.saving.save_model(agent, unzipped := draft.with_name("unzipped"), zipped=False)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for file in sorted(filter(Path.is_file, unzipped.rglob("*"))):
-                archive.write(file, file.relative_to(unzipped))
+        keras.saving.save_model(agent, draft)
+        replay_files.append(draft, replay)
 
 
 def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> Any:

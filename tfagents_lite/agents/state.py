@@ -15,15 +15,12 @@ from tfagents_lite.agents.saving import FORMAT_VERSION, check_version
 from tfagents_lite.context import Context
 from tfagents_lite.learning.training import Training
 from tfagents_lite.logs.columns import Columns
-from tfagents_lite.replay.ring import Head
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import LocalProgram, LogProgram
 from tfagents_lite.schedules import LEAST_BUDGET
 
-_WEIGHTS, _REPLAY, _PIECE = "weights.", "replay.", "#"
-PIECE_BYTES = 2**23
-"""A replay is written in pieces of this size, so that saving needs no copy of it."""
+_WEIGHTS, _REPLAY = "weights.", "replay."
 
 
 @dataclasses.dataclass
@@ -49,6 +46,7 @@ class AgentState:
     is_online: bool = False
     warned: set[str] = dataclasses.field(default_factory=set)
     saves_replay: bool = False
+    """Whether the replay goes among the weights, as it does for a copy of the agent."""
     config_version: int = FORMAT_VERSION
     left_to_keras: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
     """While a file is written or read: the layers that Keras is yet to go through, by their folder."""
@@ -81,8 +79,7 @@ class AgentState:
         for name, variable in names.variables.items():
             store[_WEIGHTS + name] = variable.numpy()
         for name, array in (self.training.replay_arrays() if self.saves_replay else {}).items():
-            for index, piece in enumerate(array.pieces(PIECE_BYTES) if isinstance(array, Head) else [array]):
-                store[f"{_REPLAY}{name}{_PIECE}{index}" if index else _REPLAY + name] = piece
+            store[_REPLAY + name] = np.asarray(array)
         self.left_to_keras = names.user_parts
 
     def read(self, store: Any) -> None:
@@ -101,7 +98,7 @@ class AgentState:
             self.left_to_keras = names.user_parts
         for name, variable in self._counters().items():
             variable.assign(store[name][()] if version > 1 or name != "budget" else LEAST_BUDGET)
-        replay = {name.removeprefix(_REPLAY): _joined(store, name) for name in keys if _is_replay(name)}
+        replay = {name.removeprefix(_REPLAY): store[name][()] for name in keys if name.startswith(_REPLAY)}
         if self.training and replay:
             self.training.restore_replay({format_1.replay_name(name): x for name, x in replay.items()})
 
@@ -114,24 +111,6 @@ class AgentState:
     def _pretrained(self) -> dict[str, keras.Layer]:
         """Before the first `fit`, only an encoder or a cell that was built elsewhere has weights."""
         return {name: x for name in ("encoder", "memory") if getattr(x := self.arguments.get(name), "built", False)}
-
-
-def _is_replay(name: str) -> bool:
-    return name.startswith(_REPLAY) and _PIECE not in name
-
-
-def _joined(store: Any, name: str) -> np.ndarray:
-    """An array from its pieces, which are `name`, `name#1` and so on. Only the last can be shorter than the first."""
-    first, count = store[name][()], sum(key.partition(_PIECE)[0] == name for key in list(store.keys()))
-    if count == 1:
-        return first
-    whole, end = np.empty((count * len(first), *first.shape[1:]), first.dtype), len(first)
-    whole[:end] = first
-    for index in range(1, count):
-        piece = store[f"{name}{_PIECE}{index}"][()]
-        whole[end : end + len(piece)] = piece
-        end += len(piece)
-    return whole[:end]
 
 
 def _read_named(names: Names, arrays: dict[str, Any]) -> None:

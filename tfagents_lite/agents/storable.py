@@ -1,13 +1,14 @@
 """How Keras saves, loads and copies an agent."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import keras
 import tensorflow as tf
 
-from tfagents_lite.agents import format_1, saving
+from tfagents_lite.agents import format_1, replay_files, saving
 from tfagents_lite.agents.parts import own_classes
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.learning.learner import Learner
@@ -67,6 +68,10 @@ class Storable(keras.Model):
         finally:
             self._show_keras_only_its_parts()
 
+    def load_assets(self, dir_path: str) -> None:
+        if self._state.training:
+            self._state.training.restore_replay(replay_files.read(Path(dir_path)))
+
     def _show_keras_only_its_parts(self) -> None:
         """After an agent's own variables, Keras saves or loads each attribute that `dir` lists, under its name."""
         self._state.listing = list(self._state.left_to_keras)
@@ -85,16 +90,7 @@ class Storable(keras.Model):
 
     def _reduced(self, replay: bool) -> tuple[Any, ...]:
         """A function and its arguments, which make a copy in this process or another."""
-        with self._saving(replay):
+        with self._state.updating, mock.patch.object(self._state, "saves_replay", replay):
             unpickle, arguments = super().__reduce__()[:2]
         given = [x for value in self.settings.as_dict().values() for x in tf.nest.flatten(value)]
         return saving.rebuild, (unpickle, arguments, own_classes([self, *given]))
-
-    @contextmanager
-    def _saving(self, replay: bool) -> Iterator[None]:
-        self._state.saves_replay = replay
-        try:
-            with self._state.updating:
-                yield
-        finally:
-            self._state.saves_replay = False

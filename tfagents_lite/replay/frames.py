@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
-from tfagents_lite.replay.ring import Head, Ring, check_fits, counter, put
+from tfagents_lite.replay.ring import Head, Ring, check_fits, counter, put, put_head
 from tfagents_lite.trajectory import shape_of
 
 SPARE = 1.05
@@ -109,8 +109,8 @@ class FramePool:
         if size != int(self._size):
             self._resize(size)
         self._written.assign(written)
-        put(self._frames, tf.range(len(arrays["frames"])), arrays["frames"])
-        put(self._floors, tf.range(len(arrays["floors"])), arrays["floors"])
+        put_head(self._frames, arrays["frames"])
+        put_head(self._floors, arrays["floors"])
 
     def _store_row(self, latest: tf.Tensor, row: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, Any]:
         envs, depth = latest.shape

@@ -55,7 +55,7 @@ class Priorities:
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self._highest.assign(arrays["highest"][0])
-        sums = tf.constant(arrays["leaves"])
+        sums = tf.constant(np.array(arrays["leaves"]))
         for level in self._levels:
             sums = tf.pad(sums, [[0, level.shape[0] - len(sums)]])
             level.assign(sums)

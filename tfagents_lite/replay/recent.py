@@ -51,4 +51,4 @@ class RecentSteps:
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self.ring.restore(arrays)
-        self._rewarded.assign(arrays["rewarded"])
+        self._rewarded.assign(np.array(arrays["rewarded"]))

@@ -12,6 +12,9 @@ from tfagents_lite.compiling.packing import Packing
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.trajectory import Trajectory, fold_batch, shape_of
 
+PIECE_BYTES = 2**23
+"""A table is saved and restored in pieces of this size, so that neither needs a copy of it."""
+
 
 def step_specs(policy: Policy) -> Trajectory:
     """The shapes and dtypes of one step of one env."""
@@ -39,17 +42,27 @@ class Head:
 
     def __init__(self, table: tf.Variable, rows: int) -> None:
         self._table, self.shape = table, (rows, *table.shape[1:])
+        self.dtype = table.dtype.as_numpy_dtype
 
-    def pieces(self, most_bytes: int) -> Iterator[np.ndarray]:
-        """At least one, of whole rows."""
-        rows, length = self.shape[0], max(1, most_bytes // (self._table.dtype.size * math.prod(self.shape[1:])))
-        return (self._rows(first, min(first + length, rows)) for first in range(0, max(rows, 1), length))
+    def pieces(self) -> Iterator[np.ndarray]:
+        return (self._rows(first, end) for first, end in _spans(self._table, self.shape[0]))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self._rows(0, self.shape[0]), dtype)
 
     def _rows(self, first: int, end: int) -> np.ndarray:
         return np.asarray(self._table.sparse_read(tf.range(first, end)))  # A slice would first copy all of it.
+
+
+def put_head(table: tf.Variable, rows: np.ndarray) -> None:
+    """The inverse of `Head`."""
+    for first, end in _spans(table, len(rows)):
+        put(table, tf.range(first, end), rows[first:end])
+
+
+def _spans(table: tf.Variable, rows: int) -> Iterator[tuple[int, int]]:
+    length = max(1, PIECE_BYTES // (table.dtype.size * math.prod(table.shape[1:])))
+    return ((first, min(first + length, rows)) for first in range(0, rows, length))
 
 
 def put(table: tf.Variable, slots: tf.Tensor, rows: tf.Tensor | np.ndarray) -> None:
@@ -141,7 +154,7 @@ class Ring:
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         for name, table in self._tables.items():
-            put(table, tf.range(len(arrays[name])), arrays[name])
+            put_head(table, arrays[name])
         for variable, value in zip((self.written, self.oldest, self.stride), arrays["counters"], strict=True):
             variable.assign(value)
 
