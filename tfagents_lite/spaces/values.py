@@ -70,4 +70,4 @@ def are_legal(action_space: gym.Space, actions: Nest, masks: np.ndarray) -> np.n
     choices = [leaf for leaf in leaves(action_space) if mask_size(leaf.space)]
     taken = np.hstack([x.pick(actions).reshape(len(masks), -1) - categories(x.space)[1] for x in choices])
     places = taken.astype(np.int64) + [part.start for part in mask_parts(action_space)]
-    return np.take_along_axis(masks, places, axis=1).all(axis=1)
+    return np.asarray(np.take_along_axis(masks, places, axis=1).all(axis=1))
