@@ -221,7 +221,7 @@ def test_a_restored_replay_holds_and_draws_the_same():
     replay, copy = (make_replay(STACK, 40, priority_exponent=0.6) for _ in range(2))
     screens = play_films(replay, STACK.shape, 0, "unrelated", [(2, 2, 13)])
     replay.prioritize(held(replay), tf.range(40.0))
-    copy.restore(replay.arrays())
+    copy.restore({name: np.asarray(x) for name, x in replay.arrays().items()})
     assert_holds(copy, screens)
     np.testing.assert_array_equal(copy.draw(50, SEED), replay.draw(50, SEED))
 
