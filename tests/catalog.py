@@ -24,8 +24,8 @@ SMALL = {
 }
 
 
-def swept(name, *values):
-    return pytest.param(*values or [name], marks=[pytest.mark.exhaustive] * (name not in FAMILY_HEADS))
+def swept(name, *values, always=FAMILY_HEADS):
+    return pytest.param(*values or [name], marks=[pytest.mark.exhaustive] * (name not in always))
 
 
 def takes(name, argument):

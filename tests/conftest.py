@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--compiled", action="store_true", help="compile the agents that test_every_agent.py runs eagerly")
-    parser.addoption("--exhaustive", action="store_true", help="also run the slow sweeps over agents and options")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow sweeps and longer trainings")
 
 
 def pytest_configure(config):

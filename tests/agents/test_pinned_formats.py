@@ -51,6 +51,7 @@ def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
 def test_keras_own_loaders_read_format_1_too():
     folder = FILES[0].parents[2] / "format-1" / "pinned"
     agent = keras.saving.load_model(folder / "sac.keras", {"SAC": rl.SAC})
+    agent._learner.settings.given = dataclasses.replace(agent.settings, run_eagerly=True)
     train(agent, "sac", 8)
     agent.load_weights(folder / "sac.weights.h5")
     assert missing_tensors(agent, json.loads((folder / "sac.json").read_text())) == []

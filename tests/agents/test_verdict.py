@@ -34,6 +34,7 @@ def said(agent, env, steps, **options):
     return [str(x.message) for x in caught if x.category is UserWarning]
 
 
+@pytest.mark.exhaustive
 def test_a_fit_that_learns_says_nothing_and_one_that_does_not_says_so_once():
     assert said(rl.PPO(seed=0), "CartPole-v1", 8000) == []
     (sentence,) = said(rl.PPO(seed=0, gamma=0, entropy_weight=10), "CartPole-v1", 8000)

@@ -45,6 +45,7 @@ def test_ppo_learns_cartpole_on_the_twin(capsys):
     assert agent.evaluate("CartPole-v1", seed=0).mean > 300
 
 
+@pytest.mark.exhaustive
 def test_the_same_seed_gives_the_same_weights_whatever_the_epochs():
     first, second = (rl.A2C(seed=1, hidden_units=()) for _ in range(2))
     first.fit("CartPole-v1", 5000, verbose=0)
@@ -53,6 +54,7 @@ def test_the_same_seed_gives_the_same_weights_whatever_the_epochs():
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.exhaustive
 def test_ppo_learns_every_part_of_a_mixed_action():
     actions = Dict(
         pair=Tuple([Discrete(3, start=-1), Box(100, 200, (1,))]), bits=MultiBinary(2), dials=MultiDiscrete([2, 3])

@@ -52,6 +52,7 @@ def test_the_absorbing_reward_is_the_log_ratio_of_the_rates_of_endings():
     assert Endings().reward(tf.zeros_like(terminated), 0.0).numpy() == 0
 
 
+@pytest.mark.exhaustive
 def test_it_imitates_against_the_envs_reward():
     def make_env():
         return AnySpaces(Discrete(2), Discrete(2), reward=float)
@@ -124,6 +125,7 @@ def test_another_agent_learns_in_the_simulator(shop):
     assert rl.Demonstrations.record(agent, simulator, 1, seed=0).to_frame()["offer"].tolist() == ["none"] * 4
 
 
+@pytest.mark.exhaustive
 def test_a_loaded_agent_has_its_log_labels_and_scaling(shop, tmp_path):
     shop.save(tmp_path / "agent.keras")
     with zipfile.ZipFile(tmp_path / "agent.keras") as archive:

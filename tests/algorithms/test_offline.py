@@ -74,7 +74,7 @@ def test_it_pays_now_for_a_later_reward_which_it_does_not_without_discounting(na
         assert fit(name, log, gamma=gamma).predict({"invested": [0, 1]})["invest"].tolist() == [best] * 2
 
 
-@pytest.mark.parametrize("name", ["IQL", "TD3", *map(catalog.swept, ["BC", "CQL"])])
+@pytest.mark.parametrize("name", ["IQL", *map(catalog.swept, ["TD3", "BC", "CQL"])])
 def test_whole_numbers_move_toward_the_better_side_unless_cloned(name):
     orders = np.random.default_rng(0).normal(100, 5, 2000).round()
     frame = pd.DataFrame({"stock": np.arange(2000) % 7 + 0.5, "order": orders, "profit": -1e6 * abs(orders - 108)})

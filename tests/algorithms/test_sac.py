@@ -95,6 +95,7 @@ def test_the_actors_loss_moves_only_the_actor():
     assert moved == {id(weight) for weight in learner.policy.actor.trainable_weights}
 
 
+@pytest.mark.exhaustive
 def test_it_finds_the_best_action_under_every_kind_of_bound_at_the_target_entropy():
     agent = rl.SAC(seed=0, hidden_units=(32, 32), learning_rate=5e-3, batch_size=64, target_entropy=-1.0)
     logs = agent.fit(Aim(), 8000, epochs=8, verbose=0).history

@@ -49,7 +49,8 @@ def test_advantages_of_the_wrong_shape_are_refused():
         std_factors(NOISE, ADVANTAGES[:, None])
 
 
-@pytest.mark.parametrize("targets", ["direct", pytest.param("es", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("targets", ["direct", "es"])
 def test_the_cost_keeps_falling_as_the_std_shrinks(targets):
     agent = rl.TDL(seed=0, targets=targets, hidden_units=(16,), rollout_steps=32, batch_size=64, update_epochs=4)
     logs = agent.fit(Aim(), 16_384, epochs=4, verbose=0).history

@@ -164,11 +164,15 @@ def wait_for(condition, process):
         time.sleep(0.02)
 
 
-def test_real_processes_survive_ctrl_c_sigterm_inside_a_compiled_call_and_sigkill():
+EVERY_SIGNAL = pytest.param([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], EVERY_SIGNAL], ids=["SIGTERM", "every signal"])
+def test_real_processes_survive_signals_even_inside_a_compiled_call(signals):
     words = command(RUN, "--resume", env="cli_envs:Stuck", steps=32_000, epochs=1000)
     paths = [str(Path(__file__).parents[1]), str(Path(rl.__file__).parents[1])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "STUCK_FLAG": "stuck"}
-    for number, exit_code in [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143), (signal.SIGINT, 130)]:
+    for number in signals:
         wanted = len(logged(RUN)) + 2 if RUN.exists() else 2
         process = subprocess.Popen(
             [sys.executable, "-m", "tfagents_lite", *words],
@@ -188,7 +192,7 @@ def test_real_processes_survive_ctrl_c_sigterm_inside_a_compiled_call_and_sigkil
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-        assert process.returncode == exit_code
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
         if number == signal.SIGTERM:  # The env was stuck in the second of an epoch's two rollouts.
             assert rl.load(RUN / "agent.keras").env_steps == saved + 16
         # Nothing else: no traceback, and none of TensorFlow's start-up lines.

@@ -82,6 +82,7 @@ def test_a_job_on_another_machine_does_not_use_its_parents_folder(monkeypatch):
     assert "running" not in os.environ["TF_XLA_FLAGS"]
 
 
+@pytest.mark.exhaustive
 def test_xla_writes_into_a_cache_whose_path_has_a_space(tmp_path):
     script = (
         "import tfagents_lite as rl; rl.schedules; import tensorflow as tf;"

@@ -17,6 +17,11 @@ from tfagents_lite.runners.inference import Inference
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_EXAMPLES = ("learn_from_logs.py", "tune_with_optuna.py")
+EXAMPLES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.exhaustive] * (path.name in SLOW_EXAMPLES))
+    for path in sorted((ROOT / "examples").glob("*.py"))
+]
 
 
 def python_of(page):
@@ -57,7 +62,7 @@ def fits(monkeypatch, tmp_path):
     return agents
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_example(example, fits):
     runpy.run_path(str(example), run_name="__main__")
     assert fits and all(agent.env_steps for agent in fits)

@@ -14,7 +14,7 @@ from probes import AnySpaces, Constant, Counter, Masked, time_limited
 
 import tfagents_lite as rl
 
-every_agent = pytest.mark.parametrize("name", [swept(name) for name in AGENTS])
+every_agent = pytest.mark.parametrize("name", [swept(name, always=("PPO", "DQN")) for name in AGENTS])
 HUGE = np.finfo(np.float32).max
 ODD_BOX = Box(np.float32([-np.inf, 0, -HUGE, 100, 7]), np.float32([np.inf, np.inf, HUGE, 200, 7]))
 MIXED = Dict(pair=Tuple([Discrete(2), ODD_BOX]), bits=MultiBinary(2), dials=MultiDiscrete([2, 3]))
@@ -141,7 +141,7 @@ def test_a_time_limit_is_not_an_ending(name):
         return time_limited(action_space=simple_actions(name))
 
     agent = small(name, make_env, gamma=0.9, learning_rate=0.01, run_eagerly=False, **quick)
-    agent.fit(make_env, 12_000, num_envs=2, epochs=1, verbose=0)
+    agent.fit(make_env, 6000, num_envs=2, epochs=1, verbose=0)
     assert agent.estimates([0.0])["value"] == pytest.approx(10, abs=0.7)  # An ending would give 2.6.
 
 

@@ -52,7 +52,7 @@ def test_regularisers_and_add_loss_count_once(name):
     assert loss(regularised, Costly()) - plain == pytest.approx(6 * 100 + 1000, rel=1e-3)
 
 
-@pytest.mark.parametrize(("name", "eagerly"), [("A2C", False), ("DQN", True), ("TD3", True)])
+@pytest.mark.parametrize(("name", "eagerly"), [("A2C", False), ("DQN", True), catalog.swept("TD3", "TD3", True)])
 def test_trainable_is_read_at_each_fit_and_the_optimisers_state_survives(name, eagerly, tmp_path):
     dense = layers.Dense(3, trainable=False)
     agent = fitted(name, dense, run_eagerly=eagerly)

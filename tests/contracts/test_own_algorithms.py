@@ -26,9 +26,8 @@ def test_our_agents_train_save_load_and_export_with_all_their_options_together(n
     check_options(getattr(rl, name), {})
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "TD3" else pytest.param(x, marks=pytest.mark.exhaustive) for x in catalog.EVERY_AGENT]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", catalog.EVERY_AGENT)
 def test_our_agents_pass_the_check_of_learning(name):
     agent_checks.check_learning(getattr(rl, name), {})
 

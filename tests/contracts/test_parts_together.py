@@ -77,6 +77,7 @@ def test_they_compile_into_one_program_with_an_in_graph_env():
     assert_all_parts_ran(catalog.fitted("A2C", lambda: env, 16, **everything(run_eagerly=False)))
 
 
+@pytest.mark.exhaustive
 def test_they_take_whole_episodes_of_a_length_that_varies():
     arguments = everything(returns="monte_carlo", run_eagerly=False, auxiliary_replay=8)
     assert_all_parts_ran(catalog.fitted("A2C", probes.Counter, 24, **arguments))

@@ -70,6 +70,7 @@ def test_players_with_other_spaces_are_refused_by_name():
         rl.evaluate("random", "CartPole-v1", opponent="random")
 
 
+@pytest.mark.exhaustive
 def test_self_play_learns_tic_tac_toe_in_both_seats_and_resumes_and_exports(tmp_path, monkeypatch):
     monkeypatch.setattr(self_play, "_FIRST_SPACING", 64)
     agent = rl.PPO(seed=0)

@@ -83,6 +83,7 @@ def test_a_timestamp_is_learnt_from_and_exported(tmp_path):
         agent.export(tmp_path / "policy.tflite", format="litert")
 
 
+@pytest.mark.exhaustive
 def test_a_table_with_a_screens_shape_keeps_its_values_and_rewards():
     def make_env():
         return Cue(Box(-1e10, 1e10, (64, 64)), lambda cue, _: 10 + cue, rewards=(5, 10))

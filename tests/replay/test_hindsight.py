@@ -100,6 +100,7 @@ def test_an_env_without_goals_is_refused_and_one_with_them_gets_a_hint():
         catalog.fitted("PPO", Line, 16)
 
 
+@pytest.mark.exhaustive
 def test_compiled_it_learns_to_flip_bits_and_repeats_itself():
     flipping = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/learning/goal_envs.py"))["BitFlipping"]
     agents = [rl.DQN(seed=0, hindsight="future", hidden_units=(64,)) for _ in range(2)]

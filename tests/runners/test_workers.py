@@ -94,6 +94,7 @@ def test_games_info_metrics_and_hindsight_work_on_workers():
     assert (agent._state.training.experience.sample(None).inputs.observation["desired_goal"].numpy() > 0).any()
 
 
+@pytest.mark.exhaustive
 def test_an_env_that_always_fails_ends_the_run_with_its_own_traceback():
     class Broken(make_bandit_type()):
         def step(self, action):
