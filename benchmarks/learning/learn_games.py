@@ -62,7 +62,7 @@ TARGETS = {"share not lost to perfect play": 1, "share won against random play":
 CASES = [
     *(
         Case("Tic-tac-toe", f"{kind.__name__}, {steps:,} steps, {name}", run, target, seeds=3)
-        for kind, steps in [(rl.PPO, 400_000), (rl.DQN, 200_000)]
+        for kind, steps in [(rl.PPO, 800_000), (rl.DQN, 200_000)]
         for name, target in TARGETS.items()
         for run in [lambda seed, kind=kind, steps=steps, name=name: tic_tac_toe(kind, steps, seed)[name]]
     ),

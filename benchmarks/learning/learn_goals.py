@@ -10,7 +10,7 @@ from harness import Case, main
 
 import tfagents_lite as rl
 
-MAZE_STEPS = 30_000
+MAZE_STEPS = 50_000
 PEER = Path(__file__).parents[2] / ".peers" / "sb3-her"
 
 
