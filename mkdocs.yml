@@ -6,6 +6,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [site.css]
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, toc: {permalink: true, toc_depth: 3}]
 plugins:
   - search
@@ -16,12 +17,13 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_bases: false
             filters: ["!^_"]
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 validation: {anchors: warn, omitted_files: warn}
 not_in_nav: source/
 nav:
-  - index.md
+  - Home: index.md
   - installing.md
   - Tutorials: [tutorial.md, tutorial-logs.md]
   - Guides:
