@@ -10,7 +10,8 @@ from harness import Case, main
 
 import tfagents_lite as rl
 
-MAZE_STEPS = 50_000
+MAZE_STEPS, REACH_STEPS = 50_000, 10_000
+REACH = "gymnasium_robotics:FetchReach-v4"
 PEER = Path(__file__).parents[2] / ".peers" / "sb3-her"
 
 
@@ -42,6 +43,8 @@ CASES = [
     Case("PointMaze_UMaze-v3", "SAC with hindsight", ours(rl.SAC, point_maze, MAZE_STEPS, "future"), 0.8, seeds=3),
     Case("PointMaze_UMaze-v3", "SAC without", ours(rl.SAC, point_maze, MAZE_STEPS, None), seeds=3),
     Case("PointMaze_UMaze-v3", "Stable-Baselines3's SAC with HER", peer, seeds=3),
+    Case("FetchReach-v4", "SAC with hindsight", ours(rl.SAC, REACH, REACH_STEPS, "future"), 0.8, seeds=3),
+    Case("FetchReach-v4", "SAC without", ours(rl.SAC, REACH, REACH_STEPS, None), seeds=3),
 ]
 
 if __name__ == "__main__":

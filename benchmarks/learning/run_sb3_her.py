@@ -10,7 +10,7 @@ from stable_baselines3 import SAC, HerReplayBuffer
 
 def main(steps, seed):
     torch.set_num_threads(1)
-    settings = {"gamma": 0.95, "learning_rate": 1e-3, "learning_starts": 2500}
+    settings = {"gamma": 0.99, "learning_rate": 1e-3, "learning_starts": 2500}
     agent = SAC("MultiInputPolicy", point_maze(), replay_buffer_class=HerReplayBuffer, seed=seed, **settings)
     agent.learn(steps)
     env, successes = point_maze(), 0

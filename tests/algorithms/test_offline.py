@@ -112,11 +112,11 @@ def test_episodes_that_seem_to_end_are_warned_of():
         fit("IQL", rl.Log.from_frame(frame, **CHAIN_ROLES), 1, run_eagerly=True)
 
 
-@pytest.mark.parametrize(("years", "gamma", "weight"), [(9, 0.99, 1), (400, 1, 0.3), (400, 0, 3)])
-def test_choices_are_weighted_more_gently_the_further_the_horizon(years, gamma, weight):
+@pytest.mark.parametrize(("years", "gamma", "expected"), [(9, 0.99, (1, 1)), (400, 1, (0.3, 10)), (400, 0, (3, 1))])
+def test_choices_are_weighted_more_gently_the_further_the_horizon(years, gamma, expected):
     agent = rl.IQL(gamma=gamma, run_eagerly=True, hidden_units=(4,))
     agent.fit(rl.Log.from_frame(investments(3, years), **CHAIN_ROLES), 1, verbose=0)
-    assert agent.settings.advantage_weight == pytest.approx(weight)
+    assert (agent.settings.advantage_weight, agent.settings.n_step) == expected
 
 
 def test_the_losses_by_hand():

@@ -295,7 +295,7 @@ class Agent(Storable):
         known = set(self.settings.names()) - ({"learning_rate_factor"} if "learning_rate" in given else set())
         for_data = {name: value for name, value in self._state.log_defaults.items() if name in known}
         for_data |= {"action_mask": True} if env_spaces.offers_mask else {}
-        for_data |= hindsight.DEFAULTS if getattr(self.settings, "hindsight", None) else {}
+        for_data |= hindsight.defaults(env_spaces.time_limit) if getattr(self.settings, "hindsight", None) else {}
         return self.learner.settings_type(**usual | unscaled | self.defaults(env_spaces) | for_data | given)
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:

@@ -25,7 +25,7 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
     _check_rows(agent, rows, steps, env_spaces)
     if not agent.built:
         state.context.budget.assign(updates)
-        state.log_defaults = _defaults(steps, env_spaces, agent.settings.gamma)
+        state.log_defaults = _defaults(steps, env_spaces, agent.settings)
         agent._build_for(env_spaces)
         state.columns = log._columns
     state.parts.follow_freezing()
@@ -38,7 +38,7 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
     return state.program, updates
 
 
-def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces, gamma: float) -> dict[str, Any]:
+def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces, settings: Any) -> dict[str, Any]:
     """A large network would learn a small log by heart."""
     rows, masked = len(steps.rewards), isinstance(steps.masks, np.ndarray)
     units = 64 if rows < 20_000 else 128 if rows < 200_000 else 256
@@ -46,9 +46,10 @@ def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces, gamma: float) ->
     numbers = ActionCodec(env_spaces.action).continuous_size
     if steps.is_one_step and numbers == 1:
         sized["cloning_weight"] = 1.15  # So few updates leave the critic too rough to follow beyond the log.
-    if not numbers:  # Each later step adds noise to a choice's advantage, so a far horizon calls for more caution.
-        one_over_horizon = max(np.mean(steps.terminated | ~steps.has_successor), 1 - gamma, 0.01)
-        sized["advantage_weight"] = round(3 * float(one_over_horizon) ** 0.5, 2)
+    if not numbers and hasattr(settings, "advantage_weight"):
+        # Over a far horizon one choice matters little beside the critic's error, which longer targets reduce.
+        horizon = 1 / max(float(np.mean(steps.terminated | ~steps.has_successor)), 1 - settings.gamma, 0.01)
+        sized |= {"advantage_weight": round(3 / horizon**0.5, 2), "n_step": max(1, round(horizon / 10))}
     return sized | {"action_mask": masked, "target_update_rate": 0.02, "learning_rate_factor": OverBudget(1.0, 0.1)}
 
 

@@ -18,12 +18,15 @@ from tfagents_lite.trajectory import PolicyInput, Trajectory, select
 
 GOALS = 4
 """For each step, beside its real one."""
-DEFAULTS = {"n_step": 1, "gamma": 0.95}
-"""The steps after one were taken for the real goal, so longer targets are biased."""
 EVERY = 512
 """Env steps between relabellings."""
 _DOUBLINGS, _CHUNK = 10, 2**14
 """A goal is at most `2 ** _DOUBLINGS` steps ahead, so that an endless episode gets goals too."""
+
+
+def defaults(time_limit: int | None) -> dict[str, float]:
+    """The discount reaches a goal an episode away. Longer targets are biased, as later steps aimed at the real goal."""
+    return {"n_step": 1, "gamma": 1 - 1 / min(max(time_limit or 50, 20), 100)}
 
 
 class HindsightTransitions(ReplayedTransitions):
