@@ -57,7 +57,9 @@ def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_wor
             children = psutil.Process().children(recursive=True)
             addresses.update(x.laddr.ip for child in children for x in child.net_connections() if x.status == "LISTEN")
             assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
-            os.kill(next(child.pid for child in children if "ray::Worker" in " ".join(child.cmdline())), signal.SIGKILL)
+            worker = next(child for child in children if "ray::Worker" in " ".join(child.cmdline()))
+            assert worker.nice() == psutil.Process().nice()
+            os.kill(worker.pid, signal.SIGKILL)
 
     parts = {"memory": "lstm", "memory_units": 8, "intrinsic": rl.RND(warmup_steps=0), "encoder": Doubled()}
     agent = rl.A2C(seed=0, hidden_units=(), learning_rate=0.02, rollout_steps=8, **parts)

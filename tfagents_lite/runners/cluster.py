@@ -29,8 +29,11 @@ WORKER_VARIABLES = {
 BYTES_PER_WORKER = 400_000_000
 """What TensorFlow takes in each process, beside the libraries that they share."""
 
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""Despite its name, the second keeps every Ray process on loopback on any system."""
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
+"""Despite its name, the second keeps every Ray process on loopback on any system.
+
+Without the third, workers have a low priority, and all but stop while other programs keep the cores busy.
+"""
 
 
 def check_room(workers: int) -> None:
