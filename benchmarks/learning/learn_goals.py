@@ -11,7 +11,7 @@ from harness import Case, main
 import tfagents_lite as rl
 
 MAZE_STEPS, REACH_STEPS = 50_000, 10_000
-REACH = "gymnasium_robotics:FetchReach-v4"
+REACH = "gymnasium_robotics:FetchReach-v4"  # Gymnasium-Robotics 1.4.2 cannot make it with MuJoCo 4.2: install 3.3.
 PEER = Path(__file__).parents[2] / ".peers" / "sb3-her"
 
 
