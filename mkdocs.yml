@@ -23,10 +23,9 @@ plugins:
 validation: {anchors: warn, omitted_files: warn}
 not_in_nav: source/
 nav:
-  - Home: index.md
-  - installing.md
+  - Start here: index.md
   - Tutorials: [tutorial.md, tutorial-logs.md]
   - Guides:
-      [troubleshooting.md, agents.md, envs.md, keras.md, command-line.md, learning-from-logs.md, goals-and-games.md,
-       sparse-rewards.md, q-learning.md, continuous-control.md, deployment.md, extending.md]
+      [troubleshooting.md, agents.md, envs.md, keras.md, command-line.md, learning-from-logs.md,
+       sparse-rewards.md, q-learning.md, deployment.md, extending.md]
   - Reference: [api.md, reference.md, results.md, performance.md, architecture.md]
