@@ -16,6 +16,11 @@ import tfagents_lite as rl
 FILES = sorted((Path(__file__).parents[1] / "fixtures").glob("*/pinned/*.keras"))
 
 
+def train_eagerly(agent, name, steps):
+    agent._learner.settings.given = dataclasses.replace(agent.settings, run_eagerly=True)  # Compiling takes longer.
+    train(agent, name, steps)
+
+
 def missing_tensors(agent, record):
     found, missing = tensors_of(agent), []
     for expected in record["tensors"]:
@@ -43,16 +48,14 @@ def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
     assert replay_in(tmp_path / "again.keras") == record["replay"]
 
     updates = int(agent.optimizer.iterations)
-    agent._learner.settings.given = dataclasses.replace(agent.settings, run_eagerly=True)  # Compiling takes longer.
-    train(agent, path.stem, 8)  # Fewer steps than a warm-up, so a replay agent needs its stored ones.
+    train_eagerly(agent, path.stem, 8)  # Fewer steps than a warm-up, so a replay agent needs its stored ones.
     assert int(agent.optimizer.iterations) > updates and np.isfinite(agent.history.history["loss"]).all()
 
 
 def test_keras_own_loaders_read_format_1_too():
     folder = FILES[0].parents[2] / "format-1" / "pinned"
     agent = keras.saving.load_model(folder / "sac.keras", {"SAC": rl.SAC})
-    agent._learner.settings.given = dataclasses.replace(agent.settings, run_eagerly=True)
-    train(agent, "sac", 8)
+    train_eagerly(agent, "sac", 8)
     agent.load_weights(folder / "sac.weights.h5")
     assert missing_tensors(agent, json.loads((folder / "sac.json").read_text())) == []
 

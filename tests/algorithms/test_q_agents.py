@@ -58,7 +58,7 @@ def test_a_time_limit_is_not_an_ending(name, arguments):
     assert estimates.get("option_values", 10) == pytest.approx(10, abs=0.3)
 
 
-@pytest.mark.parametrize("name", ["QRDQN", pytest.param("QUOTA", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["QRDQN", catalog.swept("QUOTA")])
 def test_the_quantiles_of_a_known_distribution_come_out_in_order(name):
     quantiles = in_two_rooms(name).estimates(1)["quantiles"]
     levels = (np.arange(quantiles.shape[1]) + 0.5) / quantiles.shape[1]

@@ -164,7 +164,8 @@ def wait_for(condition, process):
         time.sleep(0.02)
 
 
-EVERY_SIGNAL = pytest.param([signal.SIGKILL, signal.SIGTERM, signal.SIGINT], marks=pytest.mark.exhaustive)
+EXIT_CODES = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: 143, signal.SIGINT: 130}
+EVERY_SIGNAL = pytest.param(list(EXIT_CODES), marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGTERM], EVERY_SIGNAL], ids=["SIGTERM", "every signal"])
@@ -192,7 +193,7 @@ def test_real_processes_survive_signals_even_inside_a_compiled_call(signals):
             errors = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+        assert process.returncode == EXIT_CODES[number]
         if number == signal.SIGTERM:  # The env was stuck in the second of an epoch's two rollouts.
             assert rl.load(RUN / "agent.keras").env_steps == saved + 16
         # Nothing else: no traceback, and none of TensorFlow's start-up lines.
