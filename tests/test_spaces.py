@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec, ActionDistribution, leaves_a_choice
 from tfagents_lite.masks import allows_an_action
-from tfagents_lite.models.normalization import as_floats
+from tfagents_lite.models.preprocessing import as_floats
 
 HUGE = np.finfo(np.float32).max
 LEAVES = [

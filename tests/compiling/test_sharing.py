@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from scripted import Scripted
 
 import tfagents_lite as rl
 from tfagents_lite.compiling import graph, sharing
@@ -58,3 +59,15 @@ def test_other_numbers_need_no_new_program_and_take_effect(monkeypatch, tmp_path
     monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
     for change in ({"gamma": 0.5}, {"clip_ratio": 0.01}, {"entropy_weight": 1}):
         assert (weights(**change) != first).any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has this limit.")
+def test_agents_on_host_envs_share_their_whole_graph_and_each_steps_its_own_env(monkeypatch, tmp_path):
+    def episode_return(agent, reward):
+        return agent.fit(Scripted(reward=reward), 600, epochs=1, verbose=0).history["episode_return"]
+
+    first, second = (rl.A2C(seed=seed, hidden_units=()) for seed in range(2))
+    assert episode_return(first, 1.0) == [3]
+    (tmp_path / "limit").write_text("1")
+    monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
+    assert episode_return(second, 2.0) == [6] and episode_return(first, 3.0) == [9]

@@ -129,7 +129,8 @@ def test_an_envs_faults_are_its_own_exception_or_one_sentence(name):
     assert agent.env_steps == 0 and int(agent.optimizer.iterations) == 0
 
 
-@pytest.mark.parametrize("name", AGENTS)  # Always all of them, so that each is compiled once.
+# Always all but those that only preset another's parts, so that each is compiled once.
+@pytest.mark.parametrize("name", [swept(x, always=set(AGENTS) - {"RANDAL", "UNREAL"}) for x in AGENTS])
 def test_a_time_limit_is_not_an_ending(name):
     if takes(name, "demonstrations"):
         pytest.skip("It ignores the env's reward.")

@@ -93,7 +93,11 @@ class Unseeded(rl.A2C.learner):
 
 @pytest.mark.parametrize(
     ("broken", "named"),
-    [(Upside, "answers a cue"), pytest.param(Mortal, "time limit", marks=pytest.mark.exhaustive), (Unseeded, "seed")],
+    [
+        pytest.param(Upside, "answers a cue", marks=pytest.mark.exhaustive),
+        pytest.param(Mortal, "time limit", marks=pytest.mark.exhaustive),
+        (Unseeded, "seed"),
+    ],
 )
 def test_check_agent_names_what_a_broken_learner_gets_wrong(broken, named, monkeypatch):
     class Broken(rl.A2C):

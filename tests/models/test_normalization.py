@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
-from tfagents_lite.models.normalization import Preprocessor
+from tfagents_lite.models.preprocessing import Preprocessor
 
 LEVELS = np.random.default_rng(0).integers(4, size=(3, 20, 1))
 

@@ -88,10 +88,14 @@ def test_steps_of_an_older_policy_are_corrected_as_in_v_trace(rollouts):
     batch = learner.receive(rollouts[0]._replace(log_propensity=tf.constant(older)))
     extras = with_advantages(batch, agent.policy, learner.streams, 0.8).extras
     values = agent.estimates(np.arange(5.0)[:, None])["value"]
-    ratios, later = np.minimum(np.exp(extras["log_prob"] - older), 1)[:, 0], 0.0
+    taken = np.asarray(batch.action)[:, 0]
+    chances = agent.estimates(np.arange(4.0)[:, None])["probabilities"][np.arange(4), taken]
+    ratios, later = np.minimum(chances / np.exp(older[:, 0]), 1), 0.0
+    np.testing.assert_array_equal(extras["log_prob"], older)
     for step in reversed(range(4)):
         later = ratios[step] * (step % 3 + 0.9 * values[step + 1] - values[step] + 0.9 * 0.8 * later)
-        assert float(extras["advantage"][step, 0]) == pytest.approx(later, abs=1e-4)
+        assert float((extras["importance"] * extras["advantage"])[step, 0]) == pytest.approx(later, abs=1e-4)
+        assert float(extras["target"][step, 0, 0]) == pytest.approx(values[step] + later, abs=1e-4)
 
 
 @pytest.mark.parametrize(("name", "warmup"), [("PPO", {}), ("DQN", {"warmup_steps": 0}), ("DQN", {})])

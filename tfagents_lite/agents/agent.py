@@ -86,6 +86,7 @@ class Agent(Storable):
         workers: int = 0,
         verbose: int | str = "auto",
         info_metrics: Any = None,
+        processes: int | None = None,
     ) -> keras.callbacks.History:
         """Trains for `steps` more env steps, to within one rollout. A second call goes on from the first.
 
@@ -104,6 +105,8 @@ class Agent(Storable):
             verbose: 0 is silent, 1 a bar, 2 a line for each epoch, and "auto" a bar on a terminal.
             info_metrics: keys of the env's info to log, by their last value in an episode; or a dict from each key
                 to "last", "sum", "mean" or "max".
+            processes: how many processes step the envs of an id or a function, this one among them. By default one for
+                each core, if the env proves slow and keeps no state outside itself.
         """
         steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
@@ -112,15 +115,14 @@ class Agent(Storable):
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
         wanted = metrics.check(info_metrics)
+        request = programs.Request(env, num_envs, workers, wanted, programs.processes_for(processes, callbacks))
         backend.warn_of_unused_gpu()
 
         self._check_not_online("fit")
         with ExitStack() as cleanup:
             if self.built:
                 cleanup.enter_context(tf.device(self._state.device))
-            program, place, steps = programs.program_for(
-                self, programs.Request(env, num_envs, workers, wanted), steps, cleanup
-            )
+            program, place, steps = programs.program_for(self, request, steps, cleanup)
             validation_env = in_columns(validation_env, self._state.columns)
             self._check_keras_habits(callbacks)
             validation = evaluation.validation(self._inference("fit"), validation_env, validation_episodes, wanted)

@@ -61,7 +61,7 @@ class Fitting:
         first_epoch = private.take_restored_epoch(agent)
         # BackupAndRestore turns the clock of an interrupted agent back, into a `fit` that began earlier.
         self._first_step = max(0, min(self._first_step, agent.env_steps - self._steps_after(first_epoch)))
-        self._callbacks.params["last_step"] = self._first_step + self._steps
+        self._callbacks.params["last_step"] = self._program.last_step = self._first_step + self._steps
         context = self._program.training.context
         context.budget.assign(next_budget(int(context.budget), self._first_step, self._first_step + self._steps))
         context.drain_logs()

@@ -12,7 +12,8 @@ from tfagents_lite import spaces
 from tfagents_lite.agents.naming import Names, snake_case
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Minimizer, build_optimizer
-from tfagents_lite.models.normalization import FROZEN_COUNT, Preprocessor, RunningMoments, WideMoments, is_bounded_image
+from tfagents_lite.models.normalization import FROZEN_COUNT, RunningMoments, WideMoments
+from tfagents_lite.models.preprocessing import Preprocessor, is_bounded_image
 from tfagents_lite.models.target import TargetNetwork
 
 _LEARNERS = {
@@ -76,7 +77,7 @@ def readers(learner: Learner) -> dict[str, keras.Layer]:
     """For each folder of the file, the layer that is to load it. Keras goes through them in alphabetical order."""
     names, root = Names(learner), next(_LEARNERS[x.__name__] for x in type(learner).__mro__ if x.__name__ in _LEARNERS)
     found: dict[str, keras.Layer] = dict(names.user_parts)
-    for path, layer in {"": learner, **names.layers}.items():
+    for path, layer in {"": learner, **names.layers, **dict.fromkeys(names.parts)}.items():
         if isinstance(layer, Minimizer):
             found[path] = _Reader(lambda arrays, x=layer: _read_optimizer(x, arrays, names, learner))  # type: ignore[misc]
         elif isinstance(layer, TargetNetwork):
@@ -189,9 +190,9 @@ def _keep_scaling_by_bounds(preprocessor: Preprocessor, path: str, found: dict[s
         if spaces.is_screen(leaf.space) and is_bounded_image(leaf.space):
             low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
             values = (low, (high - low) ** 2, FROZEN_COUNT, 0) if high > low else (0, 1, FROZEN_COUNT, 0)
-            for weight, value in zip(
-                (moments.mean, moments.variance, moments.count, moments.least_std), values, strict=True
-            ):
+            assert isinstance(moments, RunningMoments)
+            weights = moments.mean, moments.variance, moments.count, moments.least_std
+            for weight, value in zip(weights, values, strict=True):
                 weight.assign(np.full(weight.shape, value))
         else:
             found[f"{path}.leaf_{saved}"], saved = reader, saved + 1

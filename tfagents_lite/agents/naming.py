@@ -13,6 +13,9 @@ import keras
 from tfagents_lite.compiling import private
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.models.joint_features import JOINT
+from tfagents_lite.models.normalization import MomentsPart
+from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.models.target import TargetNetwork
 
 
@@ -21,13 +24,15 @@ class Names:
     Attributes:
         variables: by name, all that is saved by name: weights, their lagging copies, and optimisers' state.
         layers: every layer, by name.
+        parts: the names that stand for some columns of a layer.
         user_parts: by name, the encoder, cell, stream and tasks that are the user's. Keras saves those itself,
             since they can hold more than weights, such as a vocabulary.
     """
 
     def __init__(self, learner: Learner) -> None:
-        self.variables: dict[str, keras.Variable] = {}
+        self.variables: dict[str, Any] = {}
         self.layers: dict[str, keras.Layer] = {}
+        self.parts: list[str] = []
         self.user_parts: dict[str, keras.Layer] = {}
         self._of: dict[int, str] = {}
         settings, torso = learner.settings.given, learner.torso
@@ -57,13 +62,23 @@ class Names:
             if by_name:
                 self.variables[prefix + name] = weight
         children = [x for x in private.children(layer) if id(x) not in self._of]
+        if isinstance(layer, Preprocessor) and by_name:
+            self._add_shared_statistics(layer, prefix)
         names = _numbered(self._roles.get(id(x)) or _plain(x.name, snake_case(type(x))) for x in children)
         self._of |= {id(child): prefix + name for name, child in zip(names, children, strict=True)}
         for name, child in zip(names, children, strict=True):
             is_users = id(child) in self._users
+            is_shared = isinstance(layer, Preprocessor) and name.startswith(JOINT)
             if by_name:
                 (self.user_parts if is_users else self.layers)[prefix + name] = child
-            self._add_layer(child, f"{prefix}{name}.", by_name and not is_users)
+            self._add_layer(child, f"{prefix}{name}.", by_name and not is_users and not is_shared)
+
+    def _add_shared_statistics(self, preprocessor: Preprocessor, prefix: str) -> None:
+        """Each leaf's are saved under its own name, whether or not it shares their weights."""
+        for index, (_, moments) in enumerate(preprocessor.tracked()):
+            if isinstance(moments, MomentsPart):
+                self.parts.append(path := f"{prefix}leaf_{index}")
+                self.variables |= {f"{path}.{name}": weight for name, weight in moments.weights.items()}
 
     def _add_optimizer(self, optimizer: keras.Optimizer, holder: keras.Layer, path: str) -> None:
         slots = holder.slots() if isinstance(holder, Minimizer) else {}

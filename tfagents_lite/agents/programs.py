@@ -6,12 +6,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import keras
+
 from tfagents_lite import checks
 from tfagents_lite.agents import on_logs, sizes
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.games import is_game
 from tfagents_lite.envs.ids import pinned
+from tfagents_lite.envs.spreading import CAN_FORK, SpreadEnvs
 from tfagents_lite.learning.training import Training
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.log import Log
@@ -26,6 +29,10 @@ from tfagents_lite.spaces import EnvSpaces
 USUAL_STEPS = 100_000
 _LONG_FIT = 1000
 """A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
+_CANNOT_SPREAD = (
+    "processes above 1 is for a function that makes one Gymnasium env, or the id of one that runs on the host, "
+    "on Linux and without workers: leave it out."
+)
 
 
 class Request(NamedTuple):
@@ -35,10 +42,21 @@ class Request(NamedTuple):
     num_envs: int | None
     workers: int
     info_metrics: dict[str, str]
+    processes: int | None
+
+
+def processes_for(given: Any, callbacks: list[keras.callbacks.Callback]) -> int | None:
+    """A user's own callback may reach the envs in ways that cannot be seen, so by default they then stay here."""
+    stock = all(type(x).__module__.startswith(("keras.", "tfagents_lite.")) for x in callbacks)
+    if given is None:
+        return None if stock and not any(isinstance(x, keras.callbacks.LambdaCallback) for x in callbacks) else 1
+    return checks.integer(1, 256)("processes", given)
 
 
 def program_for(agent: Any, request: Request, steps: int | None, cleanup: ExitStack) -> tuple[Program, str, int]:
     """The program, the words for where it trains, and `steps` with its default filled in."""
+    if (request.processes or 1) > 1 and (request.workers or isinstance(request.env, Log) or not CAN_FORK):
+        raise ValueError(_CANNOT_SPREAD)
     if isinstance(env := request.env, Log):
         if request.num_envs or request.workers:
             raise ValueError("A log has no envs to run: leave num_envs and workers out.")
@@ -85,6 +103,13 @@ def _leave_log(agent: Any) -> None:
 
 def _local(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
     envs, state = _open(agent, request, cleanup), agent._state
+    if isinstance(envs.stepper, SpreadEnvs):
+        if request.processes:
+            envs.stepper.spread(request.processes)
+        else:
+            envs.stepper.spread_if_safe()
+    elif (request.processes or 1) > 1:
+        raise ValueError(_CANNOT_SPREAD)
     seat_opponents(state.training, envs)
     length = state.training.experience.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
     # Compiling takes seconds, so the last program is kept for envs of the same kind.
@@ -99,7 +124,7 @@ def _local(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tupl
 
 def _on_workers(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
     _check_request(request)
-    env, num_envs, workers, wanted = request
+    env, num_envs, workers, wanted, _ = request
     with ExitStack() as briefly:
         # Hindsight asks the env for rewards, here where the replay is.
         keeper = cleanup if getattr(agent.settings, "hindsight", None) else briefly
@@ -145,7 +170,7 @@ def _goals(agent: Any, envs: EnvBatch) -> Goals | None:
 
 
 def _check_request(request: Request) -> None:
-    env, num_envs, workers, _ = request
+    env, num_envs, workers, *_ = request
     if isinstance(env, opening.STATEFUL) or is_game(env):
         raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
     if num_envs is not None and num_envs % workers:

@@ -33,7 +33,7 @@ class A2CLearner(ActorCriticLearner):
     def policy_weights(self, batch: Batch) -> tf.Tensor:
         if self.settings.returns == "q":  # No baseline.
             return self.streams.mix(batch.extras["target"])
-        return batch.extras["advantage"]
+        return batch.extras["advantage"] * batch.extras.get("importance", 1.0)
 
     def policy_loss(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
         return policy_gradient_loss(distribution.log_prob(steps.action), self.policy_weights(steps))

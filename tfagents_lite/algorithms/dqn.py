@@ -14,6 +14,8 @@ from tfagents_lite.models.q_networks import CategoricalNetwork, QNetwork
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
+MANY_ACTIONS = 20
+
 
 class ReplayQSettings(QSettings, ReplaySettings):
     n_step: int = 5
@@ -63,7 +65,9 @@ class DQN(QAgent):
         # A batch of sequences needs more steps to be as varied.
         sequences = {"batch_size": 128} if self.settings.memory else {}
         scaled = {"normalize_rewards": True} if getattr(self.settings, "atoms", None) else {}
-        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else {}) | sequences | scaled
+        # An update teaches only the actions in its batch, so many actions need more updates.
+        many_actions = {"train_every": 2} if getattr(env_spaces.action, "n", 0) > MANY_ACTIONS else {}
+        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else many_actions) | sequences | scaled
 
 
 class RainbowSettings(DQNSettings):

@@ -9,7 +9,7 @@ import keras
 from tfagents_lite import checks, limits
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLearner
-from tfagents_lite.algorithms.ppo import PPO
+from tfagents_lite.algorithms.ppo import PPO, for_bodies
 from tfagents_lite.learning.simulator import LoggedStarts, Simulator, generate
 from tfagents_lite.logs import logged_episodes
 from tfagents_lite.logs.log import Log
@@ -109,12 +109,16 @@ class GAIL(PPO):
         return SimulatorLearner if self._use.from_log else self.learner
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        # Its reward is not the env's, so PPO's tuning for each kind of env does not apply.
+        # Its reward is not the env's, so most of PPO's tuning for each kind of env does not apply.
         plain = {"rollout_size": 1024, "batch_size": 256, "initial_std": 1.0, "clip_rewards": False}
         defaults = super().defaults(env_spaces) | plain
         if not self._use.from_log:
+            if env_spaces.has_screen:
+                return defaults
+            body = for_bodies(env_spaces)
+            steady = body | {"learning_rate_factor": PPO.annealing} if body else {"learning_rate": 1e-3}
             # The reward moves as the discriminator learns, and endings are paid in one late sum.
-            return defaults if env_spaces.has_screen else defaults | {"learning_rate": 1e-3, "gae_lambda": 0.95}
+            return defaults | steady | {"gae_lambda": 0.95}
         warm_start = self.settings.warm_start  # type: ignore[attr-defined]
         return defaults | {
             "horizon": env_spaces.time_limit,

@@ -84,9 +84,18 @@ def _for_games(env_spaces: EnvSpaces) -> dict[str, Any]:
 
 
 def _for_actions(env_spaces: EnvSpaces) -> dict[str, Any]:
-    if not any(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action)):
+    if not _has_box_actions(env_spaces):
         return {"learning_rate": 1.5e-3, "gae_lambda": 0.94, "batch_size": 64, "rollout_size": 512}
-    if env_spaces.is_small:
-        return {"learning_rate": 1e-3}
+    return for_bodies(env_spaces) or {"learning_rate": 1e-3}
+
+
+def for_bodies(env_spaces: EnvSpaces) -> dict[str, Any]:
+    """Empty unless the task has Box actions and is not small."""
+    if env_spaces.is_small or not _has_box_actions(env_spaces):
+        return {}
     # From a wide policy, a body learns to move by falling over, and keeps to that.
     return {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
+
+
+def _has_box_actions(env_spaces: EnvSpaces) -> bool:
+    return any(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action))

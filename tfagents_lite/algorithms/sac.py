@@ -11,6 +11,7 @@ from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.batch import Batch
+from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.models import Critics, Squash, TargetNetwork, mlp, normal
@@ -102,7 +103,7 @@ class SACLearner(Learner):
         self.log_temperature = self.add_weight((), "zeros", "float32", trainable=learnt, name="log_temperature")
 
     def default_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam()
+        return Adam()
 
     def prepare(self, batch: Batch) -> Batch:
         noise = self.context.uniform([2, batch.weight.shape.num_elements(), self.policy.codec.width])

@@ -26,6 +26,7 @@ class Config:
     info_metrics: dict[str, str] | None = None
     log: dict[str, Any] | None = None
     """Where `env` is a log file, which column is what."""
+    processes: int | None = None
     version: str = tfagents_lite.__version__
 
     def __post_init__(self) -> None:
@@ -37,6 +38,7 @@ class Config:
         checks.optional(checks.instance(dict, "a JSON object"))("log", self.log)
         checks.integer(0, 2**32 - 1)("seed", self.seed)
         checks.optional(checks.integer())("num_envs", self.num_envs)
+        checks.optional(checks.integer())("processes", self.processes)
         for name, low in {"steps": 1, "epochs": 1, "validation_episodes": 0, "workers": 0}.items():
             checks.integer(low)(name, getattr(self, name))
 

@@ -21,7 +21,18 @@ from tfagents_lite.cli.named_envs import ENV_HELP, find_env
 from tfagents_lite.cli.options import add_compatible, add_info_metrics, info_metrics, load_agent, whole
 from tfagents_lite.cli.run_folder import RunFolder
 
-_OPTIONS = ("agent", "env", "seed", "steps", "num_envs", "epochs", "validation_episodes", "workers", "demonstrations")
+_OPTIONS = (
+    "agent",
+    "env",
+    "seed",
+    "steps",
+    "num_envs",
+    "epochs",
+    "validation_episodes",
+    "workers",
+    "processes",
+    "demonstrations",
+)
 _FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log")
 
 
@@ -44,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", metavar="N", type=whole(), help="checkpoints and log rows in the whole run. Default: 20")
     add("--save-every", metavar="SECONDS", type=whole(), help="also save this often. Default: about 60")
     add("--validation-episodes", metavar="N", type=whole(0), help="greedy episodes each epoch, to choose best.keras")
+    add("--processes", metavar="N", type=whole(1), help="that step the envs. Default: all cores, for a slow env")
     add("--workers", metavar="N", type=whole(0), help="Ray actors that collect the rollouts. Default: 0")
     add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
@@ -216,6 +228,7 @@ def _fit(agent: Any, env: Any, config: Config, folder: RunFolder, options: argpa
                 validation_episodes=config.validation_episodes or 1,
                 callbacks=[checkpoints],
                 workers=config.workers,
+                processes=config.processes,
                 info_metrics=config.info_metrics,
             )
         except (stopping.Stopped, Exception):

@@ -19,7 +19,8 @@ _IN_GPU_LISTS = {tf.uint8: tf.float16, tf.int8: tf.float16, tf.uint16: tf.float3
 def suits_xla(layer: keras.layers.Layer) -> bool:
     """False for layers that XLA cannot compile, and for convolutions on a CPU, where oneDNN is faster."""
     layers = private.layers_in(layer)
-    convolves = any(kind.__name__.startswith(_CONVOLUTIONS) for part in layers for kind in type(part).__mro__)
+    kinds = {kind for part in layers if not hasattr(part, "is_matrix_product") for kind in type(part).__mro__}
+    convolves = any(kind.__name__.startswith(_CONVOLUTIONS) for kind in kinds)
     return allows_xla() and all(part.supports_jit for part in layers) and (has_accelerator() or not convolves)
 
 

@@ -31,6 +31,13 @@ def add_function(definition: Any) -> None:
     context().add_function_def(definition)
 
 
+def python_token(function: Any) -> str:
+    """The name by which a `PyFunc` op calls `function`, for as long as that lives."""
+    from tensorflow.python.ops.script_ops import _py_funcs
+
+    return _py_funcs.insert(function)
+
+
 def call_unchecked(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function without matching the arguments to its signature."""
     return function._call_flat(tensors, function.captured_inputs)
@@ -105,6 +112,12 @@ def own_losses(layer: keras.Layer) -> list[tf.Tensor]:
 def clear_losses(layer: keras.Layer) -> None:
     """Forgets what earlier calls gave to `add_loss`."""
     layer._clear_losses()
+
+
+def adam_slots(adam: keras.optimizers.Adam, weight: Any) -> tuple[keras.Variable, keras.Variable]:
+    """A weight's momentum and velocity."""
+    index = adam._get_variable_index(weight)
+    return adam._momentums[index], adam._velocities[index]
 
 
 def call_back_in_order(callbacks: keras.callbacks.CallbackList) -> None:

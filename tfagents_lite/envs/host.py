@@ -1,7 +1,9 @@
 """Host envs inside a TensorFlow graph: the graph calls Python, so Python never calls TensorFlow per step."""
 
 import functools
+import itertools
 import queue
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
@@ -11,10 +13,23 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces, stopping
+from tfagents_lite.compiling import devices, private
 from tfagents_lite.compiling.packing import Packing, Tables
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.joining import Joiner
 from tfagents_lite.trajectory import Nest
+
+_CALLEES: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
+_FIRST_NUMBERS = itertools.count(0, 2**20)
+
+
+def _dispatch(number: np.ndarray, *arrays: np.ndarray) -> Any:
+    return _CALLEES[int(number)](*arrays)
+
+
+_TOKEN = private.python_token(_dispatch)
+"""All graphs name this one function, and read the callee's number from a variable. So equal agents share a graph."""
 
 
 class HostCalls:
@@ -24,6 +39,10 @@ class HostCalls:
     def __init__(self) -> None:
         self._failure: BaseException | None = None
         self._requests: queue.SimpleQueue[Any] | None = None
+        self._callees: list[Callable[..., Any]] = []
+        self._first_number = next(_FIRST_NUMBERS)
+        with tf.device(devices.HOST):
+            self._first_variable = tf.Variable(self._first_number, dtype=tf.int64, trainable=False)
 
     def call(self, function: Callable[..., list[np.ndarray]], arguments: list[Any], specs: Nest) -> Nest:
         """`function` takes arrays and returns one for each leaf of `specs`."""
@@ -40,8 +59,11 @@ class HostCalls:
         if tf.executing_eagerly():
             outputs = [tf.constant(x) for x in function(*(np.array(argument) for argument in arguments))]
         else:
-            outputs = tf.numpy_function(guarded, arguments, [spec.dtype for spec in flat_specs])
-            outputs = tf.nest.flatten(outputs)
+            _CALLEES[self._first_number + len(self._callees)] = guarded
+            with tf.device(devices.HOST):
+                inputs = [self._first_variable + len(self._callees), *arguments]
+            self._callees.append(guarded)
+            outputs = tf.raw_ops.PyFunc(input=inputs, token=_TOKEN, Tout=[spec.dtype for spec in flat_specs])
         for output, spec in zip(outputs, flat_specs, strict=True):
             output.set_shape(spec.shape)
         return tf.nest.pack_sequence_as(specs, outputs)
@@ -82,21 +104,25 @@ class HostBatch(HostCalls):
 
     def __init__(self, stepper: Stepper) -> None:
         super().__init__()
-        masked = stepper.masked
         self.stepper, self._seeded = stepper, False
         self.num_envs, self.env_spaces, self.lags = stepper.num_envs, stepper.env_spaces, stepper.lags
         self.key = ("host", self.num_envs, self.lags, stepper.columns_per_env, self.env_spaces.game)
-        mask = tf.TensorSpec([spaces.mask_size(self.env_spaces.action)], tf.bool) if masked else ()
+        self._nested, self._masked = bool(spaces.leaves(self.env_spaces.observation)[0].path), stepper.masked
+        self._nested_action = bool(spaces.leaves(self.env_spaces.action)[0].path)
+        self.lay_out(None)
+
+    def lay_out(self, joiner: Joiner | None) -> None:
+        """With a joiner, observations are joined before they leave Python. Call it before tracing."""
+        self._joiner = joiner
+        mask = tf.TensorSpec([spaces.mask_size(self.env_spaces.action)], tf.bool) if self._masked else ()
         observation = spaces.map_leaves(
             lambda x: tf.TensorSpec(x.space.shape, x.space.dtype), self.env_spaces.observation
         )
-        view, flag = View(observation, mask), tf.TensorSpec([], tf.bool)
+        view, flag = View(joiner.specs() if joiner else observation, mask), tf.TensorSpec([], tf.bool)
         # Each array that leaves Python costs about as much as a step of CartPole.
         outcome = Outcome(tf.TensorSpec([]), flag, flag, view, view, flag)
         self._packing = Packing(outcome, {"bool": "float32"}, largest_shared=1024)
         self._specs = self._packing.table_specs(self.num_envs)
-        self._nested, self._masked = bool(spaces.leaves(self.env_spaces.observation)[0].path), masked
-        self._nested_action = bool(spaces.leaves(self.env_spaces.action)[0].path)
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         return ()
@@ -145,6 +171,11 @@ class HostBatch(HostCalls):
         return self._pack(self.stepper.step(action, bool(hold_after_end)))
 
     def _pack(self, outcome: Outcome) -> list[np.ndarray]:
+        if joiner := self._joiner:
+            final = following = outcome.final._replace(observation=joiner.join_arrays(outcome.final.observation))
+            if outcome.next is not outcome.final:
+                following = outcome.next._replace(observation=joiner.join_arrays(outcome.next.observation))
+            outcome = outcome._replace(final=final, next=following)
         if self._nested:
             return self._packing.pack_arrays(tf.nest.flatten(outcome))
         views = (*outcome.final, *outcome.next) if self._masked else (outcome.final[0], outcome.next[0])

@@ -16,6 +16,7 @@ from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import HostBatch
 from tfagents_lite.envs.ids import find_spec, twin_of
 from tfagents_lite.envs.seats import EverySeat, OneSeat
+from tfagents_lite.envs.spreading import SpreadEnvs
 from tfagents_lite.envs.steppers import EnvList, Stepper, spaces_of
 from tfagents_lite.envs.vector import VectorStepper
 from tfagents_lite.spaces import EnvSpaces
@@ -154,7 +155,7 @@ def _open_on_host(env: Any, num_envs: int | None, default_count: Count, masked: 
             on_failure.callback(env.first.close)
         if isinstance(env.first, gym.Env):
             count = num_envs or default_count(spaces_of(env.first))
-            stepper: Stepper = EnvList(_copies(env, count, on_failure), masked, owned=True)
+            stepper: Stepper = SpreadEnvs(_copies(env, count, on_failure), masked, env.make)
         else:
             stepper = _adopt(env.first, num_envs, masked, owned=True)
         on_failure.pop_all()

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
+from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.streams import EnvReward
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
@@ -66,7 +67,7 @@ class Discriminator(EnvReward):
         self.expert: Rows | None = None
 
     def setup(self, env_spaces: EnvSpaces) -> None:
-        optimizer = keras.optimizers.Adam(self.settings.discriminator_learning_rate)
+        optimizer = Adam(self.settings.discriminator_learning_rate)
         self.minimizer = Minimizer(optimizer, [self.trunk, self.network], self.context, "optimizer")
         self._longest_episode = env_spaces.time_limit or 1000
 

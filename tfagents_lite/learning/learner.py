@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.context import Context
+from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.auxiliary import AuxiliaryTasks
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.settings import Settings, StoreSettings
@@ -49,6 +50,10 @@ class Learner(keras.Layer):
         streams = [self.main_stream(), *([settings.intrinsic] if settings.intrinsic else [])]
         self.streams = Streams(streams, env_spaces, context, settings.gamma)
         self.torso = Torso(env_spaces, settings)
+        readers = [settings.encoder, settings.auxiliary, getattr(settings, "hindsight", None)]
+        is_plain = type(self).__module__.startswith("tfagents_lite.") and [type(x) for x in streams] == [EnvReward]
+        if is_plain and not any(readers):  # Any other part is given observations as the env gave them.
+            self.torso.joiner = self.torso.trunk.preprocessor.joiner
         self.setup()
         if not isinstance(getattr(self, "policy", None), Policy):
             raise TypeError(f"{type(self).__name__}.setup must set self.policy to an rl.Policy.")
@@ -88,7 +93,7 @@ class Learner(keras.Layer):
         return {MAIN: [*(x for x in private.own_weights(self) if x.trainable), *self._networks()]}
 
     def default_optimizer(self) -> keras.Optimizer:
-        return keras.optimizers.Adam(epsilon=1e-5)
+        return Adam(epsilon=1e-5)
 
     def between_rollouts(self) -> None:
         """Called before the first rollout and after each one's updates, for what follows the step count."""

@@ -3,19 +3,19 @@
 import weakref
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
 from tfagents_lite.distributions import ActionCodec, ActionDistribution, join
+from tfagents_lite.learning.adam import Adam
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import Rows, pick_rows
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.models.ensemble import MEMBERS, Ensemble
 from tfagents_lite.models.layers import flatten
-from tfagents_lite.models.normalization import Preprocessor
+from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.models.transition import LEAST_STD, Outcomes
 from tfagents_lite.startup import garbage_collection_paused
 from tfagents_lite.trajectory import Nest, fold_batch, unfold_batch
@@ -124,7 +124,7 @@ class LogModel:
         sizes = np.bincount(self.folds, minlength=MEMBERS)[:, None]
         ends, kept = np.cumsum(sizes)[:, None], min(sizes.max(), _MOST_HELD_OUT)
         held_out = order[(ends - sizes + np.arange(kept) % np.maximum(sizes, 1)) % len(order)].ravel()
-        optimizer, weights = keras.optimizers.Adam(), [x for ensemble in self._ensembles for x in ensemble.weights]
+        optimizer, weights = Adam(), [x for ensemble in self._ensembles for x in ensemble.weights]
         optimizer.build(weights)
 
         def update(drawn: tf.Tensor) -> None:

@@ -80,7 +80,8 @@ class LogTraining:
             action, terminated = policy.codec.from_env(pick_rows(steps.actions, at)), steps.terminated[at]
             truncated = ~goes_on[first : first + size] & ~terminated
             chunk = Trajectory(inputs, action, successor.reward, terminated, truncated, successor)
-            yield tf.nest.map_structure(tf.convert_to_tensor, chunk)
+            chunk = tf.nest.map_structure(tf.convert_to_tensor, chunk)
+            yield policy.torso.joiner.within(chunk) if policy.torso.joiner else chunk
 
     def _inputs(self, observations: Any, masks: Any, at: Any, before: Any, has_before: Any, later: int) -> PolicyInput:
         """A memory's state is not logged, so each sequence starts it from zeros and burns it in."""

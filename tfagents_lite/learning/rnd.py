@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.compiling import graph
+from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.first_visits import FirstVisits
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.streams import ReturnScale, RewardStream
@@ -56,7 +57,7 @@ class RND(RewardStream):
     def setup(self, env_spaces: EnvSpaces) -> None:
         self.networks = Distillation(env_spaces.observation, name="networks")
         self.return_scale = ReturnScale()
-        optimizer = keras.optimizers.Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
+        optimizer = Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
         self._minimizer = Minimizer(optimizer, [self.networks.predictor], self.context, "optimizer")
 
     @property

@@ -52,7 +52,7 @@ class Training:
 
     def learn(self, rollout: Rollout) -> None:
         learner, experience = self.learner, self.experience
-        fresh = learner.receive(rollout)
+        fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
         observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
         self.outliers.observe(observations)
         if not learner.on_policy:

@@ -180,4 +180,5 @@ def suitable_tasks(env_spaces: spaces.EnvSpaces) -> tuple[AuxiliaryTask, ...]:
     """Reward prediction and value replay, and pixel control where there are pixels and it can learn."""
     has_image = any(spaces.image_axes(leaf.space) for leaf in _changing_leaves(env_spaces))
     controls = has_image and not PixelControl._obstacle(env_spaces)
-    return (*([PixelControl()] if controls else []), RewardPrediction(), ValueReplay())
+    # At full weight, reward prediction slows the policy's own learning.
+    return (*([PixelControl()] if controls else []), RewardPrediction(0.1), ValueReplay())

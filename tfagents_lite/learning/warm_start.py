@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.context import Context
+from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
 from tfagents_lite.trajectory import Nest
@@ -37,7 +37,7 @@ def maximize_likelihood(
     held = min(max(rows.count // 10, 1), MOST_HELD_OUT)
     held_out, trained_on = (tf.Variable(part) for part in (order[:held], order[min(held, rows.count - 1) :]))
     variables = [weight for weights in models for weight in weights]
-    minimizer = Minimizer(keras.optimizers.Adam(FIRST_RATE), variables, context, "warm_start")
+    minimizer = Minimizer(Adam(FIRST_RATE), variables, context, "warm_start")
 
     def update(_: tf.Tensor) -> None:
         places = random_rows(context.uniform([BATCH_SIZE, 2]), trained_on.shape[0])

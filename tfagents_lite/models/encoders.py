@@ -12,7 +12,7 @@ from tfagents_lite import spaces
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.distributions import join
 from tfagents_lite.models.layers import convolutions, dense, flatten
-from tfagents_lite.models.normalization import Preprocessor
+from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.trajectory import Nest, zeros
 
 
@@ -84,6 +84,8 @@ class Trunk(keras.Layer):
         encoder, convert = self.encoder, self.preprocessor.convert
         if not isinstance(encoder, DefaultEncoder):
             return flatten(tf.cast(encoder(convert(observation), training=training), tf.float32))
+        if self.preprocessor.joiner:
+            return encoder.features([], [self.preprocessor.vector(observation)])
         # XLA casts and transposes screens six times faster. It would compile for each size of an open batch,
         # and exports, whose batch is open or 1, must hold no XLA.
         batch = tf.nest.flatten(observation)[0].shape[0] or 1

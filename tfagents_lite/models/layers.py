@@ -13,6 +13,8 @@ from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 
 HIDDEN_GAIN = math.sqrt(2)
+_SMALL_GRID = 1024
+"""Beyond so many numbers, copying a grid's patches costs more than XLA saves."""
 
 
 def dense(units: int, activation: Any = None, gain: float = HIDDEN_GAIN, **options: Any) -> keras.layers.Dense:
@@ -41,8 +43,9 @@ def convolutions(space: gym.Space, activation: Any = "relu") -> list[keras.Layer
         shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
     else:
         shapes = [(16, 4, 2), (32, 3, 2)] if side >= 16 else [(16, 3, 1)]
+    kind = GridConvolution if side < 16 and math.prod(space.shape or ()) <= _SMALL_GRID else keras.layers.Conv2D
     return [
-        keras.layers.Conv2D(
+        kind(
             *shape,
             data_format="channels_last",
             activation=activation,
@@ -51,6 +54,20 @@ def convolutions(space: gym.Space, activation: Any = "relu") -> list[keras.Layer
         )
         for index, shape in enumerate(shapes)
     ]
+
+
+class GridConvolution(keras.layers.Conv2D):
+    """A convolution with stride 1 as one matrix product, so that a network on a small grid can run under XLA."""
+
+    is_matrix_product = True
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+        height, width, _, filters = kernel.shape
+        rows, columns = inputs.shape[1] - height + 1, inputs.shape[2] - width + 1
+        shifted = [inputs[:, y : y + rows, x : x + columns] for y in range(height) for x in range(width)]
+        kernel = tf.reshape(kernel, [-1, filters])
+        patches = tf.reshape(tf.concat(shifted, axis=3), [-1, kernel.shape[0]])
+        return tf.reshape(patches @ kernel, [-1, rows, columns, filters])
 
 
 class LayerNorm(keras.Layer):

@@ -1,22 +1,16 @@
-"""Running statistics, and the step from raw observations to floats that a network can take."""
+"""Running statistics."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import gymnasium as gym
 import keras
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
-
-from tfagents_lite import spaces
-from tfagents_lite.distributions import one_hot
-from tfagents_lite.trajectory import Nest
 
 FROZEN_COUNT = 1e30
 """After so many values, no further ones move the statistics."""
-_TINY = np.float64(1e-300)
+LIMIT = 10.0
+"""Standardised observations are clipped to it."""
+TINY = np.float64(1e-300)
 
 
 class RunningMoments(keras.Layer):
@@ -29,7 +23,6 @@ class RunningMoments(keras.Layer):
         self.count = self._add("count", ())
         self.least_std = self._add("least_std", ())
         """0, but for an agent from format 1, which learnt with a floor."""
-        self.in_float32: Callable[[tf.Tensor], tf.Tensor] | None = None
         self.built = True
 
     def update(self, batch: tf.Tensor) -> None:
@@ -45,7 +38,7 @@ class RunningMoments(keras.Layer):
 
     def standardize(self, values: tf.Tensor, limit: float) -> tf.Tensor:
         """`(values - mean) / std` as float32, clipped to `limit`. What has always been the same gives 0."""
-        return tf.clip_by_value((self.in_float32 or self._standardized)(values), -limit, limit)
+        return tf.clip_by_value(self._standardized(values), -limit, limit)
 
     def centre(self) -> np.ndarray:
         return self.mean.numpy()
@@ -76,7 +69,7 @@ class WideMoments(RunningMoments):
     def update(self, batch: tf.Tensor) -> None:
         is_first = tf.equal(self.count.value, 0)
         self.origin.assign(tf.where(is_first, tf.cast(batch[0], self.origin.dtype), self.origin.value))
-        distances, before = self._distances(batch), tf.where(is_first, _TINY, self.unit.value)
+        distances, before = self._distances(batch), tf.where(is_first, TINY, self.unit.value)
         unit = tf.maximum(before, tf.reduce_max(tf.abs(distances), axis=0))
         self.mean.assign(self.mean * (before / unit))
         self.variance.assign(self.variance * tf.square(before / unit))
@@ -91,7 +84,7 @@ class WideMoments(RunningMoments):
 
     def _standardized(self, values: tf.Tensor) -> tf.Tensor:
         floor = self.least_std / tf.maximum(self.unit.value, 1e-100)
-        std = tf.maximum(self.unit * tf.sqrt(self.variance + tf.square(floor)), _TINY)
+        std = tf.maximum(self.unit * tf.sqrt(self.variance + tf.square(floor)), TINY)
         return tf.cast((self._distances(values) - self.mean * self.unit) * (1 / std), tf.float32)
 
     def _distances(self, values: tf.Tensor) -> tf.Tensor:
@@ -103,107 +96,32 @@ def moments_for(shape: tuple[int, ...], dtype: Any, name: str) -> RunningMoments
     return RunningMoments(shape, name=name) if narrow else WideMoments(shape, np.dtype(dtype), name=name)
 
 
-class Preprocessor(keras.Layer):
-    """Makes every leaf of a batch of observations float32, and keeps their structure.
+class MomentsPart:
+    """One leaf's columns of statistics that several leaves share. It reads and saves as if it were the leaf's own."""
 
-    Discrete and MultiDiscrete leaves become one-hot. Bounded images are scaled to [0, 1]. With `normalize`,
-    every Box leaf but a screen of pixels is standardised with running statistics instead. The leaves in
-    `raw_inputs` stay as they are.
-    """
+    def __init__(self, whole: RunningMoments, columns: slice, shape: tuple[int, ...]) -> None:
+        self.whole, self._columns, self._shape = whole, columns, shape
+        self.weights = {x.name: _WeightPart(x, columns, shape) if x.ndim else x for x in whole.weights}
 
-    pools_goals = False
-    """Whether the achieved and the desired goal share their statistics, so that equal goals look equal."""
+    def of(self, array: np.ndarray) -> np.ndarray:
+        """The leaf's share of `[..., all columns]`."""
+        return array[..., self._columns].reshape(array.shape[:-1] + self._shape)
 
-    def __init__(self, space: gym.Space, normalize: bool, raw_inputs: Any = False) -> None:
-        super().__init__(name="preprocessor")
-        self.space, raw = space, _raw_paths(space, raw_inputs)
-        self.is_raw = lambda leaf: leaf.path in raw
-        tracked = [leaf for leaf in spaces.leaves(space) if normalize and _needs_statistics(leaf.space)]
-        tracked = [leaf for leaf in tracked if not self.is_raw(leaf)]
-        self.moments = [moments_for(x.space.shape, x.space.dtype, f"leaf_{i}") for i, x in enumerate(tracked)]
-        self.tracked = lambda: zip(tracked, self.moments, strict=True)
-        self.built = True
+    def centre(self) -> np.ndarray:
+        return self.of(self.whole.centre())
 
-    def convert(self, observation: Nest) -> Nest:
-        moments = {leaf.path: statistics for leaf, statistics in self.tracked()}
-
-        def convert_leaf(leaf: spaces.Leaf) -> tf.Tensor:
-            if leaf.path in moments:
-                return moments[leaf.path].standardize(leaf.pick(observation), limit=10.0)
-            value = leaf.pick(observation)
-            return tf.convert_to_tensor(value) if self.is_raw(leaf) else as_floats(leaf.space, value)
-
-        return spaces.map_leaves(convert_leaf, self.space)
-
-    def update(self, observation: Nest) -> None:
-        """Adds a batch `[N, ...]` to the running statistics."""
-        for leaf, statistics in self.tracked():
-            values = leaf.pick(observation)
-            if self.pools_goals and leaf.path in [(spaces.ACHIEVED,), (spaces.DESIRED,)]:
-                values = tf.concat(
-                    [tf.cast(observation[x], values.dtype) for x in (spaces.ACHIEVED, spaces.DESIRED)], 0
-                )
-            if statistics.trainable:
-                statistics.update(values)
-
-    @contextmanager
-    def without_64_bits(self, runtime: str) -> Iterator[None]:
-        """Inside it, the statistics are float32 constants. Refuses a leaf that float32 would blur."""
-
-        def narrowed(leaf: spaces.Leaf, moments: RunningMoments) -> Callable[[tf.Tensor], tf.Tensor]:
-            centre, std = moments.centre(), np.hypot(moments.std(), moments.least_std.numpy())
-            resolved = (std == 0) | ((np.abs(centre) * 1e-4 < std) & (np.abs(np.log10(std + _TINY)) < 30))
-            if isinstance(moments, WideMoments) and not resolved.all():
-                raise ValueError(
-                    f"{leaf.name('observation')} needs 64-bit arithmetic, which {runtime} lacks: export another "
-                    "format, or bring its values near 0 in the env."
-                )
-            scale = np.float32(1 / np.maximum(std, 1e-38))
-            return lambda values: (tf.cast(values, tf.float32) - np.float32(centre)) * scale
-
-        try:
-            for leaf, moments in self.tracked():
-                moments.in_float32 = narrowed(leaf, moments)
-            yield
-        finally:
-            for moments in self.moments:
-                moments.in_float32 = None
-
-    def changes_values(self, leaf: spaces.Leaf) -> bool:
-        """Whether `convert` does more to a leaf than cast it."""
-        rescaled = isinstance(leaf.space, Discrete | MultiDiscrete) or is_bounded_image(leaf.space)
-        return not self.is_raw(leaf) and (rescaled or any(x.path == leaf.path for x, _ in self.tracked()))
+    def std(self) -> np.ndarray:
+        return self.of(self.whole.std())
 
 
-def _raw_paths(space: gym.Space, raw_inputs: Any) -> set[tuple[Any, ...]]:
-    paths = [leaf.path for leaf in spaces.leaves(space)]
-    if isinstance(raw_inputs, bool):
-        return set(paths) if raw_inputs else set()
-    keys = sorted({path[0] for path in paths if path})
-    for key in raw_inputs:
-        if key not in keys:
-            remedy = f"Its keys are {keys}." if keys else "It has no keys: use raw_inputs=True."
-            raise ValueError(f"raw_inputs names {key!r}, which is not in the observation. {remedy}")
-    return {path for path in paths if path and path[0] in raw_inputs}
+class _WeightPart:
+    def __init__(self, weight: keras.Variable, columns: slice, shape: tuple[int, ...]) -> None:
+        self._weight, self._columns, self.shape, self.name = weight, columns, shape, weight.name
 
+    def numpy(self) -> np.ndarray:
+        return self._weight.numpy()[self._columns].reshape(self.shape)
 
-def as_floats(space: Any, value: tf.Tensor) -> tf.Tensor:
-    """A batch of one leaf as float32, without running statistics."""
-    if isinstance(space, Discrete | MultiDiscrete):
-        sizes, starts = spaces.categories(space)
-        indices = tf.reshape(tf.cast(value, tf.int64), [-1, len(sizes)]) - starts
-        return one_hot(sizes, indices)
-    value = tf.cast(value, tf.float32)
-    if is_bounded_image(space):
-        low, high = float(space.low.min()), float(space.high.max())
-        if (low, high) != (0, 1) and high > low:
-            return (value - low if low else value) * (1 / (high - low))
-    return value
-
-
-def is_bounded_image(space: Any) -> bool:
-    return spaces.image_axes(space) is not None and bool(np.isfinite(spaces.bounds(space)).all())
-
-
-def _needs_statistics(space: Any) -> bool:
-    return isinstance(space, Box) and space.dtype != np.bool_ and not spaces.has_pixels(space)
+    def assign(self, value: Any) -> None:
+        whole = np.array(self._weight.numpy())
+        whole[self._columns] = np.reshape(value, self.shape).ravel()
+        self._weight.assign(whole)

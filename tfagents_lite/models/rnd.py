@@ -11,7 +11,8 @@ from tfagents_lite import spaces
 from tfagents_lite.distributions import join
 from tfagents_lite.models.encoders import channels_last
 from tfagents_lite.models.layers import HIDDEN_GAIN, convolutions, dense_stack, flatten
-from tfagents_lite.models.normalization import as_floats, moments_for
+from tfagents_lite.models.normalization import moments_for
+from tfagents_lite.models.preprocessing import as_floats
 from tfagents_lite.trajectory import Nest, take, zeros
 
 

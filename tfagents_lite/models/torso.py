@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.batch import Batch
 from tfagents_lite.distributions import ActionCodec
+from tfagents_lite.joining import Joiner
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.memory import Memory
 from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch, shape_of, unfold_batch, zero_where
@@ -15,6 +16,9 @@ from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch, shape_of, un
 
 class Torso(keras.Layer):
     """Turns what a policy sees into float32 features `[N, size]`, as an agent's settings ask."""
+
+    joiner: Joiner | None = None
+    """Set by a learner whose rollouts and replay hold their observations joined."""
 
     def __init__(self, env_spaces: spaces.EnvSpaces, settings: Any) -> None:
         super().__init__(name="torso")

@@ -142,5 +142,7 @@ class ReplayBuffer:
 
     def _swap(self, inputs: PolicyInput, leaves: dict[Any, Any]) -> PolicyInput:
         """`inputs` with other values at some paths of its observation."""
+        if not leaves:
+            return inputs
         observation = spaces.map_leaves(lambda x: leaves.get(x.path, x.pick(inputs.observation)), self._space)
         return inputs._replace(observation=observation)

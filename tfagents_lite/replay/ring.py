@@ -19,6 +19,8 @@ PIECE_BYTES = 2**23
 def step_specs(policy: Policy) -> Trajectory:
     """The shapes and dtypes of one step of one env."""
     inputs, flag = policy.input_specs(), tf.TensorSpec([None], tf.bool)
+    if joiner := policy.torso.joiner:
+        inputs = inputs._replace(observation=joiner.specs([None]))
     batched = Trajectory(inputs, policy.codec.sample_specs(), inputs.reward, flag, flag, inputs)
     return tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), batched)
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.host import HostBatch
 from tfagents_lite.learning.minimizer import state_of
 from tfagents_lite.learning.offline import LogTraining
 from tfagents_lite.learning.training import Training
@@ -25,6 +26,8 @@ def make_runner(training: Training, envs: EnvBatch, episodes: Any, steps: int) -
                 "This agent learns from whole episodes, which players who come and go do not give: use PPO."
             )
         kind = PackingRunner
+    if isinstance(envs, HostBatch):
+        envs.lay_out(training.learner.torso.joiner)
     return kind(training.start(envs.num_envs, steps), envs, steps, training.context, episodes)
 
 
@@ -37,6 +40,9 @@ def diverged(steps: int) -> FloatingPointError:
 
 class Program:
     """Rounds of collecting and learning. A subclass says where the rollouts come from."""
+
+    last_step = 0
+    """Where the present `fit` is to end."""
 
     def __init__(self, training: Training, episodes: EpisodeWindow, rollout_size: int) -> None:
         self.training, self.episodes, self.rollout_size = training, episodes, rollout_size

@@ -14,8 +14,9 @@ from tfagents_lite.trajectory import fold_batch, shape_of, unfold_batch
 def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_: Any) -> Batch:
     """Gives a fresh rollout the extras of an actor-critic update, in one pass, which is cheaper than while acting.
 
-    They are `log_prob`, under the policy as it is now; `value` and `target`, for each stream; and `advantage`,
-    the weighted sum over the streams. Steps of an older policy are corrected by V-trace (Espeholt et al. 2018).
+    They are `log_prob`, under the policy that acted; `value` and `target`, for each stream; and `advantage`, the
+    weighted sum over the streams. An older policy's returns are corrected by V-trace (Espeholt et al. 2018), and
+    its steps also get `importance`, for a policy loss that has no ratio of its own.
     """
     trajectory, rewards = batch.trajectory, batch.extras["rewards"]
     steps, envs = shape_of(trajectory.reward)
@@ -46,7 +47,9 @@ def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_
         next_values = (successor_values if episodic else following_values)[..., head]
         targets.append(lambda_returns(rewards[..., head], next_values, *ends, gammas[head], lambda_))
     target = tf.stack(targets, axis=-1)
-    if lags:
-        target = values + ratios[..., None] * (target - values)
     extras = {"log_prob": log_prob, "value": values, "target": target, "advantage": streams.mix(target - values)}
+    if lags:
+        # Clipped around the present policy instead, PPO would follow old evidence twice as far, and overshoot.
+        extras |= {"log_prob": batch.extras["log_propensity"], "importance": ratios}
+        extras["target"] = values + ratios[..., None] * (target - values)
     return batch._replace(extras={name: x for name, x in batch.extras.items() if name != "following"} | extras)

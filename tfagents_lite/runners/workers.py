@@ -14,12 +14,14 @@ from tfagents_lite import stopping
 from tfagents_lite.compiling import graph
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.learning.training import Training
+from tfagents_lite.models.layers import full_precision
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import Program, make_runner
 from tfagents_lite.runners.self_play import seat_opponents
-from tfagents_lite.trajectory import Nest, PolicyInput, Rollout
+from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, fold_batch, shape_of, unfold_batch
 
 DEATHS_IN_A_ROW = 3
 """A worker that dies this often without finishing a rollout ends the run."""
@@ -86,10 +88,19 @@ class Worker:
             for variable, value in zip([*variables, context.env_steps], arguments, strict=True):
                 variable.assign(value)
             rollout = runner.collect()
+            if learner.on_policy and learner.tolerates_lag():
+                rollout = _with_propensities(rollout, learner.policy)
             return Report(rollout, context.env_steps - arguments[-1], episodes.latest)
 
         signature = [tf.TensorSpec(x.shape, x.dtype) for x in [*variables, context.env_steps]]
         return compile_loop(collect, signature, learner, self._envs)
+
+
+def _with_propensities(rollout: Rollout, policy: Policy) -> Rollout:
+    steps = fold_batch(rollout.trajectory)
+    with full_precision(policy):  # As it acted.
+        chances = policy.log_propensity(policy.features(steps.inputs), steps.inputs, None, steps.action)
+    return rollout._replace(log_propensity=unfold_batch(chances, *shape_of(rollout.trajectory.reward)))
 
 
 @contextmanager
@@ -109,11 +120,17 @@ class WorkerPool:
         self._ray, self._assignment, self._seeds = ray, assignment, seeds
         self._actor_type = ray.remote(num_cpus=1)(Worker)
         self._actors = [self._spawn() for _ in range(count)]
+        self.pending: list[Any] = []
+
+    def order(self, weights: list[np.ndarray], env_steps: int) -> None:
+        """Has each worker begin a rollout."""
+        self._order = weights, env_steps
+        self.pending = [actor.collect.remote(*self._order) for actor in self._actors]
 
     @stopping.stoppable
-    def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[list[Any], bool]:
+    def collect(self) -> tuple[list[Any], bool]:
         """One answer from each worker, and whether any was replaced, which starts its envs anew."""
-        pending = [actor.collect.remote(weights, env_steps) for actor in self._actors]
+        pending, self.pending = self.pending, []
         reports, replaced = [], False
         for index, promise in enumerate(pending):
             for deaths in range(1, DEATHS_IN_A_ROW + 1):
@@ -126,7 +143,7 @@ class WorkerPool:
                     warnings.warn(f"Worker {index} died and is being replaced.", stacklevel=2)
                     self._ray.kill(self._actors[index])
                     self._actors[index], replaced = self._spawn(), True
-                    promise = self._actors[index].collect.remote(weights, env_steps)
+                    promise = self._actors[index].collect.remote(*self._order)
         return reports, replaced
 
     def close(self) -> None:
@@ -141,7 +158,10 @@ class WorkerPool:
 
 
 class RemoteProgram(Program):
-    """Each round waits for all workers, and joins their rollouts side by side as if one runner had made them."""
+    """Each round waits for all workers, and joins their rollouts side by side as if one runner had made them.
+
+    If the learner tolerates it, the workers collect the next rollout during the update, so their policy is a round old.
+    """
 
     def __init__(
         self, training: Training, pool: WorkerPool, num_envs: int, steps: int, episodes: EpisodeWindow
@@ -155,13 +175,20 @@ class RemoteProgram(Program):
         for _ in range(max_rounds):
             if (env_steps := int(context.env_steps.numpy())) >= until_steps or context.diverged.numpy():
                 return
-            answers, replaced = self._pool.collect([x.numpy() for x in self._policy.weights], env_steps)
+            if not self._pool.pending:
+                self._order(env_steps)
+            answers, replaced = self._pool.collect()
             if replaced:
                 self.training.resume()
             report = self._join([report for report, _ in answers])
+            if self.training.learner.tolerates_lag() and env_steps + report.env_steps < self.last_step:
+                self._order(env_steps + int(report.env_steps))
             self.episodes.record_infos([figures for _, infos in answers for figures in infos])
             self._absorb = self._absorb or self._compile(report)
             self._absorb(*map(tf.constant, tf.nest.flatten(report)))
+
+    def _order(self, env_steps: int) -> None:
+        self._pool.order([x.numpy() for x in self._policy.weights], env_steps)
 
     def _join(self, reports: list[Report]) -> Report:
         def concatenate(parts: list[Nest], axis: int) -> Nest:
@@ -171,7 +198,8 @@ class RemoteProgram(Program):
         trajectory = concatenate([x.rollout.trajectory for x in reports], 0 if in_sequence else 1)
         following: PolicyInput = concatenate([x.rollout.following for x in reports[: 1 if in_sequence else None]], 0)
         episodes = np.concatenate([x.episodes for x in reports])
-        return Report(Rollout(trajectory, following), np.int64(sum(x.env_steps for x in reports)), episodes)
+        rollout = Rollout(trajectory, following, concatenate([x.rollout.log_propensity for x in reports], 1))
+        return Report(rollout, np.int64(sum(x.env_steps for x in reports)), episodes)
 
     def _compile(self, example: Report) -> Callable[..., Any]:
         learner = self.training.learner
