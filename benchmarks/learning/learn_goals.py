@@ -1,18 +1,13 @@
 """Hindsight beside its ablation, with default arguments. Scores are success rates over 100 new episodes."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 from goal_envs import BitFlipping, point_maze
 from harness import Case, main
+from peers import run_peer
 
 import tfagents_lite as rl
 
 MAZE_STEPS, REACH_STEPS = 50_000, 10_000
 REACH = "gymnasium_robotics:FetchReach-v4"  # Gymnasium-Robotics 1.4.2 cannot make it with MuJoCo 4.2: install 3.3.
-PEER = Path(__file__).parents[2] / ".peers" / "sb3-her"
 
 
 def ours(kind, env, steps, hindsight):
@@ -29,12 +24,7 @@ def ours(kind, env, steps, hindsight):
 
 
 def peer(seed):
-    if not (PEER / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-        subprocess.run([PEER / "bin/pip", "install", "-q", "stable-baselines3", "gymnasium-robotics"], check=True)
-        (PEER / "installed").touch()
-    command = [PEER / "bin/python", Path(__file__).with_name("run_sb3_her.py"), str(MAZE_STEPS), str(seed)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+    return run_peer("sb3-her", ["stable-baselines3", "gymnasium-robotics"], "run_sb3_her.py", MAZE_STEPS, seed)
 
 
 CASES = [

@@ -1,13 +1,9 @@
 """BC and IQL beside d3rlpy, on logs of a half-trained PPO agent and of a mix with an expert, read through Minari."""
 
 import functools
-import json
 import os
-import subprocess
-import sys
 import time
 import warnings
-from pathlib import Path
 
 import experts
 import gymnasium as gym
@@ -16,11 +12,12 @@ import minari
 import numpy as np
 from harness import OUTPUT, Case, main
 from minari.data_collector import EpisodeBuffer
+from peers import run_peer
 
 import tfagents_lite as rl
 
 ROWS, UPDATES = 100_000, 5000
-PEER = Path(__file__).parents[2] / ".peers" / "d3rlpy"
+PEER = ["d3rlpy==2.8.1", "mujoco", "box2d", "pygame-ce", "imageio"]
 os.environ["MINARI_DATASETS_PATH"] = str(OUTPUT / "minari")
 
 
@@ -80,19 +77,11 @@ def with_defaults(agent_type, env):
 
 def peer(env, kind):
     def run(seed):
-        if not (PEER / "installed").exists():
-            subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-            subprocess.run(
-                [PEER / "bin/pip", "install", "-q", "d3rlpy==2.8.1", "mujoco", "box2d", "pygame-ce", "imageio"],
-                check=True,
-            )
-            (PEER / "installed").touch()
         log, path = log_of(env, kind), OUTPUT / "minari" / f"{env}-{kind}.npz"
         lasts = np.append(np.diff(log.episodes) != 0, True)
         arrays = {"observations": np.float32(log.observations), "actions": log.actions, "rewards": log.rewards}
         np.savez(path, **arrays, terminals=log.terminated, timeouts=lasts & ~log.terminated)
-        command = [PEER / "bin/python", Path(__file__).with_name("run_d3rlpy.py"), path, env, str(UPDATES), str(seed)]
-        result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+        result = run_peer("d3rlpy", PEER, "run_d3rlpy.py", path, env, UPDATES, seed)
         print(f"{result['speed']:.0f} updates a CPU second")
         return result
 

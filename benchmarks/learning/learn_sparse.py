@@ -1,15 +1,17 @@
 """Exploration, memory and the auxiliary tasks, each beside its ablation."""
 
 import dataclasses
+import math
 from functools import partial
 
 import gymnasium as gym
 import keras
 from auxiliary_proofs import cell_values, corridor_error, reward_recall
 from harness import Case, main
+from scoreboard import minatar_breakout
 
 import tfagents_lite as rl
-from tfagents_lite.envs import Bandit, DeepSea, MemoryChain, PixelGrid
+from tfagents_lite.envs import Bandit, DeepSea, MemoryChain
 
 
 class BlindCartPole(rl.envs.CartPole):
@@ -30,10 +32,13 @@ class KeyCorridorSuccess(gym.RewardWrapper):
         return float(reward > 0)
 
 
-def key_corridor():
+def minigrid_image(name):
     import minigrid
 
-    return minigrid.wrappers.ImgObsWrapper(gym.make("MiniGrid-KeyCorridorS3R2-v0"))
+    return minigrid.wrappers.ImgObsWrapper(gym.make(f"MiniGrid-{name}-v0"))
+
+
+key_corridor = partial(minigrid_image, "KeyCorridorS3R2")
 
 
 def trained(make_agent, env, steps, stop_at=None, episodes=100, scoring_env=None, deterministic=True, **fit_options):
@@ -64,12 +69,6 @@ def with_value_replay(weight):
     return lambda seed: rl.A2C(seed=seed, auxiliary=[rl.ValueReplay(weight)])
 
 
-def with_tasks(agent, **arguments):
-    return lambda seed: agent(
-        seed=seed, auxiliary=[rl.PixelControl(), rl.RewardPrediction(), rl.ValueReplay()], **arguments
-    )
-
-
 def panel(title, agents, passes_at, env, steps, ablation_steps=None, **options):
     """The last agent is the ablation. It may have a shorter budget."""
     budgets = [steps] * (len(agents) - 1) + [ablation_steps or steps]
@@ -94,20 +93,29 @@ A2C_EXPLORERS = {
 }
 A2C_PAIR = {label: A2C_EXPLORERS[label] for label in ("A2C + RND", "A2C")}
 GAMBLERS = {"LSTM + previous action and reward": partial(ppo_lstm, previous_action_reward=True), "LSTM": ppo_lstm}
-SEERS = {
-    "PPO": ppo_without_bonus,
-    "PPO + tasks": with_tasks(ppo_without_bonus),
-    "PPO + RND": with_rnd(rl.PPO),
-    "RANDAL": rl.RANDAL,
-    "A2C": rl.A2C,
-    "UNREAL": rl.UNREAL,
-}
 LOCKSMITHS = {
     "PPO + RND, first visits": lambda seed: rl.PPO(seed=seed, intrinsic=rl.RND(first_visits=True)),
     "PPO + RND": with_rnd(rl.PPO),
     "PPO": ppo_without_bonus,
 }
 KEY_SCORING = {"scoring_env": lambda: KeyCorridorSuccess(key_corridor()), "deterministic": False, "episodes": 20}
+
+
+def steps_to(score, make_agent, env, budget):
+    """The steps until the training return reaches `score`. Fewer is better."""
+
+    def run(seed):
+        result = trained(make_agent, env, budget, stop_at=score, episodes=1, num_envs=16)(seed)
+        return {"score": result["steps"] if result["curve"][-1][1] >= score else math.inf}
+
+    return run
+
+
+RACERS = {"A2C": rl.A2C, "UNREAL": rl.UNREAL, "PPO + RND": with_rnd(rl.PPO), "RANDAL": rl.RANDAL}
+RACES = {
+    "DoorKey-5x5, steps to 0.8": (0.8, partial(minigrid_image, "DoorKey-5x5"), 100_000),
+    "MinAtar Breakout, steps to 4": (4, minatar_breakout, 200_000),
+}
 
 CASES = [
     *panel("Deep sea 20", EXPLORERS, 0.9, DeepSea(20), 1_000_000, 200_000, stop_at=0.9, episodes=1, num_envs=32),
@@ -125,7 +133,11 @@ CASES = [
     Case("Cell Q-values, R^2", "reward one step late", cell_values(late=True), 0.9),
     Case("Corridor, value error", "ValueReplay", corridor_error(with_value_replay(1))),
     Case("Corridor, value error", "weight 0", corridor_error(with_value_replay(0))),
-    *panel("Pixel grid", SEERS, None, PixelGrid(5, 1), 40_000, deterministic=False, num_envs=16),
+    *(
+        Case(title, label, steps_to(score, agent, env, budget), seeds=3)
+        for title, (score, env, budget) in RACES.items()
+        for label, agent in RACERS.items()
+    ),
     *(
         dataclasses.replace(case, seeds=3)
         for case in panel(

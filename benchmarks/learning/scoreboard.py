@@ -2,8 +2,10 @@
 
 from functools import partial
 
+from gymnasium.wrappers import TimeLimit
 from harness import Case, main, train_and_score
 from inventory import Inventory
+from peers import run_peer
 
 import tfagents_lite as rl
 
@@ -21,6 +23,16 @@ def in_short_fits(make_agent, env, steps, fits=100):
 def case(name, env, steps, target, seeds=3, episodes=20, task=None):
     panel = f"{task or env}, {steps // 1000:,}k"
     return Case(panel, name, train_and_score(getattr(rl, name), env, steps, episodes), target, seeds)
+
+
+def minatar_breakout():
+    from minatar.gym import BaseEnv
+
+    return TimeLimit(BaseEnv("breakout", use_minimal_action_set=True), 5000)
+
+
+def their_qrdqn(seed):
+    return run_peer("sb3-contrib", ["sb3-contrib==2.9.2", "minatar"], "run_sb3_qrdqn.py", 500_000, seed)
 
 
 CASES = [
@@ -41,6 +53,8 @@ CASES = [
     case("PPO", "Hopper-v5", 1_000_000, 2500, episodes=10),
     case("SAC", "HalfCheetah-v5", 100_000, 5500, episodes=10),
     case("TQC", "HalfCheetah-v5", 100_000, 6000, episodes=10),
+    *(case(x, minatar_breakout, 500_000, None, episodes=50, task="MinAtar Breakout") for x in ("Rainbow", "DQN")),
+    Case("MinAtar Breakout, 500k", "sb3-contrib's QR-DQN", their_qrdqn, seeds=3),
 ]
 
 if __name__ == "__main__":

@@ -46,6 +46,20 @@ def agents():
         print(f"MB after every 5 {place} agents that were trained and dropped:", memory[4::5])
 
 
+def sweep():
+    import optuna
+
+    def objective(trial):
+        numbers = {"gamma": trial.suggest_float("gamma", 0.9, 1), "learning_rate": trial.suggest_float("rate", 0, 0.01)}
+        logs = rl.PPO(seed=trial.number, **numbers).fit(lambda: gym.make("CartPole-v1"), 512, verbose=0).history
+        if trial.number % 20 == 0:
+            print(f"After trial {trial.number}: {megabytes()} MB", flush=True)
+        return logs["episode_return"][-1]
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0)).optimize(objective, 301)
+
+
 def timing():
     agent, observation = trained(), np.zeros(4, np.float32)
     policy, inputs = agent._learner.policy, agent._learner.policy.zero_inputs(1)
@@ -61,5 +75,5 @@ def timing():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["predictions", "agents", "timing"])
+    parser.add_argument("part", choices=["predictions", "agents", "sweep", "timing"])
     globals()[parser.parse_args().part]()

@@ -15,9 +15,19 @@ import tempfile
 import time
 from pathlib import Path
 
+import zoo
+
 HERE = Path(__file__).parent
 PACKAGES = {
-    "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py", "opencv-python-headless"],
+    "sb3": [
+        "torch==2.13.0",
+        "stable-baselines3==2.9.2",
+        "ale-py",
+        "opencv-python-headless",
+        "box2d",
+        "gymnasium[mujoco]",
+        "pygame-ce",
+    ],
     "sbx": ["torch==2.13.0", "sbx-rl==0.28.0"],
     "rejax": ["rejax==0.1.3", "gymnax<1"],
 }
@@ -43,11 +53,16 @@ ROWS = {
         "sb3": "sac",
         "sbx": "sac",
         "ours, ungrouped": "sac 1",
+        "ours, bfloat16": "sac-bfloat16",
         "sbx, grouped": "sac 16",
         "env": "pendulum-alone",
     },
-    "PPO, Atari Pong": {"ours": "atari", "sb3": "atari", "env": "pong-alone"},
+    "PPO, Atari Pong": {"ours": "atari", "ours, bfloat16": "atari-bfloat16", "sb3": "atari", "env": "pong-alone"},
     "Seconds to a CartPole score of 475": dict.fromkeys(SCRIPTS, "solve"),
+    **{
+        f"Seconds to the Zoo's score, {task.agent} on {task.env}": dict.fromkeys(["ours", "sb3"], name)
+        for name, task in zoo.TASKS.items()
+    },
 }
 TURNS = 5
 OTHER = "ours, the other checkout"
@@ -103,17 +118,22 @@ class Contestant:
             self.values.append(self.figures.pop("value"))
 
 
-def measure(commands, peers, checkout):
+def is_race(commands):
+    return commands["ours"] in ("solve", *zoo.TASKS)
+
+
+def measure(commands, peers, checkout, seeds):
     """Each library's contestant, at its better number of threads."""
-    solves = commands["ours"] == "solve"
+    solves, is_long = is_race(commands), commands["ours"] in zoo.TASKS
+    # In the long races SB3 has only PyTorch's own number of threads.
     contestants = [
         Contestant(name, peers, threads, checkout if name == OTHER else None)
         for name in commands
-        for threads in (sorted({1, os.cpu_count()}) if name.startswith("sb3") else [None])
+        for threads in (sorted({1, os.cpu_count()}) if name.startswith("sb3") and not is_long else [None])
     ]
     if solves:
-        for seed, contestant in itertools.product(range(TURNS), contestants):
-            contestant.launch(f"solve {seed}")
+        for seed, contestant in itertools.product(range(seeds if is_long else TURNS), contestants):
+            contestant.launch(f"{commands[contestant.name]} {seed}")
             contestant.finish()
     else:
         for contestant in contestants:
@@ -131,6 +151,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="run the rows whose name holds one of these")
     parser.add_argument("--peers", type=Path, default=HERE.parents[1] / ".peers", help="where to install the peers")
     parser.add_argument("--beside", type=Path, help="another checkout of this project, to time in place of the peers")
+    parser.add_argument("--seeds", type=int, default=3, help="how many each race to the Zoo's score has")
     options = parser.parse_args()
     print("| Work | Library | Median (range) | Ours is faster by | Start-up, s | First call, s | Peak MB |")
     print("|---|---|---|---|---|---|---|")
@@ -139,7 +160,7 @@ def main():
             continue
         if options.beside:
             commands = dict.fromkeys(["ours", OTHER], commands["ours"])
-        results, solves = measure(commands, options.peers, options.beside), commands["ours"] == "solve"
+        results, solves = measure(commands, options.peers, options.beside, options.seeds), is_race(commands)
         for result in results:
             values, figures = result.values, result.figures
             ratio = (statistics.median(results[0].values) / statistics.median(values)) ** (-1 if solves else 1)

@@ -1,11 +1,14 @@
 """Stable-Baselines3's side of the speed benchmark, and SBX's, which has the same interface."""
 
+import functools
 import importlib
 import os
 
+import torch
+import zoo
 from protocol import main, throughput, time_to_solve
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 library = importlib.import_module(os.environ["LIBRARY"])
 PPO_SHAPE = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "seed": 0, "device": "cpu"}
@@ -56,4 +59,21 @@ def solve(seed):
     return time_to_solve(trainer(model), lambda observation: model.predict(observation, deterministic=True)[0])
 
 
-main({"ppo": ppo, "dqn": dqn, "sac": sac, "atari": atari, "solve": solve})
+def race(task, seed):
+    envs, race, settings = make_vec_env(task.env, task.num_envs), zoo.Race(task), task.settings
+    if task.env.startswith("Hopper"):
+        envs = VecNormalize(envs, gamma=settings["gamma"])
+        settings["policy_kwargs"]["activation_fn"] = torch.nn.ReLU
+    model = getattr(library, task.agent)("MlpPolicy", envs, seed=seed, device="cpu", **settings)
+    normalize = getattr(envs, "normalize_obs", lambda observation: observation)
+
+    def goes_on(*_):
+        is_due = model.num_timesteps % (task.steps // zoo.CHECKS) < task.num_envs
+        return not (is_due and race.is_won(lambda x: model.predict(normalize(x), deterministic=True)[0]))
+
+    model.learn(task.steps, goes_on)
+    race.finish()
+
+
+races = {name: functools.partial(race, task) for name, task in zoo.TASKS.items()}
+main({"ppo": ppo, "dqn": dqn, "sac": sac, "atari": atari, "solve": solve, **races})

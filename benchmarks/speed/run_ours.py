@@ -1,9 +1,11 @@
 """tfagents_lite's side of the speed benchmark."""
 
+import functools
 import inspect
 
 import gymnasium as gym
 import numpy as np
+import zoo
 from protocol import main, throughput, time_to_solve
 
 import tfagents_lite as rl
@@ -45,6 +47,29 @@ def solve(seed):
     return time_to_solve(trainer(agent, "CartPole-v1"), agent.predict)
 
 
+def race(task, seed):
+    agent, race = getattr(rl, task.agent)(seed=seed), zoo.Race(task)
+    import keras
+
+    def check(epoch, logs):
+        agent.stop_training = race.is_won(agent.predict)
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=check)]
+    agent.fit(task.env, task.steps, epochs=zoo.CHECKS, callbacks=callbacks, verbose=0)
+    race.finish()
+
+
+def in_bfloat16(workload):
+    def run(*arguments):
+        rl._import_tensorflow()
+        import keras
+
+        keras.config.set_dtype_policy("mixed_bfloat16")
+        workload(*arguments)
+
+    return run
+
+
 def env_alone(env_id, num_envs, steps):
     """The envs with no agent, through the stepper that training uses."""
     from tfagents_lite.envs.opening import open_stepper
@@ -76,7 +101,10 @@ main(
         "dqn-in-graph": lambda: dqn("CartPole-v1", 40_000),
         "sac": sac,
         "atari": atari,
+        "sac-bfloat16": in_bfloat16(sac),
+        "atari-bfloat16": in_bfloat16(atari),
         "solve": solve,
+        **{name: functools.partial(race, task) for name, task in zoo.TASKS.items()},
         "cartpole-alone": lambda num_envs: env_alone("CartPole-v1", num_envs, 20_000),
         "pendulum-alone": lambda: env_alone("Pendulum-v1", 1, 5000),
         "pong-alone": lambda: env_alone("ALE/Pong-v5", 8, 1024),

@@ -1,12 +1,15 @@
-"""Ray workers: the speed-up on a slow env, and the cost of a round."""
+"""Slow envs: the speed-up from processes, from Ray workers, and from overlapping those with the update."""
 
+import statistics
+import sys
 import time
+from unittest import mock
 
 import gymnasium as gym
-import tensorflow as tf
 
 import tfagents_lite as rl
-from tfagents_lite.runners.workers import RemoteProgram, WorkerPool
+from tfagents_lite.algorithms.ppo import PPOLearner
+from tfagents_lite.runners import cluster
 
 
 def slow_cartpole():
@@ -14,42 +17,52 @@ def slow_cartpole():
     return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: time.sleep(0.005) or reward)
 
 
-class Meter:
-    """Times the two halves of each round, and counts its bytes."""
+class Computing(gym.Wrapper):
+    """CartPole that computes for 1 ms in each step."""
 
     def __init__(self):
-        self.collecting, self.rounds = [], []
-        collect, advance = WorkerPool.collect, RemoteProgram._advance
+        super().__init__(gym.make("CartPole-v1"))
 
-        def timed_collect(pool, weights, env_steps):
-            started = time.perf_counter()
-            reports, replaced = collect(pool, weights, env_steps)
-            self.collecting.append(time.perf_counter() - started)
-            self.sent, self.received = (sum(x.nbytes for x in tf.nest.flatten(nest)) for nest in (weights, reports))
-            return reports, replaced
-
-        def timed_advance(program, until_steps, max_rounds):
-            started = time.perf_counter()
-            advance(program, until_steps, 1)
-            self.rounds.append(time.perf_counter() - started)
-
-        WorkerPool.collect, RemoteProgram._advance = timed_collect, timed_advance
+    def step(self, action):
+        until = time.thread_time() + 0.001
+        while time.thread_time() < until:
+            pass
+        return self.env.step(action)
 
 
-def speed():
-    meter, rates = Meter(), {}
-    print("| Workers | Steps/s | Speed-up | Collecting, ms | Learning, ms | Bytes to each | Bytes back in all |")
-    for workers in (1, 2, 4):
-        agent = rl.PPO(seed=0, rollout_size=1024, batch_size=256)
-        logs = agent.fit(slow_cartpole, 4 * 1024, epochs=4, workers=workers, verbose=0).history
-        rates[workers] = sorted(logs["steps_per_second"][1:])[1]
-        collecting, whole = (1000 * sum(seconds[-3:]) / 3 for seconds in (meter.collecting, meter.rounds))
-        print(
-            f"| {workers} | {rates[workers]:.0f} | {rates[workers] / rates[1]:.2f}x | {collecting:,.0f} | "
-            f"{whole - collecting:.0f} | {meter.sent:,} | {meter.received:,} |",
-            flush=True,
-        )
+def rate(env, rounds, update_epochs=10, **options):
+    """Steps a second, in the median epoch after the first two."""
+    agent = rl.PPO(seed=0, rollout_size=1024, batch_size=256, update_epochs=update_epochs)
+    logs = agent.fit(env, rounds * 1024, epochs=rounds, verbose=0, **options).history
+    return statistics.median(logs["steps_per_second"][2:-1])
+
+
+def processes():
+    alone, spread = rate(Computing, 8, processes=1), rate(Computing, 8)
+    print(
+        f"An env that computes: {alone:.0f} steps/s in one process, and {spread:.0f} by default: {spread / alone:.2f}x"
+    )
+
+
+def workers():
+    rates = {count: rate(slow_cartpole, 5, workers=count) for count in (1, 2, 4)}
+    for count, speed in rates.items():
+        print(f"An env that waits, {count} workers: {speed:.0f} steps/s, {speed / rates[1]:.2f}x", flush=True)
+
+
+def overlap():
+    """The number of epochs is chosen so that an update takes as long as the two workers' rollout."""
+    rollout_seconds, update_seconds = 1024 * 0.0053 / 2, 1024 / rate("CartPole-v1", 6, 200) / 200
+    epochs = round(rollout_seconds / update_seconds)
+    with cluster.connected(2):
+        together = rate(slow_cartpole, 7, epochs, workers=2)
+        with mock.patch.object(PPOLearner, "tolerates_lag", lambda _: False):
+            in_turn = rate(slow_cartpole, 6, epochs, workers=2)
+    print(
+        f"With {epochs} epochs: {in_turn:.0f} steps/s in turn, and {together:.0f} overlapped: {together / in_turn:.2f}x"
+    )
 
 
 if __name__ == "__main__":
-    speed()
+    for name in sys.argv[1:] or ["processes", "workers", "overlap"]:
+        globals()[name]()

@@ -3,6 +3,7 @@
 Each figure is the CPU time of a new process, with one thread.
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -65,7 +66,7 @@ def main():
         (filling,), (again,) = (launch("cartpole", cache=cache) for _ in range(2))
     print(f"With the cache it takes {filling:.1f} s, and {again:.1f} s when the script is run again.", flush=True)
     (flat,) = launch("flat", 60)
-    for env, width in [("MultiDiscrete parts", 60), ("MultiDiscrete parts", 200), ("Dict leaves", 60)]:
+    for env, width in itertools.product(["MultiDiscrete parts", "Dict leaves"], [60, 200]):
         print(f"{width} {env}: {launch(env, width)[0] / flat:.2f}x a flat space's {flat:.1f} s.", flush=True)
 
 
