@@ -1,4 +1,4 @@
-"""PPO on ALE/Breakout-v5 for 1M steps, beside a random policy. Run it again to go on from its last checkpoint."""
+"""PPO on ALE/Breakout-v5 in bfloat16, beside a random policy. Run it again to go on from its last checkpoint."""
 
 import csv
 
@@ -13,6 +13,7 @@ ENV, STEPS, EPISODES = "ALE/Breakout-v5", 1_000_000, 30
 
 
 def ppo(seed):
+    keras.config.set_dtype_policy("mixed_bfloat16")
     folder = OUTPUT / f"breakout-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint, log = folder / "agent.keras", folder / "log.csv"
@@ -44,4 +45,4 @@ def random_policy(seed):
 
 
 if __name__ == "__main__":
-    main("breakout", [Case(ENV, "random", random_policy, seeds=1), Case(ENV, "PPO, 1M steps", ppo, 10, seeds=1)])
+    main("breakout", [Case(ENV, "random", random_policy, seeds=1), Case(ENV, "PPO, bfloat16", ppo, 10, seeds=1)])
