@@ -32,12 +32,13 @@ PACKAGES = {
     "rejax": ["rejax==0.1.3", "gymnax<1"],
 }
 SCRIPTS = {"ours": "run_ours.py", "sb3": "run_baselines.py", "sbx": "run_baselines.py", "rejax": "run_rejax.py"}
-# The work, and the command of each library that does it. "env" is the env with no agent. Ours groups
-# 16 updates on a host env and the peers do not, so each side is also timed the other's way.
+LIMITS = {"env": "run_ours.py", "peak": "peak.py"}
+# The work, and the command of each library that does it. "env" is the env with no agent, and "peak" the processor's
+# limit. Ours groups 16 updates on a host env and the peers do not, so each side is also timed the other's way.
 ROWS = {
     "PPO, Gymnasium CartPole": {"ours": "ppo", "sb3": "ppo", "sbx": "ppo", "env": "cartpole-alone 8"},
-    "PPO, in-graph, 8 envs": {"ours": "ppo-in-graph 8", "sb3": "ppo", "rejax": "ppo-in-graph 8"},
-    "PPO, in-graph, 64 envs": {"ours": "ppo-in-graph 64", "rejax": "ppo-in-graph 64"},
+    "PPO, in-graph, 8 envs": {"ours": "ppo-in-graph 8", "sb3": "ppo", "rejax": "ppo-in-graph 8", "peak": "ppo"},
+    "PPO, in-graph, 64 envs": {"ours": "ppo-in-graph 64", "rejax": "ppo-in-graph 64", "peak": "ppo"},
     "DQN, Gymnasium CartPole": {
         "ours": "dqn",
         "sb3": "dqn",
@@ -47,7 +48,7 @@ ROWS = {
         "sbx, grouped": "dqn 16",
         "env": "cartpole-alone 1",
     },
-    "DQN, in-graph": {"ours": "dqn-in-graph", "sb3": "dqn", "sbx": "dqn"},
+    "DQN, in-graph": {"ours": "dqn-in-graph", "sb3": "dqn", "sbx": "dqn", "peak": "dqn"},
     "SAC, Gymnasium Pendulum": {
         "ours": "sac",
         "sb3": "sac",
@@ -56,8 +57,15 @@ ROWS = {
         "ours, bfloat16": "sac-bfloat16",
         "sbx, grouped": "sac 16",
         "env": "pendulum-alone",
+        "peak": "sac",
     },
-    "PPO, Atari Pong": {"ours": "atari", "ours, bfloat16": "atari-bfloat16", "sb3": "atari", "env": "pong-alone"},
+    "PPO, Atari Pong": {
+        "ours": "atari",
+        "ours, bfloat16": "atari-bfloat16",
+        "sb3": "atari",
+        "env": "pong-alone",
+        "peak": "atari",
+    },
     "Seconds to a CartPole score of 475": dict.fromkeys(SCRIPTS, "solve"),
     **{
         f"Seconds to the Zoo's score, {task.agent} on {task.env}": dict.fromkeys(["ours", "sb3"], name)
@@ -69,7 +77,7 @@ OTHER = "ours, the other checkout"
 
 
 def python_of(library, peers):
-    if library in ("ours", "env"):
+    if library in ("ours", *LIMITS):
         return sys.executable
     folder = peers / library
     if not (folder / "installed").exists():
@@ -88,7 +96,7 @@ class Contestant:
         self.values, self.figures, self.checkout = [], {}, checkout
 
     def launch(self, command):
-        arguments = [self.python, HERE / SCRIPTS.get(self.library, SCRIPTS["ours"]), *command.split()]
+        arguments = [self.python, HERE / (SCRIPTS | LIMITS)[self.library], *command.split()]
         variables = {"LIBRARY": "sbx" if self.library == "sbx" else "stable_baselines3"}
         variables |= {"LAUNCHED_AT": str(time.time())} | (
             {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
