@@ -1,6 +1,7 @@
-"""PPO on ALE/Breakout-v5 in bfloat16, beside a random policy. Run it again to go on from its last checkpoint."""
+"""PPO on ALE/Breakout-v5, beside a random policy. Run it again to go on from its last checkpoint."""
 
 import csv
+from functools import partial
 
 import keras
 import numpy as np
@@ -12,9 +13,9 @@ from tfagents_lite.envs.opening import open_stepper
 ENV, STEPS, EPISODES = "ALE/Breakout-v5", 1_000_000, 30
 
 
-def ppo(seed):
-    keras.config.set_dtype_policy("mixed_bfloat16")
-    folder = OUTPUT / f"breakout-{seed}"
+def ppo(policy, seed):
+    keras.config.set_dtype_policy(policy)
+    folder = OUTPUT / f"breakout-{policy}-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint, log = folder / "agent.keras", folder / "log.csv"
     if checkpoint.exists():
@@ -44,5 +45,11 @@ def random_policy(seed):
     return {"score": scores.mean(), "curve": [(0, scores.mean()), (STEPS, scores.mean())]}
 
 
+CASES = [
+    Case(ENV, "random", random_policy, seeds=1),
+    Case(ENV, "PPO, float32", partial(ppo, "float32"), 10, seeds=1),
+    Case(ENV, "PPO, bfloat16", partial(ppo, "mixed_bfloat16"), 10, seeds=1),
+]
+
 if __name__ == "__main__":
-    main("breakout", [Case(ENV, "random", random_policy, seeds=1), Case(ENV, "PPO, bfloat16", ppo, 10, seeds=1)])
+    main("breakout", CASES)
