@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import tfagents_lite as rl
 from tfagents_lite.schedules import Linear
+from tfagents_lite.spaces import EnvSpaces
 
 Q_AGENTS = ["DQN", "QRDQN", "QUOTA", "SyncDQN"]
 TABLE = {"hidden_units": (), "dueling": False, "normalize_rewards": False}
@@ -255,3 +256,12 @@ def test_a_replay_that_cannot_fit_is_refused_before_the_first_step():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("shape", "game", "expected"),
+    [((4,), None, 5), ((10, 10, 4), None, 2), ((84, 84, 1), None, 3), ((6, 7, 2), "turns", 1)],
+)
+def test_returns_are_shorter_on_images_and_shortest_in_board_games(shape, game, expected):
+    env_spaces = EnvSpaces(Box(0, 255, shape, np.uint8), Discrete(2), game=game)
+    assert rl.Rainbow()._settings_for(env_spaces).n_step == expected

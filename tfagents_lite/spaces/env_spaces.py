@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.spaces import Dict
 
 from tfagents_lite.spaces.differences import difference
-from tfagents_lite.spaces.images import is_screen
+from tfagents_lite.spaces.images import image_axes, is_screen
 from tfagents_lite.spaces.json_form import from_json, to_json
 from tfagents_lite.spaces.nesting import check_usable, leaves
 
@@ -36,6 +36,10 @@ class EnvSpaces:
     def __post_init__(self) -> None:
         check_usable(self.observation, "observation")
         check_usable(self.action, "action")
+
+    @property
+    def has_image(self) -> bool:
+        return any(image_axes(leaf.space) for leaf in leaves(self.observation))
 
     @property
     def has_screen(self) -> bool:
