@@ -262,6 +262,6 @@ def test_bad_arguments_are_named(make, message):
     ("shape", "game", "expected"),
     [((4,), None, 5), ((10, 10, 4), None, 2), ((84, 84, 1), None, 3), ((6, 7, 2), "turns", 1)],
 )
-def test_returns_are_shorter_on_images_and_shortest_in_board_games(shape, game, expected):
+def test_rainbows_returns_are_shorter_on_images_and_shortest_in_board_games(shape, game, expected):
     env_spaces = EnvSpaces(Box(0, 255, shape, np.uint8), Discrete(2), game=game)
     assert rl.Rainbow()._settings_for(env_spaces).n_step == expected

@@ -67,10 +67,7 @@ class DQN(QAgent):
         scaled = {"normalize_rewards": True} if getattr(self.settings, "atoms", None) else {}
         # An update teaches only the actions in its batch, so many actions need more updates.
         many_actions = {"train_every": 2} if getattr(env_spaces.action, "n", 0) > MANY_ACTIONS else {}
-        # In a game on a grid one stray move can end the episode, which spoils the returns of the steps before it.
-        grid = {"n_step": 2} if env_spaces.has_image else {}
-        for_inputs = atari if env_spaces.has_screen else many_actions
-        return grid | super().defaults(env_spaces) | for_inputs | sequences | scaled
+        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else many_actions) | sequences | scaled
 
 
 class RainbowSettings(DQNSettings):
@@ -88,3 +85,7 @@ class Rainbow(DQN):
     """DQN with all six of its parts: `double`, `dueling`, `n_step`, `prioritized`, `atoms` and `noisy`."""
 
     learner = RainbowLearner
+
+    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
+        # In a game on a grid one stray move can end the episode, which spoils the returns of the steps before it.
+        return ({"n_step": 2} if env_spaces.has_image else {}) | super().defaults(env_spaces)
