@@ -35,7 +35,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-speed: $(VENV)/.base
+speed: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/speed/compare.py
 
 $(VENV)/.base: setup.cfg

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
-from tensorflow_probability import distributions as tfd
+from tensorflow_probability.python import distributions as tfd
 
 from tfagents_lite import spaces
 from tfagents_lite.trajectory import Nest, shape_of

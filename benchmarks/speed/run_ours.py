@@ -82,11 +82,11 @@ def env_alone(env_id, num_envs, steps):
 
 
 def atari():
-    """The games are opened once, as SB3's are. A `fit` on the id would open them anew."""
+    """The games are opened once, as SB3's are. Each `fit` still seeds them, which reloads them, so it is a long one."""
     from tfagents_lite.envs.atari import atari_env
     from tfagents_lite.envs.opening import find_spec
 
-    return ppo(atari_env(find_spec("ALE/Pong-v5"), 8), 8, 2048)
+    return ppo(atari_env(find_spec("ALE/Pong-v5"), 8), 8, 8192)
 
 
 def host_cartpole():

@@ -1,11 +1,12 @@
 """What users wait for before any learning: a launch, the next trial of a sweep, and the first fit on a wide space.
 
-Each figure is the CPU time of a new process, with one thread.
+Each figure is the median of several new processes. Run it on an idle machine.
 """
 
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,10 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import tfagents_lite as rl
+
+LAUNCHES = 3
+IMPORTS = "import tensorflow, keras"
+SCRIPT = "import gymnasium, tfagents_lite as rl; rl.PPO().fit(lambda: gymnasium.make('CartPole-v1'), 1, verbose=0)"
 
 
 class Still(gym.Env):
@@ -45,29 +50,52 @@ ENVS = {
 def first_updates(env, width, trials):
     """Prints the seconds of each trial's first update, without importing TensorFlow and Keras."""
     rl._import_tensorflow()
-    clock = [time.process_time()]
+    clock = [time.perf_counter()]
     for trial in range(int(trials)):
         agent = rl.PPO(seed=trial, gamma=0.99 - 0.01 * trial)
         agent.fit(lambda: ENVS[env](int(width)), 1, verbose=0)
-        clock.append(time.process_time())
+        clock.append(time.perf_counter())
     print(json.dumps(np.diff(clock).tolist()))
 
 
-def launch(env, width=0, trials=1, cache=""):
-    variables = os.environ | {"TFAGENTS_LITE_CACHE": cache, "TF_NUM_INTRAOP_THREADS": "1"}
-    command = [sys.executable, "-W", "ignore", __file__, env, str(width), str(trials)]
-    return json.loads(subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE).stdout)
+def python(*arguments, cache=""):
+    command, variables = [sys.executable, *map(str, arguments)], os.environ | {"TFAGENTS_LITE_CACHE": cache}
+    return subprocess.run(command, env=variables, check=True, capture_output=True).stdout
+
+
+def seconds_to_run(code, cache=""):
+    started = time.time()
+    return float(python("-c", f"{code}; import time; print(time.time())", cache=cache)) - started
+
+
+def trial_seconds(env, width=0, trials=1):
+    return np.median([json.loads(python(__file__, env, width, trials)) for _ in range(LAUNCHES)], axis=0)
+
+
+def launches():
+    def in_turn():
+        with tempfile.TemporaryDirectory() as cache:
+            return [seconds_to_run(code, cache) for code in (IMPORTS, SCRIPT, SCRIPT)]
+
+    imports, first, again = map(statistics.median, zip(*(in_turn() for _ in range(LAUNCHES)), strict=True))
+    print(f"From launch: imports take {imports:.1f} s, the first update {first:.1f} s, and {again:.1f} s in a rerun.")
+
+
+def sweep():
+    first, second = trial_seconds("cartpole", trials=2)
+    print(f"After the imports, a first trial takes {first:.1f} s, and the next {second:.1f} s: {second / first:.2f}x.")
+
+
+def widths():
+    (flat,) = trial_seconds("flat", 60)
+    for env, width in itertools.product(["MultiDiscrete parts", "Dict leaves"], [60, 200]):
+        print(f"{width} {env}: {trial_seconds(env, width)[0] / flat:.2f}x a flat space's {flat:.1f} s.", flush=True)
 
 
 def main():
-    first, second = launch("cartpole", trials=2)
-    print(f"With no cache, the first update takes {first:.1f} s, and a sweep's next trial {second / first:.2f}x that.")
-    with tempfile.TemporaryDirectory() as cache:
-        (filling,), (again,) = (launch("cartpole", cache=cache) for _ in range(2))
-    print(f"With the cache it takes {filling:.1f} s, and {again:.1f} s when the script is run again.", flush=True)
-    (flat,) = launch("flat", 60)
-    for env, width in itertools.product(["MultiDiscrete parts", "Dict leaves"], [60, 200]):
-        print(f"{width} {env}: {launch(env, width)[0] / flat:.2f}x a flat space's {flat:.1f} s.", flush=True)
+    launches()
+    sweep()
+    widths()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import keras
 import tensorflow as tf
-from tensorflow_probability import distributions as tfd
+from tensorflow_probability.python import distributions as tfd
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow_probability import bijectors as tfb
+from tensorflow_probability.python import bijectors as tfb
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import join
