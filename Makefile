@@ -35,7 +35,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-speed: $(VENV)/.benchmarks
+speed: $(VENV)/.speed
 	$(BIN)/python benchmarks/speed/compare.py
 
 $(VENV)/.base: setup.cfg
