@@ -3,10 +3,13 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.spaces import Box, Discrete
 from scripted import Scripted
 
 import tfagents_lite as rl
 from tfagents_lite.compiling import graph, sharing
+from tfagents_lite.learning.minimizer import state_of
+from tfagents_lite.spaces import EnvSpaces
 
 
 def counting_up(variable, other, step=1.0, swapped=False):
@@ -71,3 +74,13 @@ def test_agents_on_host_envs_share_their_whole_graph_and_each_steps_its_own_env(
     (tmp_path / "limit").write_text("1")
     monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
     assert episode_return(second, 2.0) == [6] and episode_return(first, 3.0) == [9]
+
+
+def test_a_second_agent_gives_its_variables_no_new_names_which_tensorflow_would_keep():
+    def names():
+        agent = rl.DQN(memory="lstm", intrinsic=rl.RND())
+        agent._build_for(EnvSpaces(Box(-1, 1, (3,)), Discrete(2)))
+        return [variable.name for variable in state_of(agent._learner)]
+
+    first = names()
+    assert any("momentum" in name for name in first) and names() == first

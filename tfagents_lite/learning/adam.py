@@ -12,6 +12,10 @@ from tfagents_lite.compiling import private
 class Adam(keras.optimizers.Adam):
     """Keras's Adam with one op for each weight, where Keras traces about forty. The arithmetic is the same."""
 
+    def __init__(self, *arguments: Any, name: str = "adam", **options: Any) -> None:
+        # Keras would number the name, and TensorFlow keeps 35 kB for each new name of a variable, for good.
+        super().__init__(*arguments, name=name, **options)
+
     def apply(self, *arguments: Any, **options: Any) -> Any:
         self._shared: dict[str, Any] = {}
         try:

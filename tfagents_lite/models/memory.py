@@ -23,7 +23,7 @@ class Memory(keras.Layer):
     def __init__(self, cell: Any, units: int, input_size: int, action_size: int) -> None:
         super().__init__(name="memory")
         self._splits_lstm = cell == "lstm"
-        self.cell = CELLS[cell](units, dtype="float32") if isinstance(cell, str) else cell
+        self.cell = CELLS[cell](units, dtype="float32", name=cell) if isinstance(cell, str) else cell
         self._action_size, example = action_size, tf.zeros([1, input_size + (action_size + 1 if action_size else 0)])
         try:
             if not self.cell.built:

@@ -23,7 +23,9 @@ class TargetNetwork(keras.Layer):
         shared = {id(x) for part in parts if isinstance(part, RunningMoments) for x in part.weights}
         originals = {id(x): x for layer in layers for x in layer.weights if id(x) not in shared}.values()
         fixed = {"initializer": "zeros", "trainable": False, "autocast": False}
-        pairs = [(x, self.add_weight(shape=x.shape, dtype=x.dtype, **fixed)) for x in originals]
+        pairs = [
+            (x, self.add_weight(x.shape, dtype=x.dtype, name=f"copy_{i}", **fixed)) for i, x in enumerate(originals)
+        ]
         self.pairs = lambda: pairs  # A function, so that Keras does not take the originals for this layer's weights.
         self.built = True
         self.update()
