@@ -166,6 +166,8 @@ def main():
     for work, commands in ROWS.items():
         if not any(word in work for word in options.only):
             continue
+        if Path("/proc/cpuinfo").exists() and "bf16" not in Path("/proc/cpuinfo").read_text():  # Pong would take hours.
+            commands = {name: command for name, command in commands.items() if "bfloat16" not in name}
         if options.beside:
             commands = dict.fromkeys(["ours", OTHER], commands["ours"])
         results, solves = measure(commands, options.peers, options.beside, options.seeds), is_race(commands)

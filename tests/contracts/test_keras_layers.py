@@ -13,6 +13,7 @@ from keras import layers
 from probes import AnySpaces
 
 import tfagents_lite as rl
+from tfagents_lite.compiling import devices
 
 KINDS = pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -163,6 +164,18 @@ def test_weights_end_as_their_moving_averages():
     assert same(agent.trainable_weights, agent.optimizer._model_variables_moving_average)
 
 
+@pytest.mark.parametrize(("flags", "warns"), [("avx2 fma", True), ("avx2 avx512_bf16", False)])
+def test_bfloat16_is_warned_of_where_the_processor_lacks_it(flags, warns, monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo").write_text(f"flags\t: {flags}\n")
+    monkeypatch.setattr(devices, "_PROCESSOR", tmp_path / "cpuinfo")
+    monkeypatch.setattr(devices, "has_accelerator", lambda: False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fitted("PPO", encoder=layers.Dense(3, dtype="mixed_bfloat16"))
+    assert any("no bfloat16 instructions" in str(x.message) for x in caught) == warns
+
+
+@pytest.mark.filterwarnings("ignore:This processor has no bfloat16")
 @pytest.mark.parametrize(
     ("name", "policy"), [("PPO", "mixed_bfloat16"), ("DQN", "mixed_float16"), ("SAC", "mixed_bfloat16")]
 )

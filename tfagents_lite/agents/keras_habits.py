@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite import spaces
-from tfagents_lite.compiling import private
+from tfagents_lite.compiling import devices, private
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.models.encoders import Trunk
 from tfagents_lite.trajectory import zeros
@@ -41,6 +41,11 @@ def problems(agent: keras.Model, learner: Learner) -> Iterator[str]:
         yield (
             f"The {type(layer).__name__} layer {layer.name!r} needs ids, but {leaf.name('observation')} reaches it "
             f"scaled or one-hot: pass raw_inputs={[leaf.path[0]] if leaf.path else True}."
+        )
+    if any(x.compute_dtype == "bfloat16" for x in private.layers_in(learner)) and devices.emulates_bfloat16():
+        yield (
+            "This processor has no bfloat16 instructions, so mixed_bfloat16 slows training, "
+            "and convolutions many times over: use Keras's float32 policy here."
         )
     if not learner.policy.trainable_weights:
         yield f"Every weight of {agent.name}'s policy is frozen, so fit will not change it."

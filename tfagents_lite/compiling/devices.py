@@ -1,6 +1,7 @@
 """Where tensors go, and how much memory is left there."""
 
 import platform
+from pathlib import Path
 
 import tensorflow as tf
 
@@ -8,6 +9,7 @@ from tfagents_lite import limits
 from tfagents_lite.compiling import private
 
 HOST = "/device:CPU:0"
+_PROCESSOR = Path("/proc/cpuinfo")
 
 
 def current() -> str:
@@ -23,6 +25,11 @@ def has_accelerator() -> bool:
 def allows_xla() -> bool:
     """Apple's GPU has no XLA, and on other GPUs it is not deterministic."""
     return not has_accelerator() or not (platform.system() == "Darwin" or private.is_op_determinism_enabled())
+
+
+def emulates_bfloat16() -> bool:
+    """Whether training is on a processor that Linux says has no instructions for it."""
+    return not has_accelerator() and _PROCESSOR.exists() and "bf16" not in _PROCESSOR.read_text()
 
 
 def free_bytes(device: str = HOST) -> int:
