@@ -12,9 +12,9 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
-from tensorflow_probability.python import distributions as tfd
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling.private import tfd
 from tfagents_lite.trajectory import Nest, shape_of
 
 ILLEGAL = -1e9

@@ -25,7 +25,6 @@ def import_tensorflow() -> None:
         with stderr_hidden() if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3" else nullcontext():
             importlib.import_module("tensorflow")
         importlib.import_module("keras")
-        # We take its parts from `.python`: the shorter names import all of setuptools, to compare two versions.
         importlib.import_module("tensorflow_probability.python.distributions")
         if not gc.get_freeze_count():  # This moves all objects to the oldest generation, without searching them.
             gc.freeze()

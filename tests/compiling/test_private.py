@@ -112,6 +112,12 @@ def test_rays_api_server_and_loopback():
     assert all(f'"{name}"' in source for name in options)
 
 
+def test_tensorflow_probabilitys_modules_are_the_public_ones():
+    import tensorflow_probability as tfp
+
+    assert private.tfd.Normal is tfp.distributions.Normal and private.tfb.Tanh is tfp.bijectors.Tanh
+
+
 def test_no_other_module_imports_a_dependencys_internals():
     for path in set(Path(rl.__file__).parent.rglob("*.py")) - {Path(private.__file__)}:
         for node in ast.walk(ast.parse(path.read_text())):

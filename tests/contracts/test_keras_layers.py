@@ -175,11 +175,11 @@ def test_bfloat16_is_warned_of_where_the_processor_lacks_it(flags, warns, monkey
     assert any("no bfloat16 instructions" in str(x.message) for x in caught) == warns
 
 
-@pytest.mark.filterwarnings("ignore:This processor has no bfloat16")
 @pytest.mark.parametrize(
     ("name", "policy"), [("PPO", "mixed_bfloat16"), ("DQN", "mixed_float16"), ("SAC", "mixed_bfloat16")]
 )
-def test_mixed_precision_trains_and_is_kept_by_a_saved_agent(name, policy, tmp_path):
+def test_mixed_precision_trains_and_is_kept_by_a_saved_agent(name, policy, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "emulates_bfloat16", lambda: False)
     keras.config.set_dtype_policy(policy)
     try:
         agent = (

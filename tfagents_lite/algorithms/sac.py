@@ -5,12 +5,12 @@ from typing import Any
 import gymnasium as gym
 import keras
 import tensorflow as tf
-from tensorflow_probability.python import distributions as tfd
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.batch import Batch
+from tfagents_lite.compiling.private import tfd
 from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import ReplaySettings

@@ -8,6 +8,12 @@ from unittest import mock
 import gymnasium as gym
 import keras
 import tensorflow as tf
+from tensorflow_probability.python import bijectors, distributions
+
+# TensorFlow Probability
+
+tfb, tfd = bijectors, distributions
+"""Under their public names, the first use imports all of setuptools, which takes a quarter of a second."""
 
 # TensorFlow
 

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow_probability.python import bijectors as tfb
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling.private import tfb
 from tfagents_lite.distributions import join
 from tfagents_lite.models.layers import mlp
 
