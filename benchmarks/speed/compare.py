@@ -143,6 +143,8 @@ def measure(commands, peers, checkout, seeds):
         for seed, contestant in itertools.product(range(seeds if is_long else TURNS), contestants):
             contestant.launch(f"{commands[contestant.name]} {seed}")
             contestant.finish()
+            if is_long:  # So that a run that is stopped has something to show.
+                print(f"{contestant.name}, seed {seed}: {contestant.values[-1]:.1f} s", file=sys.stderr)
     else:
         for contestant in contestants:
             contestant.launch(commands[contestant.name])
