@@ -73,6 +73,8 @@ ROWS = {
     },
 }
 TURNS = 5
+# Not `devices.emulates_bfloat16`: a child's peak memory starts from its parent's, so TensorFlow stays out of here.
+LACKS_BFLOAT16 = Path("/proc/cpuinfo").exists() and "bf16" not in Path("/proc/cpuinfo").read_text()
 OTHER = "ours, the other checkout"
 
 
@@ -168,7 +170,7 @@ def main():
     for work, commands in ROWS.items():
         if not any(word in work for word in options.only):
             continue
-        if Path("/proc/cpuinfo").exists() and "bf16" not in Path("/proc/cpuinfo").read_text():  # Pong would take hours.
+        if LACKS_BFLOAT16:  # Pong would take hours.
             commands = {name: command for name, command in commands.items() if "bfloat16" not in name}
         if options.beside:
             commands = dict.fromkeys(["ours", OTHER], commands["ours"])

@@ -6,7 +6,6 @@ Each figure is the median of several new processes. Run it on an idle machine.
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -60,7 +59,7 @@ def first_updates(env, width, trials):
 
 def python(*arguments, cache=""):
     command, variables = [sys.executable, *map(str, arguments)], os.environ | {"TFAGENTS_LITE_CACHE": cache}
-    return subprocess.run(command, env=variables, check=True, capture_output=True).stdout
+    return subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE).stdout
 
 
 def seconds_to_run(code, cache=""):
@@ -77,7 +76,7 @@ def launches():
         with tempfile.TemporaryDirectory() as cache:
             return [seconds_to_run(code, cache) for code in (IMPORTS, SCRIPT, SCRIPT)]
 
-    imports, first, again = map(statistics.median, zip(*(in_turn() for _ in range(LAUNCHES)), strict=True))
+    imports, first, again = np.median([in_turn() for _ in range(LAUNCHES)], axis=0)
     print(f"From launch: imports take {imports:.1f} s, the first update {first:.1f} s, and {again:.1f} s in a rerun.")
 
 
