@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 
+import gymnasium as gym
 import torch
 import zoo
 from protocol import main, throughput, time_to_solve
@@ -60,7 +61,9 @@ def solve(seed):
 
 
 def race(task, seed):
-    envs, race, settings = make_vec_env(task.env, task.num_envs), zoo.Race(task), task.settings
+    # Given an id, SB3 sets a render mode, in which LunarLander also simulates its exhaust and steps several times
+    # slower. The Zoo passes a function too.
+    envs, race, settings = make_vec_env(lambda: gym.make(task.env), task.num_envs), zoo.Race(task), task.settings
     if task.env.startswith("Hopper"):
         envs = VecNormalize(envs, gamma=settings["gamma"])
         settings["policy_kwargs"]["activation_fn"] = torch.nn.ReLU
