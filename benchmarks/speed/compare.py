@@ -146,7 +146,8 @@ def measure(commands, peers, checkout, seeds):
             contestant.launch(f"{commands[contestant.name]} {seed}")
             contestant.finish()
             if is_long:  # So that a run that is stopped has something to show.
-                print(f"{contestant.name}, seed {seed}: {contestant.values[-1]:.1f} s", file=sys.stderr)
+                run = "{spent:.1f} s, with a best score of {best_score:,.0f}".format(**contestant.figures)
+                print(f"{contestant.name}, seed {seed}: {run}", file=sys.stderr)
     else:
         for contestant in contestants:
             contestant.launch(commands[contestant.name])
@@ -177,7 +178,8 @@ def main():
         results, solves = measure(commands, options.peers, options.beside, options.seeds), is_race(commands)
         for result in results:
             values, figures = result.values, result.figures
-            ratio = (statistics.median(results[0].values) / statistics.median(values)) ** (-1 if solves else 1)
+            ours, theirs = statistics.median(results[0].values), statistics.median(values)
+            ratio = theirs / ours if solves else ours / theirs
             middle, low, high = (f"{f(values):,.{int(solves)}f}" for f in (statistics.median, min, max))
             name = f"{result.name}, {result.threads} threads" if result.threads else result.name
             times = [f"{figures[key]:.1f}" if key in figures else "" for key in ("start_up", "first_call")]

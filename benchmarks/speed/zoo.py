@@ -53,7 +53,7 @@ class Race:
     """Keeps the time that checks take out of the result. A run that never gets there reports infinity."""
 
     def __init__(self, task):
-        self.task, self._scoring, self._seconds = task, 0.0, float("inf")
+        self.task, self._scoring, self._seconds, self._best = task, 0.0, float("inf"), float("-inf")
 
     def is_won(self, act):
         """Whether 10 greedy episodes average the score. It gives up after 3 that average under half of it."""
@@ -68,9 +68,10 @@ class Race:
             if episode == 2 and total < 1.5 * self.task.score:
                 break
         self._scoring += time.perf_counter() - started
+        self._best = max(self._best, total / (episode + 1))
         if won := total >= 10 * self.task.score:
             self._seconds = seconds_since_launch() - self._scoring
         return won
 
     def finish(self):
-        report(value=self._seconds)
+        report(value=self._seconds, best_score=self._best, spent=seconds_since_launch() - self._scoring)
