@@ -44,8 +44,8 @@ def problems(agent: keras.Model, learner: Learner) -> Iterator[str]:
         )
     if any(x.compute_dtype == "bfloat16" for x in private.layers_in(learner)) and devices.emulates_bfloat16():
         yield (
-            "This processor has no bfloat16 instructions, so mixed_bfloat16 slows training, "
-            "and convolutions many times over: use Keras's float32 policy here."
+            "This processor has no bfloat16 instructions, so mixed_bfloat16 slows training. "
+            "Convolutions are many times slower, and their gradients less exact: use Keras's float32 policy here."
         )
     if not learner.policy.trainable_weights:
         yield f"Every weight of {agent.name}'s policy is frozen, so fit will not change it."

@@ -1,5 +1,6 @@
 """Every private name of a dependency that the package uses. Each has a test that says so when it goes."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ MUST_COMPILE = "_XlaMustCompile"
 CUSTOM_GRADIENT = "_gradient_op_type"
 TRACE_LABELS = ("_class", CUSTOM_GRADIENT, "_user_specified_name")
 """Attributes that differ from trace to trace, and that mean nothing inside XLA."""
+_PATCHING = threading.RLock()
 
 
 def has_function(name: str) -> bool:
@@ -53,6 +55,25 @@ def with_constant_weights(function: Any) -> Any:
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
     return convert_variables_to_constants_v2(function, lower_control_flow=False)
+
+
+@contextmanager
+def accurate_bias_gradients() -> Iterator[None]:
+    """Outside XLA, TensorFlow keeps the running sum of a bfloat16 bias's gradient in bfloat16, where it stops growing
+    after a few hundred terms. Gradients that are taken in here use `reduce_sum`, which does not."""
+    from tensorflow.python.ops import gen_nn_ops
+
+    def gradient(out_backprop: tf.Tensor, data_format: Any = None) -> tf.Tensor:
+        if out_backprop.dtype != tf.bfloat16:
+            return usual(out_backprop, data_format)
+        axes = list(range(out_backprop.shape.rank))
+        del axes[1 if data_format in ("NCHW", b"NCHW") else -1]
+        return tf.reduce_sum(out_backprop, axes)
+
+    with _PATCHING:
+        usual = gen_nn_ops.bias_add_grad
+        with mock.patch.object(gen_nn_ops, "bias_add_grad", gradient):
+            yield
 
 
 def saved_model_loader(path: str) -> Any:

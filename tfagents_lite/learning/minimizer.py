@@ -36,13 +36,14 @@ class Minimizer(keras.Layer):
     def step(self, loss_function: Callable[[], tf.Tensor], max_grad_norm: Any = None) -> tf.Tensor:
         """Returns the loss. One that is not finite, or such a gradient, stops the run, which undoes the step."""
         optimizer, weights = self.optimizer, [weight for weight in self.learnable() if weight.trainable]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([weight.value for weight in weights])
-            loss = loss_function()
-            scaled_loss = optimizer.scale_loss(loss)
-        if not weights:
-            return loss
-        gradients = tape.gradient(scaled_loss, [weight.value for weight in weights])
+        with private.accurate_bias_gradients():  # A nested function's gradient is traced while it is called.
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch([weight.value for weight in weights])
+                loss = loss_function()
+                scaled_loss = optimizer.scale_loss(loss)
+            if not weights:
+                return loss
+            gradients = tape.gradient(scaled_loss, [weight.value for weight in weights])
         if unused := [weight.path for weight, found in zip(weights, gradients, strict=True) if found is None]:
             raise ValueError(f"No loss depends on the trainable weights {unused}: use them or freeze them.")
         gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
