@@ -14,17 +14,8 @@ from tfagents_lite.envs.opening import open_stepper
 ENV, STEPS, EPISODES = "ALE/Breakout-v5", 1_000_000, 30
 
 
-def convolve_in_float32(layer, inputs, kernel):
-    """As bfloat16 instructions do, it rounds the operands, sums their products in float32, and rounds the result."""
-    inputs, kernel = (keras.ops.cast(keras.ops.cast(x, layer.compute_dtype), "float32") for x in (inputs, kernel))
-    outputs = keras.ops.conv(inputs, kernel, layer.strides, layer.padding, layer.data_format, layer.dilation_rate)
-    return keras.ops.cast(outputs, layer.compute_dtype)
-
-
 def ppo(policy, seed):
     keras.config.set_dtype_policy(policy)
-    if policy == "mixed_bfloat16" and emulates_bfloat16():  # TensorFlow's own emulation would take half a day.
-        keras.layers.Conv2D.convolution_op = convolve_in_float32
     folder = OUTPUT / f"breakout-{policy}-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint, log = folder / "agent.keras", folder / "log.csv"
@@ -57,9 +48,10 @@ def random_policy(seed):
 
 CASES = [
     Case(ENV, "random", random_policy, seeds=1),
-    Case(ENV, "PPO, float32", partial(ppo, "float32"), 10, seeds=1),
-    Case(ENV, "PPO, bfloat16", partial(ppo, "mixed_bfloat16"), 10, seeds=1),
+    Case(ENV, "PPO, float32", partial(ppo, "float32"), 10, seeds=2),
 ]
+if not emulates_bfloat16():  # Emulated, a run takes half a day.
+    CASES.append(Case(ENV, "PPO, bfloat16", partial(ppo, "mixed_bfloat16"), 10, seeds=2))
 
 if __name__ == "__main__":
     main("breakout", CASES)
