@@ -27,5 +27,5 @@ nav:
   - Tutorials: [tutorial.md, tutorial-logs.md]
   - Guides:
       [troubleshooting.md, agents.md, envs.md, keras.md, command-line.md, learning-from-logs.md,
-       sparse-rewards.md, q-learning.md, deployment.md, extending.md]
+       offline.md, estimates.md, online.md, imitation.md, sparse-rewards.md, q-learning.md, deployment.md, extending.md]
   - Reference: [api.md, reference.md, results.md, performance.md, architecture.md]

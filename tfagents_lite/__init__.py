@@ -9,7 +9,7 @@ from typing import Any
 from tfagents_lite.registration import register_envs as _register_envs
 from tfagents_lite.startup import import_tensorflow as _import_tensorflow
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _register_envs()
 

@@ -86,7 +86,7 @@ class Agent(Storable):
         workers: int = 0,
         verbose: int | str = "auto",
         info_metrics: Any = None,
-        processes: int | None = None,
+        processes: int = 1,
     ) -> keras.callbacks.History:
         """Trains for `steps` more env steps, to within one rollout. A second call goes on from the first.
 
@@ -105,8 +105,8 @@ class Agent(Storable):
             verbose: 0 is silent, 1 a bar, 2 a line for each epoch, and "auto" a bar on a terminal.
             info_metrics: keys of the env's info to log, by their last value in an episode; or a dict from each key
                 to "last", "sum", "mean" or "max".
-            processes: how many processes step the envs of an id or a function, this one among them. By default one for
-                each core, if the env proves slow and keeps no state outside itself.
+            processes: how many processes step the envs of an id or a function, for an env that is slow. With 1
+                they stay in this process.
         """
         steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
@@ -115,7 +115,7 @@ class Agent(Storable):
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
         wanted = metrics.check(info_metrics)
-        request = programs.Request(env, num_envs, workers, wanted, programs.processes_for(processes, callbacks))
+        request = programs.Request(env, num_envs, workers, wanted, checks.integer(1, 256)("processes", processes))
         backend.warn_of_unused_gpu()
 
         self._check_not_online("fit")
@@ -219,13 +219,13 @@ class Agent(Storable):
             saving.save(self, path, training.replay_arrays() if training else {})
 
     def export(
-        self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = False
+        self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = True
     ) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
 
         With `format="litert"` or `"onnx"` it writes the greedy policy as one file: `directory` is that
-        file's path, or an existing folder. A version that would break the last one's clients is refused with
-        `compatible`, and warned of without it.
+        file's path, or an existing folder. A version that would break the last one's clients is refused,
+        unless `compatible` is False.
         """
         from tfagents_lite.serving.export import export
 

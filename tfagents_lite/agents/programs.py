@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import keras
-
 from tfagents_lite import checks
 from tfagents_lite.agents import on_logs, sizes
 from tfagents_lite.envs import opening
@@ -43,14 +41,6 @@ class Request(NamedTuple):
     workers: int
     info_metrics: dict[str, str]
     processes: int | None
-
-
-def processes_for(given: Any, callbacks: list[keras.callbacks.Callback]) -> int | None:
-    """A user's own callback may reach the envs in ways that cannot be seen, so by default they then stay here."""
-    stock = all(type(x).__module__.startswith(("keras.", "tfagents_lite.")) for x in callbacks)
-    if given is None:
-        return None if stock and not any(isinstance(x, keras.callbacks.LambdaCallback) for x in callbacks) else 1
-    return checks.integer(1, 256)("processes", given)
 
 
 def program_for(agent: Any, request: Request, steps: int | None, cleanup: ExitStack) -> tuple[Program, str, int]:
