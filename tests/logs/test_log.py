@@ -116,3 +116,12 @@ def test_minari_gives_what_was_recorded(tmp_path, monkeypatch):
     with pytest.warns(UserWarning):  # Minari asks for an author.
         minari.create_dataset_from_buffers("falls-v0", [episode], env=gym.make("CartPole-v1"))
     pd.testing.assert_frame_equal(rl.Log.from_minari("falls-v0").to_frame(), played.to_frame())
+
+
+def test_times_rank_the_rows_over_the_whole_table():
+    days = ["2025-01-09", "2025-01-02", "2025-01-01", "2025-01-02"]
+    frame = pd.DataFrame({"id": [7, 8, 8, 7], "day": days, "x": [1.5, 2.5, 3.5, 4.5], "a": list("abab")})
+    log = rl.Log.from_frame(frame, state="x", action="a", episode="id", order="day")
+    assert log.observations["x"].tolist() == [4.5, 1.5, 3.5, 2.5]
+    assert log._times.tolist() == [1, 2, 0, 1]
+    assert rl.Log.from_frame(frame, state="x", action="a")._times is None

@@ -263,6 +263,11 @@ class Log:
         return self._trusted(batches, columns.env_spaces, columns)
 
     @property
+    def _times(self) -> np.ndarray | None:
+        """Each row's rank by the `order` column over the whole table, as float64; or None if no `order` was given."""
+        return self._batch("times")
+
+    @property
     def _has_rows(self) -> bool:
         return tf.nest.flatten(self._batches)[0] is not None
 

@@ -98,6 +98,7 @@ class Roles:
         if self.order:
             times = read_times(table, self.order, episodes, self.date_format)
             order = np.lexsort((times, episodes))
+            placing["times"] = np.unique(times, return_inverse=True)[1].astype(np.float64)
             repeats = (episodes[order[1:]] == episodes[order[:-1]]) & (times[order[1:]] == times[order[:-1]])
             if self.episode and repeats.any():
                 self._object_to_a_repeat(table, *order[repeats.argmax() :][:2])
