@@ -72,26 +72,28 @@ def test_what_breaks_a_client_is_named(exports, folder_of, old, new, change):
         compatibility.check(exports[new], base, refuse=True)
 
 
-def test_compatible_refuses_what_is_otherwise_a_warning_and_takes_a_harmless_change(folder_of):
+def test_a_breaking_export_is_refused_unless_asked_for_and_a_harmless_change_is_taken(folder_of):
     base = folder_of("usual")
     with warnings.catch_warnings(action="error"):
-        assert agent_of("roomier").export(base, compatible=True) == str(base / "2")
+        assert agent_of("roomier").export(base) == str(base / "2")
     with pytest.raises(ValueError, match="Nothing was published"):
-        agent_of("other").export(base, compatible=True)
+        agent_of("other").export(base)
     assert numbers(base) == [1, 2]
     with pytest.warns(UserWarning, match="breaks the clients of version 2"):
-        assert agent_of("other").export(base) == str(base / "3")
-    with pytest.raises(ValueError, match="onnx has no versions"):
-        agent_of("usual").export(base, format="onnx", compatible=True)
+        assert agent_of("other").export(base, compatible=False) == str(base / "3")
+    with pytest.raises(ValueError, match="would break the clients of version 3"):
+        rollback(base)
+    assert numbers(base) == [1, 2, 3]
 
 
 @pytest.mark.filterwarnings("ignore:The new version breaks")
 def test_each_rollback_goes_further_back_under_a_number_that_is_never_used_again(exports, folder_of, capsys):
     base = folder_of("usual", "roomier", "shifted")
-    assert (rollback(base), rollback(base.parent)) == (str(base / "4"), str(base / "5"))
+    assert rollback(base, compatible=False) == str(base / "4")
+    assert rollback(base.parent, compatible=False) == str(base / "5")
     with pytest.raises(ValueError, match="is a rollback to 1, and there is none before"):
         rollback(base)
-    assert main(["rollback", str(base), "--to", "3"]) == 0
+    assert main(["rollback", str(base), "--to", "3", "--no-compatible"]) == 0
     assert capsys.readouterr().out == f"{base / '6'}\n"
     assert [weights(base / name) for name in "456"] == [weights(base / name) for name in "213"]
     assert len({weights(base / name) for name in "123"}) == 3
@@ -107,6 +109,7 @@ def test_a_rollback_that_cannot_help_publishes_nothing(folder_of, capsys):
         (["--to", "1"], "does not load"),
         (["--to", "3"], "no version 3 before its newest"),
         (["--to", "9"], "Its versions are 1, 2, 3"),
+        ([], "would break the clients of version 3"),
         (["--compatible"], "would break the clients of version 3"),
     ]:
         assert main(["rollback", str(base), *words]) == 1

@@ -30,9 +30,8 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def add_compatible(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--compatible", action="store_true", help="refuse a version that would break the last one's clients"
-    )
+    meaning = "refuse a version that would break the last one's clients, which is the default"
+    parser.add_argument("--compatible", action=argparse.BooleanOptionalAction, default=True, help=meaning)
 
 
 def add_info_metrics(parser: argparse.ArgumentParser) -> None:

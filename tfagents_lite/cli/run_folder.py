@@ -24,6 +24,7 @@ class RunFolder:
         self.agent, self.best, self.previous = path / "agent.keras", path / "best.keras", path / "previous.keras"
         self.config, self.log, self.curve = path / "config.json", path / "log.csv", path / "curve.png"
         self.export = path / "export"
+        self._version_at_checkpoint = path / ".version_at_checkpoint"
         # In the order of clearing: a kill half-way leaves a run that `--resume` can take.
         self._files = (self.previous, self.best, self.log, self.curve, self.agent, self.config)
         self._rows: list[Row] = []
@@ -100,7 +101,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Exports stay, since a server may be reading them: the next one gets the next number."""
-        for path in self._files:
+        for path in (*self._files, self._version_at_checkpoint):
             path.unlink(missing_ok=True)
 
     def checkpoint(self, agent: Any, logs: Row | None) -> None:
@@ -114,12 +115,19 @@ class RunFolder:
             if self.agent.exists():
                 self.previous.unlink(missing_ok=True)
                 link_or_copy(self.agent, self.previous)
+            with replacing(self._version_at_checkpoint) as draft:
+                draft.write_text(str(versions.last_number(self.export)))
             agent.save(self.agent, replay=True)
             if logs and self._best_of(self._rows) is self._rows[-1]:
                 agent.save(self.best)
         except OSError as error:
             kept = ", and the last checkpoint is whole: --resume goes on from it" if self.agent.exists() else ""
             raise OSError(f"Cannot save in {self.path} ({error.strerror or error}){kept}.") from None
+
+    def released_since_checkpoint(self) -> bool:
+        """Whether `export/` has got a version, by an export or a rollback, since the agent was last saved."""
+        before = int(self._version_at_checkpoint.read_text()) if self._version_at_checkpoint.exists() else 0
+        return versions.last_number(self.export) > before
 
     def _best_of(self, rows: list[Row]) -> Row | None:
         """Ties go to the later row, as does the time before there is any score."""

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", metavar="N", type=whole(), help="checkpoints and log rows in the whole run. Default: 20")
     add("--save-every", metavar="SECONDS", type=whole(), help="also save this often. Default: about 60")
     add("--validation-episodes", metavar="N", type=whole(0), help="greedy episodes each epoch, to choose best.keras")
-    add("--processes", metavar="N", type=whole(1), help="that step the envs. Default: all cores, for a slow env")
+    add("--processes", metavar="N", type=whole(1), help="that step the envs, for a slow env. Default: 1")
     add("--workers", metavar="N", type=whole(0), help="Ray actors that collect the rollouts. Default: 0")
     add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
@@ -182,7 +182,14 @@ def _train(folder: RunFolder, config: Config, options: argparse.Namespace) -> in
 def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
     if folder.read_rows():
         plot.draw([folder.path], folder.curve)
-    print(f"Exported {agent.export(folder.export, compatible=compatible)}")
+    command = f"tfagents-lite export {shlex.quote(str(folder.path))}"
+    if folder.released_since_checkpoint():  # A restarted job must not undo a rollback.
+        print(f"{folder.export} has had a release since the run ended. To publish this agent as the next: {command}")
+        return
+    try:
+        print(f"Exported {agent.export(folder.export, compatible=compatible)}")
+    except ValueError as error:
+        raise ValueError(f"{error} The trained agent is saved in {folder.agent}; to try again: {command}") from None
 
 
 def _new_agent(config: Config, env: Any) -> Any:

@@ -29,10 +29,12 @@ def check(draft: Path, base: Path, refuse: bool) -> None:
             changes = [*_signature_changes(signatures, _signatures(draft))] or [*_space_changes(last, draft)]
             problem = f"the clients of version {number} in {base}: {'; '.join(dict.fromkeys(changes))}"
             if changes and refuse:
-                raise ValueError(f"Nothing was published, as it would break {problem}. Use a new folder for it.")
+                raise ValueError(
+                    f"Nothing was published, as it would break {problem}. Use a new folder, or publish it all the "
+                    "same with compatible=False (--no-compatible)."
+                )
             if changes:
-                advice = "compatible=True, or --compatible, refuses such a version."
-                warnings.warn(f"The new version breaks {problem}. {advice}", stacklevel=2)
+                warnings.warn(f"The new version breaks {problem}.", stacklevel=2)
             return
 
 

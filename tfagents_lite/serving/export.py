@@ -18,18 +18,17 @@ def export(
     directory: str | os.PathLike[str],
     format: str = "saved_model",
     *,
-    compatible: bool = False,
+    compatible: bool = True,
     columns: Columns | None = None,
 ) -> str:
     """Writes the policy, and returns the path of what it wrote.
 
-    A SavedModel becomes the next numbered version under `directory`. If it would break the last version's clients,
-    that is an error with `compatible` and a warning without. For "litert" and "onnx", `directory` is the file to
-    write, or an existing folder to write it in.
+    A SavedModel becomes the next numbered version under `directory`. One that would break the last version's clients
+    is refused, unless `compatible` is False. "litert" and "onnx" have no versions: `directory` is the file to write,
+    or an existing folder to write it in.
     """
     checks.one_of("saved_model", *_WRITERS)("format", format)
-    if checks.flag("compatible", compatible) and format != "saved_model":
-        raise ValueError(f"compatible compares the numbered versions of a SavedModel, and {format} has no versions.")
+    checks.flag("compatible", compatible)
     atomic.check_local(directory)
     # LiteRT and ONNX take a label as its index.
     in_columns = columns and format == "saved_model"

@@ -9,14 +9,14 @@ from tfagents_lite.serving import versions
 from tfagents_lite.startup import import_tensorflow
 
 
-def rollback(directory: str | os.PathLike[str], to: int | None = None, *, compatible: bool = False) -> str:
+def rollback(directory: str | os.PathLike[str], to: int | None = None, *, compatible: bool = True) -> str:
     """Publishes a copy of an earlier version under the next number, and returns its path.
 
     Args:
         directory: the folder that was given to `agent.export`, or a run folder with `export/` in it.
         to: the version to go back to. By default it is the one before the newest, and a second rollback goes
             further back.
-        compatible: whether to refuse a version that would break the newest one's clients, or only to warn.
+        compatible: False publishes a version even if it breaks the newest one's clients.
     """
     to, compatible = checks.optional(checks.integer(0))("to", to), checks.flag("compatible", compatible)
     base = versions.find_base(Path(directory))

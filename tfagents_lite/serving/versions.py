@@ -28,6 +28,13 @@ def versions_in(base: Path) -> dict[int, Path]:
     return {number: path for number, path in _numbered(base).items() if path.is_dir()}
 
 
+def last_number(base: Path) -> int:
+    """The highest number that `base` has ever given out, or 0."""
+    present = versions_in(base) if base.is_dir() else {}
+    recorded = _numbered(base / LEDGER) if (base / LEDGER).is_dir() else {}
+    return max([0, *present, *recorded])
+
+
 def find_base(directory: Path) -> Path:
     """The folder of versions: `directory` itself, or the one in a run folder."""
     if not directory.is_dir():
@@ -62,7 +69,7 @@ def publish(draft: Path, base: Path, copy_of: int | None = None) -> Path:
             shutil.copymode(base, ledger)
     number = 0
     while True:
-        number = max([number, *versions_in(base), *_numbered(ledger)]) + 1
+        number = max(number, last_number(base)) + 1
         try:
             with (ledger / str(number)).open("x") as claim:
                 claim.write("" if copy_of is None else str(copy_of))
