@@ -3,9 +3,11 @@
 import itertools
 from contextlib import suppress
 
-from pettingzoo.classic import tictactoe_v3
+import pettingzoo
 
 import tfagents_lite as rl
+
+GAME = "classic/tictactoe-v3"
 
 
 def show(observation):
@@ -37,8 +39,8 @@ def play(agent, game, your_seat):
 
 
 def main():
-    agent, game = rl.PPO(seed=0), tictactoe_v3.env()
-    agent.fit(tictactoe_v3.env, steps=400_000)
+    agent, game = rl.PPO(seed=0), pettingzoo.make("aec", GAME)
+    agent.fit(GAME, steps=400_000)
     with suppress(EOFError, KeyboardInterrupt):
         for your_seat in itertools.cycle(game.possible_agents):
             play(agent, game, your_seat)

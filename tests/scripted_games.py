@@ -63,3 +63,64 @@ class Crowd(_Shared, ParallelEnv):
         ends, cuts = {x: (x, self.move) == ("b", 2) for x in shown}, dict.fromkeys(shown, self.move == 4)
         self.agents = [x for x in shown if not (ends[x] or cuts[x])]
         return {x: self.observe(x) for x in shown}, rewards, ends, cuts, {x: {"move": self.move} for x in shown}
+
+
+class Clearing(Turns):
+    """It shows its rewards only through `last()`."""
+
+    def step(self, action):
+        super().step(action)
+        self._clear_rewards()
+
+
+class NeverAccumulating(Turns):
+    def _accumulate_rewards(self):
+        pass
+
+
+class NeverRestarting(Turns):
+    """`last()` gives a player's sum for the whole game."""
+
+    def step(self, action):
+        player, so_far = self.agent_selection, self._cumulative_rewards[self.agent_selection]
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards[player] += so_far
+
+
+class Fold(Turns):
+    """With action 0 the first player folds at once and pays 1 to the second. Otherwise it wins 1 after both moved."""
+
+    possible_agents = ["a", "b"]
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            self._was_dead_step(action)
+            return
+        self.move += 1
+        if self.move == 2 or action == 0:
+            won = 1 if self.move == 2 else -1
+            self.rewards, self.terminations = {"a": won, "b": -won}, dict.fromkeys(self.agents, True)
+        self.agent_selection = self.agents[self.move % 2]
+        self._accumulate_rewards()
+
+
+class Bequest(_Shared, ParallelEnv):
+    """`b` leaves after one move. Two moves later both are paid 10, if that move was a 1."""
+
+    possible_agents = ["a", "b"]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.move, self.willed = ["a", "b"], 0, 0
+        return {x: self.observe(x) for x in self.agents}, {x: {} for x in self.agents}
+
+    def observe(self, player):
+        return np.float32([self.possible_agents.index(player), self.move + 10 * self.willed])
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self.move, self.willed = self.move + 1, actions.get("b", self.willed)
+        ends = {x: x == "b" or self.move == 3 for x in actions}
+        self.agents = [x for x in actions if not ends[x]]
+        rewards = dict.fromkeys(self.possible_agents, 10.0 * self.willed * (self.move == 3))
+        return {x: self.observe(x) for x in actions}, rewards, ends, dict.fromkeys(actions, False), {}

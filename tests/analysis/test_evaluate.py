@@ -5,10 +5,14 @@ import gymnasium as gym
 import numpy as np
 import probes
 import pytest
+from cli_runs import cli
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import NormalizeObservation
+from scripted import quick_agent, quick_fit
 
 import tfagents_lite as rl
+from tfagents_lite.envs.opening import first_seed
 
 HOW = {"up": "last", "down": "max", "lost": "sum", "stock": "mean"}
 FIGURES = {"up": 3, "down": -1, "lost": 4, "stock": 20, "success_rate": 1}
@@ -57,7 +61,7 @@ def test_a_rule_scores_as_in_a_plain_loop_on_the_episodes_that_an_agent_gets():
         return observation[2] > 0
 
     env, expected = gym.make("CartPole-v1"), []
-    for seed in range(5, 17):
+    for seed in range(first_seed(5), first_seed(5) + 12):
         observation, over = env.reset(seed=seed)[0], False
         expected.append(0)
         while not over:
@@ -83,3 +87,90 @@ def test_random_play_keeps_to_spaces_and_masks_and_repeats_for_a_seed():
 def test_a_rules_impossible_action_is_named(answer):
     with pytest.raises(ValueError, match=r"The policy gave .* not in Discrete\(2\)"):
         rl.evaluate(lambda _: answer, "CartPole-v1")
+
+
+class Lottery(gym.Env):
+    """One step, which shows and pays a number that is drawn for the episode."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.drawn = self.np_random.random(1, np.float32)
+        return self.drawn, {}
+
+    def step(self, action):
+        return self.drawn, float(self.drawn[0]), True, False, {}
+
+
+def test_neighbouring_seeds_share_no_episode_and_one_seed_gives_all_policies_the_same():
+    agent, seen = quick_fit(Lottery), set()
+    for seed in (0, 1, 2, 10, 2**32 - 1):
+        returns = agent.evaluate(Lottery, 13, seed=seed).returns.tolist()
+        for policy in ("random", lambda _: 0):
+            assert rl.evaluate(policy, Lottery, 13, seed=seed).returns.tolist() == returns
+        assert agent.evaluate(SyncVectorEnv([Lottery] * 3), 13, seed=seed).returns.tolist() == returns
+        assert rl.Log.record(agent, Lottery, 13, seed=seed).rewards.tolist() == returns
+        seen.update(returns)
+    compared = rl.compare({"a": "random", "b": agent}, Lottery, seeds=3, episodes=1, verbose=False).returns
+    assert compared["a"].tolist() == compared["b"].tolist()
+    assert len(seen | set(compared["a"])) == 5 * 13 + 3
+
+
+class Endless(gym.Env):
+    observation_space, action_space = Discrete(2), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, -1.0, False, False, {}
+
+
+def limited(steps=60):
+    return gym.wrappers.TimeLimit(Endless(), steps)
+
+
+def test_a_year_of_quarter_hours_is_scored_whole():
+    assert rl.evaluate("random", limited(35_040), 1).mean == -35_040
+
+
+def test_only_an_env_that_declares_no_limit_is_capped(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("tfagents_lite.envs.steppers.USUAL_CAP", 50)
+    agent = quick_agent()
+    logs = agent.fit(limited, 4, num_envs=1, validation_env=limited, validation_episodes=1, verbose=0).history
+    assert logs["val_episode_return"] == [-60] and agent.evaluate(limited, 1).mean == -60
+    assert len(rl.Log.record(agent, limited, 1)) == 60
+    assert rl.compare({"a": agent}, limited, seeds=1, episodes=1, verbose=False).returns["a"] == [-60]
+    agent.save(tmp_path / "agent.keras")
+    assert cli("evaluate", tmp_path / "agent.keras", "test_evaluate:limited", "--episodes", 1) == 0
+    assert "return -60.00" in capsys.readouterr().out
+    with pytest.warns(UserWarning, match="cut at max_steps=50.*TimeLimit"):
+        assert agent.evaluate(Endless, 1).mean == -50
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gym.wrappers.TimeLimit(NormalizeObservation(Lottery()), 5),
+        lambda: SyncVectorEnv([lambda: NormalizeObservation(Lottery())]),
+        lambda: AsyncVectorEnv([lambda: NormalizeObservation(Lottery())]),
+        lambda: gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([Lottery])),
+    ],
+)
+def test_running_statistics_in_a_wrapper_are_refused_before_the_first_step(make):
+    agent = quick_fit(Lottery)
+    steps = agent.env_steps
+    for verb in (agent.fit, agent.evaluate, lambda env: rl.Log.record(agent, env)):
+        with pytest.raises(ValueError, match=r"NormalizeObservation.*by itself"):
+            verb(make)
+    with pytest.raises(ValueError, match="The validation env is wrapped"):
+        agent.fit(Lottery, validation_env=make)
+    assert agent.env_steps == steps and 0 < rl.evaluate("random", make, 2).mean < 1
+
+
+def test_frozen_statistics_are_a_wrapper_like_any_other():
+    env = NormalizeObservation(Lottery())
+    assert any("NormalizeObservation" in problem for problem in rl.check_env(env).problems)
+    env.update_running_mean = False
+    assert quick_fit(env).env_steps == 4

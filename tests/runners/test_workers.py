@@ -12,7 +12,6 @@ import keras
 import numpy as np
 import psutil
 import pytest
-from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as rl
 from tfagents_lite.runners import cluster
@@ -88,7 +87,7 @@ def test_a_replay_agent_with_every_part_learns_from_a_worker():
 def test_games_info_metrics_and_hindsight_work_on_workers():
     make_goals = runpy.run_path(str(Path(__file__).parents[1] / "goal_line.py"))["Line"]
     with cluster.connected(1):
-        logs = rl.PPO(run_eagerly=True, rollout_size=64).fit(tictactoe_v3.env, 512, workers=1, verbose=0).history
+        logs = rl.PPO(run_eagerly=True, rollout_size=64).fit("classic/tictactoe-v3", 512, workers=1, verbose=0).history
         assert np.isfinite([logs["episode_return"][-1], logs["self_play_return"][-1]]).all()
         agent = rl.DQN(run_eagerly=True, hindsight="future", warmup_steps=500, rollout_steps=8)
         logs = agent.fit(make_goals, 520, workers=1, info_metrics={"is_success": "sum"}, verbose=0).history

@@ -218,9 +218,7 @@ class Agent(Storable):
             training = self._state.training if checks.flag("replay", replay) else None
             saving.save(self, path, training.replay_arrays() if training else {})
 
-    def export(
-        self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = True
-    ) -> str:
+    def export(self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = True) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
 
         With `format="litert"` or `"onnx"` it writes the greedy policy as one file: `directory` is that

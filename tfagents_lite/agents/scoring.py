@@ -17,7 +17,7 @@ def evaluate(
     *,
     seed: int | None = None,
     deterministic: bool = True,
-    max_steps: int = evaluation.MAX_STEPS,
+    max_steps: int | None = None,
     info_metrics: Any = None,
     opponent: Any = None,
 ) -> evaluation.Evaluation:
@@ -27,16 +27,18 @@ def evaluate(
         policy: an agent, "random", or a function from an observation to an action.
         env: as for `fit`. An id always means Gymnasium's own env here, never its in-graph twin.
         episodes: how many to play.
-        seed: episode i starts from this plus i.
+        seed: chooses the episodes. Another seed gives other ones.
         deterministic: whether an agent acts greedily.
-        max_steps: an episode is cut here, with a warning.
+        max_steps: an episode is cut here, with a warning. By default that is after 27,000 steps, or the env's own time
+            limit if that is longer.
         info_metrics: keys of the env's info, or a dict from each to "last", "sum", "mean" or "max".
         opponent: in a game, who takes the other seats: "random", an agent or a function. The policy takes each seat
             in turn. By default a turn-based game is against "random", and in a parallel one it takes all seats.
     """
     is_agent = hasattr(policy, "_inference") and not isinstance(policy, type)
     networks = policy._inference("evaluate").policy if is_agent else None
-    episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
+    episodes = limits.episodes("episodes", episodes)
+    max_steps = checks.optional(checks.integer())("max_steps", max_steps)
     seed, deterministic = checks.optional(checks.integer(0))("seed", seed), checks.flag("deterministic", deterministic)
     env = in_columns(env, policy._state.columns) if is_agent else env
     # A function may remember its last step, so it plays one episode at a time.

@@ -19,8 +19,8 @@ from tfagents_lite.compiling import devices
 from tfagents_lite.envs import info_metrics as metrics
 from tfagents_lite.envs.ids import pinned
 
-_FIRST_SCORED_EPISODE = 2**30
-"""Training seeds its envs below this."""
+_FIRST_SCORING_SEED = 2**32
+"""Apart from those of validation, whose episodes may have chosen a fitted agent."""
 
 
 class _Run(NamedTuple):
@@ -108,9 +108,7 @@ def _run(env: Any, steps: int, episodes: int, wanted: dict[str, str], candidate:
                 candidate = type(candidate)(**copy.deepcopy(candidate)._state.arguments | {"seed": seed})
                 logs = candidate.fit(env, steps, verbose=0).history
                 curve = np.column_stack([logs["env_steps"], logs["episode_return"]])
-            result = evaluate(
-                candidate, env, episodes, seed=_FIRST_SCORED_EPISODE + seed * episodes, info_metrics=wanted
-            )
+            result = evaluate(candidate, env, episodes, seed=_FIRST_SCORING_SEED + seed, info_metrics=wanted)
         except Exception as error:
             return _Run(failure=_sentence(error))
     warned = dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning)

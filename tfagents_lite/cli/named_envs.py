@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ from tfagents_lite import checks
 from tfagents_lite.cli.log_files import is_log
 from tfagents_lite.startup import import_tensorflow
 
-ENV_HELP = "a Gymnasium id, module:EnvId, or module:Class (any class or function that makes an env)"
+ENV_HELP = "a Gymnasium or PettingZoo id, module:EnvId, or module:Class (any class or function that makes an env)"
 
 _OPENED_BY_ID = ("gymnasium.", "ale_py.", "tfagents_lite.")
 """The library may have a faster way to run these packages' envs, and none of them has text to leave out."""
@@ -28,7 +29,7 @@ def find_env(name: str) -> Any:
     import_tensorflow()
     module_name, colon, attribute = name.partition(":")
     if not colon:
-        _find_spec(name)
+        _resolve(name)
         return name
     made = getattr(_import(module_name), attribute, None)
     if callable(made):
@@ -37,6 +38,9 @@ def find_env(name: str) -> Any:
         except TypeError as error:
             raise TypeError(f"{name} must make an env with no arguments, but is {error}.") from None
         return made
+    with suppress(ValueError):  # A plugin may be yet to register it.
+        if not isinstance(_resolve(name), str):
+            return name
     env = RegisteredEnv(name)
     return name if str(env.find_spec().entry_point).startswith(_OPENED_BY_ID) else env
 
@@ -79,6 +83,12 @@ class RegisteredEnv:
 
 def _is_text(space: gym.Space) -> bool:
     return space.dtype is not None and space.dtype.kind == "U"
+
+
+def _resolve(env_id: str) -> Any:
+    from tfagents_lite.envs.ids import game_or_same
+
+    return game_or_same(env_id)
 
 
 def _find_spec(env_id: str) -> EnvSpec:

@@ -9,9 +9,13 @@ from tfagents_lite.cli import screens
 from tfagents_lite.cli.named_envs import find_env
 from tfagents_lite.cli.options import add_episodes, env_name, load_agent, play_episodes
 
+_ENDLESS_STEPS = 2_000
+"""How much is shown of an episode whose env has no time limit."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_episodes(parser, episodes=1, max_steps=2_000)
+    add_episodes(parser, episodes=1, max_steps=_ENDLESS_STEPS)
+    parser.set_defaults(max_steps=None)
     parser.add_argument("--out", metavar="FILE", type=Path, help="a .gif or .mp4 file. Default: open a window")
 
 
@@ -25,8 +29,10 @@ def run(options: argparse.Namespace) -> None:
         env = find_env(name)
         agent = load_agent(options.run)
         from tfagents_lite.cli.filming import filmed
+        from tfagents_lite.envs.steppers import time_limit
 
         with closing(filmed(env, name, show)) as shown:
+            options.max_steps = options.max_steps or time_limit(shown) or _ENDLESS_STEPS
             result = play_episodes(agent, shown, options)
     for number, (score, length) in enumerate(zip(result.returns, result.lengths, strict=True), start=1):
         print(f"Episode {number}: return {score:.2f} in {length:,} steps")

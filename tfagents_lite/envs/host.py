@@ -20,6 +20,9 @@ from tfagents_lite.envs.steppers import Stepper
 from tfagents_lite.joining import Joiner
 from tfagents_lite.trajectory import Nest
 
+TRAINING_SEEDS = 2**30
+"""Training seeds its first env below this."""
+
 _CALLEES: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 _FIRST_NUMBERS = itertools.count(0, 2**20)
 
@@ -159,7 +162,7 @@ class HostBatch(HostCalls):
         # Gymnasium envs are seeded once, and then follow their own generator. But validation seeds them alike each
         # time, and training would repeat its episodes if it went on from there.
         fresh = self.disturbed or not self._seeded
-        first_seed = int(np.random.default_rng(seed.view(np.uint32)).integers(2**30)) if fresh else None
+        first_seed = int(np.random.default_rng(seed.view(np.uint32)).integers(TRAINING_SEEDS)) if fresh else None
         self._seeded, self.stepper.watch.noticed = True, False
         no, zero = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)
         return self._pack(Outcome.of_reset(self.stepper.reset(first_seed), no, zero))

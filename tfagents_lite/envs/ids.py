@@ -1,6 +1,8 @@
 """What a Gymnasium id stands for now, and whether an in-graph env can stand in for it."""
 
 import functools
+import importlib.util
+from contextlib import suppress
 from typing import Any
 
 import ale_py
@@ -19,7 +21,7 @@ class _PinnedId(str):
 
 def pinned(env: Any) -> Any:
     """For another process, whose registry may differ: an id takes its spec along. `module:id` registers itself."""
-    if not isinstance(env, str) or ":" in env:
+    if not isinstance(env := game_or_same(env), str) or ":" in env:
         return env
     env_id = _PinnedId(env)
     env_id.spec = find_spec(env)
@@ -35,6 +37,32 @@ def find_spec(env_id: str) -> EnvSpec:
     except (gym.error.Error, ModuleNotFoundError) as error:
         hint = "" if ":" in env_id else f" If your own module registers it, write module:{env_id}."
         raise ValueError(f"Gymnasium has no env {env_id!r}: {error}{hint}") from None
+
+
+def game_or_same(env: Any) -> Any:
+    """For the id of a PettingZoo game, a function that makes it. Gymnasium's ids come first."""
+    if not isinstance(env, str):
+        return env
+    try:
+        find_spec(env)
+    except ValueError:
+        if maker := _game_maker(env):
+            return maker
+        raise
+    return env
+
+
+def _game_maker(env_id: str) -> Any:
+    if not importlib.util.find_spec("pettingzoo"):
+        return None
+    import pettingzoo
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    for kind in ("parallel", "aec"):
+        with suppress(PettingZooRegistryError):
+            # `find_spec` has imported the module of a `module:id`.
+            return functools.partial(pettingzoo.make, kind, pettingzoo.spec(kind, env_id.rpartition(":")[2]))
+    return None
 
 
 def twin_of(spec: EnvSpec) -> GraphEnv | None:

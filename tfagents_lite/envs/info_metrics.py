@@ -13,7 +13,6 @@ UNASKED = {"is_success": "success_rate", STRAYED: STRAYED, VERSUS_RANDOM: VERSUS
 """Keys that are taken from an episode's last info wherever they are, and their names in the logs."""
 _TAKEN = ("epoch", "env_steps", "episodes", "episode_return", "episode_length", "loss", "steps_per_second")
 _REDUCERS: dict[str, Any] = {"last": lambda _, new: new, "sum": float.__add__, "mean": float.__add__, "max": max}
-_MOST_STEPS_WITHOUT = 30_000
 
 
 def check(given: Any) -> dict[str, str]:
@@ -38,7 +37,8 @@ class Tally:
         finished: those of every episode since it was last emptied, if it is a list.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, longest_episode: int) -> None:
+        self._longest_episode = longest_episode
         self.latest: list[dict[str, float]] = [{} for _ in range(count)]
         self.finished: list[dict[str, float]] | None = None
         self.track({})
@@ -65,7 +65,7 @@ class Tally:
             if not math.isnan(number):
                 so_far, count = running.get(key, (0.0, 0))
                 running[key] = _REDUCERS[how](so_far, float(number)) if count else float(number), count + 1
-        if self._steps > _MOST_STEPS_WITHOUT * len(self.latest):
+        if self._steps > self._longest_episode * len(self.latest):
             self._require_all(info)
 
     def end(self, env: int, info: Mapping[str, Any]) -> None:
@@ -75,6 +75,11 @@ class Tally:
         self._running[env] = {}
         if self.finished is not None and self.latest[env]:
             self.finished.append(self.latest[env])
+
+    def add(self, figures: dict[str, float]) -> None:
+        """For an episode that had no step."""
+        if self.finished is not None:
+            self.finished.append(figures)
 
     def so_far(self, env: int) -> dict[str, float]:
         """The figures of an episode that is under way."""

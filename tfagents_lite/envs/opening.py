@@ -7,17 +7,18 @@ from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from tfagents_lite import limits, spaces
 from tfagents_lite.envs import atari, games
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
-from tfagents_lite.envs.host import HostBatch
-from tfagents_lite.envs.ids import find_spec, twin_of
+from tfagents_lite.envs.host import TRAINING_SEEDS, HostBatch
+from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
 from tfagents_lite.envs.seats import EverySeat, OneSeat
 from tfagents_lite.envs.spreading import SpreadEnvs
-from tfagents_lite.envs.steppers import EnvList, Stepper, spaces_of
+from tfagents_lite.envs.steppers import EnvList, Stepper, refuse_statistics, spaces_of
 from tfagents_lite.envs.vector import VectorStepper
 from tfagents_lite.spaces import EnvSpaces
 
@@ -41,7 +42,7 @@ def open_batch(
     `built_for` is the spaces of an agent that has some: the envs must suit them, and are read into them.
     `masked=None` takes the masks of a game that has some.
     """
-    if isinstance(env, str):
+    if isinstance(env := game_or_same(env), str):
         env = env if info_metrics else twin_of(find_spec(env)) or env
     elif _is_factory(env):
         env = _Factory(env)
@@ -67,11 +68,13 @@ def open_stepper(
     built_for: EnvSpaces | None = None,
     holder: str = "The env",
     one_seat: bool = False,
+    for_agent: bool = True,
 ) -> Stepper:
     """Envs on the host. An id gives what `gym.make` does, but a stock Atari id ale-py's native vector env.
 
     With `one_seat`, a parallel game has one column too, as a turn-based one always has.
     """
+    env = game_or_same(env)
     env = _Factory(env) if _is_factory(env) else env
     if games.is_game(env.first if isinstance(env, _Factory) else env):
         stepper = _open_games(env, num_envs, default_count, masked, one_seat)
@@ -79,9 +82,26 @@ def open_stepper(
         stepper = _open_on_host(env, num_envs, default_count, bool(masked))
     with ExitStack() as on_failure:
         on_failure.callback(stepper.close)
+        if for_agent:
+            refuse_statistics(stepper, holder)
         stepper.read_as(built_for, holder)
         on_failure.pop_all()
     return stepper
+
+
+def first_seed(seed: int | None) -> int | None:
+    """Episode i of a score or a recording is reset with this plus i. The episodes of two seeds are far apart, and
+    above all the seeds of training."""
+    if seed is None:
+        return None
+    return TRAINING_SEEDS + int(np.random.default_rng([seed, 2]).integers(TRAINING_SEEDS - 2 * limits.MOST_EPISODES))
+
+
+def cut_short(count: int, episodes: int, max_steps: int) -> str:
+    return (
+        f"{count} of {episodes} episodes were cut at max_steps={max_steps}. "
+        "If they do end, raise max_steps, or declare their length with gymnasium.wrappers.TimeLimit."
+    )
 
 
 def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
@@ -96,7 +116,7 @@ def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
         place = "in-graph twin"
     elif isinstance(env, str) and batch.env_spaces.is_atari:
         place = "preprocessed by ale-py" if atari.is_stock_game(find_spec(env)) else "as gym.make gives it"
-    return f"{name} ({place}, {num_envs} env{'s' * (num_envs > 1)})"
+    return f"{name} ({place}, {num_envs} {'env' if num_envs == 1 else 'envs'})"
 
 
 class _Factory:

@@ -12,7 +12,6 @@ from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.games import Game, Seen
 from tfagents_lite.envs.info_metrics import VERSUS_RANDOM
 from tfagents_lite.envs.steppers import Stepper
-from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.reader import NO_MASK
 from tfagents_lite.trajectory import Nest
 
@@ -30,14 +29,23 @@ class Player(Protocol):
         """The actions, and the next state."""
 
 
-class _Games(Stepper):
+class Games(Stepper):
     def __init__(self, games: Sequence[Game], columns: int, env_spaces: Any, masked: bool, owned: bool) -> None:
         envs = [game.env for game in games]
-        super().__init__(len(games) * columns, env_spaces, masked, envs if owned else [], Watch(envs))
+        super().__init__(len(games) * columns, env_spaces, masked, envs, envs if owned else [])
         self._games, self.columns_per_env = list(games), columns
         self.name = getattr(envs[0], "metadata", {}).get("name")
         for index, game in enumerate(games):
             game.protocol, game.index = self._reader.protocol, index
+
+    @property
+    def over(self) -> np.ndarray:
+        """For each game, whether it waits for a `reset`."""
+        raise NotImplementedError
+
+    def unclaimed(self) -> np.ndarray:
+        """For each column, what the present game has paid its player outside the steps that it took."""
+        raise NotImplementedError
 
     def _read(self, seen: Seen, index: int) -> tuple[list[Any], Any]:
         """A copy of the observation's leaves, and the mask if that is not among them."""
@@ -71,20 +79,29 @@ class _Games(Stepper):
             self.tally.end(index, {**seen.info, **more})
 
 
-class EverySeat(_Games):
-    """The policy plays all players of parallel games. The column of one who is absent has steps that are not real."""
+class EverySeat(Games):
+    """The policy plays all players of parallel games. The column of one who is absent has steps that are not real.
+
+    Once a game has paid a player who had left, the episodes of those who leave last until the game ends, so that such
+    rewards are learnt from. Their actions meanwhile are ignored.
+    """
 
     def __init__(self, games: Sequence[Game], env_spaces: spaces.EnvSpaces, masked: bool, owned: bool) -> None:
         super().__init__(games, len(games[0].players), env_spaces, masked, owned)
         self._seats = [(game, player) for game in games for player in game.players]
+        self._pays_leavers = False
+        self._leavers: dict[int, Seen] = {}
 
     @property
     def over(self) -> np.ndarray:
-        """For each game, whether it waits for a `reset`."""
         return np.array([not game.to_move for game in self._games])
+
+    def unclaimed(self) -> np.ndarray:
+        return np.array([game.earned.get(player, 0.0) for game, player in self._seats])
 
     def reset(self, seed: int | None) -> View:
         self.tally.restart()
+        self._leavers = {}
         for index, game in enumerate(self._games):
             self._start(game, None if seed is None else seed + index)
         self._absent = self._read(Seen(self._blank(), {}, terminated=True), 0)
@@ -93,17 +110,25 @@ class EverySeat(_Games):
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         self._source.step += 1
         real = np.array([player in game.to_move for game, player in self._seats])
+        real[list(self._leavers)] = True
         actions, rewards = self._unbatch(action), [0.0] * self.num_envs
         for game in filter(lambda game: game.to_move, self._games):
             own = actions[game.index * self.columns_per_env :][: self.columns_per_env]
             game.play({player: x for player, x in zip(game.players, own, strict=True) if player in game.to_move})
-        (rows, idle), flags = self._waiting(), np.zeros((2, self.num_envs), bool)
+        endings: dict[int, Seen] = {}
         for index in np.flatnonzero(real).tolist():
             game, player = self._seats[index]
-            rewards[index], seen = game.earned.pop(player, 0.0), game.ended.pop(player, None)
+            rewards[index] = game.earned.pop(player, 0.0)
+            seen = game.ended.pop(player, None) or self._leavers.pop(index, None)
+            if seen and seen.terminated and self._pays_leavers and game.to_move and player not in game.to_move:
+                self._leavers[index] = seen
+                continue
             self._count(index, seen or game.to_move[player])
             if seen:
-                rows[index], flags[:, index] = self._read(seen, index), seen[2:]
+                endings[index] = seen
+        (rows, idle), flags = self._waiting(), np.zeros((2, self.num_envs), bool)
+        for index, seen in endings.items():
+            rows[index], flags[:, index] = self._read(seen, index), seen[2:]
         final = following = self._stacked(rows, idle)
         if flags.any():
             for game in filter(lambda game: not (game.to_move or hold_after_end), self._games):
@@ -112,6 +137,7 @@ class EverySeat(_Games):
         return Outcome(self._reader.protocol.listed_rewards(rewards), flags[0], flags[1], final, following, real)
 
     def _start(self, game: Game, seed: int | None) -> None:
+        self._pays_leavers = self._pays_leavers or (not game.to_move and any(game.earned.values()))
         game.reset(seed)
         if not game.to_move:
             raise ValueError("The game has no players after its reset: env.agents is empty.")
@@ -119,23 +145,30 @@ class EverySeat(_Games):
     def _waiting(self) -> tuple[list[Any], set[int]]:
         shown = [game.to_move.get(player) for game, player in self._seats]
         rows = [self._read(seen, index) if seen else self._absent for index, seen in enumerate(shown)]
+        for index, seen in self._leavers.items():
+            rows[index] = self._read(seen, index)
         return rows, {index for index, seen in enumerate(shown) if not seen}
 
 
 class _Table:
     """One episode of a game, from one seat."""
 
-    def __init__(self, game: Game, seat: Any, opponent: Player) -> None:
+    def __init__(self, game: Game, seat: Any, opponent: Player, most_moves: int) -> None:
         self.game, self.seat, self.opponent, self.score = game, seat, opponent, 0.0
+        self.moves_left = most_moves
+        """Of those that are played out after the seat has left, since the game may still pay it."""
         self.states: dict[Any, np.ndarray] = {}
 
     @property
     def waits(self) -> bool:
         """Whether others must move before the seat's step is complete."""
-        return bool(self.game.to_move) and self.seat not in self.game.to_move and self.seat not in self.game.ended
+        if not self.game.to_move or self.seat in self.game.to_move:
+            return False
+        ending = self.game.ended.get(self.seat)
+        return ending is None or (ending.terminated and self.moves_left > 0)
 
 
-class OneSeat(_Games):
+class OneSeat(Games):
     """The policy takes each seat in turn, an episode at a time. `opponents` gives who takes all the others."""
 
     opponents: Callable[[np.random.Generator], Player]
@@ -144,20 +177,33 @@ class OneSeat(_Games):
         super().__init__(games, 1, env_spaces, masked, owned)
         self._generator, self._episodes = np.random.default_rng(), itertools.count()
         self._tables: dict[int, _Table] = {}
+        self._is_scoring = False
+
+    def score_from(self, episode: int) -> None:
+        """Game i of the next `reset` is episode `episode + i`, even if it is over before the seat's first turn."""
+        self._episodes, self._is_scoring = itertools.count(episode), True
+
+    @property
+    def over(self) -> np.ndarray:
+        return np.array([index in self._over for index in range(self.num_envs)])
+
+    def unclaimed(self) -> np.ndarray:
+        return np.array([table.game.earned.get(table.seat, 0.0) for table in self._tables.values()])
 
     def reset(self, seed: int | None) -> View:
         self.tally.restart()
         if seed is not None:
-            self._generator, self._episodes = np.random.default_rng([seed, 1]), itertools.count(seed)
+            self._generator = np.random.default_rng([seed, 1])
+            self._episodes = self._episodes if self._is_scoring else itertools.count(seed)
         self._over: set[int] = set()
         self._rows: list[Any] = [None] * self.num_envs
         self._start(list(range(self.num_envs)), seed)
-        return self._stacked(self._rows)
+        return self._stacked(self._rows, self._over)
 
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         self._source.step += 1
         playing = [index for index in range(self.num_envs) if index not in self._over]
-        real, flags = np.array([x not in self._over for x in range(self.num_envs)]), np.zeros((2, self.num_envs), bool)
+        real, flags = ~self.over, np.zeros((2, self.num_envs), bool)
         actions, rewards = self._unbatch(action), [0.0] * self.num_envs
         self._move(playing, actions)
         self._let_others_move(playing)
@@ -177,21 +223,35 @@ class OneSeat(_Games):
         return Outcome(self._reader.protocol.listed_rewards(rewards), flags[0], flags[1], final, following, real)
 
     def _start(self, indices: list[int], seed: int | None) -> None:
-        """A game that ends before the seat's first turn is no episode."""
+        """A game that ends before the seat's first turn counts in the score, but has no step to learn from."""
         self._over.difference_update(indices)
         for attempt in range(_MOST_EMPTY_GAMES):
             for index in indices:
                 game = self._games[index]
                 game.reset(None if seed is None or attempt else seed + index)
                 seat = game.players[next(self._episodes) % len(game.players)]
-                self._tables[index] = _Table(game, seat, self.opponents(self._generator))
+                self._tables[index] = _Table(game, seat, self.opponents(self._generator), self.longest_episode)
             self._let_others_move(indices)
-            shown = {index: self._games[index].to_move.get(self._tables[index].seat) for index in indices}
-            for index, seen in shown.items():
-                self._rows[index] = seen and self._read(seen, index)
-            if not (indices := [index for index, seen in shown.items() if not seen]):
+            if not (indices := [index for index in indices if not self._sit_down(index)]):
                 return
         raise ValueError(f"In {_MOST_EMPTY_GAMES:,} games in a row, the agent's seat never had a turn.")
+
+    def _sit_down(self, index: int) -> bool:
+        """Shows the seat its first observation. Returns False if it needs another game."""
+        table = self._tables[index]
+        game, seat = table.game, table.seat
+        if seen := game.to_move.get(seat):
+            self._rows[index] = self._read(seen, index)
+            return True
+        score = game.earned.get(seat, 0.0)
+        if seat not in game.ended and not score:  # It took no part in this game.
+            return False
+        if self._is_scoring:
+            self._rows[index] = self._read(Seen(None, {}, terminated=True), index)
+            self._over.add(index)
+        elif table.opponent.is_yardstick:
+            self.tally.add({VERSUS_RANDOM: score})
+        return self._is_scoring
 
     def _let_others_move(self, indices: list[int]) -> None:
         while indices := [index for index in indices if self._tables[index].waits]:
@@ -203,6 +263,8 @@ class OneSeat(_Games):
         asked = defaultdict(list)
         for index in indices:
             table = self._tables[index]
+            if table.seat in table.game.ended:
+                table.moves_left -= 1
             for player in table.game.to_move:
                 if player == table.seat:
                     moves[index][player] = own_actions[index]

@@ -14,7 +14,11 @@ from tfagents_lite.envs.info_metrics import Tally
 from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.members import is_ale
 from tfagents_lite.reading.reader import NO_MASK, Arrays, Reader, find_mask
-from tfagents_lite.reading.source import Source
+from tfagents_lite.reading.source import NO_ACTION, Source
+
+USUAL_CAP = 27_000
+"""The steps after which an episode is taken to be endless, if its env declares no more. It is Atari's half hour."""
+_LIMIT_NAMES = (private.TIME_LIMIT, "max_episode_steps", "max_steps", "max_cycles")
 
 
 class Stepper:
@@ -25,12 +29,14 @@ class Stepper:
     """Above 1 where each player of a game has a column of its own."""
 
     def __init__(
-        self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, owned: Sequence[Any], watch: Watch
+        self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, envs: Sequence[Any], owned: Sequence[Any]
     ) -> None:
-        self.num_envs, self.watch = num_envs, watch
+        """`envs` are the objects in this process through which the simulators can be stepped."""
+        self.num_envs, self.envs, self.watch = num_envs, list(envs), Watch(envs)
         self._own_spaces, self._masked, self._owned = env_spaces, masked, list(owned)
         self._source = Source()
-        self.tally = Tally(num_envs)
+        self.longest_episode = max(USUAL_CAP, env_spaces.time_limit or 0, *map(_declared_steps, envs))
+        self.tally = Tally(num_envs, self.longest_episode)
         self.needs_masks = True
         """If False, an env that gives no mask allows every action."""
         self._discrete = isinstance(env_spaces.action, gym.spaces.Discrete)
@@ -58,6 +64,11 @@ class Stepper:
         """The env's own, from behind any wrappers; or None."""
         return None
 
+    @property
+    def keeps_statistics(self) -> bool:
+        """Whether a wrapper rescales the observations by statistics that it goes on updating."""
+        return any(map(keeps_statistics, self.envs))
+
     def close(self) -> None:
         self.watch.stop()
         with ExitStack() as closing:
@@ -66,7 +77,12 @@ class Stepper:
 
     def _view(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> View:
         reader = self._reader
-        return View(reader.observation(arrays), reader.legal_actions(arrays, masks, over) if reader.mask_size else ())
+        if not reader.mask_size:
+            return View(reader.observation(arrays), ())
+        try:
+            return View(reader.observation(arrays), reader.legal_actions(arrays, masks, over))
+        except ValueError as error:
+            raise with_remedy(error) from None
 
     def _unbatch(self, action: Any) -> Sequence[Any]:
         if self._discrete:
@@ -92,6 +108,44 @@ def time_limit(env: Any) -> int | None:
     return min(limits, default=getattr(env, "max_episode_steps", None))
 
 
+def layers_of(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    layers = [env]
+    while layers[-1] is not env.unwrapped and (inner := vars(layers[-1]).get("env")) is not None:
+        layers.append(inner)
+    return layers if layers[-1] is env.unwrapped else [*layers, env.unwrapped]
+
+
+def _declared_steps(env: Any) -> int:
+    values = [getattr(layer, name, None) for layer in layers_of(env) for name in _LIMIT_NAMES]
+    return max((int(x) for x in values if isinstance(x, int | np.integer)), default=0)
+
+
+def keeps_statistics(env: Any) -> bool:
+    return any("obs_rms" in vars(x) and getattr(x, "update_running_mean", True) for x in layers_of(env))
+
+
+def refuse_statistics(envs: Stepper, holder: str = "The env") -> None:
+    if envs.keeps_statistics:
+        raise ValueError(
+            f"{holder} is wrapped in NormalizeObservation, whose running statistics are not saved or exported with an "
+            "agent, so the agent would get other numbers wherever it acts next. Remove the wrapper: an agent "
+            "normalises its observations by itself. For one that has already learnt through it, "
+            "set update_running_mean = False."
+        )
+
+
+def with_remedy(error: ValueError) -> ValueError:
+    """Says what to do, if the error is that of a mask that allows nothing."""
+    if NO_ACTION not in str(error):
+        return error
+    return ValueError(
+        f"{error} Where nothing is legal any more, end the episode: return terminated=True from that step, in a "
+        "wrapper if the env is not yours. If the agent is only to wait, give it an action for that. "
+        "Pass a game of turns as its AEC env, not converted to a parallel one."
+    )
+
+
 def method_of(env: gym.Env, name: str) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
@@ -106,7 +160,7 @@ class EnvList(Stepper):
 
     def __init__(self, envs: Sequence[gym.Env], masked: bool, owned: bool) -> None:
         count = len(envs)
-        super().__init__(count, spaces_of(envs[0]), masked, envs if owned else [], Watch(envs))
+        super().__init__(count, spaces_of(envs[0]), masked, envs, envs if owned else [])
         self._envs = list(envs)
         self._snapshots: list[list[Any]] = [[None] * count for _ in self._reader.leaves]
         self._masks: list[Any] | None = [None] * count if self._reader.asks_for_masks else None

@@ -11,7 +11,6 @@ from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import Stepper, method_of, time_limit
-from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.members import is_ale, members_of
 from tfagents_lite.reading.reader import NO_MASK, Arrays
 
@@ -26,8 +25,8 @@ class VectorStepper(Stepper):
             )
         observation, action = (getattr(env, f"single_{role}_space", None) for role in ("observation", "action"))
         env_spaces = spaces.EnvSpaces(observation, action, _limit_of(env))
-        watch = Watch([env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])])
-        super().__init__(env.num_envs, env_spaces, masked, [env] if owned else [], watch)
+        envs = [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]
+        super().__init__(env.num_envs, env_spaces, masked, envs, [env] if owned else [])
         self._env = env
         # ale-py writes its mode into metadata that all vector envs share, so the attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -77,6 +76,14 @@ class VectorStepper(Stepper):
         if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", name)[0]:
             return lambda *arguments: inner.call(name, *arguments)[0]
         return getattr(inner, name, None)
+
+    @property
+    def keeps_statistics(self) -> bool:
+        inner: Any = self._env.unwrapped
+        members_have_them = isinstance(inner, AsyncVectorEnv) and all(
+            inner.call("has_wrapper_attr", "update_running_mean")
+        )
+        return super().keeps_statistics or (members_have_them and any(inner.get_attr("update_running_mean")))
 
     def close(self) -> None:
         try:

@@ -10,15 +10,16 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import View
+from tfagents_lite.envs.steppers import USUAL_CAP
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.logged_arrays import fit_to, pick_rows
 from tfagents_lite.trajectory import Nest
 
 
 def record(
-    expert: Any, env: Any, episodes: int, seed: int | None, deterministic: bool, max_steps: int
+    expert: Any, env: Any, episodes: int, seed: int | None, deterministic: bool, max_steps: int | None
 ) -> tuple[spaces.EnvSpaces, dict[str, Any]]:
-    """The env's spaces, and the arrays of a `Log`. Episode i is reset with `seed + i`."""
+    """The env's spaces, and the arrays of a `Log`. A seed gives the episodes that it gives in `evaluate`."""
     is_agent = hasattr(expert, "_inference")
     if not is_agent and not callable(expert):
         raise TypeError(f"agent must be an agent, or a function from an observation to an action, not {expert!r}.")
@@ -29,7 +30,9 @@ def record(
     env, count = (in_columns(env, expert._state.columns), min(episodes, 10)) if is_agent else (env, 1)
     built_for = inference.policy.env_spaces if is_agent else None
     with closing(opening.open_stepper(env, None, lambda _: count, masked, built_for)) as envs:
-        env_spaces = envs.env_spaces
+        env_spaces, env_seed = envs.env_spaces, opening.first_seed(seed)
+        if max_steps is None or max_steps == USUAL_CAP:  # That is the default of `Log.record`.
+            max_steps = envs.longest_episode
         if env_spaces.game:
             raise ValueError("record takes an env with one player, not a game.")
 
@@ -45,7 +48,7 @@ def record(
 
         for first in range(0, episodes, envs.num_envs):
             ids, rewards, state = first + np.arange(envs.num_envs), np.zeros(envs.num_envs, np.float32), None
-            view, playing = envs.reset(None if seed is None else seed + first), ids < episodes
+            view, playing = envs.reset(None if env_seed is None else env_seed + first), ids < episodes
             for _ in range(max_steps):
                 actions, state = act(view, rewards, state)
                 outcome = envs.step(actions, hold_after_end=True)
@@ -59,6 +62,6 @@ def record(
                     break
             capped += int(playing.sum())
     if capped:
-        warnings.warn(f"{capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=3)
+        warnings.warn(opening.cut_short(capped, episodes, max_steps), stacklevel=3)
     batches = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *steps)
     return env_spaces, batches | {"rewards": batches["rewards"].astype(np.float64)}

@@ -11,15 +11,15 @@ import numpy as np
 
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.info_metrics import STRAYED
-from tfagents_lite.envs.opening import open_stepper
-from tfagents_lite.envs.seats import EverySeat, OneSeat, Player
+from tfagents_lite.envs.opening import cut_short, first_seed, open_stepper
+from tfagents_lite.envs.seats import Games, OneSeat, Player
 from tfagents_lite.envs.steppers import Stepper
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.players import AgentPlayer, as_player
 
-MAX_STEPS = 27_000
-"""The default cap on an episode, which is Atari's half hour."""
+MAX_STEPS: Any = None
+"""The default of `max_steps`: the env's own time limit ends an episode."""
 MOST_STRAYED = 0.05
 
 
@@ -74,7 +74,8 @@ def open_envs(
     masked = bool(policy and policy.mask_size)
     for_others = policy is None or opponent is not None
     reading = True if masked or for_others else None
-    envs = open_stepper(env, None, lambda _: count, reading, policy and policy.env_spaces, holder, opponent is not None)
+    built_for, one_seat = policy and policy.env_spaces, opponent is not None
+    envs = open_stepper(env, None, lambda _: count, reading, built_for, holder, one_seat, for_agent=policy is not None)
     try:
         envs.needs_masks = masked
         envs.tally.track(wanted)
@@ -96,7 +97,7 @@ def validation(
     """Yields a function that gives an epoch's validation logs: from the same episodes each time, or none."""
 
     def validate() -> dict[str, float]:
-        result = evaluate(AgentPlayer(inference, deterministic=True), envs, episodes, 0, MAX_STEPS)
+        result = evaluate(AgentPlayer(inference, deterministic=True), envs, episodes, 0, None)
         return {f"val_{name}": x for name, x in {"episode_return": result.mean, **result.info_means()}.items()}
 
     if env is None:
@@ -106,24 +107,21 @@ def validation(
         yield validate
 
 
-def evaluate(player: Player, envs: Stepper, episodes: int, seed: int | None, max_steps: int) -> Evaluation:
-    """Plays in waves of one episode for each env, so envs with short episodes do not get more of them.
-
-    Episode i is reset with `seed + i`.
-    """
+def evaluate(player: Player, envs: Stepper, episodes: int, seed: int | None, max_steps: int | None) -> Evaluation:
+    """Plays in waves of one episode for each env, so envs with short episodes do not get more of them."""
     generator, count = np.random.default_rng(seed), envs.num_envs // envs.columns_per_env
-    if not isinstance(player, AgentPlayer):  # An env makes the same numbers from the same seed.
-        generator = generator.spawn(1)[0]
-    played = []
+    played, env_seed, max_steps = [], first_seed(seed), max_steps or envs.longest_episode
     for first in range(0, episodes, count):
-        view = envs.reset(None if seed is None else seed + first)
+        if isinstance(envs, OneSeat):
+            envs.score_from(first)
+        view = envs.reset(None if env_seed is None else env_seed + first)
         played += _wave(player, envs, view, min(count, episodes - first), generator, max_steps)
     returns, lengths, cut, figures = zip(*played, strict=True)
     names = dict.fromkeys(name for row in figures for name in row)
     info = {name: np.array([row.get(name, math.nan) for row in figures]) for name in names}
     result = Evaluation(np.array(returns), np.array(lengths), sum(cut), info)
     if result.capped:
-        warnings.warn(f"{result.capped} of {episodes} episodes were cut at max_steps={max_steps}.", stacklevel=4)
+        warnings.warn(cut_short(result.capped, episodes, max_steps), stacklevel=4)
     if (result.strayed or 0) > MOST_STRAYED:
         warnings.warn(
             f"{result.strayed:.0%} of these steps were outside the simulator's log, so this score says little of the "
@@ -139,6 +137,8 @@ def _wave(
     """For the first `wanted` envs: the return, the length, whether the episode was cut, and its info."""
     seats = envs.columns_per_env
     playing = np.arange(envs.num_envs // seats) < wanted
+    if isinstance(envs, Games):
+        playing &= ~envs.over
     scores, took_part, lengths = (
         np.zeros(envs.num_envs),
         np.zeros(envs.num_envs, bool),
@@ -152,8 +152,11 @@ def _wave(
         counts, ended = playing.repeat(seats) & outcome.real, outcome.terminated | outcome.truncated
         scores, took_part, lengths = scores + counts * outcome.reward, took_part | counts, lengths + playing
         figures |= {column: envs.tally.latest[column] for column in np.flatnonzero(counts & ended).tolist()}
-        playing &= ~(envs.over if isinstance(envs, EverySeat) else ended)
+        playing &= ~(envs.over if isinstance(envs, Games) else ended)
         view, reward, state = outcome.next, outcome.reward, state * (outcome.real & ~ended)[:, None]
+    if isinstance(envs, Games):
+        scores += envs.unclaimed()
+        took_part |= (scores != 0) | isinstance(envs, OneSeat)
     results = []
     for env in range(wanted):
         columns = env * seats + np.flatnonzero(took_part[env * seats :][:seats])

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfagents_lite.compiling import graph
 from tfagents_lite.context import Context
 from tfagents_lite.envs.batch import EnvBatch, Outcome
+from tfagents_lite.envs.steppers import with_remedy
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.faults import FaultFinder
 from tfagents_lite.runners.monitor import EpisodeWindow
@@ -80,7 +81,10 @@ class Runner:
 
     def raise_failure(self) -> None:
         self.envs.raise_failure()
-        self.faults.raise_fault()
+        try:
+            self.faults.raise_fault()
+        except ValueError as error:
+            raise with_remedy(error) from None
 
     def _reset(self) -> tuple[Nest, StepRecord]:
         env_state, outcome = self.envs.reset(self.context.seed())

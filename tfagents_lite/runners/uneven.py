@@ -10,7 +10,7 @@ from tfagents_lite.runners.runner import Runner, StepRecord
 from tfagents_lite.trajectory import Nest, Rollout, select, take
 
 LONGEST_EPISODE = 100_000
-"""`EpisodeRunner` cuts an episode here, so that an endless env cannot fill the memory."""
+"""`EpisodeRunner` cuts an episode here, unless its env declares more, so that an endless one cannot fill the memory."""
 
 
 class _UnevenRunner(Runner):
@@ -142,4 +142,5 @@ class EpisodeRunner(_UnevenRunner):
         return Rollout(trajectory, take(trajectory.inputs, 0))
 
     def _too_long(self, lengths: tf.Tensor) -> tf.Tensor:
-        return lengths >= max(LONGEST_EPISODE, self.steps)
+        declared = self.envs.stepper.longest_episode if self.envs.stepper else self.envs.env_spaces.time_limit
+        return lengths >= min(max(LONGEST_EPISODE, self.steps, declared or 0), lengths.dtype.max)
