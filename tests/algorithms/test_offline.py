@@ -106,9 +106,9 @@ def test_an_unsafe_agent_refuses_a_log_and_names_a_safe_one(name):
         catalog.small(name, probes.Counter).fit(rl.Log.from_frame(offers(20), **OFFER_ROLES))
 
 
-def test_episodes_that_seem_to_end_are_warned_of():
+def test_episodes_that_seem_to_end_are_refused():
     frame = investments(20).assign(cash=lambda rows: 1.0 * (rows.year == 5))
-    with pytest.warns(UserWarning, match="last rows.*terminated=True"):
+    with pytest.raises(ValueError, match=r"last rows.*terminated=True"):
         fit("IQL", rl.Log.from_frame(frame, **CHAIN_ROLES), 1, run_eagerly=True)
 
 

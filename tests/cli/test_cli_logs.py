@@ -7,7 +7,7 @@ from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 from tables import offers
 
 import tfagents_lite as rl
-from tfagents_lite.cli import plot
+from tfagents_lite.cli import log_files, plot
 
 ROLES = ["--state", "region,spend", "--action", "offer", "--reward", "profit"]
 
@@ -35,6 +35,15 @@ def test_mistakes_are_one_line_and_leave_no_run(capsys):
     assert "nothing.csv" in refusal(capsys, "train", "iql", "nothing.csv", *ROLES)
     assert "unsafe on a log" in refusal(capsys, "train", "dqn", "log.csv", *ROLES)
     assert not list(Path("runs").iterdir())
+
+
+def test_a_workbook_and_packed_json_are_logs_too():
+    frame = offers(40).assign(offer=[10, 20] * 20)
+    frame.to_excel("log.xlsx", index=False)
+    frame.to_json("log.jsonl.zip", orient="records", lines=True)
+    roles = {"state": ["region"], "action": ["offer"], "amounts": ["offer"]}
+    for name in ("log.xlsx", "log.jsonl.zip"):
+        assert log_files.is_log(name) and log_files.read(name, roles).actions.ravel().tolist() == [10, 20] * 20
 
 
 def test_info_metrics_reach_the_log_the_plot_and_evaluate(capsys):

@@ -24,7 +24,7 @@ def test_each_copy_may_have_bounds_from_its_own_data():
 
 
 def test_demonstrations_may_have_other_bounds():
-    shown = rl.Demonstrations.record(lambda _: 0, Scripted(Box(0, 1, (2,))), episodes=2)
+    shown = rl.Log.record(lambda _: 0, Scripted(Box(0, 1, (2,))), episodes=2)
     agent = rl.GAIL(demonstrations=shown, rollout_steps=4, update_epochs=1, hidden_units=(), run_eagerly=True)
     agent.fit(Scripted(Box(0, 1.5, (2,))), 4, verbose=0)
     assert agent.env_steps == 4

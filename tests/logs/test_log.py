@@ -37,7 +37,6 @@ def test_every_source_gives_the_same_log_and_writes_it_back(tmp_path):
     ):
         pd.testing.assert_frame_equal(log.to_frame(), frame, check_dtype=False)
         assert transitions(log).is_one_step
-    assert rl.Demonstrations is rl.Log
 
 
 @pytest.mark.parametrize(
@@ -50,12 +49,62 @@ def test_every_source_gives_the_same_log_and_writes_it_back(tmp_path):
         ("2 Jan 2025", "31 Dec 2024", "13 Jan 2025"),
         ("2025-01-01T01:00+00:00", "2025-01-01T02:00+03:00", "2025-01-01T00:00-05:00"),
         ("10", "9", "100"),
+        ("Sun Oct 27 2024 02:15:00 GMT+0100 (CET)", "Sun Oct 27 2024 02:30:00 GMT+0200 (CEST)", "28 Oct 2024"),
+        ("27.10.2024 02:15 GMT+0100", "27.10.2024 02:30 GMT+0200", "27.10.2024 03:00 GMT+0100"),
+        ("1/13/25 1:00 PM", "1/13/25 11:00 AM", "1/14/25"),
+        ("1:00 PM", "9:30 AM", "5:00 PM"),
+        ("2024.02", "2024.01", "2024.11"),
+        (20250102, 20241231, 20250113),
+        (0.5, 0.25, 10.125),
+        tuple(str(1_700_000_000_000_000_000 + n) for n in (2, 1, 3)),
         tuple(pd.to_datetime(["2025-01-02", "2024-12-31", "2025-01-13"])),
     ],
     ids=lambda days: str(days[0]),
 )
 def test_dates_order_the_rows(days):
     assert rl.Log.from_frame(dated(*days), **ROLES).rewards.tolist() == [1.5, 0.5, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("days", "date_format"),
+    [
+        (("11.2024", "12.2024", "01.2025"), "%m.%Y"),
+        ((11.2019, 12.2019, 1.2020), "%m.%Y"),
+        (("2024.9", "2024.10", "2024.11"), "%Y.%m"),
+        (("2024.9", "2024.10", "2024.52"), "%G.%V"),
+        (("30122024", "31122024", "01012025"), "%d%m%Y"),
+        ((30122024, 31122024, 1012025), "%d%m%Y"),
+        ((112024, 122024, 12025), "%m%Y"),
+        (("301224", "311224", "010125"), "%d%m%y"),
+        (("30.01", "31.01", "01.02"), "%d.%m"),
+        ((2024.25, 2024.5, 2025.25), "number"),
+    ],
+    ids=str,
+)
+def test_dates_that_pass_for_numbers_need_their_format(days, date_format):
+    with pytest.raises(ValueError, match=r"column 'day'.*ambiguous date.*date_format"):
+        rl.Log.from_frame(dated(*days), **ROLES)
+    assert rl.Log.from_frame(dated(*days)[::-1], date_format=date_format, **ROLES).rewards.tolist() == [0.5, 1.5, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("days", "date_format"),
+    [
+        (("23:40", "23:50", "00:00"), None),
+        (("00:00", "23:40", "23:50", "00:10"), "%H:%M"),
+        (("30 Dec", "31 Dec", "1 Jan"), "%d %b"),
+        ((50, 51, 52, 1, 2), None),
+    ],
+    ids=str,
+)
+def test_times_that_begin_again_are_refused(days, date_format):
+    with pytest.raises(ValueError, match=r"row [23], column 'day': the time begins again.*date_format"):
+        rl.Log.from_frame(dated(*days), date_format=date_format, **ROLES)
+
+
+def test_a_repeated_time_is_refused_with_no_rewards_too():
+    with pytest.raises(ValueError, match="row 2, column 'day': this time repeats that of row 0"):
+        rl.Log.from_frame(dated(1, 2, 1), **ROLES | {"reward": None})
 
 
 def test_an_ambiguous_date_is_named_until_its_format_is_given():

@@ -1,13 +1,14 @@
 """From a log that `fit` was given to a program that trains on it."""
 
-import warnings
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec
 from tfagents_lite.learning.offline import LogTraining, default_updates
+from tfagents_lite.logs.kinds import FEW_CHOICES
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions, fingerprint
 from tfagents_lite.runners.program import LogProgram
@@ -18,16 +19,24 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
     """The program, and how many updates it is to make. The agent is built for the log if that is its first data."""
     state = agent._state
     _check_options(agent, log)
-    rows = log._in_columns(state.columns) if state.columns and log._columns not in (None, state.columns) else log
-    env_spaces = agent.policy.env_spaces if agent.built else spaces.EnvSpaces(log.observation_space, log.action_space)
+    columns = state.columns if agent.built else log._columns
+    if columns and not agent.built and not agent.supports.takes(log.action_space):
+        columns = columns.with_ranked_actions()
+    rows = log._in_columns(columns) if columns and log._columns not in (None, columns) else log
+    env_spaces = agent.policy.env_spaces if agent.built else rows._env_spaces
     steps = Transitions.of(rows, env_spaces)
     updates = updates or default_updates(steps)
-    _check_rows(agent, rows, steps, env_spaces)
+    _check_masks(agent, steps, env_spaces)
+    if agent.supports.learns_from != "log, then env" and fingerprint(log) not in state.log_prints:
+        for doubt in steps.doubts(log):
+            raise ValueError(doubt)
     if not agent.built:
+        if "action" in env_spaces.inferred:
+            _refuse_codes_as_floats(log)
         state.context.budget.assign(updates)
         state.log_defaults = _defaults(steps, env_spaces, agent.settings)
         agent._build_for(env_spaces)
-        state.columns = log._columns
+        state.columns = columns
     state.parts.follow_freezing()
     if not (isinstance(state.program, LogProgram) and state.program.suits(log)):
         state.program, mark = None, fingerprint(log)
@@ -62,10 +71,21 @@ def _check_options(agent: Any, log: Log) -> None:
         raise ValueError(f"{agent.name} needs rewards, and this log has none: name them with reward=..., or use rl.BC.")
 
 
-def _check_rows(agent: Any, log: Log, steps: Transitions, env_spaces: spaces.EnvSpaces) -> None:
-    if agent.supports.learns_from != "log, then env":
-        for doubt in steps.doubts(log):
-            warnings.warn(doubt, stacklevel=4)
+def _refuse_codes_as_floats(log: Log) -> None:
+    """Plain arrays have no labels to answer with, and floats would make a Box. Codes and prices are not negative."""
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in tf.nest.flatten(log.actions)]
+    if any(leaf.dtype.kind != "f" or leaf.min() < 0 for leaf in leaves):
+        return
+    found = [np.unique(column) for leaf in leaves for column in leaf.T]
+    if 1 < max(map(len, found)) <= min(FEW_CHOICES, len(log) / 5):
+        raise ValueError(
+            f"The log's actions are floats with only a few values, such as {found[0][:4]}, and a policy would answer "
+            "with others between them. To keep to these, use rl.Log.from_frame, or pass integers from 0. If any "
+            "amount will do, pass action_space=Box(...) to from_arrays."
+        )
+
+
+def _check_masks(agent: Any, steps: Transitions, env_spaces: spaces.EnvSpaces) -> None:
     if not isinstance(steps.masks, np.ndarray):
         if agent.settings.action_mask:
             raise ValueError("action_mask=True, but the log has no masks: pass action_masks=... to from_arrays.")

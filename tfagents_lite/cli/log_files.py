@@ -9,12 +9,27 @@ from typing import Any
 
 import tfagents_lite as rl
 
-_TEXT, _PARQUET = (".csv", ".tsv", ".txt"), (".parquet", ".pq")
+_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".jsonl",
+    ".ndjson",
+    ".xlsx",
+    ".xlsm",
+    ".parquet",
+    ".pq",
+    ".gz",
+    ".zip",
+    ".bz2",
+    ".xz",
+)
 _LISTS = {
     "state": "the columns of the observation",
     "action": "the columns of the action",
     "next_state": "what each of --state became. Default: the next row of the episode",
     "categorical": "columns of numbers that are really codes",
+    "amounts": "columns of numbers that are amounts, even if they look like codes",
 }
 _SINGLE = {
     "reward": "the column of what each step earned",
@@ -23,7 +38,7 @@ _SINGLE = {
     "propensity": "the column of the probability with which the action was chosen",
     "terminated": "a column that marks real endings; or true, for each episode's last row; or false",
     "missing": "for empty cells: drop, or values as JSON, such as '{\"stock\": 0}'",
-    "date_format": "such as %%d/%%m/%%Y",
+    "date_format": "such as %%d/%%m/%%Y; or number",
     "decimal": "the decimal mark, if it is a comma",
     "encoding": "of a CSV file. Default: UTF-8",
 }
@@ -49,13 +64,14 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_log(name: str) -> bool:
-    suffixes = Path(name.lower()).suffixes[-2:]
-    return any(suffix in _TEXT + _PARQUET for suffix in suffixes) and (":" not in name or Path(name).exists())
+    return Path(name).suffix.lower() in _SUFFIXES and (":" not in name or Path(name).exists())
 
 
 def read(name: str, roles: dict[str, Any] | None) -> Any:
     if not is_log(name):
-        raise ValueError(f"--state and its like describe a log, but {name} is not a .csv or .parquet file.")
+        raise ValueError(
+            f"--state and its like describe a log, but {name} is not a .csv, .xlsx, .jsonl or .parquet file."
+        )
     if not roles or not {"state", "action"} <= roles.keys():
         raise ValueError(
             f"Say which column of {name} is what, as in: --state stock price --action order --reward profit"
@@ -72,12 +88,10 @@ def estimate(agent: Any, log: Any) -> Any:
 def usual_updates(log: Any) -> int:
     from tfagents_lite.learning.offline import default_updates
     from tfagents_lite.logs.transitions import Transitions
-    from tfagents_lite.spaces import EnvSpaces
 
-    return default_updates(Transitions.of(log, EnvSpaces(log.observation_space, log.action_space)))
+    return default_updates(Transitions.of(log, log._env_spaces))
 
 
 @functools.lru_cache(1)
 def _read(path: Path, where: Path, version: int, roles: str) -> Any:
-    reader = rl.Log.from_parquet if path.suffix.lower() in _PARQUET else rl.Log.from_csv
-    return reader(path, **json.loads(roles))
+    return rl.Log.from_csv(path, **json.loads(roles))

@@ -1,8 +1,8 @@
 """A log's columns: the spaces that they make, and the way between labels and the numbers that agents see."""
 
+import contextlib
 import dataclasses
 import math
-import numbers
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from tfagents_lite import checks, spaces
 from tfagents_lite.trajectory import Nest
 
+BOOLEANS = {"false": "0", "true": "1"}
+
 
 def fold_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
@@ -21,14 +23,14 @@ def fold_name(name: str) -> str:
 
 def spelling(value: Any) -> str:
     """A cell as text. An accent is the same whether it was typed with its letter or after it, and 5.0 is 5."""
-    if isinstance(value, bool | np.bool_) or (isinstance(value, float | np.floating) and float(value).is_integer()):
+    if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return unicodedata.normalize("NFC", str(value).strip())
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A category, held as the index of its label, or else a number."""
+    """A category, held as the index of its label, or else a number. Labels are texts, booleans, ints or floats."""
 
     name: str
     labels: list[Any] | None = None
@@ -39,9 +41,12 @@ class Column:
     whole: bool = False
     low: float = 0.0
     high: float = 0.0
-
     wide: bool = False
     """Whether float32 would blur it, as it does a timestamp."""
+    may_be_amounts: bool = False
+    """Whether the labels are numbers that the user has not called categories."""
+    ranked: bool = False
+    """Whether agents see the index of the label as a whole amount, and not as a choice."""
 
     @classmethod
     def of_numbers(cls, name: str, values: np.ndarray) -> "Column":
@@ -54,6 +59,15 @@ class Column:
     @property
     def dtype(self) -> Any:
         return np.int64 if self.labels else np.float64 if self.wide else np.float32
+
+    @property
+    def label_array(self) -> np.ndarray:
+        assert self.labels
+        return np.array(self.labels, object if isinstance(self.labels[0], str) else None)
+
+    @property
+    def is_choice(self) -> bool:
+        return bool(self.labels) and not self.ranked
 
     @property
     def members(self) -> list[str]:
@@ -70,14 +84,18 @@ class Column:
             return bits.argmax(axis=-1)
         if self.labels is None:
             values = cells[0]
+            if values.dtype == object and all(isinstance(x, str) and x.isdecimal() for x in values.flat):
+                values = values.astype(np.float64)  # Another log's codes, such as 00107.
             if values.dtype.kind not in "biuf" or not np.isfinite(values.astype(self.dtype)).all():
                 values = np.reshape([checks.number(-3e38, 3e38)(self.name, x) for x in values.flat], values.shape)
             return values.astype(self.dtype)
-        places = {spelling(label): index for index, label in enumerate(self.labels)}
+        places = {self._key(label): index for index, label in enumerate(self.labels)}
         given = cells[0].ravel().tolist()
-        found = {cell: places.get(spelling(cell), -1) for cell in dict.fromkeys(given)}
+        found = {cell: places.get(self._key(cell), -1) for cell in dict.fromkeys(given)}
         for cell in [cell for cell, place in found.items() if place < 0 and strict]:
-            hint = checks.suggestion(str(cell), places)
+            hint = checks.suggestion(str(cell), map(spelling, self.labels))
+            if self.label_array.dtype.kind in "if" and not self.ordered:
+                hint = f" If its numbers are amounts, read the log with amounts=[{self.name!r}]."
             raise ValueError(f"{cell!r} is not among the log's labels for {self.name!r}.{hint}")
         return np.array([found[cell] for cell in given], np.int64).reshape(cells[0].shape)[()]
 
@@ -86,11 +104,11 @@ class Column:
             return {self.name: np.rint(values).astype(np.int64) if self.whole else values}
         if self.one_hot:
             return {label: (values == index).astype(np.int64) for index, label in enumerate(self.labels)}
-        return {self.name: np.array(self.labels, object if isinstance(self.labels[0], str) else np.int64)[values]}
+        return {self.name: self.label_array[values]}
 
     def from_env(self, values: Any, first_category: int) -> Any:
         """The inverse of `for_env`, for one value."""
-        if self.labels is None or isinstance(self.labels[0], numbers.Integral):
+        if self.labels is None or not isinstance(self.labels[0], str):
             return self.encode({self.name: values})
         return np.int64(values - self.for_env(np.int64(0), first_category))
 
@@ -98,14 +116,25 @@ class Column:
         """As the numbers of an env that knows nothing of labels."""
         if self.labels is None:
             return values
-        if isinstance(self.labels[0], numbers.Integral):
-            return np.array(self.labels)[values]
+        if not isinstance(self.labels[0], str):
+            return self.label_array[values]
         if not self.ordered:
             raise ValueError(
                 f"Column {self.name!r} holds labels, and the env has numbers. List the labels in the env's "
                 f"order: from_csv(..., categorical={{{self.name!r}: {self.labels[:4]}}})."
             )
         return values + first_category
+
+    def _key(self, cell: Any) -> Any:
+        """What a label is looked up by, so that True is also 1 and "TRUE", and 9.99 is itself in float32."""
+        assert self.labels
+        text = spelling(cell)
+        if isinstance(self.labels[0], str):  # A saved agent may have the texts "False" and "True" as its labels.
+            return text.title() if text.lower() in BOOLEANS and len(self.labels) <= 2 else text
+        if isinstance(self.labels[0], float):
+            with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+                return np.float32(text)
+        return BOOLEANS.get(text.lower(), text.removesuffix(".0"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +152,9 @@ class Columns:
         state: Any = {
             x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, (), x.dtype) for x in self.state
         }
-        action: Any = {x.name: Discrete(len(x.labels)) if x.labels else _logged_range([x], ()) for x in self.action}
+        action: Any = {
+            x.name: Discrete(len(x.labels or ())) if x.is_choice else _logged_range([x], ()) for x in self.action
+        }
         if self._action_is_vector:
             return spaces.EnvSpaces(Dict(state), _logged_range(self.action, (len(self.action),)))
         return spaces.EnvSpaces(Dict(state), Dict(action) if len(action) > 1 else action[self.action[0].name])
@@ -131,6 +162,14 @@ class Columns:
     @property
     def labels(self) -> dict[str, list[Any]]:
         return {column.name: list(column.labels) for column in (*self.state, *self.action) if column.labels}
+
+    def with_ranked_actions(self) -> "Columns":
+        """For an agent that takes only a Box. It moves along the logged numbers, and never lands between two."""
+        action = [
+            dataclasses.replace(x, ranked=True, whole=True, high=len(x.label_array) - 1) if x.may_be_amounts else x
+            for x in self.action
+        ]
+        return dataclasses.replace(self, action=action)
 
     def encode_states(self, rows: Any) -> dict[str, np.ndarray]:
         return {column.name: column.encode(rows) for column in self.state}
@@ -159,7 +198,7 @@ class Columns:
 
     @property
     def _action_is_vector(self) -> bool:
-        return not any(x.labels for x in self.action) and len({x.whole for x in self.action}) == 1
+        return not any(x.is_choice for x in self.action) and len({x.whole for x in self.action}) == 1
 
 
 def _cells(rows: Any, name: str) -> np.ndarray:

@@ -28,6 +28,11 @@ def _made_in_columns(make: Any, columns: Columns) -> Any:
     return in_columns(make(), columns)
 
 
+def _as_the_env_takes(actions: np.ndarray, space: Any) -> np.ndarray:
+    """A log may hold actions from before the env clipped them."""
+    return (actions.clip(space.low, space.high) if isinstance(space, gym.spaces.Box) else actions).astype(space.dtype)
+
+
 class ColumnView(gym.Wrapper):
     """The columns stand for the env's numbers: those of a Dict by name, and any others in the order they were named."""
 
@@ -45,7 +50,7 @@ class ColumnView(gym.Wrapper):
         space, columns = self.env.action_space, self._columns
         by_name = {name: values[None] for name, values in columns.unpack_actions(action).items()}
         batch = lay_out(columns.action, by_name, space, "action")
-        batch = spaces.map_leaves(lambda leaf: leaf.pick(batch).astype(leaf.space.dtype), space)
+        batch = spaces.map_leaves(lambda leaf: _as_the_env_takes(leaf.pick(batch), leaf.space), space)
         observation, *rest = self.env.step(spaces.map_leaves(lambda leaf: spaces.row(leaf, batch, 0), space))
         return self._row(observation), *rest
 

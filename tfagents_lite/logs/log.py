@@ -75,13 +75,17 @@ class Log:
             next_observations: what each step led to. By default, the next row of the same episode.
             episodes: an id for each row. Episodes may be interleaved.
             terminated: whether each step really ended its episode. By default none did, but GAIL counts an
-                episode that is shorter than the env's time limit.
+                episode that is shorter than the env's time limit. With neither `episodes` nor `next_observations`,
+                an episode starts after each ending.
             observation_space: by default the env's, or with no env what the dtypes suggest.
             action_space: likewise.
         """
         batches = {"observations": copy_batch("observations", observations)}
         rows = logged_arrays.count_rows(batches["observations"])
         batches["actions"] = copy_batch("actions", actions, rows)
+        choices = batches["actions"]
+        if isinstance(choices, np.ndarray) and choices.dtype.kind in "iu" and choices.shape[1:] == (1,):
+            batches["actions"] = choices[:, 0]  # As other libraries store Discrete actions.
         if next_observations is not None:
             batches["next_observations"] = copy_batch("next_observations", next_observations, rows)
             before, after = outline(batches["observations"]), outline(batches["next_observations"])
@@ -101,16 +105,18 @@ class Log:
             spaces.check_usable(space, role)
             batches |= {name: fit_to(space, batch, name) for name, batch in batches.items() if role in name}
         if episodes is not None:
-            batches["episodes"] = logged_arrays.number_episodes(episodes, rows)
+            batches |= logged_arrays.number_episodes(episodes, rows)
+        elif terminated is not None and next_observations is None:
+            batches["episodes"] = logged_arrays.divide_at_endings(batches["terminated"])
         return cls(logged_arrays.grouped(batches), known_spaces)
 
     @classmethod
     def from_frame(
         cls, frame: Any, *, state: str | Sequence[str], action: str | Sequence[str], **options: Any
     ) -> "Log":
-        """Reads a DataFrame with a row for each step. A column of text or of 0 and 1 is a category, any other a number.
+        """Reads a DataFrame with a row for each step. Text, booleans and codes are categories, and the rest amounts.
 
-        With neither `episode` nor `next_state`, each row is an episode of one step.
+        With no `episode`, `next_state` or `terminated` column, each row is an episode of one step.
 
         Args:
             frame: a pandas DataFrame.
@@ -120,13 +126,14 @@ class Log:
             propensity: the column of the probability with which the action was chosen.
             episode: the column that says which episode a row belongs to.
             order: a column of numbers or dates that orders each episode's rows. By default, they are in order.
-            date_format: of `order`, such as "%d/%m/%Y", where the day and the month cannot be told apart.
+            date_format: of `order`, such as "%d/%m/%Y", or "number", where it can be read in two ways.
             next_state: what each of `state` became. By default, the next row of the same episode.
             terminated: a column of 0 and 1 that marks real endings. True makes each episode's last row one, and
                 False says that all episodes were only cut off.
             categorical: columns that are categories whatever they hold, or a dict from each to its labels.
+            amounts: columns of numbers that are amounts, even if they look like codes or choices.
             one_hot: a dict from a name used in `state` or `action` to the 0/1 columns that spell that category.
-            missing: for empty cells: "drop" leaves out their rows, and a dict gives a column's a value.
+            missing: for empty cells, NULL and NA: "drop" leaves out their rows, and a dict gives a column's a value.
             decimal: "." or ",". By default ".", unless that could be a mark of thousands.
         """
         return cls._read(functools.partial(sources.read_frame, frame), state=state, action=action, **options)
@@ -141,8 +148,11 @@ class Log:
         encoding: str = "utf-8-sig",
         **options: Any,
     ) -> "Log":
-        """As `from_frame`, from a file split by commas, semicolons, tabs or `|`. It may be .gz, .bz2 or .xz."""
-        opener = functools.partial(sources.read_csv, path, encoding=encoding)
+        """As `from_frame`, from a file of the kind that its suffix says: .xlsx, .jsonl, .parquet, or else text.
+
+        Text is split by commas, semicolons, tabs or `|`. The file may be packed as .gz, .zip, .bz2 or .xz.
+        """
+        opener = functools.partial(sources.read_file, path, encoding=encoding, format=None)
         return cls._read(opener, state=state, action=action, **options)
 
     @classmethod
@@ -150,12 +160,20 @@ class Log:
         cls, path: str | os.PathLike[str], *, state: str | Sequence[str], action: str | Sequence[str], **options: Any
     ) -> "Log":
         """As `from_frame`, from a Parquet file or a folder of them."""
-        return cls._read(functools.partial(sources.read_parquet, path), state=state, action=action, **options)
+        opener = functools.partial(sources.read_file, path, encoding="utf-8", format="parquet")
+        return cls._read(opener, state=state, action=action, **options)
 
     @classmethod
-    def from_minari(cls, dataset: Any) -> "Log":
-        """Reads a Minari data set, or the local one with this id. Nothing is downloaded."""
-        return cls.from_arrays(**minari_data.read(dataset))
+    def from_minari(cls, dataset: Any, *, observation_keys: Sequence[str] | None = None) -> "Log":
+        """Reads a Minari data set, or the local one with this id. Nothing is downloaded.
+
+        `observation_keys` are the parts of a Dict observation to keep. By default, all but text that never changes.
+        """
+        arrays = minari_data.read(dataset, observation_keys)
+        next_masks, log = arrays.pop("next_masks", None), cls.from_arrays(**arrays)
+        if next_masks is not None:
+            log._batches["next_masks"] = next_masks
+        return log
 
     def __len__(self) -> int:
         return logged_arrays.count_rows(self.actions)
@@ -220,7 +238,7 @@ class Log:
         """One action, written as in the log."""
         columns = self._csv_columns("decode")
         batch = spaces.map_leaves(lambda leaf: np.asarray(leaf.pick(action))[None], self.action_space)
-        cells = columns.decode_actions(fit_to(self.action_space, batch, "actions"))
+        cells = columns.decode_actions(fit_to(self.action_space, batch, "actions", clips=False))
         return {name: values.tolist()[0] for name, values in cells.items()}
 
     def to_frame(self) -> Any:
@@ -259,8 +277,13 @@ class Log:
             batches[name] = columns.encode_states(column_tools.decode(own.state, batches[name]))
         cells = own.decode_actions(self.actions)
         actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
-        batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions")
+        batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions", clips=False)
         return self._trusted(batches, columns.env_spaces, columns)
+
+    @property
+    def _env_spaces(self) -> spaces.EnvSpaces:
+        inferred = tuple(role for role in ("observation", "action") if role not in self._known_spaces)
+        return spaces.EnvSpaces(self.observation_space, self.action_space, inferred=inferred)
 
     @property
     def _times(self) -> np.ndarray | None:
@@ -294,19 +317,19 @@ class Log:
             raise ValueError(f"{verb} needs a log with columns, and this one is plain arrays.")
         return self._columns
 
-    def _in_space(self, name: str, space: gym.Space) -> Nest:
-        """One of the batches, as an env with this space has it; or an error that says why it does not fit."""
+    def _in_space(self, name: str, env_spaces: spaces.EnvSpaces) -> Nest:
+        """One of the batches, as an env with these spaces has it; or an error that says why it does not fit."""
         role, batch = name.removeprefix("next_").removesuffix("s"), self._batch(name)
-        known = self._known_spaces.get(role)
+        space, known, inferred = getattr(env_spaces, role), self._known_spaces.get(role), role in env_spaces.inferred
         if known is not None and spaces.to_json(known) == spaces.to_json(space):
             return batch
         if self._columns is not None and role == "action":
             batch = column_tools.lay_out(self._columns.action, self._columns.unpack_actions(batch), space, role)
         elif self._columns is not None:
             batch = column_tools.lay_out(self._columns.state, batch, space, role)
-        elif known is not None and (found := spaces.difference(role, known, space)):
+        elif known is not None and not inferred and (found := spaces.difference(role, known, space)):
             raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
-        return fit_to(space, batch, name)
+        return fit_to(space, batch, name, clips=not inferred)
 
 
 Demonstrations = Log

@@ -1,5 +1,6 @@
 """Nested batches of logged steps, as NumPy arrays: their checks, and the spaces that they fit."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling.graph import Carried
+from tfagents_lite.logs.columns import spelling
 from tfagents_lite.trajectory import Nest
 
 MOST_CATEGORIES = 10_000
@@ -53,16 +55,38 @@ def one_number_each(name: str, values: Any, rows: int) -> np.ndarray:
     return array.ravel()
 
 
-def number_episodes(ids: Any, rows: int) -> np.ndarray:
-    ids = np.asarray(ids)
+def number_episodes(given: Any, rows: int) -> dict[str, np.ndarray]:
+    """Each row's episode, numbered as they first appear, and its id."""
+    ids = np.asarray(given, None if hasattr(given, "dtype") else object)  # A list of large ints could become floats.
     if ids.shape != (rows,):
         raise ValueError(f"episodes must have an id for each of the {rows:,} steps, but has shape {ids.shape}.")
     numbers: dict[Any, int] = {}
     for row, name in enumerate(names := ids.tolist()):
-        if name is None or name != name:
+        if name is None or str(name) in ("nan", "NaT", "<NA>"):
             raise ValueError(f"episodes[{row}] is {name}, which is not an id.")
         numbers.setdefault(name, len(numbers))
-    return np.array([numbers[name] for name in names], np.int64)
+    episodes = np.array([numbers[name] for name in names], np.int64)
+    firsts = np.unique(episodes, return_index=True)[1]
+    return {"episodes": episodes, "ids": storable_ids(ids[firsts], "episodes")[episodes]}
+
+
+def storable_ids(ids: np.ndarray, name: str) -> np.ndarray:
+    """As integers if they would print back so, and otherwise as UTF-8, which a saved agent can hold."""
+    if ids.dtype.kind in "iu":
+        return ids
+    if ids.dtype.kind == "f" and np.spacing(np.abs(ids).max(initial=0)) > 1:
+        raise ValueError(f"{name}: ids so large lose their last digits as floats. Give them as integers or text.")
+    texts = [spelling(x) for x in ids]
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,19}", text) for text in texts):
+        whole = np.array(list(map(int, texts)))
+        if whole.dtype.kind in "iu":
+            return whole
+    return np.array([text.encode() for text in texts], bytes)
+
+
+def divide_at_endings(terminated: np.ndarray) -> np.ndarray:
+    """Each row's episode, if a new one starts after each ending."""
+    return np.cumsum(terminated) - terminated
 
 
 def grouped(batches: dict[str, Nest]) -> dict[str, Nest]:
@@ -87,25 +111,36 @@ def outline(batch: Nest) -> Nest:
     return tf.nest.map_structure(lambda array: str(array.shape[1:]), batch)
 
 
-def fit_to(space: gym.Space, batch: Nest, name: str) -> Nest:
-    """The batch in the space's dtypes, or an error that names the first row outside the space."""
+def fit_to(space: gym.Space, batch: Nest, name: str, clips: bool = True) -> Nest:
+    """The batch in the space's shapes and dtypes, or an error that names the first row that the space cannot hold.
+
+    As in an env, an observation may leave its Box. An action that does is clipped, if the space is that of an env,
+    which `clips`. The range of another log is no such limit.
+    """
     wanted = spaces.map_leaves(lambda leaf: str(leaf.space.shape), space)
-    if outline(batch) != wanted:
+    # A single number may come with an axis of its own, or without.
+    found, needed = (tf.nest.map_structure(lambda x: x.replace("(1,)", "()"), x) for x in (outline(batch), wanted))
+    if found != needed:
         raise ValueError(f"The log's {name} have shape {outline(batch)}, but {space} has {wanted}.")
 
     def convert(leaf: spaces.Leaf) -> np.ndarray:
-        array, space = leaf.pick(batch), leaf.space
-        if isinstance(space, Box):
-            largest = np.finfo(np.float32).max
-            low, high = (np.clip(side, -largest, largest) for side in spaces.bounds(space))
-            if space.dtype.kind == "f":  # A bound may have been rounded on its way through text.
-                low, high = low - 1e-5 * np.abs(low), high + 1e-5 * np.abs(high)
-        else:
-            low, high = spaces.value_range(space)
-        outside = (array < low) | (array > high)
+        space, where = leaf.space, leaf.name(f"The log's {name}")
+        array, (low, high) = leaf.pick(batch).reshape(-1, *space.shape), spaces.value_range(space)
         if array.dtype.kind == "f" and space.dtype.kind != "f":
-            outside |= array % 1 != 0
-        _refuse(leaf.name(f"The log's {name}"), array, outside, f"is not in {space}")
+            _refuse(where, array, array % 1 != 0, f"is not in {space}")
+        if isinstance(space, Box) and name == "actions":
+            low, high = spaces.bounds(space)
+            slack = (high - low) * (1 if clips else 0.02) + 1e-5 * np.maximum(abs(low), abs(high))
+            far = (array < low - slack) | (array > high + slack)
+            if not clips or far.mean(axis=0).max() > 0.5:  # Most would be far outside only if their units were others.
+                _refuse(where, array, far, f"is not in {space}")
+            array = np.clip(array, space.low, space.high)
+        if isinstance(space, Box) and space.dtype.kind != "b":
+            limits: Any = (
+                np.finfo(min(space.dtype, np.dtype("f4"))) if space.dtype.kind == "f" else np.iinfo(space.dtype)
+            )
+            low, high = limits.min, limits.max
+        _refuse(where, array, (array < low) | (array > high), f"is not in {space}")
         return array.astype(space.dtype, copy=False)
 
     return spaces.map_leaves(convert, space)
@@ -125,13 +160,18 @@ def infer_space(name: str, *batches: Nest, bounded: bool = False) -> gym.Space:
     if first.ndim > 1 and first.dtype.itemsize == 1 and low.min() >= 0 and high.max() <= 1:
         return MultiBinary(first.shape[1] if first.ndim == 2 else first.shape[1:])
     start = np.minimum(low.astype(np.int64), 0)
-    sizes = high.astype(np.int64) - start + 1
+    sizes = high.astype(np.float64) - start + 1
     if sizes.sum() > MOST_CATEGORIES:
         raise ValueError(
             f"The log's {name}s hold integers that would make over {MOST_CATEGORIES:,} categories. "
-            f"If they are amounts, pass them as floats, or pass {name}_space=... to from_arrays."
+            f"If they are amounts, pass them as floats, or pass {name}_space=... to from_arrays. "
+            "If they are codes, use rl.Log.from_frame."
         )
-    return Discrete(int(sizes), start=int(start)) if first.ndim == 1 else MultiDiscrete(sizes, start=start)
+    return (
+        Discrete(int(sizes), start=int(start))
+        if first.ndim == 1
+        else MultiDiscrete(sizes.astype(np.int64), start=start)
+    )
 
 
 def _refuse(name: str, array: np.ndarray, bad: np.ndarray, problem: str) -> None:

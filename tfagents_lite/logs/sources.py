@@ -1,13 +1,16 @@
-"""The named columns of a CSV file, a Parquet file or a DataFrame, as a `Table`."""
+"""The named columns of a file or a DataFrame, as a `Table`."""
 
-import bz2
 import csv
-import gzip
+import itertools
+import json
 import lzma
 import os
 import re
-from collections.abc import Sequence
-from typing import Any, TextIO
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,65 +18,46 @@ from tfagents_lite import checks, limits
 from tfagents_lite.logs.columns import fold_name
 from tfagents_lite.logs.table import Table
 
+FORMATS = {".csv": "text", ".tsv": "text", ".txt": "text", ".jsonl": "json", ".ndjson": "json", ".xlsx": "excel"}
+FORMATS |= {".xlsm": "excel", ".parquet": "parquet", ".pq": "parquet"}
 DELIMITERS = ",;\t|"
 HEADER_LINES = 100
 """The header must be among the first so many lines."""
-PARQUET_SUFFIXES = (".parquet", ".pq")
 _LONGEST_HEADER = 100_000
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_MEMORY_PER_BYTE = 3
-"""The least that a file's cells take, as strings, for each of its bytes."""
 
 
-def read_csv(file_path: str | os.PathLike[str], names: Sequence[str], decimal: str | None, encoding: str) -> Table:
-    """Every cell is read as text, so that nothing is retyped unseen. Rows are numbered as a spreadsheet shows them."""
-    pandas, path = checks.require("pandas", "csv"), os.fspath(file_path)
-    suffix, size = os.path.splitext(path)[1].lower(), os.path.getsize(path)
-    if suffix in PARQUET_SUFFIXES:
-        raise ValueError(f"{path} is a Parquet file: use rl.Log.from_parquet.")
-    if _MEMORY_PER_BYTE * size > limits.free_memory():
-        raise ValueError(f"{path} has {size / 1e9:,.1f} GB, too much to read as text here: save it as Parquet.")
+def format_of(path: str | os.PathLike[str]) -> str | None:
+    """By the last suffix, or the one before it, as in `log.csv.gz`."""
+    suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]]
+    return next((FORMATS[suffix] for suffix in reversed(suffixes) if suffix in FORMATS), None)
+
+
+def read_file(
+    file_path: str | os.PathLike[str], names: Sequence[str], decimal: str | None, encoding: str, format: str | None
+) -> Table:
+    """Rows are numbered as a spreadsheet or an editor shows them, and those of Parquet from 0."""
+    checks.require("pandas", "csv")
+    path = os.fspath(file_path)
+    os.stat(path)
+    format = format or format_of(path) or ("parquet" if os.path.isdir(path) else "text")
     try:
-        with _OPENERS.get(suffix, open)(path, "rt", encoding=encoding) as file:
-            above, delimiter = _seek_header(path, file, names)
-            as_it_is = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
-            frame = pandas.read_csv(file, sep=delimiter, skipinitialspace=True, low_memory=False, **as_it_is)
+        if format == "parquet":
+            return _read_parquet(path, names, decimal)
+        if format == "excel":
+            return _read_excel(path, names, decimal)
+        _check_room(path)
+        return (_read_json_lines if format == "json" else _read_text)(path, names, decimal, encoding)
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Save it as CSV in UTF-8, "
             'or name its encoding, such as encoding="cp1252" or "utf-16".'
         ) from None
-    except pandas.errors.ParserError as error:
-        cause = str(error).strip().rpartition("error: ")[2]
-        cause = re.sub(r"(line|row) (\d+)", lambda x: f"row {int(x[2]) + above + (x[1] == 'row')}", cause)
-        raise ValueError(f"{path}: {cause}. Look for a stray {delimiter!r} or quote there.") from None
-
-    header, body = list(frame.iloc[0]), frame.to_numpy()[1:]
-    places = _places(f"{path}, row {above + 1}", header, names)
-    blank = np.arange(len(body))
-    for cells in body.T:
-        blank = blank[np.fromiter((not cell.strip() for cell in cells[blank]), bool, len(blank))]
-    kept = np.delete(np.arange(len(body)), blank)
-    if not len(kept):
-        raise ValueError(f"{path} has a header, but no rows below it.")
-    rows, columns = kept + above + 2, {name: body[kept, place] for name, place in places.items()}
-    if (echoes := np.logical_and.reduce([columns[name] == header[place] for name, place in places.items()])).any():
-        raise ValueError(f"{path}, row {rows[echoes][0]}: the header is repeated here. Remove it.")
-    return Table(path, rows, columns, decimal, unsure_of_dots=decimal is None and delimiter == ";")
-
-
-def read_parquet(path: str | os.PathLike[str], names: Sequence[str], decimal: str | None) -> Table:
-    """A file, or a folder of them. Only the named columns are read, and rows are numbered from 0."""
-    checks.require("pandas", "parquet")
-    parquet, local = checks.require("pyarrow.parquet", "parquet"), checks.require("pyarrow.fs", "parquet")
-    os.stat(path)
-    try:
-        dataset = parquet.ParquetDataset(os.path.abspath(path), filesystem=local.LocalFileSystem())
-        header = dataset.schema.names
-    except ValueError as error:
-        raise ValueError(f"{path} is not a Parquet file, or is cut off ({error}).") from None
-    wanted = [header[place] for place in _places(os.fspath(path), header, names).values()]
-    return read_frame(dataset.read(wanted).to_pandas(ignore_metadata=True), names, decimal, os.fspath(path))
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if isinstance(error, OSError) and error.errno:  # The system's own errors name their cause.
+            raise
+        raise ValueError(f"{path} is cut off or damaged, or is not what its suffix says ({error}).") from None
+    except MemoryError:
+        raise _too_large(path) from None
 
 
 def read_frame(frame: Any, names: Sequence[str], decimal: str | None, source: str = "The DataFrame") -> Table:
@@ -92,6 +76,176 @@ def read_frame(frame: Any, names: Sequence[str], decimal: str | None, source: st
     return Table(source, frame.index, columns, decimal)
 
 
+def _open(path: str, encoding: str | None = None) -> Any:
+    """pandas's own opener, which unpacks by the suffix. With no encoding, its `handle` gives bytes."""
+    get_handle, is_text = checks.require("pandas.io.common", "csv").get_handle, encoding is not None
+    # An absolute path cannot be taken for a URL.
+    return get_handle(
+        os.path.abspath(path), "r" if is_text else "rb", encoding=encoding, compression="infer", is_text=is_text
+    )
+
+
+def _check_room(path: str) -> None:
+    """Counts the unpacked text, since a process that runs out of memory may be killed without a word."""
+    free, needed = limits.free_memory(), 0
+    if 3 * os.path.getsize(path) > free:
+        raise _too_large(path)
+    with _open(path) as file:
+        while block := file.handle.read(2**22):
+            # The parser holds a byte three times over, and three pointers for each cell.
+            needed += 3 * len(block) + 24 * (len(block) - len(block.translate(None, f"{DELIMITERS}\n".encode())))
+            if needed > free:
+                raise _too_large(path)
+
+
+def _too_large(path: str) -> ValueError:
+    return ValueError(
+        f"{path} is too large for the {limits.free_memory() / 1e9:,.1f} GB of memory that is free: "
+        "keep fewer rows, or save it as Parquet, of which only the named columns are read."
+    )
+
+
+def _read_text(path: str, names: Sequence[str], decimal: str | None, encoding: str) -> Table:
+    """Every cell is read as text, so that nothing is retyped unseen."""
+    pandas = checks.require("pandas", "csv")
+    with _open(path, encoding) as file:
+        lines = [file.handle.readline(_LONGEST_HEADER) for _ in range(HEADER_LINES)]
+    headers = (
+        ((above, delimiter), f"{path}, row {above + 1}", cells)
+        for (above, line), delimiter in itertools.product(enumerate(lines), DELIMITERS)
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    )
+    above, delimiter = _find_header(path, headers, names)
+    try:
+        with _open(path, encoding) as file:
+            for _ in range(above):
+                file.handle.readline(_LONGEST_HEADER)
+            as_it_is = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
+            frame = pandas.read_csv(file.handle, sep=delimiter, skipinitialspace=True, low_memory=False, **as_it_is)
+    except pandas.errors.ParserError as error:
+        cause = str(error).strip().rpartition("error: ")[2]
+        if "out of memory" in cause:
+            raise _too_large(path) from None
+        cause = re.sub(r"(line|row) (\d+)", lambda x: f"row {int(x[2]) + above + (x[1] == 'row')}", cause)
+        raise ValueError(f"{path}: {cause}. Look for a stray {delimiter!r} or quote there.") from None
+    grid = frame.to_numpy()
+    _refuse_swallowed_rows(path, grid, above, delimiter)
+    return _below_header(path, grid, above, names, decimal, delimiter)
+
+
+def _refuse_swallowed_rows(path: str, grid: np.ndarray, above: int, delimiter: str) -> None:
+    """A stray quote makes one cell of all up to the next quote. A real note of several lines has no rows in it."""
+    for place, cells in enumerate(grid.T):
+        text = "".join(cells)
+        if "\n" not in text and "\r" not in text:
+            continue
+        for row, cell in enumerate(cells):
+            lines = re.split(r"\r\n?|\n", cell)
+            holds_a_row = cell.count(delimiter) >= max(grid.shape[1] - 1, len(lines) - 1)
+            if len(lines) > 1 and holds_a_row and (len(lines) > 10 or lines[-1].count(delimiter) >= place):
+                raise ValueError(
+                    f"{path}, row {above + row + 1}: the quote before {lines[0][:30]!r} is not closed, so that cell "
+                    f"swallows the next {len(lines) - 1:,} rows. Remove the quote, or if the cell is meant so, "
+                    "read the file with pandas and use rl.Log.from_frame."
+                )
+
+
+def _read_excel(path: str, names: Sequence[str], decimal: str | None) -> Table:
+    pandas = checks.require("pandas", "excel")
+    checks.require("openpyxl", "excel")
+    with _open(path) as file:
+        try:
+            as_it_is = {"header": None, "dtype": object, "na_filter": False}
+            sheets = pandas.read_excel(file.handle, sheet_name=None, engine="openpyxl", **as_it_is)
+        except (KeyError, SyntaxError) as error:  # A part of the archive is missing, or is not XML.
+            raise zipfile.BadZipFile(error) from None
+    headers = [
+        ((title, above), f"{path}, sheet {title!r}, row {above + 1}", list(map(str, cells)))
+        for title, sheet in sheets.items()
+        for above, cells in enumerate(sheet.to_numpy()[:HEADER_LINES])
+    ]
+    title, above = _find_header(path, headers, names)
+    for (other, _), _, cells in headers:
+        if other != title and not _lacking(cells, names):
+            raise ValueError(
+                f"{path} has these columns in both sheet {title!r} and sheet {other!r}. Read the sheets that you "
+                "want with pandas.read_excel, and use rl.Log.from_frame."
+            )
+    return _below_header(f"{path}, sheet {title!r}", sheets[title].to_numpy()[above:], above, names, decimal)
+
+
+def _read_json_lines(path: str, names: Sequence[str], decimal: str | None, encoding: str) -> Table:
+    """`pandas.read_json` would make floats of whole numbers beside a null, which merges 64-bit ids."""
+    records = {}
+    with _open(path, encoding) as file:
+        for row, line in enumerate(file.handle, 1):
+            try:
+                if line.strip():
+                    records[row] = {**json.loads(line)}
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{path}, row {row}: a line must be one JSON object ({error}).") from None
+    frame = checks.require("pandas", "csv").DataFrame(list(records.values()), index=list(records), dtype=object)
+    return read_frame(frame, names, decimal, path)
+
+
+def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table:
+    """A file, or a folder of them. Only the named columns are read."""
+    arrow, datasets = (checks.require(module, "parquet") for module in ("pyarrow", "pyarrow.dataset"))
+    root = os.path.abspath(path)
+    try:
+        # As text, part.10 would come before part.2.
+        files = sorted(datasets.dataset(root).files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(40), x))
+        keys = re.findall(r"([^/=]+)=[^/]*/", files[0][len(root) :]) if files else []
+        # A folder's name is text, as a cell of a CSV file is: pyarrow would make 107 of 00107.
+        folders = datasets.partitioning(arrow.schema([(key, arrow.string()) for key in keys]), flavor="hive")
+        dataset = datasets.dataset(files, partitioning=folders, partition_base_dir=root)
+        found = [name for name in dataset.schema.names if fold_name(name) in map(fold_name, names)]
+        frame = dataset.to_table(found).to_pandas(ignore_metadata=True, integer_object_nulls=True)
+    except arrow.ArrowInvalid as error:
+        raise ValueError(f"{path} is not a Parquet file, or is cut off ({error}).") from None
+    _places(path, dataset.schema.names, names)
+    described = (dataset.schema.pandas_metadata or {}).get("columns", [])
+    categories = {column["field_name"] for column in described if column["pandas_type"] == "categorical"}
+    table = read_frame(frame.astype(dict.fromkeys(categories & {*found}, "category")), names, decimal, path)
+    are_numbered = len({re.sub(r"\d+", "0", file) for file in files}) == 1
+    if not are_numbered or {*keys} & {*found}:
+        table.files = np.repeat(np.arange(len(files)), [part.count_rows() for part in dataset.get_fragments()])
+    return table
+
+
+def _below_header(
+    source: str, grid: np.ndarray, above: int, names: Sequence[str], decimal: str | None, delimiter: str | None = None
+) -> Table:
+    """From all the cells of a sheet or a text file, whose first row is the header."""
+    header, body = list(map(str, grid[0])), grid[1:]
+    places = _places(f"{source}, row {above + 1}", header, names)
+    blank = np.arange(len(body))
+    for cells in body.T:
+        blank = blank[np.fromiter((not str(cell).strip() for cell in cells[blank]), bool, len(blank))]
+    kept = np.delete(np.arange(len(body)), blank)
+    if not len(kept):
+        raise ValueError(f"{source} has a header, but no rows below it.")
+    rows, columns = kept + above + 2, {name: body[kept, place] for name, place in places.items()}
+    if (echoes := np.logical_and.reduce([columns[name] == header[place] for name, place in places.items()])).any():
+        raise ValueError(f"{source}, row {rows[echoes][0]}: the header is repeated here. Remove it.")
+    return Table(source, rows, columns, decimal, unsure_of_dots=delimiter not in (None, ","))
+
+
+def _find_header(path: str, candidates: Iterable[tuple[Any, str, list[str]]], names: Sequence[str]) -> Any:
+    """Each candidate is a key, its place for a message, and its cells. Returns the key of the first with all names."""
+    candidates = [candidate for candidate in candidates if any(candidate[2])]
+    if not candidates:
+        raise ValueError(f"{path} is empty.")
+    for key, _, cells in candidates:
+        if not _lacking(cells, names):
+            return key
+    _, place, cells = min(candidates, key=lambda x: (len(_lacking(x[2], names)), -len(x[2])))
+    problem = _no_column(_lacking(cells, names)[0], cells)
+    if len(_lacking(cells, names)) == len(names):
+        problem += " A header must name the columns, split by commas, semicolons, tabs or |."
+    raise ValueError(f"{place}: {problem}")
+
+
 def _places(source: str, header: list[str], names: Sequence[str]) -> dict[str, int]:
     folded = [fold_name(name) for name in header]
     for name in names:
@@ -102,25 +256,10 @@ def _places(source: str, header: list[str], names: Sequence[str]) -> dict[str, i
     return {name: folded.index(fold_name(name)) for name in names}
 
 
+def _lacking(header: list[str], names: Sequence[str]) -> list[str]:
+    folded = set(map(fold_name, header))
+    return [name for name in names if fold_name(name) not in folded]
+
+
 def _no_column(name: str, header: list[str]) -> str:
     return f"there is no column {name!r} among {[x[:40] for x in header[:20]]}.{checks.suggestion(name, header)}"
-
-
-def _seek_header(path: str, file: TextIO, names: Sequence[str]) -> tuple[int, str]:
-    """Moves to the first line that has all the names. Returns how many are above it, and its delimiter."""
-    closest: tuple[Any, ...] = ((0, 0), 1, [])
-    for above in range(HEADER_LINES):
-        position, line = file.tell(), file.readline(_LONGEST_HEADER)
-        for delimiter in DELIMITERS:
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            found = len(set(map(fold_name, names)) & set(map(fold_name, header)))
-            if found == len(names):
-                file.seek(position)
-                return above, delimiter
-            closest = max(closest, ((found, len(header)), above + 1, header), key=lambda x: x[0])
-    (found, _), row, header = closest
-    if not header:
-        raise ValueError(f"{path} is empty.")
-    missing = next(name for name in names if fold_name(name) not in map(fold_name, header))
-    hint = "" if found else " A header must name the columns, split by commas, semicolons, tabs or |."
-    raise ValueError(f"{path}, row {row}: {_no_column(missing, header)}{hint}")

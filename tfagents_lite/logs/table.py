@@ -1,203 +1,188 @@
-"""The cells of a log's columns, read as numbers, flags or labels. A bad cell is named by its row and column."""
+"""The cells of a log's columns, read as numbers, flags or text. A bad cell is named by its row and column."""
 
 import numbers
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.logs.columns import Column, fold_name, spelling
-from tfagents_lite.logs.logged_arrays import MOST_CATEGORIES
+from tfagents_lite.logs.columns import BOOLEANS, spelling
 
-MOST_UNDECLARED_LABELS = 100
-"""A text column with more is likelier to hold ids or misspelt numbers than categories."""
-_LIKE_A_NUMBER = re.compile(r"\W*\d.*|[A-Z]{3} \W*\d[\d.,' ]*")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"})
+"""What databases, R, pandas and spreadsheets write for a missing value."""
+_NEVER_AMONG_NUMBERS = MISSING_MARKS - {"None"}
+_DOT_MAY_MARK_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Table:
-    """Keeps each column as its distinct values and each cell's index among them, so a value is checked once.
+    """Holds each column as an array of numbers, booleans, times or tidied texts, whatever the source was.
 
     Args:
         source: the file's name, for messages.
         rows: what a message calls each row.
         columns: arrays or Series.
-        unsure_of_dots: whether a dot may mark thousands.
+        unsure_of_dots: whether the file may be from a place where a dot marks thousands.
     """
 
     def __init__(
         self, source: str, rows: Any, columns: Mapping[str, Any], decimal: str | None, unsure_of_dots: bool = False
     ) -> None:
         self.pandas, self.rows = checks.require("pandas", "csv"), rows
-        self._source, self._decimal, self._unsure_of_dots = source, decimal, unsure_of_dots
-        self._categorical = {name for name, cells in columns.items() if cells.dtype.name == "category"}
-        self._columns: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._empty: dict[str, np.ndarray] = {}
+        self.source, self.decimal, self._unsure_of_dots = source, decimal, unsure_of_dots
+        self.categorical = {name for name, cells in columns.items() if cells.dtype.name == "category"}
+        self.files: np.ndarray | None = None
+        """Each row's file, if the rows are from several that have no known order."""
+        self.empty: dict[str, np.ndarray] = {}
+        self.columns: dict[str, np.ndarray] = {}
         for name, cells in columns.items():
             try:
                 codes, values = self.pandas.factorize(cells)
             except TypeError:
                 raise ValueError(f"{source}, column {name!r}: a cell must hold one number or label.") from None
-            values = self._plain(self.pandas.Index(values, tupleize_cols=False))
-            self._columns[name] = codes, values
-            self._empty[name] = np.append(
-                values == "" if values.dtype == object else np.zeros(len(values), bool), True
-            )[codes]
+            values, absent = self._tidied(np.asarray(values))
+            # A missing cell has the code -1, which picks the last value.
+            values, absent = (
+                np.append(values, np.full(1, "" if values.dtype == object else 0, values.dtype)),
+                np.append(absent, True),
+            )
+            self.columns[name], self.empty[name] = values[codes], absent[codes]
 
     def fault(self, names: Sequence[str], place: int, problem: str) -> ValueError:
         """`place` counts through the columns `names`, end to end."""
         column, row = divmod(int(place), len(self.rows))
-        return ValueError(f"{self._source}, row {self.rows[row]}, column {names[column]!r}: {problem}")
+        return ValueError(f"{self.source}, row {self.rows[row]}, column {names[column]!r}: {problem}")
+
+    def find_marks(self, name: str, but: Collection[Any]) -> None:
+        """Counts `NULL` and its like as empty cells, `but` for those that are labels."""
+        if self.columns[name].dtype == object:
+            self.empty[name] |= self.pandas.Index(self.columns[name], object).isin(MISSING_MARKS - set(but))
 
     def fill(self, name: str, value: Any) -> None:
         """Gives the column's empty cells a value."""
-        (codes, values), empty = self._columns[name], self._empty[name]
-        if values.dtype != object and isinstance(value, numbers.Real):
-            values = np.append(values, np.asarray(value))
-        else:
-            text = spelling(value).replace(".", self._decimal or ".") if isinstance(value, float) else spelling(value)
-            values = np.append(_as_texts(values), np.array([text], object))
-        self._columns[name], self._empty[name] = (np.where(empty, len(values) - 1, codes), values), empty & False
+        cells, empty = self.columns[name], self.empty[name]
+        if cells.dtype.kind == "b" and value in (0, 1):
+            value = bool(value)
+        elif cells.dtype == object or not isinstance(value, numbers.Real):
+            cells, value = as_texts(cells), self._text(value)
+        self.columns[name], self.empty[name] = np.where(empty, value, cells), np.zeros_like(empty)
 
     def drop_empty(self) -> np.ndarray:
         """Drops each row that has an empty cell. Returns which rows are left."""
-        kept = ~np.logical_or.reduce(list(self._empty.values()))
+        kept = ~np.logical_or.reduce(list(self.empty.values()))
         if not kept.any():
-            raise ValueError(f'{self._source} has an empty cell in every row, so missing="drop" leaves none.')
-        self._columns = {name: (codes[kept], values) for name, (codes, values) in self._columns.items()}
-        self.rows, self._empty = self.rows[kept], {name: empty[kept] for name, empty in self._empty.items()}
+            raise ValueError(f'{self.source} has an empty cell in every row, so missing="drop" leaves none.')
+        self.columns = {name: cells[kept] for name, cells in self.columns.items()}
+        self.rows, self.empty = self.rows[kept], {name: empty[kept] for name, empty in self.empty.items()}
         return kept
 
-    def distinct(self, names: Sequence[str], droppable: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """Each cell's index among the distinct values of some columns, and those, in the order that they appear."""
+    def cells(self, *names: str, droppable: bool = True) -> "Cells":
+        """Some columns that hold one kind of thing, end to end. It refuses an empty cell."""
         for name in names:
-            if self._empty[name].any():
-                drop = 'missing="drop" to leave out such rows, or ' * droppable
-                hint = f"Pass {drop}missing={{{name!r}: value}} to fill such cells."
-                raise self.fault([name], int(self._empty[name].argmax()), f"the cell is empty or NaN. {hint}")
-        codes, values = zip(*(self._columns[name] for name in names), strict=True)
-        if len({x.dtype.kind in "iuf" for x in values}) > 1:
-            values = tuple(map(_as_texts, values))
-        merged, together = self.pandas.factorize(np.concatenate(values))
-        offsets = np.cumsum([0, *map(len, values)])
-        cells, used = self.pandas.factorize(
-            merged[np.concatenate([x + at for x, at in zip(codes, offsets, strict=False)])]
-        )
-        return cells, np.asarray(together)[used]
-
-    def texts(self, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        codes, values = self.distinct(names)
-        return codes, _as_texts(values)
-
-    def numbers(self, name: str) -> np.ndarray:
-        codes, values = self.distinct([name])
-        return self.checked_numbers([name], codes, values, self.parse(values))[codes]
-
-    def flags(self, name: str) -> np.ndarray:
-        codes, texts = self.texts([name])
-        meanings = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
-        values = np.array([meanings.get(text.lower(), -1) for text in texts])
-        self.refuse([name], codes, texts, values < 0, "{} is not 0, 1, true or false.")
-        return values[codes] == 1
-
-    def one_hot(self, name: str, groups: Sequence[Sequence[str]]) -> tuple[Column, np.ndarray]:
-        """The category that each group of 0/1 columns spells, as `[groups, rows]`."""
-        indices = []
-        for group in groups:
-            bits = np.stack([self.flags(member) for member in group], axis=1)
-            if (wrong := bits.sum(axis=1) != 1).any():
-                raise self.fault(group, wrong.argmax(), f"exactly one of {list(group)} must be 1.")
-            indices.append(bits.argmax(axis=1))
-        return Column(name, list(groups[0]), ordered=True, one_hot=True), np.stack(indices)
-
-    def column(self, names: Sequence[str], declared: bool, labels: Sequence[Any] | None) -> tuple[Column, np.ndarray]:
-        """What the columns `names` hold, which is one kind of thing, and their values as `[columns, rows]`."""
-        codes, texts = self.distinct(names)
-        if declared or self._categorical.intersection(names):
-            column, values = self._category(names, codes, _as_texts(texts), True, labels)
-            return column, values[codes].reshape(len(names), -1)
-        parsed, hint = self.parse(texts), f" If the column holds categories, pass categorical=[{names[0]!r}]."
-        if texts.dtype.kind in "mM":
-            raise self.fault(names, 0, "a time can only be the `order`. Make numbers of it, such as the weekday.")
-        words = np.isnan(parsed)
-        words[words] = [not _LIKE_A_NUMBER.fullmatch(text) for text in texts[words]]
-        if words[codes].mean() > 0.5:
-            self.refuse(names, codes, texts, ~words, "{} looks like a number, in a column of text.", hint)
-            column, values = self._category(names, codes, texts, declared, labels)
-        else:
-            values = self.checked_numbers(names, codes, texts, parsed, hint)
-            column = Column.of_numbers(names[0], values)
-        return column, values[codes].reshape(len(names), -1)
-
-    def _category(
-        self, names: Sequence[str], codes: np.ndarray, texts: np.ndarray, declared: bool, given: Sequence[Any] | None
-    ) -> tuple[Column, np.ndarray]:
-        limit = MOST_CATEGORIES if declared else MOST_UNDECLARED_LABELS
-        hint = "" if declared else f" If they are categories, pass categorical=[{names[0]!r}]."
-        self.refuse(names, codes, texts, np.arange(len(texts)) >= limit, f"{{}} makes over {limit:,} labels.", hint)
-        labels: Any
-        if given is None:
-            spellings = [fold_name(text).removesuffix(".0") for text in texts]
-            hint = " Spell them alike, or list all labels in categorical={column: [...]}."
-            again = self.pandas.Index(spellings).duplicated()
-            self.refuse(names, codes, texts, again, "{} is another spelling of a label above it.", hint)
-            integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts)
-            labels = sorted(map(int, texts)) if integers else sorted(texts, key=fold_name)
-        else:
-            labels = list(given)
-        indices = self.pandas.Index(map(str, labels)).get_indexer(texts)
-        self.refuse(names, codes, texts, indices < 0, "{} is not among the labels in `categorical`.")
-        return Column(names[0], labels, ordered=given is not None), indices.astype(np.int64)
+            if self.empty[name].any():
+                cell = self.columns[name][row := int(self.empty[name].argmax())]
+                problem = "the cell is empty or NaN."
+                if cell in MISSING_MARKS:
+                    problem = f"{cell!r} is not a number or a label, but marks a missing value."
+                drop = 'missing="drop" to leave out such rows, or ' if droppable else ""
+                raise self.fault([name], row, f"{problem} Pass {drop}missing={{{name!r}: value}} to fill such cells.")
+        columns = [self.columns[name] for name in names]
+        if len({cells.dtype.kind in "biuf" for cells in columns}) > 1:
+            columns = list(map(as_texts, columns))
+        return Cells(self, names, *self.pandas.factorize(np.concatenate(columns)))
 
     def parse(self, values: np.ndarray) -> np.ndarray:
         """float64, with NaN for whatever is not a number."""
         if values.dtype != object:
-            return values.astype(np.float64) if values.dtype.kind in "iuf" else np.full(len(values), np.nan)
-        if self._decimal == ",":
+            return values.astype(np.float64) if values.dtype.kind in "biuf" else np.full(len(values), np.nan)
+        texts = values.copy()
+        if self.decimal == ",":
             swap = str.maketrans(",.", ".,")
-            values = np.array([text.translate(swap) for text in values], object)
-        return self.pandas.to_numeric(values, errors="coerce").astype(np.float64)
+            texts = np.array([text.translate(swap) for text in texts], object)
+        unread = self.pandas.isna(self.pandas.to_numeric(texts, errors="coerce"))
+        texts[unread] = [self._plain_number(text) for text in texts[unread]]
+        # to_numeric may be off in the last digit, so it only says which texts are numbers.
+        return texts.astype(np.float64)
 
-    def checked_numbers(
-        self, names: Sequence[str], codes: np.ndarray, texts: np.ndarray, parsed: np.ndarray, hint: str = ""
-    ) -> np.ndarray:
+    def dots_may_mark_thousands(self, texts: np.ndarray) -> bool:
+        """As in 950 and 1.200. With three decimals in every cell, they do not if a dot is a decimal mark elsewhere."""
+
+        def ambiguous(cells: np.ndarray) -> bool:
+            return cells.dtype != object or all(_DOT_MAY_MARK_THOUSANDS.fullmatch(x) for x in cells if "." in x)
+
+        if self.decimal or texts.dtype != object or not ambiguous(texts):
+            return False
+        dotted = np.array(["." in text for text in texts])
+        if dotted.any() and not dotted.all():
+            return all(len(text.lstrip("-")) <= 3 for text in texts[~dotted]) or self._unsure_of_dots
+        others = (cells for cells in self.columns.values() if not np.isnan(self.parse(cells[:1])).any())
+        return bool(dotted.all()) and self._unsure_of_dots and all(map(ambiguous, others))
+
+    def _plain_number(self, text: str) -> str:
+        """A boolean, or a number with marked thousands, as `float` takes it; or else "nan"."""
+        if text.lower() in BOOLEANS:
+            return BOOLEANS[text.lower()]
+        marks = r"[\s',]" if self.decimal else r"[\s']"
+        text = text.replace("\N{MINUS SIGN}", "-")
+        return (
+            re.sub(marks, "", text) if re.fullmatch(rf"-?[1-9]\d?\d?({marks}\d{{3}})*(\.\d+)?|-0\.\d+", text) else "nan"
+        )
+
+    def _tidied(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A column's distinct values in their own dtype, or else as texts; and which of them stand for nothing."""
+        if values.dtype != object:
+            return values, np.zeros(len(values), bool)
+        absent = np.array([isinstance(x, str) and (not x.strip() or x in _NEVER_AMONG_NUMBERS) for x in values], bool)
+        typed = self.pandas.Index(values[~absent], tupleize_cols=False).infer_objects()
+        if typed.dtype.kind == "M":
+            typed = self.pandas.to_datetime(typed, utc=True).tz_localize(None)
+        if typed.dtype.kind in "biufmM":
+            return typed.to_numpy()[np.maximum(np.cumsum(~absent) - 1, 0)], absent
+        texts = np.array([self._text(value) for value in values], object)
+        return texts, texts == ""
+
+    def _text(self, value: Any) -> str:
+        return (
+            spelling(value).replace(".", ",") if self.decimal == "," and isinstance(value, float) else spelling(value)
+        )
+
+
+class Cells(NamedTuple):
+    """The distinct `values` of some columns, and each cell's index among them, so that a value is checked once."""
+
+    table: Table
+    names: Sequence[str]
+    codes: np.ndarray
+    values: np.ndarray
+
+    def refuse(self, bad: np.ndarray, problem: str, hint: str = "") -> None:
+        """Raises for the first cell whose value is `bad`. That value fills the braces in `problem`."""
+        if bad.any():
+            place = bad[self.codes].argmax()
+            text = spelling(self.values[self.codes[place]])[:60]
+            raise self.table.fault(self.names, place, problem.format(repr(text)) + hint)
+
+    def numbers(self, hint: str = "", parsed: np.ndarray | None = None) -> np.ndarray:
+        """Each of `values` as a float64, from what `Table.parse` makes of them."""
+        parsed = self.table.parse(self.values) if parsed is None else parsed
         if (bad := np.isnan(parsed)).any():
-            other = "." if self._decimal == "," else ","
-            if re.fullmatch(rf"[-+]?[\d.,]*\{other}[\d.,]+([eE][-+]?\d+)?", str(texts[bad][0])):
-                hint = f' If {other!r} is the decimal mark, pass decimal="{other}". Thousands must not be marked.'
-            self.refuse(names, codes, texts, bad, "{} is not a number.", hint)
-        if self._unsure_of_dots and all(_THOUSANDS.fullmatch(text) for text in texts if "." in text):
-            problem = 'the dot in {} may mark thousands. If it is the decimal mark, pass decimal=".".'
-            self.refuse(names, codes, texts, np.array(["." in text for text in texts]), problem)
-        self.refuse(names, codes, texts, np.abs(parsed) > _FLOAT32_MAX, "{} is not a finite float32.")
+            if re.fullmatch(r"[-+]?[\d.,' ]+([eE][-+]?\d+)?", str(self.values[bad][0])):
+                hint = ' Say which is the decimal mark: decimal="," or decimal=".".'
+            self.refuse(bad, "{} is not a number.", hint)
+        if self.table.dots_may_mark_thousands(self.values):
+            hint = ' Pass decimal="," if it does, or decimal="." if it is the decimal mark.'
+            self.refuse(np.array(["." in text for text in self.values]), "the dot in {} may mark thousands.", hint)
+        self.refuse(np.abs(parsed) > _FLOAT32_MAX, "{} is not a finite float32.")
         return parsed
 
-    def refuse(
-        self, names: Sequence[str], codes: np.ndarray, texts: np.ndarray, bad: np.ndarray, problem: str, hint: str = ""
-    ) -> None:
-        """Raises for the first cell whose text is `bad`."""
-        if bad.any():
-            place = bad[codes].argmax()
-            raise self.fault(names, place, problem.format(repr(spelling(texts[codes[place]])[:60])) + hint)
-
-    def _plain(self, values: Any) -> np.ndarray:
-        """Numbers or times, or else tidied texts."""
-        if values.dtype.name == "category":
-            values = values.astype(values.categories.dtype)
-        values = values.infer_objects()
-        if values.dtype.kind == "M":
-            return self.pandas.to_datetime(values, utc=True).tz_localize(None).to_numpy()
-        if values.dtype.kind in "biufm":
-            array = np.array(values.tolist()) if values.dtype.kind == "b" else values.to_numpy()
-            return array.astype(np.int64) if array.dtype.kind == "b" else array
-        texts = [spelling(value) for value in values]
-        if self._decimal == ",":  # Numbers among the texts.
-            texts = [x if isinstance(was, str) else x.replace(".", ",") for x, was in zip(texts, values, strict=True)]
-        return np.array(texts, object)
+    def flags(self) -> np.ndarray:
+        """Each cell as a bool."""
+        parsed = self.table.parse(self.values)
+        self.refuse(~np.isin(parsed, (0, 1)), "{} is not 0, 1, true or false.")
+        return parsed[self.codes] == 1
 
 
-def _as_texts(values: np.ndarray) -> np.ndarray:
+def as_texts(values: np.ndarray) -> np.ndarray:
     return values if values.dtype == object else np.array([spelling(value) for value in values], object)

@@ -1,5 +1,6 @@
 """A log as transitions: which row follows which, and where an episode ends."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
+from tfagents_lite.logs.columns import Column
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.trajectory import Nest
@@ -34,8 +36,8 @@ class Transitions(NamedTuple):
 
     @classmethod
     def of(cls, log: Log, env_spaces: spaces.EnvSpaces) -> "Transitions":
-        observations, rows = log._in_space("observations", env_spaces.observation), np.arange(len(log))
-        given = None if log.next_observations is None else log._in_space("next_observations", env_spaces.observation)
+        observations, rows = log._in_space("observations", env_spaces), np.arange(len(log))
+        given = None if log.next_observations is None else log._in_space("next_observations", env_spaces)
         if log.episodes is not None:
             same = np.diff(log.episodes) == 0
         else:
@@ -53,7 +55,7 @@ class Transitions(NamedTuple):
             next_masks = masks[rows + goes_on]
         return cls(
             observations,
-            log._in_space("actions", env_spaces.action),
+            log._in_space("actions", env_spaces),
             np.zeros(len(log)) if log.rewards is None else log.rewards,
             successors,
             terminated,
@@ -83,24 +85,43 @@ class Transitions(NamedTuple):
 
     def doubts(self, log: Log) -> Iterator[str]:
         """Signs that the episodes really end, which the log does not say."""
-        if log.terminated is not None or self.is_one_step or log.episodes is None:
+        last = self.lasts
+        # With no ids, rows that seldom lead to the next one are loose transitions, and show no episodes.
+        if log.terminated is not None or self.is_one_step or (log.episodes is None and 3 * len(last) > len(log)):
             return
-        sizes, last = np.abs(self.rewards), self.lasts
+        is_last, sizes, lengths = np.isin(np.arange(len(log)), last), np.abs(self.rewards), self.elapsed[last] + 1
         advice = (
-            "but the log does not say that they end, so they count as cut off, with no worth in lasting longer or in "
-            "a last row's reward. If they do end, pass terminated=True or a column; if not, terminated=False."
+            "but the log does not say whether they end there or were only cut off, and the best policy depends on "
+            "it. If they do end, pass terminated=True or a column; if not, terminated=False."
         )
-        if sizes[last].sum() > max(0.25, 3 * len(last) / len(sizes)) * sizes.sum():
+        if is_last.all():
+            return
+        if sizes[last].sum() > 0.25 * sizes.sum() and sizes[last].mean() > 3 * sizes[~is_last].mean():
             yield f"Much of the reward comes in the episodes' last rows, {advice}"
-        elif self.elapsed[last].std() > 0.2 * self.elapsed[last].mean():
+        elif lengths.std() > 0.05 * lengths.mean():
             yield f"The episodes differ in length, {advice}"
+        elif len(last) >= 5 and is_last.mean() >= 0.05 and _stand_apart(self.observations, is_last):
+            yield f"The episodes' last rows have states that no other row has, {advice}"
 
 
 def fingerprint(log: Log) -> str:
-    """The same for the same rows in any order."""
-    rewards = np.zeros(0) if log.rewards is None else np.sort(log.rewards)
-    sums = [np.sort(x.reshape(len(x), -1).sum(axis=1, dtype=np.float64)) for x in tf.nest.flatten(log.actions)]
+    """The same for the same rows in any order, whether numeric actions were read as choices or as amounts."""
+    rewards, actions = np.zeros(0) if log.rewards is None else np.sort(log.rewards), log.actions
+    if (columns := log._columns) and any(column.may_be_amounts for column in columns.action):
+        by_name, as_amounts = columns.unpack_actions(actions), []
+        for column in columns.action:
+            if column.may_be_amounts:
+                by_name |= column.decode(by_name[column.name])
+            as_amounts.append(Column.of_numbers(column.name, column.label_array) if column.may_be_amounts else column)
+        actions = dataclasses.replace(columns, action=as_amounts).pack_actions(by_name)
+    sums = [np.sort(x.reshape(len(x), -1).sum(axis=1, dtype=np.float64)) for x in tf.nest.flatten(actions)]
     return hashlib.sha256(np.concatenate([rewards, *sums]).tobytes()).hexdigest()[:16]
+
+
+def _stand_apart(observations: Nest, rows: np.ndarray) -> bool:
+    """Whether some number, such as a clock, is higher in all these rows than in any other, or lower."""
+    parts = [(leaf[rows], leaf[~rows]) for leaf in tf.nest.flatten(observations)]
+    return any(((these.min(0) > rest.max(0)) | (these.max(0) < rest.min(0))).any() for these, rest in parts)
 
 
 def _mask_in(observations: Nest) -> np.ndarray:

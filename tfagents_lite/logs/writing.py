@@ -11,6 +11,9 @@ _ROLES = {"rewards": "reward", "propensities": "propensity", "terminated": "term
 
 
 def cells(batches: dict[str, Nest], columns: Columns | None) -> dict[str, Any]:
+    if "ids" in batches:
+        ids = batches["ids"]
+        batches = batches | {"episodes": np.char.decode(ids, "utf-8") if ids.dtype.kind == "S" else ids}
     if columns is None:
         parts = {"episode": "episodes", "observation": "observations", "action": "actions"}
         parts |= {role: name for name, role in _ROLES.items()} | {"next_observation": "next_observations"}

@@ -76,7 +76,7 @@ class TableSignature(Signature):
             bits = tf.stack(cells, axis=1)
             is_one = tf.reduce_all(bits >= 0, axis=1) & tf.equal(tf.reduce_sum(bits, axis=1), 1)
             return tf.where(is_one, tf.argmax(bits, axis=1), -1)
-        return self._lookups[column.name].lookup(cells[0]) if column.labels else cells[0]
+        return self._lookups[column.name].lookup(_keys(cells[0])) if column.labels else cells[0]
 
     def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for column in self._columns.state:
@@ -89,13 +89,21 @@ class TableSignature(Signature):
 
 
 def _dtype(column: Column) -> tf.DType:
-    is_text = column.labels and isinstance(column.labels[0], str) and not column.one_hot
-    return tf.string if is_text else tf.as_dtype(column.dtype)
+    if not column.labels or column.one_hot:
+        return tf.as_dtype(column.dtype)
+    return tf.as_dtype(column.label_array.dtype)
+
+
+def _keys(labels: tf.Tensor) -> tf.Tensor:
+    """A table's keys are strings or integers. A fraction goes by its bits in float32, as `Column` has it."""
+    if labels.dtype.is_floating:
+        labels = tf.bitcast(tf.cast(labels, tf.float32), tf.int32)
+    return labels if labels.dtype == tf.string else tf.cast(labels, tf.int64)
 
 
 def _lookup(column: Column) -> Any:
     """The graph cannot normalise Unicode, so it knows each label in both spellings."""
     places = {label: index for index, label in enumerate(column.labels or ())}
     places |= {unicodedata.normalize("NFD", x): index for x, index in places.items() if isinstance(x, str)}
-    keys, indices = tf.constant(list(places), _dtype(column)), np.array(list(places.values()), np.int64)
+    keys, indices = _keys(tf.constant(list(places), _dtype(column))), np.array(list(places.values()), np.int64)
     return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, indices), -1)

@@ -8,20 +8,25 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from tfagents_lite.spaces.images import has_pixels, image_axes
 from tfagents_lite.spaces.nesting import ARRAY_SPACES, leaves
-from tfagents_lite.spaces.values import bounds
+from tfagents_lite.spaces.values import bounds, value_range
 
 
-def difference(role: str, ours: gym.Space, theirs: gym.Space, standardized: bool = True) -> str | None:
+def difference(
+    role: str, ours: gym.Space, theirs: gym.Space, standardized: bool = True, inferred: bool = False
+) -> str | None:
     """The first thing that a policy for the "observation" or "action" space `ours` uses, and `theirs` has otherwise.
 
     That is the keys, kinds and shapes of the leaves, their categories, the bounds of actions, and the range of
     images that are scaled by it. Other bounds may differ, and so may dtypes, which are converted at each step.
+    If `ours` was only `inferred` from a log's arrays, `theirs` need only be a space that they could have come from.
     """
     others = {leaf.path: leaf for leaf in leaves(theirs)}
     for leaf in leaves(ours):
         if leaf.path not in others:
             return f"{leaf.name(role)} is missing" if leaf.path else f"{role} is nested"
         space, other = leaf.space, others.pop(leaf.path).space
+        if inferred and _could_come_from(role, space, other):
+            continue
         found = _form_difference(space, other)
         if not found and isinstance(space, Box):
             if role == "action":
@@ -31,6 +36,21 @@ def difference(role: str, ours: gym.Space, theirs: gym.Space, standardized: bool
         if found:
             return leaf.name(role) + found
     return next((f"{leaf.name(role)} is extra" for leaf in others.values()), None)
+
+
+def _could_come_from(role: str, ours: Any, theirs: Any) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    (low, high), (their_low, their_high) = (np.array(value_range(space), np.float64) for space in (ours, theirs))
+    if ours.dtype.kind != "f":
+        # Inferred categories begin at 0 even if the logged ones do not, so only an action's lowest must be theirs.
+        inside = (high <= their_high).all() and (role == "observation" or (low >= their_low).all())
+        return bool(inside) and (role == "action" or theirs.dtype.kind != "f")
+    if role == "observation":
+        return True
+    # Actions may have been logged before the env clipped them, but with little overlap they are in other units.
+    overlap = np.minimum(high, their_high) - np.maximum(low, their_low)
+    return theirs.dtype.kind == "f" and bool((overlap >= (high - low) / 4).all())
 
 
 def _form_difference(ours: Any, theirs: Any) -> str | None:

@@ -32,6 +32,8 @@ class EnvSpaces:
     """Either "turns" or "parallel" for a game of several players. Like the next, it is not saved."""
     offers_mask: bool = field(default=False, compare=False)
     """Whether a game says which actions are legal."""
+    inferred: tuple[str, ...] = field(default=(), compare=False)
+    """Which of "observation" and "action" are only what a log's arrays suggest. The env's own may be wider."""
 
     def __post_init__(self) -> None:
         check_usable(self.observation, "observation")
@@ -63,7 +65,7 @@ class EnvSpaces:
         """Refuses `other` if it has a `difference` from these spaces."""
         for role in ("observation", "action"):
             ours, theirs = getattr(self, role), getattr(other, role)
-            if found := difference(role, ours, theirs, self.standardized):
+            if found := difference(role, ours, theirs, self.standardized, role in self.inferred):
                 ours, theirs = (textwrap.shorten(str(space), 200) for space in (ours, theirs))
                 raise ValueError(f"{holder}'s {role} space is {theirs}, but {owner} {ours}: {found}.")
 
@@ -76,9 +78,9 @@ class EnvSpaces:
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observation": to_json(self.observation), "action": to_json(self.action)}
-        return {**spaces, "time_limit": self.time_limit}
+        return {**spaces, "time_limit": self.time_limit} | ({"inferred": list(self.inferred)} if self.inferred else {})
 
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> EnvSpaces:
         observation, action = from_json(description["observation"]), from_json(description["action"])
-        return cls(observation, action, description["time_limit"])
+        return cls(observation, action, description["time_limit"], inferred=tuple(description.get("inferred", ())))

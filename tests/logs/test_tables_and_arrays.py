@@ -19,7 +19,7 @@ b,gold,0,3,None
 """
 ROLES = {"state": ["tier", "app", "spend"], "action": "offer", "episode": "user"}
 EXPECTED = {
-    "user": [0, 0, 1, 1],
+    "user": ["a", "a", "b", "b"],
     "tier": ["gold", "gold", "basic", "gold"],
     "app": [1, 0, 0, 0],
     "spend": [10.5, 11, 2.25, 3],
@@ -32,7 +32,7 @@ def read(tmp_path):
     def read(text, **options):
         path = tmp_path / "log.csv"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return rl.Demonstrations.from_csv(path, **ROLES | options)
+        return rl.Log.from_csv(path, **ROLES | options)
 
     return read
 
@@ -129,7 +129,7 @@ def test_one_hot_columns_are_one_category(read):
     text, options = "user,x,y,offer\na,0,1,p\na,1,0,q\n", {"state": "place", "one_hot": {"place": ["x", "y"]}}
     log = read(text, **options)
     assert log.observations["place"].tolist() == [1, 0] and log.encode({"x": 0, "y": 1}) == {"place": 1}
-    assert log.to_frame().to_dict("list") == {"user": [0, 0], "x": [0, 1], "y": [1, 0], "offer": ["p", "q"]}
+    assert log.to_frame().to_dict("list") == {"user": ["a", "a"], "x": [0, 1], "y": [1, 0], "offer": ["p", "q"]}
     with pytest.raises(ValueError, match="row 3, column 'x': exactly one"):
         read(text.replace("a,1,0", "a,1,1"), **options)
 
@@ -170,7 +170,7 @@ def test_a_csv_log_fills_an_envs_spaces_in_the_order_named(read):
 )
 def test_bad_arrays_are_refused(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        rl.Demonstrations.from_arrays(**{"observations": [[0.0], [1.0]], "actions": [0, 1]} | arguments)
+        rl.Log.from_arrays(**{"observations": [[0.0], [1.0]], "actions": [0, 1]} | arguments)
 
 
 @pytest.mark.parametrize(
@@ -178,13 +178,13 @@ def test_bad_arrays_are_refused(arguments, message):
     [
         (np.zeros((2, 3)), [0, 1], r"observations have shape \(3,\)"),
         ({"x": np.zeros((2, 1))}, [0, 1], "observations have shape"),
-        ([[0.0], [1.5]], [0, 1], r"observations\[1\] holds 1.5"),
+        ([[0.0], [1e39]], [0, 1], r"observations\[1\] holds 1e\+39"),
         (np.zeros((2, 1)), [0, 2], r"actions\[1\] holds 2"),
         (np.zeros((2, 1)), [0.5, 1], r"actions\[0\] holds 0.5"),
     ],
 )
 def test_demonstrations_that_do_not_fit_the_env_are_refused_before_a_step(observations, actions, message):
-    agent, env = rl.GAIL(demonstrations=rl.Demonstrations.from_arrays(observations, actions)), Constant()
+    agent, env = rl.GAIL(demonstrations=rl.Log.from_arrays(observations, actions)), Constant()
     with pytest.raises(ValueError, match=message):
         agent.fit(env, 16, verbose=0)
     assert env.steps == 0 and not agent.built
@@ -192,18 +192,18 @@ def test_demonstrations_that_do_not_fit_the_env_are_refused_before_a_step(observ
 
 def test_dtypes_suggest_the_spaces():
     observations = {"a": ([-1, 1], [[True, False]] * 2), "b": [[0, 3], [2, 1]], "c": [0.5, 1.0]}
-    log = rl.Demonstrations.from_arrays(observations, [[1.0], [3.0]])
+    log = rl.Log.from_arrays(observations, [[1.0], [3.0]])
     choices = Tuple([Discrete(3, start=-1), MultiBinary(2)])
     assert log.observation_space == Dict(a=choices, b=MultiDiscrete([3, 4]), c=Box(-np.inf, np.inf, ()))
     assert log.action_space == Box(1, 3, (1,))
     with pytest.raises(ValueError, match="pass them as floats"):
-        _ = rl.Demonstrations.from_arrays([0, 10**9], [0, 1]).observation_space
+        _ = rl.Log.from_arrays([0, 10**9], [0, 1]).observation_space
 
 
 @pytest.mark.parametrize("vector", [False, True])
 def test_recording_keeps_true_successors_and_real_endings(vector):
     env = gym.vector.SyncVectorEnv([Counter] * 2) if vector else Counter()
-    log = rl.Demonstrations.record(lambda observation: int(observation[1] == 1), env, episodes=3)
+    log = rl.Log.record(lambda observation: int(observation[1] == 1), env, episodes=3)
     assert log.episodes.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2] and log.actions.tolist() == [0, 1, 0] * 3
     np.testing.assert_array_equal(log.next_observations, np.add(log.observations, [0, 1]))
     ends_by_itself = log.observations[:, 0] % 2 == 0
@@ -214,19 +214,19 @@ def test_recording_keeps_true_successors_and_real_endings(vector):
 
 def test_recording_an_endless_env_is_capped():
     with pytest.warns(UserWarning, match="2 of 2 episodes were cut"):
-        assert len(rl.Demonstrations.record(lambda _: 0, Constant(), 2, max_steps=5)) == 10
+        assert len(rl.Log.record(lambda _: 0, Constant(), 2, max_steps=5)) == 10
 
 
 def test_episodes_that_stop_before_the_time_limit_count_as_ended():
     steps = np.zeros(5), np.zeros(5)
-    assert ending_rate(rl.Demonstrations.from_arrays(*steps, episodes=[0, 0, 0, 1, 1]), 3) == 1 / 5
-    assert ending_rate(rl.Demonstrations.from_arrays(*steps, episodes=[0, 0, 0, 1, 1], terminated=[0] * 5), 3) == 0
-    assert ending_rate(rl.Demonstrations.from_arrays(*steps), 3) is None
+    assert ending_rate(rl.Log.from_arrays(*steps, episodes=[0, 0, 0, 1, 1]), 3) == 1 / 5
+    assert ending_rate(rl.Log.from_arrays(*steps, episodes=[0, 0, 0, 1, 1], terminated=[0] * 5), 3) == 0
+    assert ending_rate(rl.Log.from_arrays(*steps), 3) is None
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=4, max_size=30), st.integers(1, 5))
 def test_transitions_and_start_states_match_a_plain_loop(ids, horizon):
-    log = rl.Demonstrations.from_arrays(np.arange(len(ids)) * 1.0, np.arange(len(ids)), episodes=ids)
+    log = rl.Log.from_arrays(np.arange(len(ids)) * 1.0, np.arange(len(ids)), episodes=ids)
     found = LoggedEpisodes.of(log, EnvSpaces(log.observation_space, log.action_space))
     episodes = [[row for row, other in enumerate(ids) if other == name] for name in dict.fromkeys(ids)]
     assert found.first_observations.tolist() == [rows[0] for rows in episodes]
@@ -237,6 +237,6 @@ def test_transitions_and_start_states_match_a_plain_loop(ids, horizon):
 
 
 def test_without_ids_an_episode_starts_where_the_chain_of_states_breaks():
-    log = rl.Demonstrations.from_arrays([0, 1, 5, 6], [0] * 4, next_observations=[1, 2, 6, 7])
+    log = rl.Log.from_arrays([0, 1, 5, 6], [0] * 4, next_observations=[1, 2, 6, 7])
     found = LoggedEpisodes.of(log, EnvSpaces(log.observation_space, log.action_space))
     assert found.first_observations.tolist() == [0, 5] and found.longest == 2
