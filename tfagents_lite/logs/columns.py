@@ -25,7 +25,7 @@ def spelling(value: Any) -> str:
     """A cell as text. An accent is the same whether it was typed with its letter or after it, and 5.0 is 5."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return unicodedata.normalize("NFC", str(value).strip())
+    return unicodedata.normalize("NFC", str(value).strip().rstrip("\0"))
 
 
 @dataclasses.dataclass(frozen=True)

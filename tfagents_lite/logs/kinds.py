@@ -45,7 +45,7 @@ def category(cells: Cells, given: Sequence[Any] | None = None, limit: int = MOST
     plain = [text.removesuffix(".0") for text in texts]
     if all(re.fullmatch(r"0|-?[1-9]\d*", text) and abs(int(text)) < 2**63 for text in plain):
         return _numbered(name, np.array(list(map(int, plain))))
-    parsed = cells.table.parse(texts)
+    parsed = _as_written(cells)
     if np.isfinite(parsed).all() and list(map(spelling, parsed)) == plain and _fit_float32(parsed):
         return _numbered(name, parsed)
     labels = sorted(texts, key=fold_name)
@@ -82,8 +82,7 @@ def infer(cells: Cells, is_action: bool, rewards: np.ndarray | None) -> tuple[Co
         raise ValueError(f"{cells.table.source}, column {name!r}: {problem}{_say_which(name)}")
     if len(distinct) < len(values):  # Such as versions 1.1 and 1.10.
         return category(cells)
-    # A float32 of 9.99 is 9.989999771 as a float64.
-    column, indices = _numbered(name, cells.table.parse(as_texts(cells.values)))
+    column, indices = _numbered(name, _as_written(cells))
     return dataclasses.replace(column, may_be_amounts=True), indices
 
 
@@ -134,6 +133,15 @@ def _numbered(name: str, values: np.ndarray) -> tuple[Column, np.ndarray]:
     is_whole = not (values % 1).any() and np.abs(values).max() < 2**63
     labels, indices = np.unique(values.astype(np.int64) if is_whole else values, return_inverse=True)
     return Column(name, labels.tolist()), indices
+
+
+def _as_written(cells: Cells) -> np.ndarray:
+    """float64, by way of text: a float32 of 9.99 would be 9.989999771."""
+    return (
+        cells.values.astype(str).astype(np.float64)
+        if cells.values.dtype.kind == "f"
+        else cells.table.parse(cells.values)
+    )
 
 
 def _words(values: np.ndarray, parsed: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ import numpy as np
 from tfagents_lite import checks
 from tfagents_lite.logs.columns import BOOLEANS, spelling
 
-MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"})
+MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"})
+MISSING_MARKS |= {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"}
 """What databases, R, pandas and spreadsheets write for a missing value."""
 _NEVER_AMONG_NUMBERS = MISSING_MARKS - {"None"}
 _DOT_MAY_MARK_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -126,9 +127,8 @@ class Table:
             return BOOLEANS[text.lower()]
         marks = r"[\s',]" if self.decimal else r"[\s']"
         text = text.replace("\N{MINUS SIGN}", "-")
-        return (
-            re.sub(marks, "", text) if re.fullmatch(rf"-?[1-9]\d?\d?({marks}\d{{3}})*(\.\d+)?|-0\.\d+", text) else "nan"
-        )
+        is_number = re.fullmatch(rf"-?(\d+|[1-9]\d?\d?({marks}\d{{3}})+)(\.\d+)?", text)
+        return re.sub(marks, "", text) if is_number else "nan"
 
     def _tidied(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A column's distinct values in their own dtype, or else as texts; and which of them stand for nothing."""
