@@ -125,3 +125,14 @@ def test_minari_text_is_left_out_if_it_never_changes_or_the_user_says_so(data_se
             rl.Log.from_minari(dataset)
         options = {"observation_keys": ["x"]}
     assert rl.Log.from_minari(dataset, **options).observation_space == Dict(x=Discrete(2))
+
+
+def test_timestamps_keep_the_digits_that_float32_lacks():
+    times = 1.7e9 + np.arange(40) / 4
+    table = rl.Log.from_frame(pd.DataFrame({"x": times, "a": times}), state="x", action="a")
+    arrays = rl.Log.from_arrays(times, times)
+    for log, column in ((table, "x"), (arrays, "observation")):
+        steps = Transitions.of(log, log._env_spaces)
+        seen = steps.observations["x"] if log is table else steps.observations
+        assert seen.tolist() == steps.actions.ravel().tolist() == log.to_frame()[column].tolist() == times.tolist()
+    assert rl.Log.from_arrays(times - 1.7e9 + 0.1, [0] * 40).observation_space.dtype == np.float32

@@ -125,6 +125,16 @@ def test_large_ids_stay_apart_beside_a_null(suffix, tmp_path):
         rl.Log.from_frame(frame.astype({"id": float}), missing="drop", **ROLES)
 
 
+def test_ids_that_were_saved_as_floats_neither_split_nor_merge_episodes(tmp_path):
+    def read(*ids):
+        frame = pd.DataFrame({"id": ids, "x": 0.5, "a": "p", "r": 1})
+        return rl.Log.from_csv(written(frame, tmp_path / "log.csv"), **ROLES)
+
+    assert read("101", "102.0", "101.0").to_frame()["id"].tolist() == [101, 101, 102]
+    with pytest.raises(ValueError, match="column 'id': ids so large lose their last digits"):
+        read("1.23457E+17", "1.23457E+17")
+
+
 def test_a_folder_of_parquet_files_is_read_in_their_numbers_order(tmp_path):
     for part in range(12):
         pd.DataFrame({"id": 1, "x": [part + 0.5], "a": "p", "r": part}).to_parquet(tmp_path / f"part.{part}.parquet")

@@ -28,6 +28,15 @@ def spelling(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value).strip().rstrip("\0"))
 
 
+def is_blurred_by_float32(values: np.ndarray) -> bool:
+    """Whether rounding would hide the differences between some column's rows, as it does between timestamps."""
+    if values.dtype != np.float64:
+        return False
+    with np.errstate(over="ignore"):
+        errors, spread = np.abs(values - values.astype(np.float32)).max(axis=0), values.std(axis=0)
+    return bool(((spread > 0) & (errors > 1e-3 * spread)).any())
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     """A category, held as the index of its label, or else a number. Labels are texts, booleans, ints or floats."""
@@ -53,7 +62,7 @@ class Column:
         if np.isin(values, (0, 1)).all():
             return cls(name, [0, 1])
         whole = bool((values % 1 == 0).all() and np.abs(values).max() < 2**53)
-        wide = bool(0 < 1e-3 * values.std() < np.abs(values - values.astype(np.float32)).max())
+        wide = is_blurred_by_float32(values)
         return cls(name, whole=whole, low=float(values.min()), high=float(values.max()), wide=wide)
 
     @property
@@ -178,7 +187,7 @@ class Columns:
         return decode(self.action, self.unpack_actions(actions))
 
     def pack_actions(self, by_name: dict[str, np.ndarray]) -> Nest:
-        values = [by_name[x.name].astype(np.int64 if x.whole or x.labels else np.float32) for x in self.action]
+        values = [by_name[x.name].astype(np.int64 if x.whole else x.dtype) for x in self.action]
         if self._action_is_vector:
             return np.stack(values, axis=-1)
         return dict(zip(by_name, values, strict=True)) if len(values) > 1 else values[0]
@@ -211,7 +220,7 @@ def _cells(rows: Any, name: str) -> np.ndarray:
 
 def _logged_range(columns: list[Column], shape: tuple[int, ...]) -> Box:
     """A log says nothing of what actions beyond its range do."""
-    dtype: Any = np.int64 if columns[0].whole else np.float32
+    dtype: Any = np.int64 if columns[0].whole else np.result_type(*(x.dtype for x in columns))
     low, high = (np.array([getattr(x, side) for x in columns], dtype).reshape(shape) for side in ("low", "high"))
     return Box(low, high, shape, dtype)
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling.graph import Carried
-from tfagents_lite.logs.columns import spelling
+from tfagents_lite.logs.columns import is_blurred_by_float32, spelling
 from tfagents_lite.trajectory import Nest
 
 MOST_CATEGORIES = 10_000
@@ -74,9 +74,10 @@ def storable_ids(ids: np.ndarray, name: str) -> np.ndarray:
     """As integers if they would print back so, and otherwise as UTF-8, which a saved agent can hold."""
     if ids.dtype.kind in "iu":
         return ids
-    if ids.dtype.kind == "f" and np.spacing(np.abs(ids).max(initial=0)) > 1:
-        raise ValueError(f"{name}: ids so large lose their last digits as floats. Give them as integers or text.")
     texts = [spelling(x) for x in ids]
+    are_rounded = any(re.fullmatch(r"\d\.\d+[eE]\+\d\d", text) for text in texts)  # As a spreadsheet saves them.
+    if are_rounded or (ids.dtype.kind == "f" and np.spacing(np.abs(ids).max(initial=0)) > 1):
+        raise ValueError(f"{name}: ids so large lose their last digits as floats. Give them as integers or text.")
     if all(re.fullmatch(r"0|-?[1-9]\d{0,19}", text) for text in texts):
         whole = np.array(list(map(int, texts)))
         if whole.dtype.kind in "iu":
@@ -155,8 +156,9 @@ def infer_space(name: str, *batches: Nest, bounded: bool = False) -> gym.Space:
         return Dict(parts) if isinstance(first, dict) else Tuple(parts.values())
     low, high = np.min([x.min(axis=0) for x in batches], axis=0), np.max([x.max(axis=0) for x in batches], axis=0)
     if any(batch.dtype.kind == "f" for batch in batches):
-        sides = [np.array(side, np.float32) for side in (low, high)] if bounded else (-np.inf, np.inf)
-        return Box(sides[0], sides[1], first.shape[1:])
+        dtype: Any = np.float64 if is_blurred_by_float32(first) else np.float32
+        sides = [np.array(side, dtype) for side in (low, high)] if bounded else (-np.inf, np.inf)
+        return Box(sides[0], sides[1], first.shape[1:], dtype)
     if first.ndim > 1 and first.dtype.itemsize == 1 and low.min() >= 0 and high.max() <= 1:
         return MultiBinary(first.shape[1] if first.ndim == 2 else first.shape[1:])
     start = np.minimum(low.astype(np.int64), 0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -127,7 +128,11 @@ class Roles:
         if self.missing != "drop":
             table.cells(name)
         known, episodes = ~table.empty[name], np.full(len(table.rows), np.nan)
-        episodes[known], ids = table.pandas.factorize(table.columns[name][known])
+        codes, ids = table.pandas.factorize(table.columns[name][known])
+        if ids.dtype == object and all(re.fullmatch(r"-?\d+(\.0)?", text) for text in ids):  # 101.0 is 101.
+            merged, ids = table.pandas.factorize(np.array([text.removesuffix(".0") for text in ids], object))
+            codes = merged[codes]
+        episodes[known] = codes
         ids = storable_ids(ids, f"{table.source}, column {name!r}")
         # A row with no id, between two rows of one episode, is a step of it that will be dropped.
         before, after = table.pandas.Series(episodes).ffill(), table.pandas.Series(episodes).bfill()
