@@ -7,7 +7,7 @@ GPU_TESTS := tests/contracts/test_every_agent.py tests/replay tests/runners test
 
 QUICK_TESTS := tests/losses tests/logs tests/compiling tests/test_spaces.py tests/replay/test_replay.py tests/envs/test_reading.py
 
-.PHONY: demo quick docs test test-oldest gpu-check lint speed
+.PHONY: demo quick docs test test-install test-oldest gpu-check lint speed
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quick_start.py
@@ -20,6 +20,9 @@ quick: $(VENV)/.test
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
+
+test-install:
+	$(PYTHON) tools/check_install.py
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python $(PYTEST) $(TESTS)

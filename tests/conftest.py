@@ -4,15 +4,15 @@ import tempfile
 
 from hypothesis import settings
 
+import tfagents_lite  # noqa: F401  It quiets TensorFlow, so it comes before any test imports that.
+
 # The tests run side by side, and their networks are too small to gain from threads.
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-# The run's processes share their compiled programs, and leave the user's own cache alone.
-_cache = tempfile.TemporaryDirectory()
-os.environ.setdefault("TFAGENTS_LITE_CACHE", _cache.name)
-
-from tfagents_lite import program_cache  # noqa: E402  It quiets TensorFlow, so it comes before any test imports that.
-
-program_cache.turn_on()
+# The run's processes share their compiled programs. XLA reads the flag when TensorFlow runs its first op.
+_programs = tempfile.TemporaryDirectory()
+os.environ.setdefault(
+    "TF_XLA_FLAGS", f'--tf_xla_persistent_cache_directory="{_programs.name}" --tf_xla_persistent_cache_device_types=CPU'
+)
 
 # Tracing and eager steps make many objects, and at Python's own threshold a fifth of the time goes on searching them.
 gc.set_threshold(50_000, 20, 100)

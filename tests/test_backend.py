@@ -48,3 +48,18 @@ def test_a_gpu_that_tensorflow_cannot_use_is_a_warning_unless_it_was_hidden(monk
         with warnings.catch_warnings(record=True, action="always") as caught:
             backend.warn_of_unused_gpu()
         assert not caught
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sets a resource limit")
+def test_training_compiles_under_a_quota_and_leaves_no_cache(tmp_path):
+    script = """
+import resource, tfagents_lite as rl
+resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+agent = rl.DQN(hidden_units=(), warmup_steps=8, replay_capacity=64)
+agent.fit("CartPole-v1", 64, verbose=0)
+assert int(agent.optimizer.iterations)
+"""
+    variables = os.environ | {"TF_XLA_FLAGS": "", "XDG_CACHE_HOME": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-B", "-c", script], env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert not list(tmp_path.rglob("*.pb"))

@@ -7,15 +7,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from tfagents_lite import program_cache
-
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # oneDNN is the fastest CPU path for convolutions, and is off by default on some processors.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def import_tensorflow() -> None:
-    program_cache.turn_on()
     if "tensorflow" in sys.modules:
         return
     with garbage_collection_paused(), _missing_backend_named():
