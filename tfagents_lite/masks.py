@@ -1,6 +1,5 @@
 """Action masks in NumPy. The serving client reads them too, so nothing here imports TensorFlow."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,10 @@ def flat_mask(mask: Any) -> np.ndarray:
     allowed = values.astype(bool)
     # The first test is the quick one, for the usual bool and int8.
     if allowed.tobytes() != values.tobytes() and not np.array_equal(allowed, values):
-        _check_weights(values)
+        raise ValueError(
+            "An action mask has 1 for a legal action and 0 for an illegal one, but this holds "
+            f"{values[allowed != values][0]}. It is not a list of the legal actions, nor their weights."
+        )
     return allowed
 
 
@@ -50,17 +52,3 @@ def _parts(mask: Any) -> list[Any]:
         return []
     nested = any(part is None or (np.iterable(part) and not isinstance(part, str)) for part in mask)
     return [part for part in mask if part is not None] if nested else []
-
-
-def _check_weights(values: np.ndarray) -> None:
-    """Counts and probabilities can stand for a mask. Logits cannot: their 0 marks a legal action."""
-    unusable = ~np.isfinite(values) | (values < 0)
-    if unusable.any():
-        raise ValueError(
-            f"An action mask has 1 for a legal action and 0 for an illegal one, but this holds {values[unusable][0]}."
-        )
-    warnings.warn(
-        "An action mask holds numbers other than 0 and 1. Each marks its own position as legal: "
-        "a mask is not a list of the legal actions.",
-        stacklevel=2,
-    )

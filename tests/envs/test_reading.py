@@ -21,6 +21,7 @@ from scripted import ARRANGEMENTS, Scripted, first_step, quick_agent, quick_fit,
 import tfagents_lite as rl
 from tfagents_lite.envs import casting
 from tfagents_lite.reading import numbers
+from tfagents_lite.reading.rounding import RoundingWatch
 
 BYTES = Box(0, 255, (2,), np.uint8)
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint32, np.int32, np.int64]
@@ -105,7 +106,11 @@ def test_wide_leaves_keep_every_bit(data, dtype, arrangement):
 
 
 @settings(max_examples=100)
-@given(st.data(), st.sampled_from([np.int8, np.uint32, np.int64, np.float32, np.float64]), st.sampled_from(INTEGERS))
+@given(
+    st.data(),
+    st.sampled_from([np.int8, np.uint32, np.int64, np.float32, np.float64]),
+    st.sampled_from([*INTEGERS, bool]),
+)
 def test_a_cast_loses_nothing_unnoticed_on_the_host_or_in_a_graph(data, given_as, dtype):
     values = data.draw(arrays.arrays(given_as, (3, 1)))
     result, lost = numbers.cast(values, np.dtype(dtype))
@@ -139,6 +144,9 @@ def test_a_value_that_its_space_cannot_hold_is_refused_by_env_and_key(arrangemen
         (BYTES, [-1, 0], "holds -1"),
         (BYTES, [np.nan, 0], "not finite"),
         (Box(0, 255, (8, 8, 3), np.uint8), np.full((8, 8, 3), 0.5), "holds 0.5"),
+        (Box(0, 255, (8, 8, 3), np.uint8), np.full((8, 8, 3), 200.5), "holds 200.5.*round it"),
+        (Box(0, 1, (2,), bool), [0, 255], "holds 255"),
+        (MultiBinary(2), [2, 1], "outside"),
         (Box(0, 1, (2,)), [1e39, 0], r"holds 1e\+39"),
         (Box(0, 1, (2,)), [1j, 0], "not numbers"),
         (Box(0, 1, (2,)), [None, 0], "not numbers"),
@@ -156,28 +164,47 @@ def test_every_verb_refuses_the_same_values(space, value, message):
     assert agent.env_steps == 4
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        (Scripted(Box(0, 255, (8, 8, 3), np.uint8), np.full((8, 8, 3), 200.5)), "fractions are dropped"),
-        (Scripted(BYTES, reshape=lambda *_: ([-1, 0], 0, True, False, {})), "No action follows it"),
-        (Scripted(Box(0, 1, (2,), bool), [0, 255]), "takes as True"),
-        (Scripted(reshape=lambda *result: (*result[:4], None)), "info of env 0 at step 1 must be a dict"),
-        (Scripted(reshape=lambda *result: (*result[:2], False, None, {})), "truncated flag.*counts as False"),
-        (Scripted(reshape=lambda *result: (*result[:3], {}, False)), "info and truncated swapped"),
-    ],
-)
-def test_a_slip_that_does_no_harm_is_a_warning(env, message):
-    with pytest.warns(UserWarning, match=message):
-        assert first_step("factory", lambda: env).real.all()
+def test_a_terminal_observation_may_leave_its_dtype_unless_it_is_a_goal():
+    def falls_off(key):
+        return Scripted(Dict({key: BYTES}), reshape=lambda *_: ({key: [-1, 0]}, 0, True, False, {}))
+
+    assert first_step("factory", lambda: falls_off("place")).terminated.all()
+    with pytest.raises(ValueError, match="holds -1"):
+        first_step("factory", lambda: falls_off("achieved_goal"))
 
 
-def test_a_feature_that_the_spaces_dtype_rounds_away_is_a_warning():
-    makers = [lambda cue=cue: Scripted(Box(0, 2e9, (1,)), [1.7e9 + 30 * cue], [1.7e9]) for cue in (0, 1)]
-    with pytest.warns(UserWarning, match="varied by 30.*dtype=np.float64"), stepping("factory", *makers) as envs:
+def show(arrangement, values, dtype=np.float32):
+    """Steps an env that shows each of `values` in turn, as a float64."""
+    shown = iter(values[1:])
+
+    def make():
+        return Scripted(Box(0, 2e9, (1,), dtype), first=values[:1], reshape=lambda *_: ([next(shown)], 0, 0, 0, {}))
+
+    with stepping(arrangement, make) as envs:
         envs.reset(0)
-        for _ in range(128):
-            envs.step(np.zeros(2, np.int64))
+        for _ in values[1:]:
+            envs.step(np.zeros(1, np.int64))
+
+
+@pytest.mark.parametrize("arrangement", ["factory", "sync"])
+def test_a_feature_that_the_spaces_dtype_rounds_away_is_refused(arrangement):
+    noise = np.random.default_rng(0).random(300)
+    for lost in (1.7e9 + 30 * noise.round(), 1.7e9 + np.arange(300), 5e6 + noise):
+        with pytest.raises(ValueError, match=r"has varied by .* lost in float32.*dtype=np.float64"):
+            show(arrangement, lost)
+        show(arrangement, lost, np.float64)
+    for kept in (1.7e9 + 3e7 * noise, 1e6 + noise.round(), np.full(300, 1.7e9 + 1), 0.3 + 1e-16 * noise):
+        show(arrangement, kept)
+
+
+def test_rounding_is_also_found_in_a_feature_that_starts_to_vary_late():
+    watch = RoundingWatch(np.dtype(np.float32))
+    batches = (np.full((32, 1), 1.7e9 + 30 * (step > 100)) for step in range(3000))
+    assert any(watch.problem_after(batch) for batch in batches if watch.is_due())
+
+
+def test_a_trained_agent_answers_for_values_that_happen_to_be_close():
+    assert len(agent_for(np.float32).predict(1.7e9 + np.arange(600).reshape(300, 2))) == 300
 
 
 @pytest.mark.parametrize("arrangement", ["factory", "sync", "async"])
@@ -185,12 +212,18 @@ def test_a_feature_that_the_spaces_dtype_rounds_away_is_a_warning():
     ("reshape", "message"),
     [
         (lambda *result: (*result[:3], {"lives": 3}, False), "info and truncated swapped"),
+        (lambda *result: (*result[:3], {}, False), "info and truncated swapped"),
+        (lambda *result: (result[0], False, 1, False, {}), "reward of env 0 at step 1 is a bool, and terminated a"),
+        (lambda *result: (*result[:2], 2, False, {}), "terminated flag of env 0 at step 1 must be True or False"),
+        (lambda *result: (*result[:2], False, None, {}), "truncated flag of env 0 at step 1 must be True or False"),
+        (lambda *result: (*result[:4], None), "info of env 0 at step 1 must be a dict"),
+        (lambda *result: (np.zeros((1, 2, 1)), *result[1:]), "has shape"),
         (lambda *result: None, "step returned None"),
         (lambda *result: (result[0], False, 0.5, False, {}), "terminated flag of env 0 at step 1 must be True or"),
         (lambda *result: (result[0], None, *result[2:]), "reward of env 0 at step 1 must be one number"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*ERROR", "ignore:.*is a bool")
+@pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_a_broken_protocol_is_named(arrangement, reshape, message):
     with pytest.raises(ValueError, match=message):
         first_step(arrangement, lambda: Scripted(reshape=reshape))
@@ -252,12 +285,11 @@ def test_a_vector_env_is_left_as_it_was_found(kind):
     env.close()
 
 
-def test_a_mask_of_logits_is_refused_and_a_list_of_actions_is_a_warning():
+def test_a_mask_of_logits_actions_or_weights_is_refused():
     agent = quick_fit(Masked(actions=3), action_mask=True)
-    with pytest.raises(ValueError, match="1 for a legal action"):
-        agent.predict([0, 0], action_mask=[0, -np.inf, 0])
-    with pytest.warns(UserWarning, match="not a list of the legal actions"):
-        agent.predict([0, 0], action_mask=[0, 1, 2])
+    for mask in ([0, -np.inf, 0], [0, 1, 2], [0.2, 0.8, 0], [1, np.nan, 0]):
+        with pytest.raises(ValueError, match="1 for a legal action"):
+            agent.predict([0, 0], action_mask=mask)
 
 
 class GraphCue(rl.envs.GraphEnv):
@@ -279,7 +311,8 @@ class GraphCue(rl.envs.GraphEnv):
 
 
 @pytest.mark.parametrize(
-    ("space", "value", "message"), [(Box(0, 9, (), np.uint8), 0.9, "cannot hold"), (Discrete(2), 2.0, "outside")]
+    ("space", "value", "message"),
+    [(Box(0, 9, (), np.uint8), 0.9, "cannot hold"), (Discrete(2), 2.0, "outside")],
 )
 def test_an_in_graph_env_is_held_to_its_space(space, value, message):
     agent = quick_agent(run_eagerly=message == "outside")
@@ -289,3 +322,23 @@ def test_an_in_graph_env_is_held_to_its_space(space, value, message):
         agent.evaluate(GraphCue(space, value))
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert agent.evaluate(GraphCue(space, 0.0), 1).mean == 3
+
+
+class GraphKeyed(GraphCue):
+    """Its one leaf is `[1, 1]`, but `[2, 2]` at the second step."""
+
+    def __init__(self, key, space):
+        super().__init__(Dict({key: space}), 2.0)
+
+    def observe(self, state):
+        return dict.fromkeys(self.observation_space, tf.stack([super().observe(state)] * 2, axis=1))
+
+
+@pytest.mark.parametrize(("key", "space"), [("bits", MultiBinary(2)), ("action_mask", Box(0, 9, (2,)))])
+def test_bits_and_masks_hold_only_0_and_1_in_a_graph_and_in_an_export(key, space, tmp_path):
+    agent = quick_agent(run_eagerly=True, action_mask=key == "action_mask")
+    with pytest.raises(ValueError, match=f"{key}.* of env 0 at step . (is outside|holds other numbers)"):
+        agent.fit(GraphKeyed(key, space), 8, num_envs=2, verbose=0)
+    serve = tf.saved_model.load(agent.export(tmp_path)).signatures["serving_default"]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="only 0 and 1"):
+        serve(tf.constant([[1, 2]], space.dtype))

@@ -5,7 +5,6 @@ lets a reset overwrite the final observation of an env that reuses its array. Af
 """
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -33,8 +32,8 @@ class CheckedEnv:
     Finiteness and categories are checked on the batch, later, since a vector wrapper may yet mend them.
     """
 
-    def __init__(self, env: gym.Env, source: Source, index: int, masked: bool, reshapes: bool = False) -> None:
-        self.env, self._index, self._masked, self._reshapes = env, index, masked, reshapes
+    def __init__(self, env: gym.Env, source: Source, index: int, masked: bool) -> None:
+        self.env, self._index, self._masked = env, index, masked
         self._source, self._protocol, self._space = source, Protocol(source), env.observation_space
         usable = [leaf for leaf in spaces.leaves(self._space) if isinstance(leaf.space, spaces.ARRAY_SPACES)]
         self._readers = {leaf.path: LeafReader(leaf, source) for leaf in usable}
@@ -65,20 +64,11 @@ class CheckedEnv:
         return spaces.map_leaves(read, self._space)
 
     def _leaf(self, reader: LeafReader, observation: Any, terminated: bool) -> Any:
-        value = self._reshaped(reader, observation) if self._reshapes else reader.snapshot(observation, self._index)
+        value = reader.snapshot(observation, self._index)
         value = np.array(value) if type(value) is tuple else value
-        if getattr(value, "dtype", None) is reader.dtype or not reader.needs_converting(value):
+        if getattr(value, "dtype", None) is reader.dtype:
             return value
-        return reader.convert(reader.stack([value]), [self._index] if terminated else (), self._index)[0]
-
-    def _reshaped(self, reader: LeafReader, observation: Any) -> np.ndarray:
-        """Shared memory takes any array of the right size, so envs that rely on that go on working."""
-        value = reader.numbers(observation, self._index)
-        if not reader.fits_one(value) and value.size == math.prod(reader.shape):
-            problem = f"has shape {value.shape}, and is reshaped to its observation_space's {reader.shape}"
-            self._source.warn("shape", reader.key, self._index, problem)
-            value = value.reshape(reader.shape)
-        return reader.shaped(value, self._index).copy()
+        return reader.before_batching(value, self._index, terminated)
 
     def _with_mask(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
         if (given := find_mask(self.env, info)) is None:
@@ -156,7 +146,7 @@ class AsyncMembers(Members):
     def __init__(self, env: VectorEnv, masked: bool, source: Source) -> None:
         super().__init__(env, masked, source)
         inner, self._name = self._inner, f"tfagents_lite_visitor_{id(self)}"
-        visitors = [_Visitor(self._name, index, masked, inner.shared_memory) for index in range(inner.num_envs)]
+        visitors = [_Visitor(self._name, index, masked) for index in range(inner.num_envs)]
         inner.set_attr(self._name, visitors)
         self.is_atari = all(inner.call(self._name, "arrive"))
 
@@ -178,8 +168,8 @@ class AsyncMembers(Members):
 class _Visitor:
     """Lives on an env in an `AsyncVectorEnv`'s process, and routes its `reset` and `step` through a `CheckedEnv`."""
 
-    def __init__(self, name: str, index: int, masked: bool, reshapes: bool) -> None:
-        self._name, self._arguments, self._idle = name, (index, masked, reshapes), False
+    def __init__(self, name: str, index: int, masked: bool) -> None:
+        self._name, self._arguments, self._idle = name, (index, masked), False
 
     def __call__(self, command: str) -> bool:
         """Obeys "arrive", "idle" or "leave", and says whether the env is ALE's."""

@@ -7,9 +7,6 @@ import numpy as np
 WHOLE_ULPS, LEAST_SLACK, MOST_SLACK = 4, 1e-12, 1e-3
 """A float counts as whole within a few of its own rounding steps, so that `0.1 * 30` and `0.1 * 3 - 0.3` do."""
 
-BRIGHT = 16
-"""An image whose values reach this loses little with its fractions. One from 0 to 1 would lose all."""
-
 
 def as_numbers(value: Any) -> np.ndarray | None:
     """An array of bools, integers or floats, which may share memory with `value`. None if it holds anything else."""
@@ -45,9 +42,8 @@ def cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | N
         result = array.astype(dtype)
         if dtype.kind == "f" or all_true(result == array):  # A float that overflows is left to show as infinite.
             return result, None
-        if dtype.kind == "b":  # Any one number may stand for True, but two would be merged.
-            lost = result & (array != array[result][0])
-            return result, lost if lost.any() else None
+        if dtype.kind == "b":
+            return result, result != array
         limits = np.iinfo(dtype)
         wide = array.astype(np.float64)
         if array.dtype.kind == "f":

@@ -6,16 +6,15 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
-from tfagents_lite.reading.numbers import BRIGHT, all_true, as_numbers, cast
+from tfagents_lite.reading.numbers import all_true, as_numbers, cast
+from tfagents_lite.reading.rounding import RoundingWatch
 from tfagents_lite.reading.source import NOT_FINITE, Source
 
 _SCALARS = frozenset({int, float, bool, np.int32, np.int64, np.float32, np.float64, np.bool_})
 _LISTS = frozenset({list, tuple})
-_WATCHED_ROWS = 256
-"""How many observations show whether rounding to the space's dtype hides a feature."""
 
 
 class LeafReader:
@@ -28,7 +27,7 @@ class LeafReader:
         self._path, self._is_float = leaf.path, self.dtype.kind == "f"
         self._values = None if isinstance(leaf.space, Box) else spaces.value_range(leaf.space)
         """The lowest and highest value of a leaf that has categories or bits."""
-        self._watched, self._extremes = 0, (np.inf, -np.inf)
+        self._rounding = RoundingWatch(self.dtype) if self._is_float and source.checks_rounding else None
 
     def snapshot(self, observation: Any, env: int) -> Any:
         """This leaf of one observation, as numbers in the space's shape that the env cannot change."""
@@ -69,67 +68,45 @@ class LeafReader:
                 raise self._misfit(batch, ~finite)
         elif self._values and not all_true(inside := (result >= self._values[0]) & (result <= self._values[1])):
             env = _first_row(~inside)
-            problem = f"is {result[env]}, outside {self.leaf.space}"
-            if not isinstance(self.leaf.space, MultiBinary):
-                raise self._source.error(self.key, env, problem)
-            self._source.warn("bits", self.key, env, f"{problem}. The network gets it as it is")
+            raise self._source.error(self.key, env, f"is {result[env]}, outside {self.leaf.space}")
         return result
 
     def convert(self, batch: np.ndarray, terminated: Collection[int] = (), first_env: int = 0) -> np.ndarray:
-        """A new batch in the space's dtype. What that cannot hold is refused, or warned of where it does no harm."""
+        """A new batch in the space's dtype. What that cannot hold is refused."""
         result, lost = cast(batch, self.dtype)
         if lost is not None:
-            self._excuse(batch, lost, terminated, first_env)
-        elif self._is_float:
-            if self._watched < _WATCHED_ROWS and batch.size and not np.can_cast(batch.dtype, self.dtype):
-                self._watch_rounding(batch)
-        elif self.dtype.kind == "b" and not all_true(same := result == batch):
-            problem = f"holds {batch[~same][0]}, which {self.leaf.space} takes as True"
-            self._source.warn("bool", self.key, first_env + _first_row(~same), problem)
+            self._refuse_lost(batch, lost, terminated, first_env)
+        elif self._rounding and self._rounding.is_due():
+            self._check_rounding(batch)
         return result
 
-    def needs_converting(self, value: Any) -> bool:
-        """False where a plain cast, followed by `read`, would miss nothing."""
-        if self._is_float and self._watched >= _WATCHED_ROWS:
-            return False
-        return not np.can_cast(np.asarray(value).dtype, self.dtype)
+    def before_batching(self, value: Any, env: int, terminated: bool) -> Any:
+        """A `snapshot` of which a plain cast, followed by `read`, would miss nothing."""
+        if self._is_float:
+            if self._rounding and self._rounding.is_due():
+                self._check_rounding(self.stack([value]))
+            return value
+        if np.can_cast(np.asarray(value).dtype, self.dtype):
+            return value
+        return self.convert(self.stack([value]), [env] if terminated else (), env)[0]
 
-    def _excuse(self, batch: np.ndarray, lost: np.ndarray, terminated: Collection[int], first_env: int) -> None:
+    def _refuse_lost(self, batch: np.ndarray, lost: np.ndarray, terminated: Collection[int], first_env: int) -> None:
         for row in np.flatnonzero(lost.reshape(len(batch), -1).any(axis=1)).tolist():
-            env, value, wrong = first_env + row, batch[row], lost[row]
-            problem = f"holds {np.extract(wrong, value)[0]!s}, which {self.leaf.space} cannot hold"
-            if env in terminated and np.isfinite(value).all():
-                self._source.warn("final", self.key, env, f"{problem}. No action follows it, so it is clipped")
-            elif self._is_bright_image(value):
-                self._source.warn("fraction", self.key, env, f"{problem}. The image's fractions are dropped")
-            else:
-                raise self._misfit(batch[row : row + 1], lost[row : row + 1], env)
+            # No action follows a terminal observation and its value is 0, but hindsight makes a goal of it.
+            is_unused = first_env + row in terminated and self._path[:1] != (spaces.ACHIEVED,)
+            if not (is_unused and np.isfinite(batch[row]).all()):
+                raise self._misfit(batch[row : row + 1], lost[row : row + 1], first_env + row)
 
-    def _is_bright_image(self, value: np.ndarray) -> bool:
-        if self.dtype.kind == "b" or spaces.image_axes(self.leaf.space) is None:
-            return False
-        limits = np.iinfo(self.dtype)
-        return bool(value.min() > limits.min - 1 and BRIGHT <= value.max() < limits.max + 1)
-
-    def _watch_rounding(self, batch: np.ndarray) -> None:
-        """A timestamp of 1.7e9 moves in steps of 128 as a float32, so the network may see no change in it."""
-        low, high = np.minimum(self._extremes[0], batch.min(axis=0)), np.maximum(self._extremes[1], batch.max(axis=0))
-        self._watched, self._extremes = self._watched + len(batch), (low, high)
-        if self._watched < _WATCHED_ROWS:
-            return
-        with np.errstate(invalid="ignore", over="ignore"):
-            spread, step = high - low, np.abs(np.spacing(np.asarray(high, self.dtype)))
-            hidden = (spread < step) & (spread > 1e-4 * np.minimum(np.abs(high), 1))  # Less is rounding noise.
-        if hidden.any():
-            problem = (
-                f"has varied by {np.extract(hidden, spread)[0]:.3g} around {np.extract(hidden, high)[0]:.3g}, "
-                f"which is lost in {self.dtype}: declare the space with dtype=np.float64"
-            )
-            self._source.warn("rounding", self.key, None, problem)
+    def _check_rounding(self, batch: np.ndarray) -> None:
+        assert self._rounding
+        if problem := self._rounding.problem_after(batch):
+            raise self._source.error(self.key, None, problem)
 
     def _misfit(self, batch: np.ndarray, wrong: np.ndarray, first_env: int = 0) -> ValueError:
         value = batch[wrong][0]
         problem = f"holds {value!s}, which {self.leaf.space} cannot hold" if np.isfinite(value) else NOT_FINITE
+        if np.isfinite(value) and value != np.rint(value):
+            problem += ": round it, or declare a Box of floats"
         return self._source.error(self.key, first_env + _first_row(wrong), problem)
 
     def _pick(self, observation: Any, env: int | None) -> Any:

@@ -59,12 +59,12 @@ class Protocol:
         ):
             return result
         if isinstance(truncated, Mapping) and not isinstance(info, Mapping):
-            truncated, info = self._swapped(truncated, info, env)
+            raise self._source.error("result", env, f"has info and truncated swapped: the order is {_STEP}")
         if env is None:
             return observation, reward, terminated, truncated, self._info(info, env)
-        if type(reward) in _BOOLS and isinstance(terminated, float | np.floating):
-            self._source.warn("order", "reward", env, f"is a bool, and terminated a float: the order is {_STEP}")
         flags = self.flag("terminated", terminated, env), self.flag("truncated", truncated, env)
+        if type(reward) in _BOOLS and type(terminated) in _NUMBERS:
+            raise self._source.error("reward", env, f"is a bool, and terminated a number: the order is {_STEP}")
         return observation, self.reward(reward, env), *flags, self._info(info, env)
 
     def reward(self, value: Any, env: int | None) -> float:
@@ -109,27 +109,15 @@ class Protocol:
         number = as_number(value)
         if number not in (0, 1):
             problem = f"must be True or False, not {reprlib.repr(value if number is None else number)}"
-            # None, and a count such as the number of collisions, can be meant as a flag. A fraction cannot.
-            if value is not None and (number is None or not float(number).is_integer() or number < 0):
-                raise self._source.error(f"{key} flag", env, f"{problem}: step returns {_STEP}")
-            self._source.warn("flag", f"{key} flag", env, f"{problem}. It counts as {bool(number)}")
+            raise self._source.error(f"{key} flag", env, f"{problem}: step returns {_STEP}")
         return bool(number)
-
-    def _swapped(self, info: Mapping[str, Any], truncated: Any, env: int | None) -> tuple[Any, Mapping[str, Any]]:
-        """The swap does no harm for as long as both are empty."""
-        problem = f"has info and truncated swapped: the order is {_STEP}"
-        flags = as_numbers(truncated)
-        if info or flags is None or flags.any():
-            raise self._source.error("result", env, problem)
-        self._source.warn("order", "result", env, problem)
-        return truncated, info
 
     def _info(self, info: Any, env: int | None) -> Mapping[str, Any]:
         if isinstance(info, Mapping):
             return info
-        if not (env is None and isinstance(info, list)):  # That is what Gymnasium's DictInfoToList gives.
-            self._source.warn("info", "info", env, f"must be a dict, not {reprlib.repr(info)}. It is ignored")
-        return {}
+        if env is None and isinstance(info, list):  # That is what Gymnasium's DictInfoToList gives.
+            return {}
+        raise self._source.error("info", env, f"must be a dict, not {reprlib.repr(info)}")
 
 
 def _five_values(result: Any) -> tuple[Any, ...]:

@@ -1,9 +1,8 @@
 """Where a value came from, for messages."""
 
-import warnings
-
 NOT_FINITE = "is not finite (NaN or infinity)"
 NO_ACTION = "allows no action"
+NOT_A_MASK = "holds other numbers than 1 for a legal action and 0 for an illegal one"
 
 
 def bad_value(key: str, env: int | None, step: int, problem: str) -> ValueError:
@@ -12,11 +11,13 @@ def bad_value(key: str, env: int | None, step: int, problem: str) -> ValueError:
 
 
 class Source:
-    """Names values by key, env and step, and warns of each problem once. `env` is None for a whole batch."""
+    """Names values by key, env and step. `env` is None for a whole batch."""
+
+    checks_rounding = True
+    """Whether to refuse a feature whose changes are lost in its space's dtype."""
 
     def __init__(self) -> None:
         self.step = 0
-        self._warned: set[tuple[str, str]] = set()
 
     def name(self, key: str, env: int | None) -> str:
         return _subject(key, env, self.step)
@@ -28,14 +29,12 @@ class Source:
         subject = f"the envs' {key}" if env is None else f"the {key} of env {env}"
         return ValueError(f"At step {self.step} {subject} has shape {found}, but its observation_space says {wanted}.")
 
-    def warn(self, topic: str, key: str, env: int | None, problem: str) -> None:
-        if (topic, key) not in self._warned:
-            self._warned.add((topic, key))
-            warnings.warn(f"{self.name(key, env)} {problem}.", stacklevel=2)
-
 
 class Caller(Source):
     """The arguments of `predict`, `estimates` or an actor, which belong to no env or step."""
+
+    checks_rounding = False
+    """The policy learnt from rounded values, and a few calls say nothing of how far a feature varied then."""
 
     def name(self, key: str, env: int | None) -> str:
         return f"{key} (row {env})" if env else key

@@ -3,11 +3,11 @@
 from typing import Any
 
 import tensorflow as tf
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import leaves_a_choice
-from tfagents_lite.reading.source import NO_ACTION, NOT_FINITE, bad_value
+from tfagents_lite.reading.source import NO_ACTION, NOT_A_MASK, NOT_FINITE, bad_value
 from tfagents_lite.trajectory import Trajectory, shape_of
 
 
@@ -35,9 +35,11 @@ class FaultFinder:
                 bad[key, f"has a value that {leaf.space} cannot hold"] = misfits[index]
             if leaf.space.dtype.kind == "f":
                 bad[key, NOT_FINITE] = anywhere(~tf.math.is_finite(before)) | anywhere(~tf.math.is_finite(after))
-            elif isinstance(leaf.space, Discrete | MultiDiscrete):
+            elif not isinstance(leaf.space, Box):
                 used_after = anywhere(_outside(leaf.space, after)) & ~trajectory.terminated
                 bad[key, f"is outside {leaf.space}"] = anywhere(_outside(leaf.space, before)) | used_after
+            if tf.is_tensor(trajectory.inputs.action_mask) and leaf.path[:1] == (spaces.MASK_KEY,):
+                bad[key, NOT_A_MASK] = anywhere(tf.cast(tf.cast(before, tf.bool), before.dtype) != before)
         bad["reward", NOT_FINITE] = ~tf.math.is_finite(trajectory.reward)
         if tf.is_tensor(mask := trajectory.inputs.action_mask):
             bad["action_mask", NO_ACTION] = ~leaves_a_choice(self._action_space, mask)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
@@ -130,6 +130,9 @@ class Signature:
                 sizes, starts = spaces.categories(space)
                 values = flatten(tf.cast(inputs[name], tf.int64))
                 yield (values >= starts) & (values < starts + sizes), f"{name} holds a value that is not in {space}."
+            is_mask = self.policy.mask_size and leaf.path[:1] == (spaces.MASK_KEY,)
+            if (is_mask or isinstance(space, MultiBinary)) and space.dtype != bool:
+                yield tf.equal(inputs[name], 0) | tf.equal(inputs[name], 1), f"{name} must hold only 0 and 1."
         yield from self._mask_conditions(inputs)
 
     def _shape_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
