@@ -1,5 +1,6 @@
 """What is the embedded server's own: version changes, limits, start-up and the command."""
 
+import base64
 import gzip
 import http.client
 import json
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Discrete
 from prometheus_client.parser import text_string_to_metric_families
@@ -152,24 +154,55 @@ def test_a_pinned_client_survives_a_rollout_and_each_learns_which_version_answer
             pinned([0, 0])
 
 
-def test_a_client_with_memory_ends_its_episode_on_the_version_that_began_it(tmp_path):
-    first = exported(tmp_path, Box(-1, 1, (2,)), Discrete(2), memory="lstm", memory_units=2)
-    with Server(tmp_path, "model", port=0, grpc_port=0, versions=2) as server, Client(server.url, "model") as client:
+@pytest.fixture(scope="module")
+def remembering(tmp_path_factory):
+    """As `always`, with a memory."""
+    arguments = {"memory": "gru", "memory_units": 2}
+    folders = {n: tmp_path_factory.mktemp("model") for n in (1, 2)}
+    return {n: exported(folder, Box(-1, 1, (2,)), Discrete(1, start=n), **arguments) for n, folder in folders.items()}
 
-        def step_after_publishing(*numbers):
-            for number in numbers:
-                publish(first, tmp_path / str(number))
-                wait_for(lambda number=number: number in states(server))
-            client([0, 0])
-            return client.last_version
 
-        assert (step_after_publishing(), step_after_publishing(2)) == (1, 1)
-        client.reset()
-        assert step_after_publishing(3) == 3
-        shutil.rmtree(tmp_path / "3")
-        wait_for(lambda: 3 not in states(server))
-        with pytest.warns(UserWarning, match="Version 3 left the server"):
-            assert step_after_publishing() == 2
+@pytest.mark.parametrize("url", ["url", "grpc_url"])
+def test_each_episode_with_memory_ends_on_the_version_that_began_it(remembering, tmp_path, monkeypatch, url):
+    monkeypatch.setattr(server_module, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr("tfagents_lite.serving.rest.VERSION_HEADER", "X-Other")  # As Serving, which has no such header.
+    publish(remembering[1], tmp_path / "1")
+    with Server(tmp_path, "model", port=0, grpc_port=0) as server, Client(getattr(server, url), "model") as client:
+        rows = np.zeros((3, 2))
+        assert client(rows).tolist() == [1, 1, 1]
+        publish(remembering[2], tmp_path / "2")
+        wait_for(lambda: states(server) == {2: "AVAILABLE", 1: "AVAILABLE"})
+        assert client(rows).tolist() == [1, 1, 1]
+        client.reset(np.array([False, True, False]))
+        assert client(rows).tolist() == client(rows).tolist() == [1, 2, 1] and client.last_version == 2
+        publish(remembering[1], tmp_path / "3")
+        wait_for(lambda: states(server)[1] == "END")
+        with pytest.raises(ValueError, match=r"Version 1 left the server during the episodes of rows \[0, 2\]"):
+            client(rows)
+        client.reset(np.array([True, False, True]))
+        assert client(rows).tolist() == [1, 2, 1] and client.last_version == 3
+
+
+def test_a_mask_that_the_model_does_not_take_is_not_ignored(server):
+    status, reply = send(server, ":predict", b'{"inputs": {"observation": [[0, 0]], "action_mask": [[false]]}}')
+    assert (status, "'action_mask' is not an input" in reply["error"]) == (400, True)
+
+
+def test_text_travels_as_base64_where_serving_has_it_so(tmp_path):
+    table = pd.DataFrame({"region": ["nörth", "south"] * 8, "plan_bytes": ["größe", "small"] * 8})
+    agent = rl.BC(seed=0, hidden_units=(), run_eagerly=True)
+    agent.fit(rl.Log.from_frame(table, state=["region"], action="plan_bytes"), 1, epochs=1, verbose=0)
+    agent.export(tmp_path)
+    plan = agent.predict({"region": "nörth"})["plan_bytes"]
+    region, encoded = ({"b64": base64.b64encode(text.encode()).decode()} for text in ("nörth", plan))
+    with Server(tmp_path, "plans", port=0, grpc_port=0) as server, Client(server.url, "plans") as client:
+        assert client({"region": "nörth"}) == {"plan_bytes": plan}
+        for instances in ([region], [{"region": region}] * MAX_BATCH, ["nörth"]):
+            reply = send(server, ":predict", json.dumps({"instances": instances}))[1]
+            assert reply["predictions"][-1]["plan_bytes"] == encoded
+        assert send(server, ":predict", json.dumps({"inputs": [region]}))[1]["outputs"]["plan_bytes"] == [encoded]
+        status, reply = send(server, ":predict", '{"inputs": [{"b64": "?"}]}')
+        assert (status, "base64" in reply["error"]) == (400, True)
 
 
 def test_prometheus_reads_requests_by_outcome_and_version(server, base):
@@ -189,7 +222,10 @@ def test_prometheus_reads_requests_by_outcome_and_version(server, base):
         return {" ".join(sample.labels[label] for label in labels): sample.value for sample in samples}
 
     assert values(":tensorflow:serving:request_count", "status") == {"OK": 3, "INVALID_ARGUMENT": 1, "NOT_FOUND": 1}
-    assert values(":tensorflow:serving:request_latency_count", "entrypoint") == {"REST": 2, "GRPC": 1}
+    assert values(":tensorflow:serving:request_latency_count", "API", "entrypoint") == {
+        "predict REST": 2,
+        "Predict GRPC": 1,
+    }
     assert values("tfagents_lite_requests_total", "version", "status") == {"1 OK": 3, "1 INVALID_ARGUMENT": 1}
     assert values("tfagents_lite_version_available", "version") == {"1": 1, "2": 0}
 

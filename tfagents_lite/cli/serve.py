@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the model's name in requests (the folder's name)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; there is no authentication")
     parser.add_argument(
-        "--versions", type=whole(), default=1, metavar="N", help="how many of the newest versions to serve (1)"
+        "--versions", type=whole(), metavar="N", help="how many of the newest to serve (1; 2 of a policy with memory)"
     )
 
 

@@ -1,6 +1,6 @@
 """`agent.actor()`, with the policy on a server."""
 
-import warnings
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -15,7 +15,7 @@ from tfagents_lite.serving import transports
 from tfagents_lite.serving.names import ESTIMATES, GREEDY, SAMPLE, Path, named_columns, named_leaves
 from tfagents_lite.serving.protocol import NotFound, Spec
 
-_TRANSPORTS = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
+_TRANSPORTS: dict[str, Any] = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
 
 
 class Client:
@@ -29,13 +29,13 @@ class Client:
         name: the model's name.
         deterministic: whether to act greedily, or to explore.
         version: a version to insist on. By default the server's newest answers, but a policy with memory
-            stays with one version until `reset()`.
+            plays each episode on the version that began it.
         action_space: the env's. Only Dict and Tuple actions need it: a signature does not say how they nest.
         timeout: seconds to wait for an answer.
 
     Attributes:
         last_version: the version that gave the last answer. TensorFlow Serving's REST API does not say, so there
-            it is `version`.
+            it is None unless the request named one.
     """
 
     def __init__(
@@ -59,9 +59,11 @@ class Client:
         self._state: np.ndarray | None = None
         self._playing = np.zeros(0, bool)
         """For each row of `_state`, whether its episode has begun."""
-        self._transport: Any = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
+        self._versions: list[int | None] = []
+        """For each row of `_state`, the version that wrote it. One version's memory means nothing to another."""
+        self._transport = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
         try:
-            self._read_signature()
+            self._take_signature(*self._transport.specs(self._version))
         except Exception:
             self.close()
             raise
@@ -75,8 +77,7 @@ class Client:
             if self._state is not None and (playing := self._playing & ~ended).any():
                 self._playing = playing
                 return
-        if self._state is not None:  # A newer version may have a memory of another size.
-            self._read_signature()
+        self._state = None
 
     def __call__(self, observation: Any, reward: Any = 0.0, action_mask: Any = None) -> Any:
         """The action for one observation, or the actions for a batch. `reward` is what the previous action earned.
@@ -84,24 +85,14 @@ class Client:
         A batch has the structure of one observation, with a leading axis on each array, as a vector env gives it.
         A model of a table takes a dict of its columns, and gives one.
         """
-        # One version's memory means nothing to another.
-        version = self._version if self._state is None else self.last_version
+        starts_an_episode = self._state is None or not self._playing.all()
+        if "next_state" in self._wanted and starts_an_episode and self._version is None:
+            self._look_for_a_new_version()
         inputs, single = self._read(observation, reward, action_mask)
-        try:
-            outputs, self.last_version = self._transport.predict(version, inputs, self._wanted)
-        except NotFound:
-            if version == self._version:
-                raise
-            self._read_signature()
-            warnings.warn(
-                f"Version {version} left the server during an episode, which goes on with the newest version and an "
-                "empty memory. A server with --versions 2 keeps the last one through a rollout.",
-                stacklevel=2,
-            )
-            return self(observation, reward, action_mask)
-        if "next_state" in outputs:
-            self._state = outputs["next_state"]
-            self._playing = np.ones(len(self._state), bool)
+        if "next_state" in self._wanted:
+            outputs = self._predict_with_memory(inputs)
+        else:
+            outputs, self.last_version = self._transport.predict(self._version, inputs, self._wanted)
         if self._speaks_columns:
             return {
                 name: outputs[name].tolist()[0] if single else outputs[name] for name in self._action_names.values()
@@ -117,8 +108,39 @@ class Client:
     def __exit__(self, *_: Any) -> None:
         self.close()
 
-    def _read_signature(self) -> None:
-        self._inputs, outputs = self._transport.specs(self._version)
+    def _look_for_a_new_version(self) -> None:
+        """Episodes start on the newest. Rows share their tensors, so one with other tensors waits for all to end."""
+        specs, version = self._transport.specs(None)
+        if self._state is None or specs == self._specs:
+            self._take_signature(specs, version)
+
+    def _predict_with_memory(self, inputs: transports.Arrays) -> transports.Arrays:
+        """One request for each version that has an episode under way, or starts one."""
+        versions = [self._starting_version] * len(inputs["state"])
+        if self._state is not None:
+            pairs = zip(self._versions, self._playing, strict=True)
+            versions = [version if playing else self._starting_version for version, playing in pairs]
+        outputs = {name: np.empty((len(versions), *spec.shape), spec.dtype) for name, spec in self._wanted.items()}
+        for version in dict.fromkeys(versions):
+            rows = np.flatnonzero([x == version for x in versions])
+            try:
+                answer, _ = self._transport.predict(version, {k: x[rows] for k, x in inputs.items()}, self._wanted)
+            except NotFound as error:
+                if self._version is not None or self._state is None:
+                    raise
+                raise ValueError(
+                    f"Version {version} left the server during the episodes of rows {reprlib.repr(rows.tolist())}, and "
+                    "no other can use their memory. Call reset() to go on with the newest version and an empty memory."
+                ) from error
+            for name in outputs:
+                outputs[name][rows] = answer[name]
+        self._state, self._versions, self._playing = outputs["next_state"], versions, np.ones(len(versions), bool)
+        self.last_version = max(filter(None, versions), default=None)
+        return outputs
+
+    def _take_signature(self, specs: tuple[transports.Specs, transports.Specs], version: int | None) -> None:
+        self._specs, self._starting_version = specs, version
+        self._inputs, outputs = specs
         leaves = named_leaves("action", self._action_space, taken=self._inputs)
         served = sorted(name for name in outputs if name.startswith("action"))
         self._speaks_columns = not served or not any(name.startswith("observation") for name in self._inputs)
@@ -131,7 +153,6 @@ class Client:
         self._wanted = {name: outputs[name] for name in (*served, "next_state") if name in outputs}
         has_state = "next_state" in outputs  # A table may have columns with these names too.
         self._extras = [x for x in ("action_mask", *["state", "reward"] * has_state) if x in self._inputs]
-        self._state = None
 
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[transports.Arrays, bool]:
         """The model's inputs as a batch, and whether there was a single observation."""

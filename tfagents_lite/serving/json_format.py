@@ -1,5 +1,6 @@
 """The JSON of Serving's `:predict`, in row and column form."""
 
+import base64
 import json
 import math
 from itertools import chain
@@ -7,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.serving.protocol import MAX_BATCH, MAX_NESTING, RequestError, Spec, check_batch, check_names
+from tfagents_lite.serving.protocol import (
+    MAX_BATCH,
+    MAX_NESTING,
+    RequestError,
+    Spec,
+    check_batch,
+    check_names,
+    from_base64,
+)
 from tfagents_lite.serving.repository import log
 from tfagents_lite.serving.servable import Method, Servable
 
@@ -28,7 +37,9 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 def predict(servable: Servable, body: bytes) -> bytes:
     _check_size(servable, body)
     try:
-        request = json.loads(body)
+        request = json.loads(body, object_hook=from_base64)
+    except RequestError:
+        raise
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
     if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
@@ -48,12 +59,19 @@ def predict(servable: Servable, body: bytes) -> bytes:
     arrays = method({name: _array(name, column, method.inputs[name]) for name, column in columns.items()})
 
     outputs: Any = {name: array.tolist() for name, array in arrays.items()}
-    outputs |= {name: [x.decode() for x in outputs[name]] for name, array in arrays.items() if array.dtype == object}
+    outputs |= {name: _texts(name, array) for name, array in arrays.items() if array.dtype == object}
     if len(outputs) == 1:
         (outputs,) = outputs.values()
     elif by_rows:
         outputs = [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
     return json.dumps({"predictions" if by_rows else "outputs": outputs}).encode()
+
+
+def _texts(name: str, array: np.ndarray) -> list[Any]:
+    """Serving takes a name that ends in "_bytes" to mean binary data."""
+    if name.endswith("_bytes"):
+        return [{"b64": base64.b64encode(x).decode()} for x in array]
+    return [x.decode() for x in array]
 
 
 def _check_size(servable: Servable, body: bytes) -> None:
@@ -63,23 +81,25 @@ def _check_size(servable: Servable, body: bytes) -> None:
         return
     shapes = max(([spec.shape for spec in method.inputs.values()] for method in servable.methods.values()), key=len)
     rows = 2 * MAX_BATCH  # The slack lets a batch that is just too large get an exact error.
-    most_lists = rows * (1 + sum(math.prod(shape[:axis]) for shape in shapes for axis in range(len(shape))))
+    texts = max(sum(spec.dtype == object for spec in method.inputs.values()) for method in servable.methods.values())
+    most_lists = rows * (1 + texts + sum(math.prod(shape[:axis]) for shape in shapes for axis in range(len(shape))))
     steps = np.frombuffer(body.translate(_STEPS, _NOT_BRACKETS), np.int8)[: 2 * most_lists]
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise RequestError(f"The JSON is nested deeper than the limit of {MAX_NESTING} levels.")
-    texts = max(sum(spec.dtype == object for spec in method.inputs.values()) for method in servable.methods.values())
     if (
         opened > most_lists
-        or body.count(b"{") > rows
-        or body.count(b'"') > 2 * rows * (len(shapes) + texts)
+        or body.count(b"{") > rows * (1 + texts)
+        or body.count(b'"') > 2 * rows * (len(shapes) + 2 * texts)
         or body.count(b",") > rows * sum(map(math.prod, shapes))
     ):
         raise RequestError(f"The body holds more values than fit the batch size limit of {MAX_BATCH:,} rows.")
 
 
 def _without_extras(inputs: Any, method: Method) -> Any:
-    """Serving ignores a key that is no input, in this form only. It may be a mask, so the log tells of the first."""
+    """Serving ignores a key that is no input, in this form only. A mask is left to be refused: it must not be lost."""
     if not isinstance(inputs, dict) or not inputs.keys() > method.inputs.keys():
+        return inputs
+    if "action_mask" in inputs.keys() - method.inputs.keys():
         return inputs
     if not method.has_ignored_an_input:
         method.has_ignored_an_input = True

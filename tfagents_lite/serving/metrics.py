@@ -15,6 +15,8 @@ from tfagents_lite.serving.repository import Repository
 PATH = "/monitoring/prometheus/metrics"
 
 _MICROSECONDS = [10 * 1.8**power for power in range(33)]
+_API = {"REST": "predict", "GRPC": "Predict"}
+"""As Serving spells them."""
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Metrics:
         try:
             yield prediction
             status = "OK"
-            self._latency.labels(name, "Predict", entrypoint).observe((time.perf_counter() - started) * 1e6)
+            self._latency.labels(name, _API[entrypoint], entrypoint).observe((time.perf_counter() - started) * 1e6)
         except RequestError as error:
             status = error.grpc_status
             raise

@@ -1,7 +1,8 @@
 """What the REST and gRPC forms of TensorFlow Serving's protocol share: errors, limits and input checks."""
 
+import base64
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,16 @@ class Spec(NamedTuple):
     def __str__(self) -> str:
         dtype = "string" if self.dtype == object else self.dtype
         return f"{dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
+
+
+def from_base64(value: dict[str, Any]) -> Any:
+    """A hook for `json.loads`. Serving's JSON may give any string as `{"b64": ...}`."""
+    if len(value) > 1 or not isinstance(text := value.get("b64"), str):
+        return value
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True).decode()
+    except ValueError:
+        raise RequestError(f"The b64 value {text[:80]!r} is not UTF-8 text in base64.") from None
 
 
 def check_names(given: Collection[str], specs: Mapping[str, Spec]) -> None:

@@ -20,7 +20,7 @@ _Stamp = set[tuple[Path, int, int]]
 class Repository:
     """One thread calls `refresh`. Requests need no lock, since `served` and `ended` are replaced, never changed."""
 
-    def __init__(self, base: Path, name: str, kept: int) -> None:
+    def __init__(self, base: Path, name: str, kept: int | None) -> None:
         self.base, self.name, self._kept = base, name, kept
         self.served: dict[int, Servable] = {}
         self.ended: dict[int, str] = {}
@@ -61,7 +61,7 @@ class Repository:
         wanted: list[int] = []
         changed = False
         for number in sorted(folders, reverse=True):
-            if len(wanted) == self._kept:
+            if wanted and len(wanted) == self._number_kept(self.served[wanted[0]]):
                 break
             if (stamp := _stamp(folders[number])) != self._stamps.get(number):
                 self._stamps[number] = stamp
@@ -77,6 +77,11 @@ class Repository:
         self._stamps = {number: stamp for number, stamp in self._stamps.items() if number in folders}
         if changed:
             gc.collect()  # A graph is full of cycles, and Python would let several pile up.
+
+    def _number_kept(self, newest: Servable) -> int:
+        """An episode with memory can only end on the version that began it."""
+        has_memory = any("next_state" in method.outputs for method in newest.methods.values())
+        return self._kept or (2 if has_memory else 1)
 
     def _check_name(self, name: str) -> None:
         if name != self.name:

@@ -26,7 +26,8 @@ class Server:
         port: for REST. 0 takes any free port.
         grpc_port: for gRPC. By default it is 8500, or any free port if that one is in use.
         host: the address to listen on. There is no authentication and no TLS.
-        versions: how many of the newest versions to serve. A request that names none goes to the newest.
+        versions: how many of the newest versions to serve: by default 1, or 2 of a policy with memory. A request
+            that names none goes to the newest.
     """
 
     def __init__(
@@ -37,11 +38,11 @@ class Server:
         port: int = 8501,
         grpc_port: int | None = None,
         host: str = "127.0.0.1",
-        versions: int = 1,
+        versions: int | None = None,
     ) -> None:
         port = checks.integer(0, 65_535)("port", port)
         grpc_port = checks.optional(checks.integer(0, 65_535))("grpc_port", grpc_port)
-        versions, directory = checks.integer()("versions", versions), Path(os.path.abspath(directory))
+        versions, directory = checks.optional(checks.integer())("versions", versions), Path(os.path.abspath(directory))
         base, self.name = find_base(directory), _NOT_IN_A_NAME.sub("-", directory.name) if name is None else name
         if not self.name or _NOT_IN_A_NAME.search(self.name):
             raise ValueError(f"The model's name goes into a URL, so it cannot be empty or hold / or : ({self.name!r}).")

@@ -1,7 +1,7 @@
 """How a client reaches a server. Both transports give the same arrays and the same errors.
 
-Each call takes the version to ask, or None for the newest. `predict` also returns the version that answered, if the
-server says.
+Each call takes the version to ask, or None for the newest. It also returns the version that answered, if the server
+says.
 """
 
 import http.client
@@ -12,7 +12,7 @@ from urllib.parse import SplitResult, quote
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.serving.protocol import VERSION_HEADER, NotFound, Spec
+from tfagents_lite.serving.protocol import VERSION_HEADER, NotFound, Spec, from_base64
 
 Arrays = dict[str, np.ndarray]
 Specs = dict[str, Spec]
@@ -40,9 +40,11 @@ class Rest:
         self._path = f"{url.path.rstrip('/')}/v1/models/{quote(name, safe='')}"
         self._signature_name = signature_name
 
-    def specs(self, version: int | None) -> tuple[Specs, Specs]:
+    def specs(self, version: int | None) -> tuple[tuple[Specs, Specs], int | None]:
         reply, _ = self._request("GET", version, "/metadata", None)
-        return _specs(reply["metadata"]["signature_def"]["signature_def"], self._signature_name)
+        answered = reply.get("model_spec", {}).get("version")
+        specs = _specs(reply["metadata"]["signature_def"]["signature_def"], self._signature_name)
+        return specs, int(answered) if answered else version
 
     def predict(self, version: int | None, inputs: Arrays, wanted: Specs) -> tuple[Arrays, int | None]:
         request = {"signature_name": self._signature_name, "inputs": {k: v.tolist() for k, v in inputs.items()}}
@@ -66,11 +68,15 @@ class Rest:
             raise ConnectionError(f"No answer from {self._url}: {error}") from None
         if response.status == 200:
             answered = response.headers.get(VERSION_HEADER, "")
-            return json.loads(reply), int(answered) if answered.isdecimal() else version
+            return json.loads(reply, object_hook=from_base64), int(answered) if answered.isdecimal() else version
         is_json = response.headers.get_content_type() == "application/json"
         message = json.loads(reply).get("error") if is_json else response.reason
         kind = NotFound if response.status == 404 else ValueError if response.status < 500 else ConnectionError
         raise kind(f"{self._url} ({response.status}): {message}")
+
+
+def _version_of(reply: Any, asked: int | None) -> int | None:
+    return reply.model_spec.version.value if reply.model_spec.HasField("version") else asked
 
 
 class Grpc:
@@ -85,14 +91,15 @@ class Grpc:
         self._request: Any = None
         self._request_is_for: Any = None
 
-    def specs(self, version: int | None) -> tuple[Specs, Specs]:
+    def specs(self, version: int | None) -> tuple[tuple[Specs, Specs], int | None]:
         from google.protobuf.json_format import MessageToDict
         from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 
         request = GetModelMetadataRequest(model_spec=self._model_spec(version), metadata_field=["signature_def"])
-        packed = self._call(self._stub.GetModelMetadata, request).metadata["signature_def"]
+        reply = self._call(self._stub.GetModelMetadata, request)
+        packed = reply.metadata["signature_def"]
         signatures = MessageToDict(SignatureDefMap.FromString(packed.value), preserving_proto_field_name=True)
-        return _specs(signatures["signature_def"], self._signature_name)
+        return _specs(signatures["signature_def"], self._signature_name), _version_of(reply, version)
 
     def predict(self, version: int | None, inputs: Arrays, wanted: Specs) -> tuple[Arrays, int | None]:
         import tensorflow as tf
@@ -115,14 +122,13 @@ class Grpc:
             else:
                 self._request.inputs[name].tensor_content = array.tobytes()
         reply = self._call(self._stub.Predict, self._request)
-        answered = reply.model_spec.version.value if reply.model_spec.HasField("version") else version
         outputs = {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}
         labels = {
             name: np.array([x.decode() for x in outputs[name]], object)
             for name in wanted
             if outputs[name].dtype == object
         }
-        return outputs | labels, answered
+        return outputs | labels, _version_of(reply, version)
 
     def close(self) -> None:
         self._channel.close()
