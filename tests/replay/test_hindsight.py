@@ -10,11 +10,12 @@ import probes
 import pytest
 import tensorflow as tf
 from goal_line import Line
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Discrete
 
 import tfagents_lite as rl
 
-pytestmark = pytest.mark.filterwarnings("ignore:Most of the env's rewards")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*were a warm-up")
 
 
 def wrapped():
@@ -76,9 +77,8 @@ def test_sequences_keep_one_goal_to_their_episodes_end():
     assert (goal == np.where(same_episode, goal[0], -7)).all() and (goal > 0).any()
 
 
-def test_equal_goals_are_normalised_alike_and_a_scaled_reward_is_warned_of():
-    with pytest.warns(UserWarning, match="not what its compute_reward gives"):
-        agent = filled()
+def test_equal_goals_are_normalised_alike():
+    agent = filled()
     row = dict.fromkeys(Line.observation_space, np.float32([[300]]))
     features = agent.policy.trunk.preprocessor.convert(row)
     assert features["achieved_goal"].numpy() == pytest.approx(features["desired_goal"].numpy())
@@ -98,6 +98,111 @@ def test_an_env_without_goals_is_refused_and_one_with_them_gets_a_hint():
         rl.SAC(hindsight="final").fit(lambda: probes.AnySpaces(Line.observation_space, Box(-1, 1, (1,))))
     with pytest.warns(UserWarning, match='use DQN or SAC with hindsight="future"'):
         catalog.fitted("PPO", Line, 16)
+
+
+class Walk(gym.Env):
+    """Steps left or right among 5 places for 6 steps, and pays -1 away from the goal."""
+
+    place = Box(0, 4, (1,))
+    observation_space, action_space = Dict(achieved_goal=place, desired_goal=place), Discrete(2)
+    ends_at_goal = False
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.at, self.goal), self.steps = np.float32(self.np_random.integers(5, size=(2, 1))), 0
+        return self._show(), {}
+
+    def step(self, action):
+        self.at, self.steps = np.clip(self.at + 2 * int(action) - 1, 0, 4), self.steps + 1
+        won = bool(self.at == self.goal)
+        return self._show(), self.pay(won, action), won and self.ends_at_goal, self.steps == 6, {"is_success": won}
+
+    def pay(self, won, action):
+        return won - 1.0
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1) - 1.0
+
+    def _show(self):
+        return {"achieved_goal": self.at.copy(), "desired_goal": self.goal.copy()}
+
+
+def walk(**members):
+    return type("Changed", (Walk,), members)
+
+
+def walked(env):
+    """For each replayed step: whether it reached its goal, real or not; its reward; and whether it ended."""
+    batch = sampled(filled(env=env, steps=600, num_envs=100, rollout_steps=6, replay_capacity=2000))
+    after, extras = batch.successor.observation, batch.extras
+    reached = (after["achieved_goal"] == after["desired_goal"]).ravel()
+    return reached, extras["reward_sum"].ravel(), extras["discount"].ravel() == 0
+
+
+def test_a_compute_reward_that_is_wrong_in_a_few_rows_of_a_batch_does_no_harm():
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        rewards = Walk.compute_reward(self, achieved_goal, desired_goal, info)
+        if achieved_goal.ndim > 1:
+            rewards[2:-1:11] = 5
+        return rewards
+
+    reached, rewards, _ = walked(walk(compute_reward=compute_reward))
+    np.testing.assert_array_equal(rewards, reached - 1.0)
+
+
+def test_an_ending_at_the_real_goal_is_no_ending_for_another():
+    reached, _, ended = walked(walk(ends_at_goal=True))
+    assert ended.any() and reached[ended].all()
+
+
+class Restless(Walk):
+    """Draws a new goal when it is told that one was reached, and its step would notice."""
+
+    def reset(self, **options):
+        observation, info = super().reset(**options)
+        self.announced = self.goal.tolist()
+        return observation, info
+
+    def step(self, action):
+        assert self.goal.tolist() == self.announced
+        return super().step(action)
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        if (achieved_goal == desired_goal).all():
+            self.goal += 7
+            self.goal = self.goal + 7
+        return False
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_relabelling_does_not_move_the_live_envs_goal(kind):
+    envs = kind([lambda: gym.wrappers.RecordEpisodeStatistics(Restless())] * 2, autoreset_mode="SameStep")
+    agent = catalog.fitted("DQN", envs, 600, None, hindsight="future", warmup_steps=10**6, run_eagerly=False)
+    envs.close()
+    assert agent.env_steps >= 600 and agent._state.training.experience._tables["number"].numpy().max() > 400
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (walk(compute_reward=lambda self, a, b, info: info.get("is_success", 0)), "ignores its achieved_goal and its"),
+        (walk(compute_reward=lambda self, a, b, info: info.get("is_success")), "compute_reward must give one finite"),
+        (walk(compute_reward=lambda self, a, b, info: (a == self.goal) - 1.0), "ignores its desired_goal"),
+        (walk(compute_reward=lambda self, a, b, info: (self.at == b) - 1.0), "ignores its achieved_goal"),
+        (walk(compute_terminated=lambda *_: True), "compute_terminated is True for most"),
+        (walk(pay=lambda self, won, action: 11 * won - 1 - action / 4), "beside its compute_reward near the goal"),
+        (walk(pay=lambda self, won, action: (won - 1) / 100), "at the same scale"),
+        (lambda: gym.wrappers.TransformReward(Walk(), lambda reward: 10 * reward), "TransformReward may be why"),
+    ],
+)
+def test_methods_that_do_not_describe_the_envs_steps_are_refused(env, message):
+    with pytest.raises(ValueError, match=message):
+        walked(env)
+
+
+def test_a_cost_of_acting_is_kept_for_every_goal():
+    reached, rewards, _ = walked(walk(pay=lambda self, won, action: won - 1 - action / 4))
+    assert set(rewards[reached]) == {0, -0.25} and set(rewards[~reached]) == {-1, -1.25}
 
 
 @pytest.mark.exhaustive

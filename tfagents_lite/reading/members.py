@@ -20,6 +20,9 @@ from tfagents_lite.reading.protocol import Protocol, Step
 from tfagents_lite.reading.reader import find_mask, read_mask
 from tfagents_lite.reading.source import Source
 
+RUN_BESIDE_ENV = "tfagents_lite_run"
+"""Names a method that an `AsyncVectorEnv`'s envs have while we use them: see `_Visitor.run_beside_env`."""
+
 
 def is_ale(env: Any) -> bool:
     """Whether a plain or a vector env is one of ALE's own, under any wrappers."""
@@ -165,11 +168,14 @@ class AsyncMembers(Members):
                 self._inner.call(self._name, "leave")
 
 
+_COVERED = ("reset", "step", RUN_BESIDE_ENV)
+
+
 class _Visitor:
     """Lives on an env in an `AsyncVectorEnv`'s process, and routes its `reset` and `step` through a `CheckedEnv`."""
 
     def __init__(self, name: str, index: int, masked: bool) -> None:
-        self._name, self._arguments, self._idle = name, (index, masked), False
+        self._name, self._index, self._masked, self._idle = name, index, masked, False
 
     def __call__(self, command: str) -> bool:
         """Obeys "arrive", "idle" or "leave", and says whether the env is ALE's."""
@@ -178,14 +184,22 @@ class _Visitor:
             caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
             self._env = next(x for x in caller.f_locals.values() if isinstance(x, gym.Env))
             self._source = Source()
-            self._checked = CheckedEnv(self._env, self._source, *self._arguments)
-            self._own = {name: value for name, value in vars(self._env).items() if name in ("reset", "step")}
+            self._checked = CheckedEnv(self._env, self._source, self._index, self._masked)
+            self._own = {name: value for name, value in vars(self._env).items() if name in _COVERED}
             self._cover()
         elif command == "leave":
             self._uncover()
             vars(self._env).pop(self._name, None)
         self._idle = command == "idle"
         return is_ale(self._env)
+
+    def run_beside_env(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `function(find, *arguments)` in the first env's process, where `find` gives a method by its name."""
+
+        def find(name: str) -> Any:
+            return self._env.get_wrapper_attr(name) if self._env.has_wrapper_attr(name) else None
+
+        return function(find, *arguments) if self._index == 0 else None
 
     def _reset(self, **options: Any) -> Any:
         return (self._placeholder(), {}) if self._idle else self._run(self._checked.reset, **options)
@@ -209,11 +223,12 @@ class _Visitor:
             self._cover()
 
     def _cover(self) -> None:
-        vars(self._env).update(reset=self._reset, step=self._step)
+        vars(self._env).update({"reset": self._reset, "step": self._step, RUN_BESIDE_ENV: self.run_beside_env})
 
     def _uncover(self) -> None:
         attributes = vars(self._env)
-        del attributes["reset"], attributes["step"]
+        for name in _COVERED:
+            del attributes[name]
         attributes.update(self._own)
 
 

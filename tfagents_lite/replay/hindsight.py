@@ -4,14 +4,13 @@ Once a step's episode is over, it gets `GOALS` goals that were reached later, an
 on would have earned. That happens between compiled calls, so an update never leaves XLA.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.replay.experience import ReplayedTransitions
-from tfagents_lite.replay.goals import Goals
+from tfagents_lite.replay.goals import Goals, RestCheck
 from tfagents_lite.replay.ring import check_fits, put
 from tfagents_lite.spaces import ACHIEVED, DESIRED
 from tfagents_lite.trajectory import PolicyInput, Trajectory, select
@@ -38,13 +37,14 @@ class HindsightTransitions(ReplayedTransitions):
     def __init__(self, settings: Any, policy: Any, streams: Any, context: Any) -> None:
         super().__init__(settings, policy, streams, context)
         self._space, self._tables = policy.env_spaces.observation[DESIRED], {}  # type: ignore[var-annotated]
-        self._waiting, self._seen, self._period, self._has_warned = np.zeros(0, np.int64), 0, -1, False
+        self._waiting, self._seen, self._period = np.zeros(0, np.int64), 0, -1
         self._rows = self._burn_in + self._length()
 
     def resume(self) -> None:
         super().resume()
         if not self._tables:
             self._allocate()
+            self._rest_check = RestCheck() if self._context.env_steps.numpy() == 0 else None
         self._relabel_new()
 
     def next_pause(self) -> int:
@@ -97,8 +97,9 @@ class HindsightTransitions(ReplayedTransitions):
         def rows_at(offsets: np.ndarray) -> np.ndarray:
             return np.searchsorted(numbers, numbers[ready, None] + offsets * strides[ready, None])
 
-        goals, window = reached[rows_at(chosen)].astype(wanted.dtype), rows_at(np.minimum(np.arange(self._rows), ahead))
-        outcomes = self._outcomes(goals, window, reached, wanted, reward, terminated)
+        goal_rows, window = rows_at(chosen), rows_at(np.minimum(np.arange(self._rows), ahead))
+        goals = reached[goal_rows].astype(wanted.dtype)
+        outcomes = self._outcomes(goal_rows, window, reached, wanted, reward, terminated)
         goals, outcomes = (np.broadcast_to(x, (len(ready), GOALS, *x.shape[2:])) for x in (goals, outcomes))
         slots = tf.constant((numbers[ready, None] % self.buffer.capacity * GOALS + np.arange(GOALS)).ravel())
         rows = {"goal": goals, "outcome": outcomes, "number": numbers[ready, None].repeat(GOALS, axis=1)}
@@ -106,29 +107,21 @@ class HindsightTransitions(ReplayedTransitions):
             put(table, slots, np.array(rows[name], table.dtype.as_numpy_dtype).reshape(-1, *table.shape[1:]))
         self._streams.notice(tf.constant(outcomes[:, :, 0, 0].ravel(), tf.float32))
 
-    def _outcomes(self, goals: Any, window: Any, reached: Any, wanted: Any, reward: Any, terminated: Any) -> np.ndarray:
-        """`[N, goals, rows, 2]`: the reward and the ending of each row of `window`, for each of `goals`.
-
-        What the real goal does not explain, such as a cost of fuel or a crash, holds for any goal.
-        """
+    def _outcomes(self, goal_rows: Any, window: Any, reached: Any, wanted: Any, reward: Any, terminated: Any) -> Any:
+        """`[N, goals, rows, 2]`: the reward and ending of each row of `window`, aimed at what `goal_rows` reached."""
         assert self.goals
-        used, inverse = np.unique(window, return_inverse=True)
-        rest = reward[used] - self.goals.rewards(reached[used], wanted[used])
-        failed = terminated[used] & ~self.goals.endings(reached[used], wanted[used])
-        if not self._has_warned and np.mean(np.abs(rest) > 1e-4 * np.abs(reward[used]).max()) > 0.5:
-            self._has_warned = True
-            warnings.warn(
-                "Most of the env's rewards are not what its compute_reward gives, and hindsight keeps the difference "
-                "for every goal. That suits a cost of acting. If a wrapper scales the rewards or the goals, remove it.",
-                stacklevel=2,
-            )
-        shape = (len(window), goals.shape[1], self._rows)
-        pairs = [
-            x.reshape(-1, *reached.shape[1:]) for x in np.broadcast_arrays(reached[window][:, None], goals[:, :, None])
-        ]
-        rest, failed = (x[inverse].reshape(len(window), 1, -1) for x in (rest, failed))
-        rewards, endings = self.goals.rewards(*pairs).reshape(shape), self.goals.endings(*pairs).reshape(shape)
-        return np.stack([rest + rewards, failed | endings], axis=-1)
+        used = np.unique(window)
+        rest = self.goals.unexplained(reached[used], wanted[used], reward[used], terminated[used])
+        if self._rest_check:
+            self._rest_check.see(reward[used] - rest.reward, rest.reward)
+        # The env is asked about each pair of a step and a goal only once.
+        pairs = window[:, None] * len(reached) + goal_rows[:, :, None]
+        distinct, inverse = np.unique(pairs, return_inverse=True)
+        rows, aims = np.divmod(distinct, len(reached))
+        achieved, desired, places = reached[rows], reached[aims].astype(wanted.dtype), np.searchsorted(used, rows)
+        rewards = self.goals.rewards(achieved, desired)
+        endings = self.goals.endings(achieved, desired) | (rewards >= rest.ends_from[places])
+        return np.stack([rewards + rest.reward[places], endings], axis=-1)[inverse.reshape(pairs.shape)]
 
     def _revised(self, steps: Trajectory, numbers: tf.Tensor) -> Trajectory:
         which = tf.cast(self._context.uniform(numbers.shape) * (GOALS + 1), tf.int64)
