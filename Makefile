@@ -7,7 +7,7 @@ GPU_TESTS := tests/contracts/test_every_agent.py tests/replay tests/runners test
 
 QUICK_TESTS := tests/losses tests/logs tests/compiling tests/test_spaces.py tests/replay/test_replay.py tests/envs/test_reading.py
 
-.PHONY: demo quick docs test test-install test-oldest gpu-check lint speed
+.PHONY: demo quick docs test test-install test-oldest test-older-server gpu-check lint speed
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quick_start.py
@@ -26,6 +26,10 @@ test-install:
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python $(PYTEST) $(TESTS)
+
+# What the newest TensorFlow exports must run in the oldest one's runtime, since Serving's releases come later.
+test-older-server: $(VENV)/.test $(OLDEST)/.installed
+	SERVING_PYTHON=$(OLDEST)/bin/python $(BIN)/python -m pytest -q --exhaustive tests/serving/test_export_agents.py -k cpp
 
 gpu-check: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet "tensorflow[and-cuda]"

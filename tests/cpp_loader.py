@@ -1,11 +1,13 @@
 """Runs SavedModels with the C++ loader and runtime that TensorFlow Serving uses, with XLA off as it is there.
 
 This is a script that never imports tensorflow. It reads a pickled list of jobs from the file that it is given
-and writes a pickled list of results over it. `run` is the other side.
+and writes a pickled list of results over it. `run` is the other side. SERVING_PYTHON names another Python, whose
+TensorFlow then stands in for an older server's.
 """
 
 import ctypes
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -40,7 +42,7 @@ def run(jobs, folder):
         described.append((str(path), *names, steps))
     file = folder / "jobs.pickle"
     file.write_bytes(pickle.dumps(described))
-    subprocess.run([sys.executable, __file__, file], check=True, timeout=300)
+    subprocess.run([os.environ.get("SERVING_PYTHON", sys.executable), __file__, file], check=True, timeout=300)
     return pickle.loads(file.read_bytes())
 
 

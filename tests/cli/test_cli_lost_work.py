@@ -60,6 +60,14 @@ def test_a_stop_with_no_validation_score_does_not_take_the_best_agents_place():
     assert (logged(RUN), progress(), progress("best.keras")) == ([32, 48], (48, 3), (32, 2))
 
 
+def test_the_checkpoint_holds_the_weights_that_fit_ends_with(monkeypatch):
+    finished = []
+    monkeypatch.setattr("tfagents_lite.cli.train._finish", lambda agent, *_: finished.append(agent))
+    assert cli(*command(RUN, "optimizer=Adam(0.1, use_ema=True)", epochs=1)) == 0
+    for ours, saved in zip(finished[0].get_weights(), rl.load(RUN / "agent.keras").get_weights(), strict=True):
+        assert (ours == saved).all()
+
+
 def test_a_slow_update_is_waited_for_and_a_slow_env_is_not(monkeypatch, capsys):
     monkeypatch.setattr(interruption, "GRACE_SECONDS", 0)
     asked, left, answers = threading.Semaphore(0), threading.Event(), []

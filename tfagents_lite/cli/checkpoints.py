@@ -2,6 +2,7 @@
 
 import math
 import threading
+import zlib
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -32,6 +33,7 @@ class Checkpoints(keras.callbacks.Callback):
         self._saving = threading.RLock()
         self._logs: Row = {}
         self._saved_steps: int | None = None
+        self._saved_checksums: list[int] = []
         self.began = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -67,13 +69,24 @@ class Checkpoints(keras.callbacks.Callback):
                 self._save(self._logs | {"env_steps": steps} if self._logs else None)
             return True
 
+    def save_final_weights(self) -> None:
+        """After its last epoch, `fit` may put other weights in place, such as averaged ones or an earlier policy's."""
+        if _checksums(self.model.get_weights()) != self._saved_checksums:
+            self._save(None)
+
     def _save(self, row: Row | None) -> bool:
         # An update can overflow the weights one step before any loss shows it.
-        if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
+        weights = self.model.get_weights()
+        if not all(np.isfinite(weight).all() for weight in weights):
             return False
         with self._saving:
             started = monotonic()
             self._folder.checkpoint(self.model, row)
+            self._saved_checksums = _checksums(weights)
             self._saved_steps, now = self.model.env_steps, monotonic()
             self._due = now + (self._seconds or max(USUAL_SECONDS, (now - started) / MOST_TIME_SAVING))
         return True
+
+
+def _checksums(weights: list[np.ndarray]) -> list[int]:
+    return [zlib.crc32(weight.tobytes()) for weight in weights]

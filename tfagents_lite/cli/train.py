@@ -39,7 +39,7 @@ _FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstratio
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("agent", metavar="AGENT", nargs="?", help=", ".join(written.AGENTS).lower())
-    add("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}; or a log, as a .csv or .parquet file")
+    add("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}; or a log, such as a .csv, .xlsx or .parquet file")
     add("--steps", metavar="N", type=whole(), help="env steps of the whole run. Default: the recipe's, or 100000")
     add("--out", metavar="DIR", type=Path, help="the run folder. Default: a new one, such as runs/ppo-CartPole-v1")
     add("--seed", metavar="N", type=whole(0), help="default: a random one, which config.json keeps")
@@ -194,7 +194,7 @@ def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
 
 def _new_agent(config: Config, env: Any) -> Any:
     arguments = written.build(config.arguments) | {"seed": config.seed}
-    if (config.agent == "GAIL") != bool(config.demonstrations) or str(config.demonstrations).endswith(".csv"):
+    if (config.agent == "GAIL") != bool(config.demonstrations) or log_files.is_log(str(config.demonstrations)):
         raise ValueError(
             "gail, and no other agent, needs --demonstrations with an expert's run or .keras file; "
             "to learn from a log, name it in the place of the env: train bc FILE --state ... --action ..."
@@ -203,7 +203,7 @@ def _new_agent(config: Config, env: Any) -> Any:
         raise ValueError("--validation-episodes needs an env, and this run learns from a log.")
     if config.demonstrations:
         expert = load_agent(Path(config.demonstrations))
-        arguments["demonstrations"] = rl.Demonstrations.record(expert, env, episodes=20, seed=config.seed)
+        arguments["demonstrations"] = rl.Log.record(expert, env, episodes=20, seed=config.seed)
     return getattr(rl, config.agent)(**arguments)
 
 
@@ -238,6 +238,7 @@ def _fit(agent: Any, env: Any, config: Config, folder: RunFolder, options: argpa
                 processes=config.processes,
                 info_metrics=config.info_metrics,
             )
+            checkpoints.save_final_weights()
         except (stopping.Stopped, Exception):
             # A signal to the process group also ends the envs' own processes, which looks like their failure.
             if not (interruption.exit_code and stopping.between_updates):
