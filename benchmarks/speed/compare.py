@@ -103,7 +103,7 @@ class Contestant:
         variables |= {"LAUNCHED_AT": str(time.time())} | (
             {"OMP_NUM_THREADS": str(self.threads)} if self.threads else {}
         )
-        variables |= {"TFAGENTS_LITE_CACHE": ""}  # Each launch compiles, as the peers' do.
+        variables |= {"TFAGENTS_LITE_CACHE": ""}  # An older checkout would keep its programs between launches.
         variables |= {"PYTHONPATH": str(self.checkout)} if self.checkout else {}
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}

@@ -5,10 +5,8 @@ Each figure is the median of several new processes. Run it on an idle machine.
 
 import itertools
 import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 
 import gymnasium as gym
@@ -57,14 +55,13 @@ def first_updates(env, width, trials):
     print(json.dumps(np.diff(clock).tolist()))
 
 
-def python(*arguments, cache=""):
-    command, variables = [sys.executable, *map(str, arguments)], os.environ | {"TFAGENTS_LITE_CACHE": cache}
-    return subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE).stdout
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
 
 
-def seconds_to_run(code, cache=""):
+def seconds_to_run(code):
     started = time.time()
-    return float(python("-c", f"{code}; import time; print(time.time())", cache=cache)) - started
+    return float(python("-c", f"{code}; import time; print(time.time())")) - started
 
 
 def trial_seconds(env, width=0, trials=1):
@@ -72,12 +69,8 @@ def trial_seconds(env, width=0, trials=1):
 
 
 def launches():
-    def in_turn():
-        with tempfile.TemporaryDirectory() as cache:
-            return [seconds_to_run(code, cache) for code in (IMPORTS, SCRIPT, SCRIPT)]
-
-    imports, first, again = np.median([in_turn() for _ in range(LAUNCHES)], axis=0)
-    print(f"From launch: imports take {imports:.1f} s, the first update {first:.1f} s, and {again:.1f} s in a rerun.")
+    imports, first = np.median([[seconds_to_run(code) for code in (IMPORTS, SCRIPT)] for _ in range(LAUNCHES)], axis=0)
+    print(f"From launch: imports take {imports:.1f} s, and the first update {first:.1f} s.")
 
 
 def sweep():
