@@ -14,7 +14,6 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import tfagents_lite as rl
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*were a warm-up")
 
 
