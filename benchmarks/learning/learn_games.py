@@ -5,12 +5,12 @@ import functools
 import numpy as np
 from harness import Case, main
 from mpe2 import simple_spread_v4
-from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as rl
 
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 GAMES = 1000
+TIC_TAC_TOE = "classic/tictactoe-v3"
 
 
 @functools.cache
@@ -40,9 +40,9 @@ def perfect_player(generator):
 @functools.cache
 def tic_tac_toe(kind, steps, seed):
     agent = kind(seed=seed)
-    logs = agent.fit(tictactoe_v3.env, steps, verbose=0).history
-    perfect = agent.evaluate(tictactoe_v3.env, GAMES, seed=0, opponent=perfect_player(np.random.default_rng(0)))
-    random = agent.evaluate(tictactoe_v3.env, GAMES, seed=0, opponent="random")
+    logs = agent.fit(TIC_TAC_TOE, steps, verbose=0).history
+    perfect = agent.evaluate(TIC_TAC_TOE, GAMES, seed=0, opponent=perfect_player(np.random.default_rng(0)))
+    random = agent.evaluate(TIC_TAC_TOE, GAMES, seed=0, opponent="random")
     curve = list(zip(logs["env_steps"], logs["episode_return"], strict=True))
     return {
         "share not lost to perfect play": {"score": np.mean(perfect.returns >= 0)},

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pettingzoo
 from mpe2 import simple_spread_v4
-from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as rl
 
@@ -76,6 +76,6 @@ def seeds():
 
 if __name__ == "__main__":
     hindsight()
-    game("Tic-tac-toe", tictactoe_v3.env, 16_384)
+    game("Tic-tac-toe", lambda: pettingzoo.make("aec", "classic/tictactoe-v3"), 16_384)
     game("simple_spread", simple_spread_v4.parallel_env, 16_384)
     seeds()

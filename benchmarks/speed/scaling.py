@@ -38,10 +38,8 @@ def rate(env, rounds, update_epochs=10, **options):
 
 
 def processes():
-    alone, spread = rate(Computing, 8, processes=1), rate(Computing, 8)
-    print(
-        f"An env that computes: {alone:.0f} steps/s in one process, and {spread:.0f} by default: {spread / alone:.2f}x"
-    )
+    alone, spread = rate(Computing, 8), rate(Computing, 8, processes=2)
+    print(f"An env that computes: {alone:.0f} steps/s in one process, and {spread:.0f} in two: {spread / alone:.2f}x")
 
 
 def workers():

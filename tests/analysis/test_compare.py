@@ -3,9 +3,13 @@
 import os
 import threading
 
+import gymnasium as gym
+import keras
 import numpy as np
 import pytest
+import simulators
 from cli_runs import cli
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Discrete
 from probes import AnySpaces
 
@@ -43,6 +47,35 @@ def test_an_env_that_cannot_be_pickled_runs_here_and_each_seed_is_another_run():
     lock = threading.Lock()
     result = rl.compare({"ppo": quick()}, lambda: lock and pays_for_ones(), 128, seeds=[3, 4], verbose=False)
     assert not np.array_equal(*result.curves["ppo"]) and result.returns["ppo"].tolist() == [4, 4]
+
+
+def test_other_processes_have_the_scripts_globals_ids_and_dtype_policy(monkeypatch):
+    class Mixed(rl.A2C):
+        def fit(self, *arguments, **options):
+            assert self.dtype_policy.name == keras.config.dtype_policy().name == "mixed_bfloat16"
+            return super().fit(*arguments, **options)
+
+    monkeypatch.setattr(simulators, "PRICE", 10.0)
+    monkeypatch.setitem(gym.registry, "Mine-v0", EnvSpec("Mine-v0", simulators.Shop, max_episode_steps=3))
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        candidates = {"agent": Mixed(run_eagerly=True, hidden_units=(), rollout_steps=4), "rule": lambda _: 0}
+        result = rl.compare(candidates, "Mine-v0", 64, seeds=1, episodes=2, info_metrics=["pid"], verbose=False)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert result.returns["agent"] == result.returns["rule"] == [30] == result.curves["agent"][0][-1, 1:]
+    assert result.info["agent"]["pid"] != result.info["rule"]["pid"] == [os.getpid()]
+
+
+class Unnamed(simulators.Shop):
+    def pay(self, action):
+        return vars(simulators)["UN" + "NAMED"]
+
+
+def test_an_env_that_plays_differently_in_another_process_runs_here(monkeypatch, capsys):
+    monkeypatch.setattr(simulators, "UNNAMED", 10.0)
+    result = rl.compare({"agent": quick()}, lambda: gym.wrappers.TimeLimit(Unnamed(), 3), 64, seeds=1, episodes=2)
+    assert result.returns["agent"] == [30] and "plays differently" in capsys.readouterr().out
 
 
 def test_the_statistics_by_hand():

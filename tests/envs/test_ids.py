@@ -1,7 +1,6 @@
 """An id runs as `gym.make` would have it, whatever is registered under it."""
 
 import dataclasses
-import pickle
 from contextlib import closing
 
 import ale_py
@@ -15,7 +14,7 @@ from scripted import quick_agent
 
 from tfagents_lite.envs import atari, ids
 from tfagents_lite.envs.classic_control import TWINS
-from tfagents_lite.envs.opening import open_batch, open_stepper
+from tfagents_lite.envs.opening import open_stepper
 
 DOUBLED = (WrapperSpec("TransformReward", "gymnasium.wrappers:TransformReward", {"func": lambda reward: 2 * reward}),)
 gym.register_envs(ale_py)
@@ -60,14 +59,6 @@ def test_our_own_ids_follow_the_registry_too(register):
     assert smaller.observation_space == gym.make(env_id).observation_space != stock.observation_space
     assert ids.twin_of(register(env_id, max_episode_steps=2)) is None
     assert ids.twin_of(register("CartPole-v1", entry_point=gym.spec("Acrobot-v1").entry_point)) is None
-
-
-def test_an_id_takes_its_spec_to_a_worker(register):
-    register("CartPole-v1", max_episode_steps=3)
-    sent = pickle.dumps(ids.pinned("CartPole-v1"))
-    register("CartPole-v1", max_episode_steps=500)
-    with closing(open_batch(pickle.loads(sent), 1, None, masked=False)) as envs:
-        assert envs.env_spaces.time_limit == 3
 
 
 def test_every_id_of_ale_is_a_stock_game():

@@ -22,7 +22,8 @@ def events(monkeypatch):
     def actor(kind, *arguments):
         worker = kind(*arguments)
         collect = SimpleNamespace(remote=lambda *order: seen.append("order") or worker.collect(*order))
-        return SimpleNamespace(collect=collect, close=SimpleNamespace(remote=worker.close))
+        others = {name: SimpleNamespace(remote=getattr(worker, name)) for name in ("replay", "changes", "close")}
+        return SimpleNamespace(collect=collect, **others)
 
     def remote(**_):
         return lambda kind: SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda *x: actor(kind, *x)))
@@ -36,7 +37,8 @@ def events(monkeypatch):
             seen.append("learn")
         learn(self, rollout)
 
-    ray = SimpleNamespace(remote=remote, get=lambda x: x, wait=lambda *_, **__: None, kill=lambda _: None)
+    ray = SimpleNamespace(remote=remote, get=lambda x: x, wait=lambda x, **_: (x, []), kill=lambda _: None)
+    ray.exceptions = SimpleNamespace(RayActorError=SystemError, OutOfMemoryError=MemoryError)
     monkeypatch.setattr(cluster, "connected", lambda _: contextlib.nullcontext(ray))
     monkeypatch.setattr(Training, "learn", learn)
     return seen

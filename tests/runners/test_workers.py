@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import psutil
 import pytest
+import simulators
 
 import tfagents_lite as rl
 from tfagents_lite.runners import cluster
@@ -44,7 +45,14 @@ def make_bandit_type():
     return Bandit
 
 
-def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_worker():
+def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_worker(monkeypatch):
+    class Priced(make_bandit_type()):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward * (simulators.PRICE - 9), *rest
+
+    monkeypatch.setattr(simulators, "PRICE", 10.0)  # A worker that only imported the module would have 1.
+
     class Doubled(keras.layers.Layer):
         def call(self, observation):
             return 2 * observation
@@ -64,9 +72,7 @@ def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_wor
     agent = rl.A2C(seed=0, hidden_units=(), learning_rate=0.02, rollout_steps=8, **parts)
     killer = keras.callbacks.LambdaCallback(on_epoch_end=kill_a_worker)
     with pytest.warns(UserWarning, match="died and is being replaced"):
-        logs = agent.fit(
-            make_bandit_type(), 3200, num_envs=4, epochs=4, workers=2, callbacks=[killer], verbose=0
-        ).history
+        logs = agent.fit(Priced, 3200, num_envs=4, epochs=4, workers=2, callbacks=[killer], verbose=0).history
     assert logs["env_steps"][-1] == 3200 and logs["episodes"][-1] == 1600 and logs["episode_return"][-1] > 1.8
     assert agent._learner.policy.trunk.preprocessor.moments[0].mean.numpy() == pytest.approx(1000.5)
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -145,7 +145,7 @@ class Agent(Storable):
         *,
         seed: int | None = None,
         deterministic: bool = True,
-        max_steps: int = evaluation.MAX_STEPS,
+        max_steps: int | None = None,
         info_metrics: Any = None,
         opponent: Any = None,
     ) -> evaluation.Evaluation:

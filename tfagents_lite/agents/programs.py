@@ -3,21 +3,25 @@
 import functools
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
+
+import gymnasium as gym
 
 from tfagents_lite import checks
 from tfagents_lite.agents import on_logs, sizes
-from tfagents_lite.envs import opening
+from tfagents_lite.envs import atari, opening
 from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.games import is_game
-from tfagents_lite.envs.ids import pinned
-from tfagents_lite.envs.spreading import CAN_FORK, SpreadEnvs
+from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
+from tfagents_lite.envs.host import HostBatch
+from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
+from tfagents_lite.envs.steppers import EnvList
 from tfagents_lite.learning.training import Training
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.log import Log
 from tfagents_lite.replay.goals import Goals
-from tfagents_lite.runners import cluster
+from tfagents_lite.runners import cluster, replaying
+from tfagents_lite.runners.continuing import HeldEnvs
 from tfagents_lite.runners.program import LocalProgram, LogProgram, Program
 from tfagents_lite.runners.self_play import seat_opponents
 from tfagents_lite.runners.workers import Assignment, remote_program
@@ -29,7 +33,7 @@ _LONG_FIT = 1000
 """A shorter `fit` does not group its updates, so that it meets its `steps` and `epochs` closely."""
 _CANNOT_SPREAD = (
     "processes above 1 is for a function that makes one Gymnasium env, or the id of one that runs on the host, "
-    "on Linux and without workers: leave it out."
+    "without workers: leave it out."
 )
 
 
@@ -40,13 +44,15 @@ class Request(NamedTuple):
     num_envs: int | None
     workers: int
     info_metrics: dict[str, str]
-    processes: int | None
+    processes: int
 
 
 def program_for(agent: Any, request: Request, steps: int | None, cleanup: ExitStack) -> tuple[Program, str, int]:
     """The program, the words for where it trains, and `steps` with its default filled in."""
-    if (request.processes or 1) > 1 and (request.workers or isinstance(request.env, Log) or not CAN_FORK):
+    if request.processes > 1 and (request.workers or isinstance(request.env, Log)):
         raise ValueError(_CANNOT_SPREAD)
+    if request.workers or isinstance(request.env, Log):
+        _close_waiting_envs(agent)
     if isinstance(env := request.env, Log):
         if request.num_envs or request.workers:
             raise ValueError("A log has no envs to run: leave num_envs and workers out.")
@@ -54,7 +60,7 @@ def program_for(agent: Any, request: Request, steps: int | None, cleanup: ExitSt
         return on_log, f"a log of {len(env):,} rows", steps
     if hasattr(env, "columns") and hasattr(env, "to_csv"):
         raise TypeError("Say which column is what first: fit(rl.Log.from_frame(frame, state=..., action=..., ...)).")
-    steps, request = steps or USUAL_STEPS, request._replace(env=in_columns(env, agent._state.columns))
+    steps = steps or USUAL_STEPS
     _begin_in_env(agent, steps)
     agent._state.episodes.keep_infos(list(request.info_metrics))
     return *(_on_workers if request.workers else _local)(agent, request, steps, cleanup), steps
@@ -72,6 +78,7 @@ def build_for_spaces(agent: Any, observation_space: Any, action_space: Any, step
         _begin_in_env(agent, steps or LEAST_BUDGET)
         agent._build_for(EnvSpaces(observation_space, action_space))
     _leave_log(agent)
+    _close_waiting_envs(agent)
     agent._state.program = None
 
 
@@ -91,30 +98,71 @@ def _leave_log(agent: Any) -> None:
         last.offline.hand_over(last.training.experience.buffer)
 
 
+def _close_waiting_envs(agent: Any) -> None:
+    if isinstance(last := agent._state.program, LocalProgram) and last.held:
+        last.held.close()
+
+
 def _local(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
-    envs, state = _open(agent, request, cleanup), agent._state
-    if isinstance(envs.stepper, SpreadEnvs):
-        if request.processes:
-            envs.stepper.spread(request.processes)
-        else:
-            envs.stepper.spread_if_safe()
-    elif (request.processes or 1) > 1:
-        raise ValueError(_CANNOT_SPREAD)
-    seat_opponents(state.training, envs)
+    state = agent._state
+    last = state.program if isinstance(state.program, LocalProgram) else None
+    envs, held = _waiting_or_new(agent, request, steps, last, cleanup)
     length = state.training.experience.rollout_steps(envs.num_envs, grouped=steps >= _LONG_FIT and not envs.in_graph)
     # Compiling takes seconds, so the last program is kept for envs of the same kind.
-    if isinstance(state.program, LocalProgram) and state.program.suits(envs, length):
-        state.program.runner.envs.take_over(envs)
-    else:
-        state.program = None
+    if not (last and last.suits(envs, length)):
+        state.program = last = None
         state.program = LocalProgram(state.training, envs, length, state.episodes)
+    elif last.runner.envs is not envs:
+        last.runner.envs.take_over(envs)
+    state.program.held = held
     count = envs.num_envs // (envs.stepper.columns_per_env if envs.stepper else 1)
     return state.program, opening.describe(request.env, envs, count)
 
 
+def _waiting_or_new(
+    agent: Any, request: Request, steps: int, last: LocalProgram | None, cleanup: ExitStack
+) -> tuple[EnvBatch, HeldEnvs]:
+    """The envs that the last `fit` has left in mid-episode, if they still are what new ones would be."""
+    earlier, obstacle = last.held if last else None, "the last one's envs are gone, or were used for scoring"
+    env, options = request.env, (request.num_envs, request.processes, request.info_metrics)
+    waiting = earlier.left_by.envs if earlier and earlier.left_by else None
+    if earlier and waiting and not waiting.in_graph:
+        if not (found := earlier.obstacle(env, options)):
+            cleanup.push(earlier.end_fit)
+            earlier.go_on()
+            agent._state.parts.follow_freezing()
+            return waiting, earlier
+        obstacle = found
+        earlier.close()
+    with ExitStack() as on_failure:
+        envs = _open(agent, request, on_failure)
+        if isinstance(envs, GraphBatch):
+            envs.identify(is_traced=not agent.settings.run_eagerly)
+        seat_opponents(agent._state.training, envs)
+        held = HeldEnvs(env, options, envs, earlier)
+        on_failure.pop_all()
+    cleanup.push(held.end_fit)
+    if earlier and waiting and waiting.in_graph and waiting.key == envs.key:
+        held.follow(earlier)
+    else:
+        _warn_if_no_episode_can_end(agent, steps, "the env has changed" if waiting and waiting.in_graph else obstacle)
+    return envs, held
+
+
+def _warn_if_no_episode_can_end(agent: Any, steps: int, obstacle: str) -> None:
+    state = agent._state
+    if agent.env_steps > 2.5 * steps and not (int(state.episodes.count) or state.log_prints):
+        state.warn_once(
+            f"No episode has ended yet, and this fit starts new ones, because {obstacle}. "
+            "If every fit does, the agent never sees how an episode goes on: give each more steps."
+        )
+
+
 def _on_workers(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
     _check_request(request)
-    env, num_envs, workers, wanted, _ = request
+    _warn_if_no_episode_can_end(agent, steps, "workers end with each fit")
+    _, num_envs, workers, wanted, _ = request
+    env = in_columns(request.env, agent._state.columns)
     with ExitStack() as briefly:
         # Hindsight asks the env for rewards, here where the replay is.
         keeper = cleanup if getattr(agent.settings, "hindsight", None) else briefly
@@ -125,8 +173,8 @@ def _on_workers(agent: Any, request: Request, steps: int, cleanup: ExitStack) ->
     state.program = None
     length = state.training.experience.rollout_steps(num_envs * seats, grouped=steps >= _LONG_FIT)
     make_training = functools.partial(_training_of, *agent._reduced(replay=False))
-    job = Assignment(make_training, pinned(env), num_envs // workers, length, wanted)
-    program = remote_program(state.training, job, workers, num_envs * seats, state.episodes)
+    job = Assignment(num_envs // workers, length, wanted)
+    program = remote_program(state.training, env, make_training, job, workers, num_envs * seats, state.episodes)
     return cleanup.enter_context(program), f"{opening.describe(env, sample, num_envs)} on {workers} Ray workers"
 
 
@@ -134,7 +182,11 @@ def _open(agent: Any, request: Request, cleanup: ExitStack) -> EnvBatch:
     """Opens the envs, and builds the agent for them if they are its first."""
     built_for = agent.policy.env_spaces if agent.built else None
     masked = agent.settings.action_mask if agent.built else agent._state.arguments.get("action_mask")
-    envs = opening.open_batch(request.env, request.num_envs, _counter(agent), masked, built_for, request.info_metrics)
+    env = in_columns(request.env, agent._state.columns)
+    if request.processes > 1:
+        envs: EnvBatch = _open_in_processes(agent, request._replace(env=env), masked, built_for)
+    else:
+        envs = opening.open_batch(env, request.num_envs, _counter(agent), masked, built_for, request.info_metrics)
     cleanup.callback(envs.close)
     sizes.check(agent._settings_for(envs.env_spaces), envs.env_spaces, envs.num_envs)
     goals = _goals(agent, envs)
@@ -143,6 +195,25 @@ def _open(agent: Any, request: Request, cleanup: ExitStack) -> EnvBatch:
     if goals:
         agent._state.training.experience.goals = goals
     return envs
+
+
+def _open_in_processes(agent: Any, request: Request, masked: bool | None, built_for: EnvSpaces | None) -> HostBatch:
+    make, wanted = game_or_same(request.env), request.info_metrics
+    if isinstance(make, str):
+        spec = find_spec(make)
+        if atari.is_stock_game(spec) or (twin_of(spec) and not wanted):
+            raise ValueError(_CANNOT_SPREAD)
+        make = functools.partial(gym.make, spec.id, disable_env_checker=True)
+    if not opening.is_remade(make) or isinstance(make, GraphEnv):
+        raise ValueError(_CANNOT_SPREAD)
+    with closing(opening.open_stepper(make, None, lambda _: 1, masked, built_for)) as sample:
+        if not isinstance(sample, EnvList) or isinstance(sample.envs[0], GymnasiumView):
+            raise ValueError(_CANNOT_SPREAD)
+    count = request.num_envs or max(_counter(agent)(sample.env_spaces), request.processes)
+    seed = [int(agent._state.context.key), agent.env_steps]
+    stepper = replaying.spread(make, sample, count, request.processes, list(wanted), seed)
+    stepper.read_as(built_for)
+    return HostBatch(stepper, wanted)
 
 
 def _counter(agent: Any) -> opening.Count:
@@ -161,7 +232,7 @@ def _goals(agent: Any, envs: EnvBatch) -> Goals | None:
 
 def _check_request(request: Request) -> None:
     env, num_envs, workers, *_ = request
-    if isinstance(env, opening.STATEFUL) or is_game(env):
+    if not opening.is_remade(env):
         raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
     if num_envs is not None and num_envs % workers:
         raise ValueError(f"The workers share the envs equally, but {workers} does not divide num_envs={num_envs}.")

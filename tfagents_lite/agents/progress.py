@@ -8,6 +8,12 @@ from typing import Any
 import keras
 from tqdm.auto import tqdm
 
+from tfagents_lite.envs.graph_env import GymnasiumView
+from tfagents_lite.envs.steppers import EnvList
+
+_SLOW_STEP = 3e-4
+"""The seconds for a step of one env from which a round trip to another process pays."""
+
 
 class Progress(keras.callbacks.Callback):
     """A bar on a terminal, and one plain line for each epoch elsewhere."""
@@ -38,6 +44,7 @@ class Progress(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._warm = self._warm or (time.perf_counter(), int(logs["env_steps"]))
+        self._suggest_processes()
         if self._bar is not None:
             self._bar.set_description_str(self._status(logs), refresh=False)
             self._bar.update(min(logs["env_steps"], self._bar.total) - self._bar.n)
@@ -62,6 +69,22 @@ class Progress(keras.callbacks.Callback):
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def _suggest_processes(self) -> None:
+        """Once in an agent's life."""
+        state = self.model._state
+        envs = state.program.runner.envs if hasattr(state.program, "runner") else None
+        if not envs or type(envs.stepper) is not EnvList or len(envs.stepper.owned) < 2 or "processes" in state.warned:
+            return
+        if envs.seconds_per_step >= _SLOW_STEP and not isinstance(envs.stepper.envs[0], GymnasiumView):
+            state.warned.add("processes")
+            from loky import cpu_count  # It knows a container's limit.
+
+            count = min(envs.num_envs, max(2, cpu_count()))
+            line = (
+                f"Each step of this env takes {1000 * envs.seconds_per_step:.1f} ms: processes={count} may be faster."
+            )
+            tqdm.write(line, sys.stdout)
 
     def _status(self, logs: dict[str, float]) -> str:
         assert self._warm is not None

@@ -1,12 +1,12 @@
 """`compare`: agents and rules on the same episodes, over several seeds."""
 
 import copy
-import functools
+import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -16,8 +16,12 @@ from tfagents_lite.agents.scoring import evaluate
 from tfagents_lite.analysis.comparison import Comparison
 from tfagents_lite.analysis.processes import in_processes
 from tfagents_lite.compiling import devices
+from tfagents_lite.copies.parcel import Copy, NotTheSameError, Original, Parcel, Records
+from tfagents_lite.copies.variables import Variables
 from tfagents_lite.envs import info_metrics as metrics
-from tfagents_lite.envs.ids import pinned
+from tfagents_lite.envs import opening
+from tfagents_lite.envs.ids import game_or_same
+from tfagents_lite.runners.replaying import Replay, replay
 
 _FIRST_SCORING_SEED = 2**32
 """Apart from those of validation, whose episodes may have chosen a fitted agent."""
@@ -29,6 +33,17 @@ class _Run(NamedTuple):
     curve: np.ndarray | None = None
     warned: Sequence[str] = ()
     failure: str | None = None
+
+
+class _Plan(NamedTuple):
+    candidates: dict[str, Any]
+    steps: int
+    episodes: int
+    info_metrics: dict[str, str]
+
+
+_Job = tuple[str, int]
+"""A candidate's name, and a seed."""
 
 
 def compare(
@@ -46,7 +61,8 @@ def compare(
     Args:
         candidates: by name, an unfitted agent, which is copied and left as it is; or "random", a function from an
             observation to an action, or a fitted agent, which are only scored.
-        env: as for `fit`. If it cannot be pickled, or if there is a GPU, the seeds run in turn in this process.
+        env: as for `fit`. The seeds run in turn in this process if it is an object of yours, if another process does
+            not replay it exactly, or if there is a GPU.
         steps: of each training run.
         seeds: how many, counted from 0; or a list. They replace the agents' own.
         episodes: greedy episodes in each score.
@@ -64,18 +80,19 @@ def compare(
     numbers = checks.sequence(checks.integer(0, 2**32 - 1))("seeds", list(listed))
     if not candidates or not numbers or len(set(numbers)) < len(numbers):
         raise ValueError("compare needs at least one candidate and one seed, and no seed twice.")
-    run = functools.partial(_run, pinned(env), steps, episodes, metrics.check(info_metrics))
+    game_or_same(env)  # It refuses an unknown id.
+    plan = _Plan(dict(candidates), steps, episodes, metrics.check(info_metrics))
     # A wrong key would otherwise show only after the training.
     if info_metrics:
         evaluate("random", env, 1, seed=0, info_metrics=info_metrics)
 
-    jobs = {(name, seed): functools.partial(run, x, seed) for seed in numbers for name, x in candidates.items()}
-    runs = dict(tqdm(_finished(jobs), "compare", len(jobs), unit="run", disable=not verbose))
+    jobs = [(name, seed) for seed in numbers for name in candidates]
+    runs = dict(tqdm(_finished(env, plan, jobs, verbose), "compare", len(jobs), unit="run", disable=not verbose))
     failures = {key: str(runs[key].failure) for key in jobs if runs[key].failure}
     if len(failures) == len(jobs):
         raise RuntimeError(f"Every run failed. The first: {next(iter(failures.values()))}")
     for (name, seed), done in ((key, runs[key]) for key in jobs):
-        for text in [*done.warned, *[f"It failed with {done.failure}"] * bool(done.failure)]:
+        for text in [f"It failed with {done.failure}"] if done.failure else done.warned:
             warnings.warn(f"{name}, seed {seed}: {text}", stacklevel=2)
     return _gathered({name: [runs[name, seed] for seed in numbers] for name in candidates}, failures)
 
@@ -84,22 +101,75 @@ def _is_untrained(candidate: Any) -> bool:
     return isinstance(candidate, Agent) and not candidate.built
 
 
-def _finished(jobs: dict[Any, Any]) -> Iterator[tuple[Any, _Run]]:
-    pickled = {key: _pickled(job) for key, job in jobs.items() if _is_untrained(job.args[-2])}
-    apart = {key: job for key, job in pickled.items() if job and not devices.has_accelerator()}
-    yield from ((key, job()) for key, job in jobs.items() if key not in apart)
-    for index, result in in_processes(list(apart.values())) if apart else ():
-        yield list(apart)[index], result if isinstance(result, _Run) else _Run(failure=_sentence(result))
-
-
-def _pickled(job: Callable[[], _Run]) -> bytes | None:
+def _finished(env: Any, plan: _Plan, jobs: list[_Job], verbose: bool) -> Iterator[tuple[_Job, _Run]]:
+    """Agents train in other processes for as long as the env proves to be the same there. All else runs here."""
+    untrained = {name: x for name, x in plan.candidates.items() if _is_untrained(x)}
+    left = dict.fromkeys(jobs)
     try:
-        return cloudpickle.dumps(job)
-    except Exception:
-        return None
+        if untrained and not devices.has_accelerator():
+            trainings = [job for job in jobs if job[0] in untrained]
+            for job, run in _run_apart(env, plan._replace(candidates=untrained), trainings):
+                del left[job]
+                yield job, run
+    except NotTheSameError as error:
+        if verbose:
+            tqdm.write(f"The runs take turns in this process: {error.args[0]}")
+    yield from ((job, _run(env, plan, job)) for job in left)
 
 
-def _run(env: Any, steps: int, episodes: int, wanted: dict[str, str], candidate: Any, seed: int) -> _Run:
+def _run_apart(env: Any, plan: _Plan, jobs: list[_Job]) -> Iterator[tuple[_Job, _Run]]:
+    if not opening.is_remade(env):
+        raise NotTheSameError("the env is one object. Pass a function that makes it.")
+    try:
+        with closing(opening.open_one(env, masked=True)) as sample:
+            code = sample.code()
+        first = replay(env, Variables(env, code), masked=True)
+        original = Original(env, code, plan)
+        again = replay(env, Variables(env, code), masked=True, steps=first.steps)
+    except NotTheSameError:
+        raise
+    except Exception as error:  # The candidates may fare better.
+        raise NotTheSameError(f"random play failed with {_sentence(error)}") from None
+    if not first.is_like(again):
+        raise NotTheSameError("the env ignores its seed, so nothing can show that it is the same in another.")
+    original.check_unchanged()
+    with closing(in_processes(pickle.dumps(_Runs(original.parcel, first)), jobs)) as results:
+        for index, result in results:
+            if isinstance(result, NotTheSameError):
+                raise result
+            run, records = (_Run(failure=_sentence(result)), {}) if isinstance(result, Exception) else result
+            original.take(records)
+            yield jobs[index], run
+
+
+class _Runs:
+    """Does jobs in another process."""
+
+    def __init__(self, parcel: Parcel, expected: Replay) -> None:
+        self._parcel, self._expected = parcel, expected
+        self._copy: Copy | None = None
+
+    def __call__(self, job: _Job) -> tuple[_Run, Records]:
+        if self._copy is None:
+            self._copy = self._unpack()
+        self._copy.variables().seed(job[1])
+        return _run(self._copy.env, self._copy.more, job), self._copy.changes()
+
+    def _unpack(self) -> Copy:
+        unpacked = Copy(self._parcel)
+        try:
+            played = replay(unpacked.env, unpacked.variables(), True, self._expected.steps)
+        except Exception as error:
+            raise NotTheSameError(f"in another the env fails with {_sentence(error)}") from None
+        if not played.is_like(self._expected):
+            raise NotTheSameError("in another the env plays differently.")
+        unpacked.settle()
+        return unpacked
+
+
+def _run(env: Any, plan: _Plan, job: _Job) -> _Run:
+    (candidates, steps, episodes, wanted), (name, seed) = plan, job
+    candidate = candidates[name]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:

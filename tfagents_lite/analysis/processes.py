@@ -1,14 +1,15 @@
 """Runs jobs on all cores, so that one which crashes its process costs no other."""
 
-import queue
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import pickle
+from collections.abc import Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import Any
 
-import cloudpickle
 import loky
 
 from tfagents_lite import limits
+from tfagents_lite.copies.child import Child
 from tfagents_lite.startup import import_tensorflow
 
 _BYTES_PER_PROCESS = 1.5e9
@@ -16,40 +17,33 @@ _BYTES_PER_PROCESS = 1.5e9
 _VARIABLES = {"TF_NUM_INTRAOP_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
-def in_processes(jobs: Sequence[bytes]) -> Iterator[tuple[int, Any]]:
-    """Each job is a pickled function. Yields its index, and its result or the exception of its process."""
+def in_processes(function: bytes, jobs: Sequence[Any]) -> Generator[tuple[int, Any], None, None]:
+    """Calls a pickled function, which each process loads once, with each job. Yields the job's index, and its result
+    or the exception of its process."""
     count = max(1, min(len(jobs), loky.cpu_count(), int(limits.free_memory() / _BYTES_PER_PROCESS)))
-    pools, idle = [_pool() for _ in range(count)], queue.SimpleQueue[int]()
-    for place in range(count):
-        idle.put(place)
-
-    def run(index: int) -> tuple[int, Any]:
-        place = idle.get()
-        try:
-            return index, pools[place].submit(_call, jobs[index]).result()
-        except Exception as error:
-            pools[place].shutdown(kill_workers=True)
-            pools[place] = _pool()
-            return index, error
-        finally:
-            idle.put(place)
-
-    threads = ThreadPoolExecutor(count)
-    try:
-        for finished in as_completed([threads.submit(run, index) for index in range(len(jobs))]):
-            yield finished.result()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        for pool in pools:
-            pool.shutdown(kill_workers=True)
+    waiting, idle = list(enumerate(jobs)), list[Child]()
+    running: dict[Future[Any], tuple[int, Child]] = {}
+    with ThreadPoolExecutor(count) as threads, ExitStack() as cleanup:
+        while waiting or running:
+            while waiting and len(running) < count:
+                if not idle:
+                    idle.append(Child(_Caller, _VARIABLES))
+                    cleanup.callback(idle[0].kill)
+                (index, job), child = waiting.pop(0), idle.pop()
+                running[threads.submit(child.call, "call", function, job)] = index, child
+            for finished in wait(running, return_when=FIRST_COMPLETED).done:
+                index, child = running.pop(finished)
+                idle += [child] if child.is_ready else []
+                yield index, finished.exception() or finished.result()
 
 
-def _pool() -> Any:
-    """Unlike multiprocessing, loky does not run the user's script again, which may have no main guard."""
-    return loky.ProcessPoolExecutor(1, env=_VARIABLES)
+class _Caller:
+    _function: Any = None
 
+    def call(self, function: bytes, job: Any) -> Any:
+        import_tensorflow()
+        self._function = self._function or pickle.loads(function)
+        return self._function(job)
 
-def _call(job: bytes) -> Any:
-    import_tensorflow()
-    function: Callable[[], Any] = cloudpickle.loads(job)
-    return function()
+    def close(self) -> None:
+        pass

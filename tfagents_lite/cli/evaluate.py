@@ -21,8 +21,7 @@ from tfagents_lite.cli.run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_episodes(parser, episodes=10, max_steps=27_000)
-    parser.set_defaults(max_steps=None)
+    add_episodes(parser, episodes=10, usual_cap=27_000)
     add_info_metrics(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every episode")
 

@@ -44,15 +44,14 @@ def info_metrics(options: argparse.Namespace) -> dict[str, str] | None:
     return {key: how or "last" for key, _, how in (word.partition("=") for word in words)} if words else None
 
 
-def add_episodes(parser: argparse.ArgumentParser, episodes: int, max_steps: int) -> None:
+def add_episodes(parser: argparse.ArgumentParser, episodes: int, usual_cap: int) -> None:
     add_run(parser)
     parser.add_argument("env", metavar="ENV", nargs="?", help=f"{ENV_HELP}. Default: the run's own")
     parser.add_argument("--episodes", metavar="N", type=whole(), default=episodes, help="default: %(default)s")
-    parser.add_argument("--seed", metavar="N", type=whole(0), help="episode i starts from this seed plus i")
+    parser.add_argument("--seed", metavar="N", type=whole(0), help="chooses the episodes")
     parser.add_argument("--sample", action="store_true", help="explore, as in training. Default: act greedily")
-    parser.add_argument(
-        "--max-steps", metavar="N", type=whole(), default=max_steps, help="cut an episode here. Default: %(default)s"
-    )
+    cap_help = f"cut an episode here. Default: the env's own time limit, or else {usual_cap}"
+    parser.add_argument("--max-steps", metavar="N", type=whole(), help=cap_help)
 
 
 def play_episodes(agent: Any, env: Any, options: argparse.Namespace, **more: Any) -> Any:

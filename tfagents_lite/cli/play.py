@@ -14,8 +14,7 @@ _ENDLESS_STEPS = 2_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_episodes(parser, episodes=1, max_steps=_ENDLESS_STEPS)
-    parser.set_defaults(max_steps=None)
+    add_episodes(parser, episodes=1, usual_cap=_ENDLESS_STEPS)
     parser.add_argument("--out", metavar="FILE", type=Path, help="a .gif or .mp4 file. Default: open a window")
 
 

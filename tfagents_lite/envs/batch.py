@@ -71,6 +71,9 @@ class EnvBatch(Protocol):
     def take_over(self, other: Any) -> None:
         """Steps the envs of `other` from now on."""
 
+    def begin_epoch(self) -> bool:
+        """Looks for what a callback has changed in the env. Returns whether the program must be traced again."""
+
     def in_use(self) -> AbstractContextManager[None]:
         """Surrounds training's own resets and steps."""
 

@@ -10,11 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
+from tfagents_lite.compiling import sharing
+from tfagents_lite.copies.fingerprints import Fingerprint
+from tfagents_lite.copies.variables import Variables
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.casting import cast
 from tfagents_lite.reading.reader import Reader
 from tfagents_lite.reading.source import Source
-from tfagents_lite.trajectory import Nest, select, unfold_batch
+from tfagents_lite.trajectory import Nest, select, take, unfold_batch
 
 _SEED = tf.TensorSpec([2], tf.int32)
 
@@ -63,10 +66,8 @@ class GraphBatch:
         own_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
         self.env_spaces = own_spaces.read_as(built_for)
         self._converts_actions = spaces.to_json(self.env_spaces.action) != spaces.to_json(own_spaces.action)
-        # Tracing bakes the env's attributes in, so a changed attribute must give a new program.
-        plain = (int, float, str, type(None))
-        attributes = [(k, v if isinstance(v, plain) else id(v)) for k, v in sorted(vars(env).items())]
-        self.key = (id(env), num_envs, tuple(attributes))
+        self.key: Any = None
+        self._checksums: dict[str, list[int]] = {}
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         # One draw for the whole rollout: a random op in every step would cost more than the step.
@@ -130,8 +131,34 @@ class GraphBatch:
     def method(self, name: str) -> Any:
         return getattr(self.env, name, None)
 
-    def take_over(self, other: Any) -> None:
-        pass
+    def take_over(self, other: "GraphBatch") -> None:
+        self.env, self._checksums = other.env, other._checksums
+
+    def identify(self, is_traced: bool) -> None:
+        """Sets `key`. Tracing bakes in all that the env's methods read, so the key is what they trace to now."""
+        self._is_traced, self._checksums = is_traced, Variables(self.env, [type(self.env)]).checksums()
+        if not is_traced:
+            self.key = self.num_envs, self._checksums
+            return
+
+        def one_step(seed: tf.Tensor, action: Nest) -> Nest:
+            return self.step(self.reset(seed)[0], action, take(self.draw(1, seed), 0))
+
+        action = spaces.tensor_specs(self.env_spaces.action, self.num_envs)
+        traced = tf.function(one_step, autograph=False).get_concrete_function(_SEED, action)
+        definitions = sharing.register(traced)
+        if any("PyFunc" in node.op for definition in definitions for node in definition.node_def):
+            self.key = self.num_envs, id(self.env), self._checksums  # Each trace names the Python function anew.
+            return
+        captured = [x.ref() if x.dtype == tf.resource else Fingerprint(x).checksum for x in traced.captured_inputs]
+        self.key = definitions[-1].signature.name, captured, self.supports_xla
+
+    def begin_epoch(self) -> bool:
+        if Variables(self.env, [type(self.env)]).checksums() == self._checksums:
+            return False
+        key = self.key
+        self.identify(self._is_traced)
+        return self.key != key
 
     def serve(self, run_graph: Callable[[], Nest]) -> Nest:
         return run_graph()
@@ -170,6 +197,12 @@ class GymnasiumView(gym.Env):
         observation, info = self._unbatch(view, terminated)
         truncated = self._elapsed == self.max_episode_steps
         return observation, float(reward.numpy()[0]), terminated, truncated, info
+
+    def forget_traces(self) -> None:
+        """So that a change to the env takes effect."""
+        self.max_episode_steps = self.env.max_episode_steps
+        for name in ("_reset", "_step"):
+            vars(self).pop(name, None)
 
     @cached_property
     def _reset(self) -> Any:

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import queue
+import statistics
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ from tfagents_lite.trajectory import Nest
 
 TRAINING_SEEDS = 2**30
 """Training seeds its first env below this."""
+_TIMED_STEPS = 16
 
 _CALLEES: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 _FIRST_NUMBERS = itertools.count(0, 2**20)
@@ -105,9 +108,11 @@ class HostBatch(HostCalls):
 
     in_graph = supports_xla = False
 
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepper, info_metrics: dict[str, str] | None = None) -> None:
         super().__init__()
-        self.stepper, self._seeded = stepper, False
+        stepper.tally.track(info_metrics or {})
+        stepper.tally.finished = []
+        self._use(stepper)
         self.num_envs, self.env_spaces, self.lags = stepper.num_envs, stepper.env_spaces, stepper.lags
         self.key = ("host", self.num_envs, self.lags, stepper.columns_per_env, self.env_spaces.game)
         self._nested, self._masked = bool(spaces.leaves(self.env_spaces.observation)[0].path), stepper.masked
@@ -146,7 +151,16 @@ class HostBatch(HostCalls):
         return self.stepper.method(name)
 
     def take_over(self, other: "HostBatch") -> None:
-        self.stepper, self._seeded = other.stepper, False
+        self._use(other.stepper)
+
+    def begin_epoch(self) -> bool:
+        self.stepper.begin_epoch()
+        return False
+
+    @property
+    def seconds_per_step(self) -> float:
+        """Of one env, by the clock. It is 0 until enough steps have been timed."""
+        return statistics.median(self._seconds) / self.num_envs if len(self._seconds) == _TIMED_STEPS else 0.0
 
     @property
     def disturbed(self) -> bool:
@@ -157,6 +171,19 @@ class HostBatch(HostCalls):
 
     def close(self) -> None:
         self.stepper.close()
+
+    def _use(self, stepper: Stepper) -> None:
+        self.stepper, self._seeded = stepper, False
+        self._seconds: list[float] = []
+        self._step_envs: Callable[[Any, bool], Outcome] = self._timed_step
+
+    def _timed_step(self, action: Any, hold_after_end: bool) -> Outcome:
+        started = time.perf_counter()
+        outcome = self.stepper.step(action, hold_after_end)
+        self._seconds.append(time.perf_counter() - started)
+        if len(self._seconds) == _TIMED_STEPS:
+            self._step_envs = self.stepper.step
+        return outcome
 
     def _reset(self, seed: np.ndarray) -> list[np.ndarray]:
         # Gymnasium envs are seeded once, and then follow their own generator. But validation seeds them alike each
@@ -171,7 +198,7 @@ class HostBatch(HostCalls):
         # Copies, because TensorFlow reuses these buffers and envs may keep or change their action.
         copies = [action.copy() for action in actions]
         action = spaces.pack(self.env_spaces.action, copies) if self._nested_action else copies[0]
-        return self._pack(self.stepper.step(action, bool(hold_after_end)))
+        return self._pack(self._step_envs(action, bool(hold_after_end)))
 
     def _pack(self, outcome: Outcome) -> list[np.ndarray]:
         if joiner := self._joiner:

@@ -15,22 +15,7 @@ from tfagents_lite.envs.classic_control import TWINS
 from tfagents_lite.envs.graph_env import GraphEnv
 
 
-class _PinnedId(str):
-    spec: EnvSpec
-
-
-def pinned(env: Any) -> Any:
-    """For another process, whose registry may differ: an id takes its spec along. `module:id` registers itself."""
-    if not isinstance(env := game_or_same(env), str) or ":" in env:
-        return env
-    env_id = _PinnedId(env)
-    env_id.spec = find_spec(env)
-    return env_id
-
-
 def find_spec(env_id: str) -> EnvSpec:
-    if isinstance(env_id, _PinnedId):
-        return env_id.spec
     gym.register_envs(ale_py)
     try:
         return private.find_spec(env_id)
@@ -53,7 +38,7 @@ def game_or_same(env: Any) -> Any:
 
 
 def _game_maker(env_id: str) -> Any:
-    if not importlib.util.find_spec("pettingzoo"):
+    if not all(map(importlib.util.find_spec, ("pettingzoo", "pettingzoo.env_registry"))):
         return None
     import pettingzoo
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
@@ -70,23 +55,9 @@ def twin_of(spec: EnvSpec) -> GraphEnv | None:
     if spec.additional_wrappers:
         return None
     if spec.entry_point == registration.ENTRY_POINT and spec.max_episode_steps is None:
-        name = spec.kwargs.get("name")
-        return _own_env(name) if spec.kwargs.keys() == {"name"} else registration.make(**spec.kwargs).env
+        return registration.make(**spec.kwargs).env
     kind = TWINS.get(spec.id)
     if kind is None or spec.kwargs:
         return None
     stock = spec.entry_point == kind.entry_point and spec.max_episode_steps == kind.max_episode_steps
-    return _twin(spec.id) if stock else None
-
-
-# One object for each stock env, so that a second `fit` finds its compiled program.
-
-
-@functools.cache
-def _twin(env_id: str) -> GraphEnv:
-    return TWINS[env_id]()
-
-
-@functools.cache
-def _own_env(name: str) -> GraphEnv:
-    return registration.make(name).env
+    return kind() if stock else None

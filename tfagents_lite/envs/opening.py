@@ -17,16 +17,12 @@ from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import TRAINING_SEEDS, HostBatch
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
 from tfagents_lite.envs.seats import EverySeat, OneSeat
-from tfagents_lite.envs.spreading import SpreadEnvs
 from tfagents_lite.envs.steppers import EnvList, Stepper, refuse_statistics, spaces_of
 from tfagents_lite.envs.vector import VectorStepper
 from tfagents_lite.spaces import EnvSpaces
 
 Count = Callable[[EnvSpaces], int]
 """How many envs to open, when the user does not say."""
-
-STATEFUL = (gym.Env, VectorEnv)
-"""The kinds of env that hold an episode, and so cannot be copied."""
 
 
 def open_batch(
@@ -48,10 +44,7 @@ def open_batch(
         env = _Factory(env)
         env = env.first if isinstance(env.first, GraphEnv) else env
     if not isinstance(env, GraphEnv):
-        stepper = open_stepper(env, num_envs, default_count, masked, built_for)
-        stepper.tally.track(info_metrics or {})
-        stepper.tally.finished = []
-        return HostBatch(stepper)
+        return HostBatch(open_stepper(env, num_envs, default_count, masked, built_for), info_metrics)
     if info_metrics:
         raise ValueError("An in-graph env has no info: leave info_metrics out, or use a Gymnasium env.")
     env_spaces = EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
@@ -87,6 +80,16 @@ def open_stepper(
         stepper.read_as(built_for, holder)
         on_failure.pop_all()
     return stepper
+
+
+def open_one(env: Any, masked: bool) -> Stepper:
+    """One env on the host, or one vector env, to look at."""
+    return open_stepper(env, None, lambda _: 1, masked, for_agent=False)
+
+
+def is_remade(env: Any) -> bool:
+    """Whether the library makes the envs, or they hold no episode. Otherwise `env` is the user's one object."""
+    return not (isinstance(env, gym.Env | VectorEnv) or games.is_game(env))
 
 
 def first_seed(seed: int | None) -> int | None:
@@ -171,11 +174,11 @@ def _open_on_host(env: Any, num_envs: int | None, default_count: Count, masked: 
     if not isinstance(env, _Factory):
         return _adopt(env, num_envs, masked, owned=False)
     with ExitStack() as on_failure:
-        if isinstance(env.first, STATEFUL):
+        if isinstance(env.first, gym.Env | VectorEnv):
             on_failure.callback(env.first.close)
         if isinstance(env.first, gym.Env):
             count = num_envs or default_count(spaces_of(env.first))
-            stepper: Stepper = SpreadEnvs(_copies(env, count, on_failure), masked, env.make)
+            stepper: Stepper = EnvList(_copies(env, count, on_failure), masked, owned=True)
         else:
             stepper = _adopt(env.first, num_envs, masked, owned=True)
         on_failure.pop_all()

@@ -1,136 +1,129 @@
-"""Moves some envs of a batch to other processes, once they have proved slow, and safe to move."""
+"""Envs in other processes, which give the outcomes that they would give in this one."""
 
-import multiprocessing
-import sys
-import time
-import warnings
-from collections.abc import Callable, Generator, Sequence
+import itertools
+import os
+import pickle
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from tfagents_lite import spaces
-from tfagents_lite.envs.batch import Outcome
-from tfagents_lite.envs.forked import REMEDY, Fork, RemoteEnv
-from tfagents_lite.envs.info_metrics import UNASKED
-from tfagents_lite.envs.outside_state import OutsideState
+from tfagents_lite.copies.child import Child
+from tfagents_lite.copies.parcel import NotTheSameError, Original
+from tfagents_lite.copies.share import Share
+from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import EnvList
 
-CAN_FORK = sys.platform == "linux"
-SLOW = 3e-4
-"""CPU seconds for a step of one env, from which on a round trip to a process pays."""
-BYTES_PER_SECOND = 1e8
-"""An observation must take less time to send than to compute."""
-TIMED_STEPS, MOST_WATCHED_STEPS = 8, 256
-MOST_PROCESSES = 16
+
+def start_children(count: int, slowest: float, cleanup: ExitStack) -> list[Child]:
+    # Each process has a core, so a library's threads would only be in each other's way.
+    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    children = []
+    for _ in range(count):
+        children.append(Child(Share, variables, slowest))
+        cleanup.callback(children[-1].close)
+    for child in children:  # So that all end at the same time.
+        cleanup.callback(child.hang_up)
+    return children
 
 
 class SpreadEnvs(EnvList):
-    """The products of a factory. It gives the outcomes that `EnvList` gives, wherever they are stepped.
+    """`count` envs like `sample`, shared among `children` that have unpacked the original's parcel."""
 
-    The first envs always stay here, where they show what the others do.
-    """
+    def __init__(self, sample: gym.Env, count: int, masked: bool, original: Original, children: list[Child]) -> None:
+        super().__init__([sample] * count, masked, owned=False)
+        self._sample, self._original = sample, original
+        shares = np.array_split(np.arange(count), len(children))
+        self._shares = {child: share.tolist() for child, share in zip(children, shares, strict=True)}
+        self._results = [_Results() for _ in range(count)]
+        self._envs = self._results  # type: ignore[assignment]
+        self._has_failed = False
+        self.cleanup = ExitStack()
+        """Runs once the envs are closed."""
 
-    def __init__(self, envs: Sequence[gym.Env], masked: bool, make: Callable[[], Any]) -> None:
-        super().__init__(envs, masked, owned=True)
-        self._make, self._forks = make, list[Fork]()
-        self._judge: Generator[None, Outcome, None] | None = None
-        self._costs: list[np.ndarray] = []
-        self._outside: OutsideState | None = None
+    def make(self, seeds: Sequence[int | None]) -> None:
+        """`seeds` has one for each process, as `Share.seed` takes it."""
+        self._ask("seed", {child: [seed] for child, seed in zip(self._shares, seeds, strict=True)})
+        for made in self._one_by_one("make"):
+            try:
+                self._own_spaces.check_matches(spaces.EnvSpaces(*made), "There it", "here it is")
+            except ValueError as error:
+                raise NotTheSameError(f"it is another env in a new process. {error}") from None
 
-    def spread(self, processes: int) -> None:
-        """Over so many processes, counting this one."""
-        keys = {*self.tally.names, *UNASKED, spaces.MASK_KEY}
-        for share in np.array_split(np.arange(self.num_envs), min(processes, self.num_envs))[1:]:
-            self._forks.append(fork := Fork([self._envs[index] for index in share], keys, self._forks))
-            for place, index in enumerate(share):
-                self._envs[index] = RemoteEnv(fork, place, self._envs[index])  # type: ignore[call-overload]
-        self._owned = [env for env in self._envs if not isinstance(env, RemoteEnv)]
-
-    def spread_if_safe(self) -> None:
-        # A pool's process has siblings on the other cores. A renderer's context does not survive a fork.
-        if CAN_FORK and self.num_envs > 1 and not (multiprocessing.parent_process() or self._envs[0].render_mode):
-            self._judge = self._measure_and_watch()
-            next(self._judge)
+    def reset(self, seed: int | None) -> View:
+        self._take(self._ask("reset", {child: [seed] for child in self._shares}))
+        return super().reset(seed)
 
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
-        if self._forks:
-            self._send(self._unbatch(action))
-        if not self._judge:
-            return super().step(action, hold_after_end)
-        started = _usage() if len(self._costs) < TIMED_STEPS else None
-        outcome = super().step(action, hold_after_end)
-        if started is not None:
-            self._costs.append((_usage() - started) / self.num_envs)
-        try:
-            self._judge.send(outcome)
-        except StopIteration:
-            self._judge = None
-        return outcome
+        actions = self._unbatch(action)
+        own = {child: {i: actions[i] for i in share if i not in self._over} for child, share in self._shares.items()}
+        self._take(self._ask("step", {child: [x, hold_after_end] for child, x in own.items()}))
+        return super().step(action, hold_after_end)
+
+    def method(self, name: str) -> Callable[..., Any] | None:
+        if not self._sample.has_wrapper_attr(name):
+            return None
+        return lambda *arguments: next(iter(self._shares)).call("call", name, arguments)
+
+    def begin_epoch(self) -> None:
+        self._original.check_unchanged()
+
+    def end_epoch(self) -> None:
+        for records in self._ask("changes", {child: [] for child in self._shares}):
+            self._original.take(records)
+
+    def pause(self) -> None:
+        super().pause()
+        self.end_epoch()
+
+    @property
+    def owned(self) -> list[Any]:
+        return self._results
 
     def close(self) -> None:
-        while self._forks:
-            self._forks.pop().close()
-        super().close()
-        self._judge = None
-        self._notice_changes()
+        with self.cleanup:
+            super().close()
+            # After a failure, the envs are closed as their processes end.
+            if not self._has_failed:
+                self._one_by_one("close_one")
+                self.end_epoch()
+            self._shares = {}
 
-    def _send(self, actions: Sequence[Any]) -> None:
-        calls: dict[Fork, list[Any]] = {}
-        for index, env in enumerate(self._envs):
-            if isinstance(env, RemoteEnv) and index not in self._over:
-                calls.setdefault(env.fork, []).append((env.index, "step", (actions[index],), {}))
-        for fork, own in calls.items():
-            fork.send(own)
+    def _one_by_one(self, method: str) -> list[Any]:
+        """A call for each env, so that each has the whole of a process's time to answer."""
+        answers = []
+        for indices in itertools.zip_longest(*self._shares.values()):
+            pairs = zip(self._shares, indices, strict=True)
+            answers += self._ask(method, {child: [index] for child, index in pairs if index is not None})
+        return answers
 
-    def _reset_one(self, index: int, seed: int | None) -> None:
-        if isinstance(env := self._envs[index], RemoteEnv) and env.is_leaving:
-            self._envs[index] = env.original
-            self._owned.append(env.original)
-        super()._reset_one(index, seed)
+    def _ask(self, method: str, arguments: dict[Child, list[Any]]) -> list[Any]:
+        self._has_failed = True
+        for child, own in arguments.items():
+            child.send(method, *own)
+        answers = [child.receive() for child in arguments]
+        self._has_failed = False
+        return answers
 
-    def _measure_and_watch(self) -> Generator[None, Outcome, None]:
-        """Each `yield` waits for a step."""
-        while len(self._costs) < TIMED_STEPS:
-            yield
-        seconds, waits = np.median(self._costs, axis=0)
-        least = max(SLOW, spaces.bytes_of(self.env_spaces.observation) / BYTES_PER_SECOND)
-        if seconds < least or waits > 0.5:  # An env that waits is talking to something outside.
-            return
-        import loky
-
-        outside = OutsideState(self._make, self._envs[-1])
-        if (processes := min(loky.cpu_count(), MOST_PROCESSES)) == 1 or not outside.is_known:
-            return
-        for _ in range(MOST_WATCHED_STEPS):  # Much happens only as an episode ends.
-            outcome = yield
-            if (outcome.terminated | outcome.truncated).any():
-                break
-        if outside.has_changed():
-            return
-        self.spread(processes)
-        self._outside = outside
-        while self._outside:
-            yield
-            if outside.is_worth_a_look():
-                self._notice_changes()
-
-    def _notice_changes(self) -> None:
-        if self._outside and self._outside.has_changed():
-            self._outside = None
-            for env in self._envs:
-                if isinstance(env, RemoteEnv):
-                    env.is_leaving = True
-            warnings.warn(
-                "The env uses variables outside itself, which changed after some of its copies had moved to other "
-                f"processes. Those start again here, and what they wrote to such variables is lost. {REMEDY}",
-                stacklevel=2,
-            )
+    def _take(self, answers: list[dict[int, list[bytes]]]) -> None:
+        for answer in answers:
+            for index, results in answer.items():
+                self._results[index].waiting = deque(results)
 
 
-def _usage() -> np.ndarray:
-    """This thread's CPU seconds, and how often it has waited."""
-    import resource
+class _Results:
+    """Stands in for one env, whose process has already made the calls."""
 
-    return np.array([time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw])
+    waiting: deque[bytes]
+
+    def step(self, *_: Any, **__: Any) -> Any:
+        return pickle.loads(self.waiting.popleft())
+
+    reset = step
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return False

@@ -1,5 +1,6 @@
 """Steps Gymnasium envs in NumPy, giving the same `Outcome` whatever kind of env it is."""
 
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
+from tfagents_lite.copies.parcel import code_of
 from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.envs.graph_env import GymnasiumView
 from tfagents_lite.envs.info_metrics import Tally
 from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.members import is_ale
@@ -19,6 +22,8 @@ from tfagents_lite.reading.source import NO_ACTION, Source
 USUAL_CAP = 27_000
 """The steps after which an episode is taken to be endless, if its env declares no more. It is Atari's half hour."""
 _LIMIT_NAMES = (private.TIME_LIMIT, "max_episode_steps", "max_steps", "max_cycles")
+_PAUSED: "weakref.WeakValueDictionary[int, Stepper]" = weakref.WeakValueDictionary()
+"""The steppers that wait for their next `fit`, by the id of each simulator."""
 
 
 class Stepper:
@@ -33,6 +38,11 @@ class Stepper:
     ) -> None:
         """`envs` are the objects in this process through which the simulators can be stepped."""
         self.num_envs, self.envs, self.watch = num_envs, list(envs), Watch(envs)
+        for simulator in (env.unwrapped for env in envs):
+            if other := _PAUSED.pop(id(simulator), None):
+                other.watch.noticed = True
+            if isinstance(simulator, GymnasiumView):
+                simulator.forget_traces()
         self._own_spaces, self._masked, self._owned = env_spaces, masked, list(owned)
         self._source = Source()
         self.longest_episode = max(USUAL_CAP, env_spaces.time_limit or 0, *map(_declared_steps, envs))
@@ -68,6 +78,32 @@ class Stepper:
     def keeps_statistics(self) -> bool:
         """Whether a wrapper rescales the observations by statistics that it goes on updating."""
         return any(map(keeps_statistics, self.envs))
+
+    @property
+    def owned(self) -> list[Any]:
+        """The envs that `close` will close."""
+        return self._owned
+
+    def code(self) -> list[Any]:
+        """The classes and the specs of the envs, as `Variables` takes them."""
+        layers = [layer for env in self.envs[:2] for layer in layers_of(env)]
+        return code_of([*layers, *(x.env for x in layers if isinstance(x, GymnasiumView))])
+
+    def begin_epoch(self) -> None:
+        """Like `end_epoch`, it keeps envs in other processes in touch with the script."""
+
+    def end_epoch(self) -> None:
+        pass
+
+    def pause(self) -> None:
+        """Leaves the envs as they were found, but in mid-episode. `go_on` or `close` follows."""
+        self.watch.stop()
+        _PAUSED.update({id(env.unwrapped): self for env in self.envs})
+
+    def go_on(self) -> None:
+        self.watch.noticed = False
+        for env in self.envs:
+            _PAUSED.pop(id(env.unwrapped), None)
 
     def close(self) -> None:
         self.watch.stop()

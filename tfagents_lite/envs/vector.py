@@ -27,7 +27,7 @@ class VectorStepper(Stepper):
         env_spaces = spaces.EnvSpaces(observation, action, _limit_of(env))
         envs = [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]
         super().__init__(env.num_envs, env_spaces, masked, envs, [env] if owned else [])
-        self._env = env
+        self._env, self._is_paused = env, False
         # ale-py writes its mode into metadata that all vector envs share, so the attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
@@ -85,9 +85,19 @@ class VectorStepper(Stepper):
         )
         return super().keeps_statistics or (members_have_them and any(inner.get_attr("update_running_mean")))
 
+    def pause(self) -> None:
+        super().pause()
+        self._members.release()
+        self._is_paused = True
+
+    def go_on(self) -> None:
+        super().go_on()
+        self._members, self._is_paused = members_of(self._env, self._reader.asks_for_masks, self._source), False
+
     def close(self) -> None:
         try:
-            self._members.release()
+            if not self._is_paused:
+                self._members.release()
         finally:
             super().close()
 

@@ -40,10 +40,11 @@ class Log:
         *,
         seed: int | None = None,
         deterministic: bool = True,
-        max_steps: int = 27_000,
+        max_steps: int | None = None,
     ) -> "Log":
         """Plays whole episodes with an agent, or with a function from an observation to an action."""
-        episodes, max_steps = limits.episodes("episodes", episodes), checks.integer()("max_steps", max_steps)
+        episodes = limits.episodes("episodes", episodes)
+        max_steps = checks.optional(checks.integer())("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
         columns = getattr(getattr(agent, "_state", None), "columns", None)
         env_spaces, batches = recording.record(agent, env, episodes, seed, deterministic, max_steps)

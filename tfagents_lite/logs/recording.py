@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import View
-from tfagents_lite.envs.steppers import USUAL_CAP
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.logged_arrays import fit_to, pick_rows
 from tfagents_lite.trajectory import Nest
@@ -31,8 +30,7 @@ def record(
     built_for = inference.policy.env_spaces if is_agent else None
     with closing(opening.open_stepper(env, None, lambda _: count, masked, built_for)) as envs:
         env_spaces, env_seed = envs.env_spaces, opening.first_seed(seed)
-        if max_steps is None or max_steps == USUAL_CAP:  # That is the default of `Log.record`.
-            max_steps = envs.longest_episode
+        max_steps = max_steps or envs.longest_episode
         if env_spaces.game:
             raise ValueError("record takes an env with one player, not a game.")
 

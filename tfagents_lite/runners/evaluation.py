@@ -18,8 +18,6 @@ from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.players import AgentPlayer, as_player
 
-MAX_STEPS: Any = None
-"""The default of `max_steps`: the env's own time limit ends an episode."""
 MOST_STRAYED = 0.05
 
 

@@ -11,6 +11,7 @@ from tfagents_lite.envs.host import HostBatch
 from tfagents_lite.learning.minimizer import state_of
 from tfagents_lite.learning.offline import LogTraining
 from tfagents_lite.learning.training import Training
+from tfagents_lite.runners.continuing import HeldEnvs
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
@@ -43,6 +44,7 @@ class Program:
 
     last_step = 0
     """Where the present `fit` is to end."""
+    _epoch_end: int | None = None
 
     def __init__(self, training: Training, episodes: EpisodeWindow, rollout_size: int) -> None:
         self.training, self.episodes, self.rollout_size = training, episodes, rollout_size
@@ -59,15 +61,20 @@ class Program:
 
         Returns False if the loss stopped being finite; the weights are then as they were before the call.
         """
-        backup, until_steps = self._read_state(), min(until_steps, self.training.experience.next_pause())
+        if until_steps != self._epoch_end:
+            self._epoch_end = until_steps
+            self._begin_epoch()
+        backup = self._read_state()
         try:
-            self._advance(until_steps, max_rounds)
+            self._advance(min(until_steps, self.training.experience.next_pause()), max_rounds)
         finally:
             if diverged := bool(self.training.context.diverged.numpy()):
                 self.training.context.diverged.assign(False)
                 for variable, value in zip(self._state, backup, strict=True):
                     variable.assign(value)
         self.training.between_calls()
+        if self.training.context.env_steps.numpy() >= until_steps:
+            self._end_epoch()
         return not diverged
 
     def logs(self) -> dict[str, float]:
@@ -76,6 +83,12 @@ class Program:
 
     def _advance(self, until_steps: int, max_rounds: int) -> None:
         raise NotImplementedError
+
+    def _begin_epoch(self) -> None:
+        pass
+
+    def _end_epoch(self) -> None:
+        pass
 
     def _frozen_now(self) -> list[bool]:
         learner = self.training.learner
@@ -152,21 +165,42 @@ class LocalProgram(Program):
         self._finish = graph.fuse(self._finish_and_learn, fuses and runner.fixed_shape)
         self._loop: Callable[..., tf.Tensor] | None = None
         self._frozen = self._frozen_now()
+        self.held: HeldEnvs | None = None
 
     def suits(self, envs: EnvBatch, steps: int) -> bool:
         """Whether it would be traced the same again."""
         return (self.runner.envs.key, self.runner.steps, self._frozen) == (envs.key, steps, self._frozen_now())
 
     def start(self) -> None:
+        assert self.held is not None
+        earlier, self._epoch_end = self.held.begin_fit(self.runner), None
+        if earlier is None:
+            self._restart()
+        elif earlier is self.runner:  # The replay's last steps lead straight on to the next ones.
+            self.training.learner.resume()
+            self.training.learner.between_rollouts()
+        else:
+            super().start()
+            self.runner.go_on_from(earlier)
+
+    def _restart(self) -> None:
         super().start()
         self.runner.start()
+
+    def _begin_epoch(self) -> None:
+        if self.runner.envs.begin_epoch():
+            self._loop = None
+
+    def _end_epoch(self) -> None:
+        if stepper := self.runner.envs.stepper:
+            stepper.end_epoch()
 
     def _advance(self, until_steps: int, max_rounds: int) -> None:
         if self._loop is None:
             loop, signature = graph.fuse(self._rounds, self._all_in_xla), [tf.TensorSpec([], tf.int64)] * 2
             self._loop = compile_loop(loop, signature, self.training.learner, self.runner.envs)
         if self.runner.envs.disturbed:  # By validation or a callback, so the episodes under way count as cut.
-            self.start()
+            self._restart()
         call_with_envs(self._loop, self.runner, tf.constant(until_steps, tf.int64), tf.constant(max_rounds, tf.int64))
         if stepper := self.runner.envs.stepper:
             self.episodes.record_infos(stepper.tally.drain())

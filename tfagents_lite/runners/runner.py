@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
@@ -56,12 +57,23 @@ class Runner:
         self._steps_taken = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def start(self) -> None:
-        """Resets the envs. Call it eagerly, before the first `collect` of each `fit`."""
+        """Resets the envs. Call it eagerly, before the first `collect`."""
         with self.envs.in_use():
             carry = self._reset()
         self._carry = self._carry or graph.Carried(carry)
         self._carry.write(carry)
         self._steps_taken.assign(0)
+
+    def go_on_from(self, earlier: "Runner") -> None:
+        """In place of `start`: it takes up the episodes that a runner has left under way in the same envs."""
+        self._carry = earlier._carry
+
+    def steps_under_way(self) -> np.ndarray:
+        """For each env, those of the episode that it has not finished."""
+        if self._carry is None:
+            return np.zeros(self.envs.num_envs)
+        last = self._carry.read()[1]
+        return self._after(last, self.envs.unpack(last.outcome))[0].elapsed.numpy()
 
     def collect(self) -> Rollout:
         return self.finish(self.play())

@@ -1,9 +1,10 @@
 """Rollouts on Ray actors: weights go out, trajectories come back, and all learning stays here."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ import tensorflow as tf
 
 from tfagents_lite import stopping
 from tfagents_lite.compiling import graph
-from tfagents_lite.envs.opening import open_batch
+from tfagents_lite.copies.child import GRACE, PATIENCE
+from tfagents_lite.copies.parcel import Copy, Original, Parcel, Records
+from tfagents_lite.copies.variables import Variables
+from tfagents_lite.envs.opening import open_batch, open_one
 from tfagents_lite.learning.training import Training
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
@@ -20,6 +24,7 @@ from tfagents_lite.runners import cluster
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.program import Program, make_runner
+from tfagents_lite.runners.replaying import Replay, check_replays, replay
 from tfagents_lite.runners.self_play import seat_opponents
 from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, fold_batch, shape_of, unfold_batch
 
@@ -38,8 +43,8 @@ class Report(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
-    make_training: Callable[[], Training]
-    env: Any
+    """Each worker's."""
+
     num_envs: int
     rollout_steps: int
     info_metrics: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -55,8 +60,9 @@ class _EpisodeList:
 class Worker:
     """The ordinary runner, on a copy of the policy."""
 
-    def __init__(self, assignment: Assignment, seed: int) -> None:
-        self._assignment, self._seed = assignment, seed
+    def __init__(self, parcel: Parcel, assignment: Assignment, seed: int) -> None:
+        """The parcel has the env, and a function that makes a copy of the agent's `Training`."""
+        self._parcel, self._assignment, self._seed = parcel, assignment, seed
         self._collect: Callable[..., Report] | None = None
 
     def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[Report, list[dict[str, float]]]:
@@ -68,17 +74,30 @@ class Worker:
         infos = self._envs.stepper.tally.drain() if self._envs.stepper else []
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), report), infos
 
-    def close(self) -> None:
-        if hasattr(self, "_envs"):
-            self._envs.close()
+    def replay(self, masked: bool, steps: int) -> tuple[Replay, Records]:
+        return replay(self._copy.env, self._copy.variables(), masked, steps), self.changes()
+
+    def changes(self) -> Records:
+        return self._copy.changes()
+
+    def close(self) -> Records:
+        if not hasattr(self, "_envs"):
+            return {}
+        self._envs.close()
+        return self.changes()
+
+    @functools.cached_property
+    def _copy(self) -> Copy:
+        return Copy(self._parcel)
 
     def _set_up(self) -> Callable[..., Report]:
         job, episodes = self._assignment, _EpisodeList()
-        training = job.make_training()
+        training = self._copy.more()
+        self._copy.variables().seed(self._seed)
         learner, context = training.learner, training.context
         context.key.assign(self._seed)
-        masked, built_for = learner.settings.action_mask, learner.env_spaces
-        self._envs = open_batch(job.env, job.num_envs, lambda _: job.num_envs, masked, built_for, job.info_metrics)
+        masked, built_for, count = learner.settings.action_mask, learner.env_spaces, job.num_envs
+        self._envs = open_batch(self._copy.env, count, lambda _: count, masked, built_for, job.info_metrics)
         seat_opponents(training, self._envs)
         self._runner = runner = make_runner(training, self._envs, episodes, job.rollout_steps)
         runner.start()
@@ -105,19 +124,35 @@ def _with_propensities(rollout: Rollout, policy: Policy) -> Rollout:
 
 @contextmanager
 def remote_program(
-    training: Training, assignment: Assignment, workers: int, columns: int, episodes: Any
+    training: Training,
+    env: Any,
+    make_training: Callable[[], Training],
+    assignment: Assignment,
+    workers: int,
+    columns: int,
+    episodes: Any,
 ) -> Iterator["RemoteProgram"]:
     """Starts the workers, whose rollouts have `columns` together, and stops them whatever happens."""
     seeds = np.random.default_rng(training.context.seed().numpy().view(np.uint32))
-    with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, assignment, seeds)) as pool:
+    masked = training.learner.settings.action_mask
+    with closing(open_one(env, masked)) as sample:
+        code = sample.code()
+    first = replay(env, Variables(env, code), masked)
+    original = Original(env, code, make_training)
+    with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, original, assignment, seeds)) as pool:
+        there = [functools.partial(pool.replay, index, masked, first.steps) for index in range(min(workers, 2))]
+        check_replays(first, lambda: replay(env, Variables(env, code), masked, first.steps), there)
         yield RemoteProgram(training, pool, columns, assignment.rollout_steps, episodes)
 
 
 class WorkerPool:
     """A fixed number of workers. One that dies is replaced."""
 
-    def __init__(self, ray: ModuleType, count: int, assignment: Assignment, seeds: np.random.Generator) -> None:
-        self._ray, self._assignment, self._seeds = ray, assignment, seeds
+    def __init__(
+        self, ray: ModuleType, count: int, original: Original, assignment: Assignment, seeds: np.random.Generator
+    ) -> None:
+        self._ray, self.original, self._assignment, self._seeds = ray, original, assignment, seeds
+        self._deaths = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
         self._actor_type = ray.remote(num_cpus=1)(Worker)
         self._actors = [self._spawn() for _ in range(count)]
         self.pending: list[Any] = []
@@ -130,31 +165,52 @@ class WorkerPool:
     @stopping.stoppable
     def collect(self) -> tuple[list[Any], bool]:
         """One answer from each worker, and whether any was replaced, which starts its envs anew."""
-        pending, self.pending = self.pending, []
-        reports, replaced = [], False
-        for index, promise in enumerate(pending):
-            for deaths in range(1, DEATHS_IN_A_ROW + 1):
-                try:
-                    reports.append(self._ray.get(promise))
-                    break
-                except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
-                    if deaths == DEATHS_IN_A_ROW:
-                        raise RuntimeError(f"Worker {index} died {deaths} times in a row: {error}") from None
-                    warnings.warn(f"Worker {index} died and is being replaced.", stacklevel=2)
-                    self._ray.kill(self._actors[index])
-                    self._actors[index], replaced = self._spawn(), True
-                    promise = self._actors[index].collect.remote(*self._order)
-        return reports, replaced
+        before = list(self._actors)
+        reports = [self._get(index, promise, "collect", self._order) for index, promise in enumerate(self.pending)]
+        self.pending = []
+        return reports, any(old is not new for old, new in zip(before, self._actors, strict=True))
+
+    def replay(self, index: int, *arguments: Any) -> Replay:
+        played, records = self._get(index, self._actors[index].replay.remote(*arguments), "replay", arguments)
+        self.original.take(records)
+        return played
+
+    @stopping.stoppable
+    def take_changes(self) -> None:
+        self._take([actor.changes.remote() for actor in self._actors])
 
     def close(self) -> None:
-        closings = [actor.close.remote() for actor in self._actors]
-        self._ray.wait(closings, num_returns=len(closings), timeout=2)
-        for actor in self._actors:
-            self._ray.kill(actor)
+        """Waits for envs that are slow to close, but only briefly for a rollout that nobody needs."""
+        try:
+            busy = self.pending and self._ray.wait(self.pending, num_returns=len(self.pending), timeout=GRACE)[1]
+            closings = [actor.close.remote() for actor in self._actors]
+            seconds = GRACE if busy else PATIENCE * self._assignment.num_envs
+            self._take(self._ray.wait(closings, num_returns=len(closings), timeout=seconds)[0])
+        finally:
+            for actor in self._actors:
+                self._ray.kill(actor)
+
+    def _take(self, promises: list[Any]) -> None:
+        for promise in promises:
+            with suppress(*self._deaths):  # The next `collect` replaces it.
+                self.original.take(self._ray.get(promise))
+
+    def _get(self, index: int, promise: Any, method: str, arguments: tuple[Any, ...]) -> Any:
+        """The result of a worker's call. If the worker dies, the call is made again on a new one."""
+        for deaths in range(1, DEATHS_IN_A_ROW + 1):
+            try:
+                return self._ray.get(promise)
+            except self._deaths as error:
+                if deaths == DEATHS_IN_A_ROW:
+                    raise RuntimeError(f"Worker {index} died {deaths} times in a row: {error}") from None
+                warnings.warn(f"Worker {index} died and is being replaced.", stacklevel=2)
+                self._ray.kill(self._actors[index])
+                self._actors[index] = self._spawn()
+                promise = getattr(self._actors[index], method).remote(*arguments)
 
     def _spawn(self) -> Any:
         options = self._actor_type.options(runtime_env={"env_vars": cluster.WORKER_VARIABLES})
-        return options.remote(self._assignment, int(self._seeds.integers(2**32)))
+        return options.remote(self.original.parcel, self._assignment, int(self._seeds.integers(2**32)))
 
 
 class RemoteProgram(Program):
@@ -186,6 +242,12 @@ class RemoteProgram(Program):
             self.episodes.record_infos([figures for _, infos in answers for figures in infos])
             self._absorb = self._absorb or self._compile(report)
             self._absorb(*map(tf.constant, tf.nest.flatten(report)))
+
+    def _begin_epoch(self) -> None:
+        self._pool.original.check_unchanged()
+
+    def _end_epoch(self) -> None:
+        self._pool.take_changes()
 
     def _order(self, env_steps: int) -> None:
         self._pool.order([x.numpy() for x in self._policy.weights], env_steps)
