@@ -169,6 +169,40 @@ def test_running_statistics_in_a_wrapper_are_refused_before_the_first_step(make)
     assert agent.env_steps == steps and 0 < rl.evaluate("random", make, 2).mean < 1
 
 
+class Centred(gym.ObservationWrapper):
+    """It subtracts a moving mean, which with no `rate` is that of all that it has seen."""
+
+    def __init__(self, rate=None, noise=0.0):
+        super().__init__(Lottery())
+        self.rate, self.noise, self.mean, self.count = rate, noise, 0.0, 0
+
+    def observation(self, observation):
+        self.count += 1
+        self.mean += (observation - self.mean) * (1 / self.count if self.rate is None else self.rate)
+        return observation - self.mean + self.noise * np.random.default_rng().random()
+
+
+@pytest.mark.parametrize("rate", [None, 0.001])
+def test_running_statistics_in_a_wrapper_of_ones_own_are_found_on_copies(rate):
+    with pytest.raises(ValueError, match=r"wrapped in Centred.*by itself"):
+        quick_fit(env := Centred(rate))
+    assert env.count == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Centred(rate=0),
+        lambda: Centred(rate=0.1),
+        lambda: Centred(rate=0, noise=0.1),
+        lambda: AsyncVectorEnv([lambda: gym.wrappers.NormalizeReward(Lottery())]),
+    ],
+    ids=["a count", "a filter", "noise", "statistics of rewards"],
+)
+def test_other_state_in_a_wrapper_is_taken(make):
+    assert quick_agent().fit(make, 4, num_envs=1, verbose=0).history["episodes"] == [4]
+
+
 def test_frozen_statistics_are_a_wrapper_like_any_other():
     env = NormalizeObservation(Lottery())
     assert any("NormalizeObservation" in problem for problem in rl.check_env(env).problems)

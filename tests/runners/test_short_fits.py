@@ -41,9 +41,12 @@ class Late(gym.Env):
         return np.float32([self.cue, self.elapsed >= 150])
 
 
-def test_a_hundred_short_fits_learn_what_comes_after_step_125():
+def test_a_hundred_short_fits_with_a_load_halfway_learn_what_comes_after_step_125(tmp_path):
     agent = rl.PPO(seed=0, hidden_units=(16,), rollout_steps=125, update_epochs=2, gamma=0.5, learning_rate=0.003)
-    for _ in range(100):
+    for index in range(100):
+        if index == 50:
+            agent.save(tmp_path / "agent.keras")
+            agent = rl.load(tmp_path / "agent.keras")
         logs = agent.fit(Late, 1000, num_envs=8, verbose=0).history
     assert logs["episodes"] == [8 * (12_500 // 200)] and agent.evaluate(Late, 4, seed=0).mean == 50
 

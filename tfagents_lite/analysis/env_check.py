@@ -19,7 +19,8 @@ from tfagents_lite.analysis.figures import readable
 from tfagents_lite.analysis.random_play import RandomPlay
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
 from tfagents_lite.envs.ids import find_spec
-from tfagents_lite.envs.steppers import EnvList, keeps_statistics
+from tfagents_lite.envs.running_statistics import keeper_among
+from tfagents_lite.envs.steppers import EnvList, layers_of
 
 STEPS, SECONDS, MOST_ROUNDS = 5000, 5.0, 12
 """Of one round of play. Further rounds are played only while something has never been seen to happen."""
@@ -67,8 +68,8 @@ def check_env(env: Any, *, seed: int = 0) -> EnvReport:
                     report = _report(RandomPlay(envs, seed), seed)
             except Exception as error:
                 report = EnvReport([f"The env cannot be played. {type(error).__name__}: {error}"])
-    if keeps_statistics(made):
-        problems.append("The env is wrapped in NormalizeObservation: remove that, since an agent normalises by itself.")
+    if keeper := keeper_among(layers_of(made)):
+        problems.append(f"The env is wrapped in {keeper}: remove that, since an agent normalises by itself.")
     problems += [str(x.message) for x in caught if "tfagents_lite" in x.filename]
     return dataclasses.replace(report, problems=list(dict.fromkeys(problems + report.problems)))
 

@@ -11,13 +11,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from tfagents_lite import limits, spaces
-from tfagents_lite.envs import atari, games
+from tfagents_lite.envs import atari, games, running_statistics
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import TRAINING_SEEDS, HostBatch
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
 from tfagents_lite.envs.seats import EverySeat, OneSeat
-from tfagents_lite.envs.steppers import EnvList, Stepper, refuse_statistics, spaces_of
+from tfagents_lite.envs.steppers import EnvList, Stepper, spaces_of
 from tfagents_lite.envs.vector import VectorStepper
 from tfagents_lite.spaces import EnvSpaces
 
@@ -75,8 +75,8 @@ def open_stepper(
         stepper = _open_on_host(env, num_envs, default_count, bool(masked))
     with ExitStack() as on_failure:
         on_failure.callback(stepper.close)
-        if for_agent:
-            refuse_statistics(stepper, holder)
+        if for_agent and (keeper := stepper.statistics_keeper()):
+            raise ValueError(running_statistics.refusal(holder, keeper))
         stepper.read_as(built_for, holder)
         on_failure.pop_all()
     return stepper

@@ -14,6 +14,7 @@ from tfagents_lite.copies.parcel import code_of
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.graph_env import GymnasiumView
 from tfagents_lite.envs.info_metrics import Tally
+from tfagents_lite.envs.running_statistics import keeper_among
 from tfagents_lite.envs.watching import Watch
 from tfagents_lite.reading.members import is_ale
 from tfagents_lite.reading.reader import NO_MASK, Arrays, Reader, find_mask
@@ -74,10 +75,9 @@ class Stepper:
         """The env's own, from behind any wrappers; or None."""
         return None
 
-    @property
-    def keeps_statistics(self) -> bool:
-        """Whether a wrapper rescales the observations by statistics that it goes on updating."""
-        return any(map(keeps_statistics, self.envs))
+    def statistics_keeper(self) -> str | None:
+        """The name of a wrapper that rescales the observations by statistics that it goes on updating."""
+        return keeper_among([layer for env in self.envs[:2] for layer in layers_of(env)])
 
     @property
     def owned(self) -> list[Any]:
@@ -155,20 +155,6 @@ def layers_of(env: Any) -> list[Any]:
 def _declared_steps(env: Any) -> int:
     values = [getattr(layer, name, None) for layer in layers_of(env) for name in _LIMIT_NAMES]
     return max((int(x) for x in values if isinstance(x, int | np.integer)), default=0)
-
-
-def keeps_statistics(env: Any) -> bool:
-    return any("obs_rms" in vars(x) and getattr(x, "update_running_mean", True) for x in layers_of(env))
-
-
-def refuse_statistics(envs: Stepper, holder: str = "The env") -> None:
-    if envs.keeps_statistics:
-        raise ValueError(
-            f"{holder} is wrapped in NormalizeObservation, whose running statistics are not saved or exported with an "
-            "agent, so the agent would get other numbers wherever it acts next. Remove the wrapper: an agent "
-            "normalises its observations by itself. For one that has already learnt through it, "
-            "set update_running_mean = False."
-        )
 
 
 def with_remedy(error: ValueError) -> ValueError:

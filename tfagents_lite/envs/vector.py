@@ -77,13 +77,13 @@ class VectorStepper(Stepper):
             return lambda *arguments: inner.call(name, *arguments)[0]
         return getattr(inner, name, None)
 
-    @property
-    def keeps_statistics(self) -> bool:
+    def statistics_keeper(self) -> str | None:
         inner: Any = self._env.unwrapped
-        members_have_them = isinstance(inner, AsyncVectorEnv) and all(
-            inner.call("has_wrapper_attr", "update_running_mean")
-        )
-        return super().keeps_statistics or (members_have_them and any(inner.get_attr("update_running_mean")))
+        if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "obs_rms")):
+            can_freeze = all(inner.call("has_wrapper_attr", "update_running_mean"))
+            if not can_freeze or any(inner.get_attr("update_running_mean")):
+                return "NormalizeObservation"
+        return super().statistics_keeper()
 
     def pause(self) -> None:
         super().pause()
