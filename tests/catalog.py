@@ -55,7 +55,7 @@ def random_demonstrations(env, steps=24):
             (observation, info), episode = env.reset(), episode + 1
     stack = gym.vector.utils.concatenate
     empty = gym.vector.utils.create_empty_array
-    return rl.Demonstrations.from_arrays(
+    return rl.Log.from_arrays(
         stack(env.observation_space, observations, empty(env.observation_space, steps)),
         stack(env.action_space, actions, empty(env.action_space, steps)),
         episodes=episodes,

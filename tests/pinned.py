@@ -57,6 +57,11 @@ class PredictEnding(rl.AuxiliaryTask):
         return tf.reduce_mean(tf.square(self.head(policy.unroll(trajectory.inputs))[:, 0] - ends))
 
 
+@keras.saving.register_keras_serializable("pinned")
+class OwnRND(rl.RND):
+    """Keras saves a user's subclass, with our layers inside it, by their classes and positions."""
+
+
 def own_encoder():
     """Adapted statistics, a frozen layer and batch normalisation."""
     scaling = keras.layers.Normalization()
@@ -88,6 +93,11 @@ CASES = {
         "PPO",
         Masked,
         lambda: {"memory": "lstm", "memory_units": 4, "previous_action_reward": True, "action_mask": True},
+    ),
+    "ppo-own-rnd": (
+        "PPO",
+        env(Dict(narrow=VECTOR, wide=Box(2, 5, (2,), np.float64))),
+        lambda: {"intrinsic": OwnRND(warmup_steps=0), "optimizer": sgd()},
     ),
     "ppo-pictures": ("PPO", env(PICTURES), lambda: {"optimizer": sgd()}),
     "ppo-own-parts": (

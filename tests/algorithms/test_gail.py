@@ -127,7 +127,7 @@ def test_another_agent_learns_in_the_simulator(shop):
 
 @pytest.mark.exhaustive
 def test_a_loaded_agent_has_its_log_labels_and_scaling(shop, tmp_path):
-    shop.save(tmp_path / "agent.keras")
+    shop.save(tmp_path / "agent.keras", replay=True)
     with zipfile.ZipFile(tmp_path / "agent.keras") as archive:
         assert len(json.dumps(json.loads(archive.read("config.json")))) < 8000
     loaded = rl.load(tmp_path / "agent.keras")
@@ -216,7 +216,9 @@ def test_a_loaded_agent_goes_on_exactly_as_the_saved_one(env, tmp_path):
     agent = rl.GAIL(demonstrations=log, warm_start=False, normalize_rewards=False, **TINY)
     agent.fit(env, 16, num_envs=4, verbose=0)
     agent.save(tmp_path / "agent.keras")
-    loaded = rl.load(tmp_path / "agent.keras")
+    with pytest.raises(ValueError, match="demonstrations=log"):
+        rl.load(tmp_path / "agent.keras").fit(env)
+    loaded = rl.load(tmp_path / "agent.keras", demonstrations=log)
     for each in (agent, loaded):
         each.fit(env, 16, num_envs=4, verbose=0)
     assert loaded.env_steps == 32

@@ -117,7 +117,7 @@ def test_an_embedding_gets_raw_ids_on_request_and_is_named_otherwise(name, tmp_p
         embedded = layers.Flatten()(layers.Embedding(50, 2, name="skus")(inputs["sku"]))
         return keras.Model(inputs, layers.Concatenate()([embedded, inputs["stock"]]))
 
-    with pytest.warns(UserWarning, match=r"'skus' needs ids.*raw_inputs=\['sku'\]"):
+    with pytest.raises(ValueError, match=r"'skus' needs ids.*raw_inputs=\['sku'\]"):
         fitted(name, observations=space, encoder=encoder(), steps=2)
     agent = fitted(name, observations=space, encoder=encoder(), raw_inputs=["sku"])
     features = agent.policy.trunk.encode({"sku": np.int32([[37]]), "stock": np.float32([[0.5]])})
@@ -141,7 +141,7 @@ def test_a_vocabulary_is_saved(tmp_path):
 @pytest.mark.parametrize("method", ["compute_loss", "train_step"])
 def test_an_override_that_is_never_called_points_to_the_learner(method):
     kind = type("Mine", (rl.A2C,), {method: lambda *_: 0})
-    with pytest.warns(UserWarning, match=f"Mine.{method} is never called.*Mine.learner"):
+    with pytest.raises(TypeError, match=f"Mine.{method} is never called.*Mine.learner"):
         kind(run_eagerly=True, rollout_steps=2).fit(env_for("A2C")(), 2, verbose=0)
 
 

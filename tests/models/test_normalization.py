@@ -1,6 +1,5 @@
 """The normaliser is right at any offset and scale that a leaf's dtype can express."""
 
-import catalog
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -44,11 +43,12 @@ def test_integers(dtype, data):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
-def test_what_never_changed_gives_zero_and_a_first_change_is_clipped(dtype):
+def test_what_never_changed_gives_zero_and_a_first_change_is_squashed(dtype):
     preprocessor = Preprocessor(box(dtype), normalize=True)
     for _ in range(3):
         preprocessor.update(np.full((7, 1), 1234.567).astype(dtype))
-    assert preprocessor.convert(np.array([[1234.567], [1236]]).astype(dtype)).numpy().tolist() == [[0], [10]]
+    same, changed = preprocessor.convert(np.array([[1234.567], [1236]]).astype(dtype)).numpy()[:, 0]
+    assert same == 0 and 10 < changed < 13
 
 
 class Cue(gym.Env):
@@ -93,13 +93,39 @@ def test_a_table_with_a_screens_shape_keeps_its_values_and_rewards():
     assert not agent.settings.clip_rewards and agent.evaluate(make_env, 2, seed=0).mean == 100
 
 
-@pytest.mark.parametrize("name", ["PPO", "DQN"])
-def test_an_outlier_that_blinds_a_feature_is_named(name):
-    with pytest.warns(UserWarning, match=r"Outliers have blinded observation\[0\]"):
-        catalog.fitted(name, lambda: Cue(box(np.float32), lambda cue, step: 1e9 if step == 7 else cue))
+def adapted(values):
+    """What the networks get for `[N]` values, once the normaliser has seen them in batches."""
+    preprocessor = Preprocessor(box(values.dtype), normalize=True)
+    for batch in np.split(values[:, None], 4):
+        preprocessor.adapt(tf.constant(batch))
+    return preprocessor.convert(tf.constant(values[:, None])).numpy()[:, 0]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("show", [lambda _, step: step == 7, lambda _, step: step], ids=["rare flag", "clock"])
-def test_ordinary_features_are_not_taken_for_blinded(show):
-    assert catalog.fitted("DQN", lambda: Cue(box(np.float32), show), 400, warmup_steps=400).env_steps == 400
+@given(
+    st.sampled_from([np.float32, np.float64]),
+    st.floats(-1e3, 1e3),
+    st.floats(-8, 8),
+    st.floats(0, 4),
+    st.sampled_from([0, 0.001, 0.01, 0.1]),
+    st.sampled_from([1e4, -1e9, 1e20]),
+)
+def test_no_offset_scale_tail_or_outlier_hides_a_features_order(dtype, offset, log_scale, tail, share, outlier):
+    random = np.random.default_rng(0)
+    z, is_outlier = random.normal(size=1024), random.random(1024) < share
+    values = np.exp(tail * z) if tail > 0.1 else z
+    values = np.where(is_outlier, outlier * values.max(), values)
+    given = adapted(((values + offset) * 10**log_scale).astype(dtype))
+    lower, middle, upper = (given[~is_outlier][np.argmin(np.abs(z[~is_outlier] - x))] for x in (-0.67, 0, 0.67))
+    assert middle - lower > 0.1 and upper - middle > 0.1 and np.abs(given).max() < 13
+
+
+@pytest.mark.parametrize(
+    "values",
+    [np.arange(1024) % 200 == 7, np.arange(1024), np.random.default_rng(0).exponential(size=1024)],
+    ids=["rare flag", "clock", "waiting time"],
+)
+def test_an_ordinary_feature_is_only_standardised(values):
+    values = np.float32(values)
+    expected = (values - values.mean()) / values.std()
+    usual = np.abs(expected) < 5
+    np.testing.assert_allclose(adapted(values)[usual], expected[usual], atol=0.05)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
+from unittest import mock
 
 import keras
 import numpy as np
@@ -17,6 +18,7 @@ import tensorflow as tf
 from tfagents_lite import backend, checks, limits, spaces
 from tfagents_lite.agents import keras_habits, programs, saving, scoring, sizes
 from tfagents_lite.agents.fitting import Fitting
+from tfagents_lite.agents.play_off import PlayOff
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.agents.storable import Storable
@@ -87,6 +89,7 @@ class Agent(Storable):
         verbose: int | str = "auto",
         info_metrics: Any = None,
         processes: int = 1,
+        keep: str = "best",
     ) -> keras.callbacks.History:
         """Trains for `steps` more env steps, to within one rollout. A second call goes on from the first.
 
@@ -107,6 +110,8 @@ class Agent(Storable):
                 to "last", "sum", "mean" or "max".
             processes: how many processes step the envs of an id or a function, for an env that is slow. With 1
                 they stay in this process.
+            keep: with "best", a `fit` that ends on a collapse goes back to its better policy, and says so.
+                "last" keeps the final weights.
         """
         steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
@@ -114,7 +119,7 @@ class Agent(Storable):
         workers, verbose = limits.workers("workers", workers), checks.one_of("auto", 0, 1, 2)("verbose", verbose)
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
-        wanted = metrics.check(info_metrics)
+        wanted, keep = metrics.check(info_metrics), checks.one_of("best", "last")("keep", keep)
         request = programs.Request(env, num_envs, workers, wanted, checks.integer(1, 256)("processes", processes))
         backend.warn_of_unused_gpu()
 
@@ -132,10 +137,12 @@ class Agent(Storable):
                 clipping = " with rewards clipped to [-1, 1]," * self.settings.clip_rewards
                 headline = f"{self.name} on {place},{clipping} using {backend.device()}, for {steps:,} {unit}"
                 callbacks.append(Progress(verbose, headline, ["success_rate", *wanted]))
-            verdicts = [] if isinstance(env, Log) else [Verdict()]
-            history = Fitting(self, program, steps, epochs, [*callbacks, *verdicts]).run(validate)
-        for problem in filter(None, (verdict.problem() for verdict in verdicts)):
-            warnings.warn(problem, stacklevel=2)
+            verdicts = [] if isinstance(env, Log) else [Verdict(program.rollout_size)]
+            play_off = PlayOff(self, program, env, validation_env, keep == "best" and self._seeks_env_reward)
+            history = Fitting(self, program, steps, epochs, [*callbacks, *verdicts], play_off).run(validate)
+        reports = [play_off.report] if play_off.report else [x.problem() for x in verdicts]
+        for report in filter(None, reports):
+            warnings.warn(report, stacklevel=2)
         return history
 
     def evaluate(
@@ -211,11 +218,14 @@ class Agent(Storable):
         return {name: value[0, ...] if single else value for name, value in inference.estimate(inputs).items()}
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = True, *, replay: bool = False) -> None:
-        """Writes one `.keras` file, atomically, from which `rl.load` can act and go on training."""
+        """Writes one `.keras` file, atomically, from which `rl.load` can act and go on training.
+
+        It holds rows of the user's data only with `replay`: the replay, and GAIL's demonstrations.
+        """
         if not overwrite and os.path.exists(path):
             raise FileExistsError(f"{path} exists, and overwrite is False.")
-        with self._state.updating:
-            training = self._state.training if checks.flag("replay", replay) else None
+        with self._state.updating, mock.patch.object(self._state, "saves_rows", checks.flag("replay", replay)):
+            training = self._state.training if replay else None
             saving.save(self, path, training.replay_arrays() if training else {})
 
     def export(self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = True) -> str:
@@ -239,6 +249,14 @@ class Agent(Storable):
         if not self.built:
             raise ValueError("This agent has no networks until its first fit: open a saved agent with rl.load.")
         super().load_weights(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "settings" in vars(self) and name in self.settings.names():
+            raise AttributeError(
+                f"{name} is fixed when an agent is made. To go on with another, save the agent, and open it with "
+                f"rl.load(path, {name}={value!r})."
+            )
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("An agent is not called on tensors: use agent.predict(observation), or agent.actor().")
@@ -326,7 +344,7 @@ class Agent(Storable):
         self.settings, self.built = settings, True
 
     def _check_keras_habits(self, callbacks: list[Any]) -> None:
-        keras_habits.check_callbacks(self, self._learner, callbacks)
+        keras_habits.check(self, self._learner, callbacks)
         for problem in keras_habits.problems(self, self._learner):
             self._state.warn_once(problem)
 

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfagents_lite.agents.play_off import PlayOff
 from tfagents_lite.agents.progress import Progress
 from tfagents_lite.compiling import private
 from tfagents_lite.runners.program import Program, diverged
@@ -27,8 +28,10 @@ _RATE_CALLBACKS = (keras.callbacks.LearningRateScheduler, keras.callbacks.Reduce
 class Fitting:
     """One call of `fit`. A "batch", for callbacks, is one compiled call."""
 
-    def __init__(self, agent: Any, program: Program, steps: int, epochs: int, callbacks: list[Any]) -> None:
-        self._agent, self._program = agent, program
+    def __init__(
+        self, agent: Any, program: Program, steps: int, epochs: int, callbacks: list[Any], play_off: PlayOff
+    ) -> None:
+        self._agent, self._program, self._play_off = agent, program, play_off
         self._first_step, self._steps = agent.env_steps, steps
         self._rollout_size = program.rollout_size
         self._epochs = min(epochs, math.ceil(steps / self._rollout_size))
@@ -65,23 +68,27 @@ class Fitting:
         context = self._program.training.context
         context.budget.assign(next_budget(int(context.budget), self._first_step, self._first_step + self._steps))
         context.drain_logs()
+        self._play_off.begin()
         self._program.start()
+        is_finished = False
         for epoch in range(first_epoch, self._epochs):
             until_steps = self._first_step + self._steps_after(epoch + 1)
             if agent.env_steps >= until_steps:  # Whole episodes can run past an epoch.
                 continue
             self._callbacks.on_epoch_begin(epoch)
             logs = self._train(until_steps)
-            if agent.env_steps >= self._first_step + self._steps:  # The last checkpoint is to hold the final weights.
-                self._program.training.finish()
+            if is_finished := agent.env_steps >= self._first_step + self._steps:
+                self._program.training.finish()  # The last checkpoint is to hold the final weights.
             logs |= validate()
+            self._play_off.follow(logs)
+            logs |= validate() if is_finished and self._play_off.settle() else {}
             self._callbacks.on_epoch_end(epoch, logs)
-            for problem in self._program.training.outliers.problems():
-                agent._state.warn_once(problem)
             self._forget_nan_records()
             if agent.stop_training:
                 break
-        self._program.training.finish()
+        if not is_finished:
+            self._program.training.finish()
+            self._play_off.settle()
         self._callbacks.on_train_end(logs)
 
     def _steps_after(self, epochs: int) -> int:
@@ -94,8 +101,11 @@ class Fitting:
         for batch in itertools.count():
             self._callbacks.on_train_batch_begin(batch)
             steps_before, losses_before, started = agent.env_steps, sums["loss"][1], time.perf_counter()
+            review_at = program.training.next_review
             finite = program.run(until_steps, self._rounds_per_call)
             steps, ended = agent.env_steps, time.perf_counter()
+            if steps >= review_at:
+                self._play_off.follow({})
             for name, pair in program.training.context.drain_logs().items():
                 sums[name] += pair
             self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)

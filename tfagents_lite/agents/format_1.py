@@ -9,10 +9,11 @@ import keras
 import numpy as np
 
 from tfagents_lite import spaces
+from tfagents_lite.agents import format_2
 from tfagents_lite.agents.naming import Names, snake_case
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Minimizer, build_optimizer
-from tfagents_lite.models.normalization import FROZEN_COUNT, RunningMoments, WideMoments
+from tfagents_lite.models.normalization import FROZEN_COUNT, RunningMoments, WideNormalizer
 from tfagents_lite.models.preprocessing import Preprocessor, is_bounded_image
 from tfagents_lite.models.target import TargetNetwork
 
@@ -87,10 +88,12 @@ def readers(learner: Learner) -> dict[str, keras.Layer]:
     for path, layer in names.layers.items():
         if isinstance(layer, RunningMoments):
             layer.least_std.assign(1e-6 if ".networks." in path else 1e-4)
-        if isinstance(layer, WideMoments):
+        if isinstance(layer, WideNormalizer):
             layer.origin.assign(np.zeros(layer.origin.shape))
             layer.unit.assign(np.ones(layer.unit.shape))
     learner.policy.value_scale.assign(1.0)
+    for name, value in format_2.missing_weights(names).items():
+        names.variables[name].assign(value)
     for path, layer in names.layers.items():
         if isinstance(layer, Preprocessor):
             _keep_scaling_by_bounds(layer, path, found)

@@ -21,27 +21,13 @@ _MARK = 7
 
 
 def problems(agent: keras.Model, learner: Learner) -> Iterator[str]:
-    """One sentence for each."""
-    layers = private.layers_in(learner.torso)
-    for holder in (agent, learner, *layers):
-        for kind in type(holder).__mro__:
-            if not kind.__module__.startswith("keras."):
-                for method in [name for name in _NEVER_CALLED if name in vars(kind)]:
-                    yield (
-                        f"{kind.__name__}.{method} is never called by an agent. To change the loss, subclass "
-                        f"{agent.name}.learner, override its loss, and set your agent's learner to that class."
-                    )
+    """One sentence for each of those that leave the result right."""
     if learner.on_policy:
-        for layer in filter(_is_random, layers):
+        for layer in filter(_is_random, private.layers_in(learner.torso)):
             yield (
                 f"The noise of the {type(layer).__name__} layer {layer.name!r} stays off: {agent.name} must learn "
                 "from exactly the policy that acted. Remove the layer, or use a regulariser or a replay agent."
             )
-    for layer, leaf in _given_scaled_ids(learner.torso.trunk):
-        yield (
-            f"The {type(layer).__name__} layer {layer.name!r} needs ids, but {leaf.name('observation')} reaches it "
-            f"scaled or one-hot: pass raw_inputs={[leaf.path[0]] if leaf.path else True}."
-        )
     if any(x.compute_dtype == "bfloat16" for x in private.layers_in(learner)) and devices.emulates_bfloat16():
         yield (
             "This processor has no bfloat16 instructions, so mixed_bfloat16 slows training. "
@@ -51,7 +37,25 @@ def problems(agent: keras.Model, learner: Learner) -> Iterator[str]:
         yield f"Every weight of {agent.name}'s policy is frozen, so fit will not change it."
 
 
-def check_callbacks(agent: keras.Model, learner: Learner, callbacks: Sequence[Any]) -> None:
+def check(agent: keras.Model, learner: Learner, callbacks: Sequence[Any]) -> None:
+    """Refuses those that would not."""
+    for kind in [
+        x for holder in (agent, learner) for x in type(holder).__mro__ if not x.__module__.startswith("keras.")
+    ]:
+        for method in [name for name in _NEVER_CALLED if name in vars(kind)]:
+            raise TypeError(
+                f"{kind.__name__}.{method} is never called by an agent. To change the loss, subclass "
+                f"{agent.name}.learner, override its loss, and set your agent's learner to that class."
+            )
+    for layer, leaf in _given_scaled_ids(learner.torso.trunk):
+        raise ValueError(
+            f"The {type(layer).__name__} layer {layer.name!r} needs ids, but {leaf.name('observation')} reaches it "
+            f"scaled or one-hot: pass raw_inputs={[leaf.path[0]] if leaf.path else True}."
+        )
+    _check_swapping(agent, learner, callbacks)
+
+
+def _check_swapping(agent: keras.Model, learner: Learner, callbacks: Sequence[Any]) -> None:
     """Keras's `SwapEMAWeights` pairs the model's trainable weights with the optimiser's by position."""
     if any(isinstance(x, keras.callbacks.SwapEMAWeights) and x.swap_on_epoch for x in callbacks):
         optimized = next(iter(learner.minimizers.values())).learnable()

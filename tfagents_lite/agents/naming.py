@@ -14,7 +14,7 @@ from tfagents_lite.compiling import private
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.models.joint_features import JOINT
-from tfagents_lite.models.normalization import MomentsPart
+from tfagents_lite.models.normalization import NormalizerPart
 from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.models.target import TargetNetwork
 
@@ -76,7 +76,7 @@ class Names:
     def _add_shared_statistics(self, preprocessor: Preprocessor, prefix: str) -> None:
         """Each leaf's are saved under its own name, whether or not it shares their weights."""
         for index, (_, moments) in enumerate(preprocessor.tracked()):
-            if isinstance(moments, MomentsPart):
+            if isinstance(moments, NormalizerPart):
                 self.parts.append(path := f"{prefix}leaf_{index}")
                 self.variables |= {f"{path}.{name}": weight for name, weight in moments.weights.items()}
 

@@ -93,9 +93,16 @@ def _begin_in_env(agent: Any, steps: int) -> None:
 
 def _leave_log(agent: Any) -> None:
     agent._state.parts.follow_freezing()
-    if isinstance(last := agent._state.program, LogProgram):
-        agent._state.program = None
-        last.offline.hand_over(last.training.experience.buffer)
+    state, replay = agent._state, agent._state.training.experience.buffer
+    if isinstance(last := state.program, LogProgram):
+        state.program = None
+        last.offline.hand_over(replay)
+    elif state.lacks_log and replay and not agent.policy.env_spaces.has_screen:
+        raise ValueError(
+            "This agent last learnt from a log, which is to start its replay, and a saved agent does not hold the "
+            "rows. Open it with rl.load(path, log=log), or with log=False to go on without them."
+        )
+    state.lacks_log = False
 
 
 def _close_waiting_envs(agent: Any) -> None:

@@ -24,6 +24,10 @@ def append(path: Path, arrays: dict[str, Any]) -> None:
                     file.write(piece.tobytes())
 
 
+def are_in(archive: zipfile.ZipFile) -> bool:
+    return any(name.startswith(f"assets/{_FOLDER}/") for name in archive.namelist())
+
+
 def read(assets: Path) -> dict[str, np.ndarray]:
     """From the folder to which Keras has unpacked the assets. The arrays stay on the disk."""
     return {file.stem: np.load(file, mmap_mode="r") for file in (assets / _FOLDER).glob("*.npy")}

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 import weakref
 import zipfile
 from collections.abc import Callable
@@ -13,10 +14,10 @@ import keras
 from packaging.version import Version
 
 import tfagents_lite
-from tfagents_lite.agents import replay_files
+from tfagents_lite.agents import overrides, replay_files
 from tfagents_lite.atomic import replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 agent_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 """Users' subclasses of `Agent`, by name, so that they load without being registered with Keras."""
@@ -32,19 +33,44 @@ def save(agent: keras.Model, path: str | os.PathLike[str], replay: dict[str, Any
         replay_files.append(draft, replay)
 
 
-def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None, *, log: Any = None, **arguments: Any
+) -> Any:
     """Loads a saved agent, ready to act or to go on training.
 
     Args:
         path: a `.keras` file that `agent.save` wrote.
         custom_objects: your own layers, streams, tasks and schedules by name, unless they are registered
             with `keras.saving.register_keras_serializable`.
+        log: for an agent that is to go on in an env from its last `fit` on a log: that log, which starts its replay
+            and is not in the file. False goes on without it.
+        arguments: the agent's, to change. Any may be that leaves the shapes of its networks alone.
     """
+    config, has_replay = _description(path)
+    if has_replay:
+        overrides.check_replay(config, arguments)
+    if arguments and config["format_version"] == 1:  # Only named tensors can be told from those that are to change.
+        with tempfile.TemporaryDirectory() as folder:
+            _load(path, custom_objects, {}).save(named := Path(folder) / "agent.keras", replay=True)
+            return load(named, custom_objects, log=log, **arguments)
+    try:
+        agent = _load(path, custom_objects, arguments)
+    except ValueError as error:
+        if not (arguments and overrides.MISFIT in str(error)):
+            raise
+        culprits = [name for name, value in arguments.items() if not _fits(path, custom_objects, {name: value})]
+        raise overrides.refusal(culprits or list(arguments)) from None
+    agent._finish_loading(config, arguments, log)
+    return agent
+
+
+def _description(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
+    """The agent's config, and whether the file holds a replay."""
     try:
         with zipfile.ZipFile(path) as archive:
             text = archive.read("config.json").decode()
             description = json.loads(text)
-            damaged = archive.testzip()
+            damaged, has_replay = archive.testzip(), replay_files.are_in(archive)
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise ValueError(f"{path} is cut off, damaged or not a saved agent ({error}).") from None
     if damaged:
@@ -55,8 +81,21 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
     check_version(version)
     for name in set(re.findall(r'"tfagents_lite>(\w+)"', text)):  # Importing a class registers it with Keras.
         getattr(tfagents_lite, name, None)
+    return description["config"], has_replay
+
+
+def _fits(path: str | os.PathLike[str], custom_objects: Any, arguments: dict[str, Any]) -> bool:
     try:
-        return keras.saving.load_model(path, custom_objects={**agent_classes, **(custom_objects or {})}, compile=False)
+        _load(path, custom_objects, arguments)
+    except ValueError as error:
+        return overrides.MISFIT not in str(error)
+    return True
+
+
+def _load(path: str | os.PathLike[str], custom_objects: Any, arguments: dict[str, Any]) -> Any:
+    try:
+        with overrides.applied(arguments):
+            return keras.saving.load_model(path, {**agent_classes, **(custom_objects or {})}, compile=False)
     except TypeError as error:
         # Keras says which class it lacks in the middle of a dump of the whole config.
         if missing := re.search(r"Could not locate (?:class|function) '(\w+)'", str(error)):
@@ -70,6 +109,8 @@ def load(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = N
             raise ValueError(
                 f"{path} holds layers from Keras {saved_by}, which {keras.__version__} cannot read: upgrade Keras."
             ) from None
+        if arguments and isinstance(error.__context__, TypeError):
+            raise error.__context__ from None  # Keras wraps what the agent's constructor raises.
         raise
     except ValueError as error:
         if "enable_unsafe_deserialization" in str(error):

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfagents_lite.agents import format_1
+from tfagents_lite.agents import format_1, format_2, overrides
+from tfagents_lite.agents.keeping import Keeper
 from tfagents_lite.agents.naming import Names
 from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.saving import FORMAT_VERSION, check_version
@@ -35,10 +36,13 @@ class AgentState:
     training: Training | None = None
     inference: Inference | None = None
     program: LocalProgram | LogProgram | None = None
+    keeper: Keeper | None = None
     columns: Columns | None = None
     """Of the table that it was built for, if any."""
     log_prints: list[str] = dataclasses.field(default_factory=list)
     """The fingerprint of each log that it has learnt from."""
+    lacks_log: bool = False
+    """Whether it was saved straight after a `fit` on a log, whose rows would have started its replay in an env."""
     log_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What its first log asks for."""
     updating: Any = dataclasses.field(default_factory=threading.RLock)
@@ -47,6 +51,8 @@ class AgentState:
     warned: set[str] = dataclasses.field(default_factory=set)
     saves_replay: bool = False
     """Whether the replay goes among the weights, as it does for a copy of the agent."""
+    saves_rows: bool = False
+    """Whether the user's data that training needs goes among the weights."""
     config_version: int = FORMAT_VERSION
     left_to_keras: dict[str, keras.Layer] = dataclasses.field(default_factory=dict)
     """While a file is written or read: the layers that Keras is yet to go through, by their folder."""
@@ -94,7 +100,8 @@ class AgentState:
             self.left_to_keras = format_1.readers(self.training.learner)
         else:
             names = Names(self.training.learner)
-            _read_named(names, {x.removeprefix(_WEIGHTS): store[x][()] for x in keys if x.startswith(_WEIGHTS)})
+            arrays = {x.removeprefix(_WEIGHTS): store[x][()] for x in keys if x.startswith(_WEIGHTS)}
+            _read_named(names, (format_2.missing_weights(names) if version == 2 else {}) | arrays)
             self.left_to_keras = names.user_parts
         for name, variable in self._counters().items():
             variable.assign(store[name][()] if version > 1 or name != "budget" else LEAST_BUDGET)
@@ -115,7 +122,9 @@ class AgentState:
 
 def _read_named(names: Names, arrays: dict[str, Any]) -> None:
     """All of them or none: a tensor that is missing, left over or of another shape is an error."""
-    shapes = {name: tuple(variable.shape) for name, variable in names.variables.items()}
+    variables = {name: x for name, x in names.variables.items() if not overrides.starts_anew(name)}
+    arrays = {name: x for name, x in arrays.items() if not overrides.starts_anew(name)}
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
     problems = [f"it lacks {name}" for name in shapes if name not in arrays]
     problems += [f"this agent has no {name}" for name in arrays if name not in shapes]
     problems += [
@@ -123,8 +132,8 @@ def _read_named(names: Names, arrays: dict[str, Any]) -> None:
     ]
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise ValueError(f"The file does not fit this agent: {'; '.join(problems[:3])}{more}.")
-    for name, variable in names.variables.items():
+        raise ValueError(f"{overrides.MISFIT}: {'; '.join(problems[:3])}{more}.")
+    for name, variable in variables.items():
         variable.assign(arrays[name])
     for layer in names.layers.values():
         if hasattr(layer, "finalize_state"):  # Keras's Normalization computes with a copy of its weights.

@@ -8,11 +8,14 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
-from tfagents_lite.agents import format_1, replay_files, saving
+from tfagents_lite import checks
+from tfagents_lite.agents import format_1, on_logs, overrides, replay_files, saving
 from tfagents_lite.agents.parts import own_classes
 from tfagents_lite.agents.state import AgentState
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.columns import Columns
+from tfagents_lite.logs.log import Log
+from tfagents_lite.runners.program import LogProgram
 from tfagents_lite.spaces import EnvSpaces
 
 
@@ -35,15 +38,32 @@ class Storable(keras.Model):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
         saving.check_version(version := config.pop("format_version", saving.FORMAT_VERSION))
-        agent = cls(**{k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()})
+        saved = {name: keras.saving.deserialize_keras_object(value, custom_objects) for name, value in config.items()}
+        agent = cls(**cls._arguments_at_load(saved))
         agent._state.config_version = version
         return agent
+
+    @classmethod
+    def _arguments_at_load(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return overrides.changed(saved)
+
+    def _finish_loading(self, config: dict[str, Any], changed: dict[str, Any], log: Any) -> None:
+        """What `rl.load`'s arguments ask for beyond the settings."""
+        if changed.get("seed") is not None:
+            self._state.context.key.assign(self.settings.seed)
+        if "gamma" in changed and self.built:
+            self._learner.follow_gamma(config["gamma"])
+        if log is not None:
+            self._state.lacks_log = False
+        if log is not None and log is not False:
+            on_logs.program_for(self, checks.instance(Log, "an rl.Log, or False")("log", log), None)
 
     def get_build_config(self) -> dict[str, Any] | None:
         if not self.built:
             return None
         state, config = self._state, self._learner.env_spaces.to_json()
-        logs = {"columns": state.columns and state.columns.to_json(), "logs": state.log_prints}
+        logs: dict[str, Any] = {"columns": state.columns and state.columns.to_json(), "logs": state.log_prints}
+        logs["lacks_log"] = state.lacks_log or isinstance(state.program, LogProgram)
         return config | {"dtype_policy": self._learner.dtype_policy.name} | (logs if state.log_prints else {})
 
     def build_from_config(self, config: dict[str, Any]) -> None:
@@ -51,6 +71,7 @@ class Storable(keras.Model):
             self._state.arguments = format_1.settings(type(self.settings), config) | self._state.arguments
         self._state.columns = Columns.from_json(config["columns"]) if config.get("columns") else None
         self._state.log_prints = list(config.get("logs", ()))
+        self._state.lacks_log = config.get("lacks_log", False)
         usual = keras.config.dtype_policy()
         keras.config.set_dtype_policy(config.get("dtype_policy", usual))
         try:

@@ -8,11 +8,17 @@ import numpy as np
 
 LEAST_STEPS, LEAST_STEPS_TO_IMPROVE, LEAST_EPISODES = 500, 5000, 20
 """A shorter `fit` is taken for a trial of the code, and is not judged."""
+LEAST_ROLLOUTS = 5
+"""With fewer, the last episodes were played before most of the learning."""
 _MOST_KEPT = 100_000
 
 
 class Verdict(keras.callbacks.Callback):
     """Follows the training returns. `problem` is for after the `fit`."""
+
+    def __init__(self, rollout_size: int) -> None:
+        super().__init__()
+        self._least_steps = max(LEAST_STEPS_TO_IMPROVE, LEAST_ROLLOUTS * rollout_size)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._window, self._first_step = self.model._state.episodes, self.model.env_steps
@@ -41,7 +47,7 @@ class Verdict(keras.callbacks.Callback):
                 f"No episode finished in {steps:,} steps, so there is no return to judge by: add a "
                 "gymnasium.wrappers.TimeLimit, raise steps, or lower num_envs."
             )
-        if agent._seeks_env_reward and steps >= LEAST_STEPS_TO_IMPROVE and len(self._returns) >= LEAST_EPISODES:
+        if agent._seeks_env_reward and steps >= self._least_steps and len(self._returns) >= LEAST_EPISODES:
             return judge_returns(np.array(self._returns), from_scratch=not (self._first_count or self._first_step))
         return None
 
@@ -52,19 +58,49 @@ def judge_returns(returns: np.ndarray, from_scratch: bool) -> str | None:
     peak = int(np.convolve(returns, np.ones(size), "valid").argmax())
     first, best, last = returns[:size], returns[peak : peak + size], returns[-size:]
 
-    def exceeds(higher: np.ndarray, lower: np.ndarray, errors: float) -> bool:
-        return higher.mean() - lower.mean() > errors * math.sqrt((higher.var() + lower.var()) / size)
-
-    floor = first.mean() if from_scratch else best.mean() - abs(best.mean())
+    floor = np.median(first) if from_scratch else best.mean() - abs(best.mean())
     has_peaked = exceeds(best, first, 5) or not from_scratch
     if has_peaked and exceeds(best, last, 5) and last.mean() < (floor + best.mean()) / 2:
         return (
-            f"The training return collapsed from {best.mean():.4g} at its best to {last.mean():.4g} at the end: try a "
-            "lower learning_rate, and keep the best weights with validation_env and Keras's ModelCheckpoint."
+            f"The training return fell from {best.mean():.4g} at its best to {last.mean():.4g} at the end. Unless the "
+            "env has become harder, try a lower learning_rate."
         )
-    if from_scratch and not exceeds(last, first, 2):
+    many = max(size, len(returns) // 5)
+    has_gained = any(_has_gained(returns[:count], returns[-many:]) for count in (size, many))
+    if from_scratch and not has_gained and _would_show_a_gain(returns[:many], returns[-many:]):
         return (
             f"The training return is no better than at the start ({first.mean():.4g} then, {last.mean():.4g} now): "
             "run rl.check_env on the env, then try more steps, or intrinsic=rl.RND() if rewards are rare."
         )
     return None
+
+
+def exceeds(higher: np.ndarray, lower: np.ndarray, errors: float) -> bool:
+    """Whether the means differ by over so many standard errors."""
+    return higher.mean() - lower.mean() > errors * math.sqrt(higher.var() / len(higher) + lower.var() / len(lower))
+
+
+def _has_gained(first: np.ndarray, last: np.ndarray) -> bool:
+    """By ranks too, since one outlier can hide any change of the mean."""
+    chance, error = _chance_of_more(first, last)
+    return exceeds(last, first, 2.5) or chance - 0.5 > 2.5 * error
+
+
+def _would_show_a_gain(first: np.ndarray, last: np.ndarray) -> bool:
+    """Whether there are enough episodes to rule out a clear one. Where most score the same, only the others count."""
+    values, counts = np.unique(np.r_[first, last], return_counts=True)
+    if len(values) == 1:
+        return True
+    if counts.max() > counts.sum() / 2:
+        first, last = (x[x != values[counts.argmax()]] for x in (first, last))
+    if not (len(first) and len(last)):
+        return False
+    chance, error = _chance_of_more(first, last)
+    return chance + 2 * error < 0.7
+
+
+def _chance_of_more(first: np.ndarray, last: np.ndarray) -> tuple[float, float]:
+    """How often one of `last` beats one of `first`, and the standard error of that (Mann and Whitney 1947)."""
+    ordered, pairs = np.sort(first), len(first) * len(last)
+    wins = (np.searchsorted(ordered, last, "left") + np.searchsorted(ordered, last, "right")).sum() / 2
+    return wins / pairs, math.sqrt((len(first) + len(last) + 1) / (12 * pairs))

@@ -1,5 +1,6 @@
 """Deep Q-learning from replay (Mnih et al. 2015), and Rainbow (Hessel et al. 2018)."""
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import keras
@@ -45,8 +46,14 @@ class DQNLearner(QLearner):
         if not self.settings.atoms:
             return super().targets(batch, lagged)
         probabilities, support = tf.nn.softmax(self.bootstrap(batch, lagged)), self.policy.support
-        shifted = batch.targets(tf.zeros_like(probabilities) + support)
-        return {"target": tf.math.log(project(shifted, batch.bootstrapped(probabilities), support) + 1e-30)}
+        with self.target.applied() if self.target else nullcontext():
+            lagged_atoms = support.atoms()
+        shifted = batch.targets(tf.zeros_like(probabilities) + lagged_atoms)
+        probabilities = batch.bootstrapped(probabilities)
+        # No true value exceeds this, so a network that overestimates cannot stretch its own support for ever.
+        most = self.streams.all[0].largest_seen() / tf.maximum(1 - self.settings.gamma, 1e-4)
+        support.make_room(tf.minimum(tf.abs(tf.reduce_sum(shifted * probabilities, axis=-1)), most))
+        return {"target": tf.math.log(project(shifted / support.stretch(), probabilities, support.unstretched) + 1e-30)}
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if not self.settings.atoms:

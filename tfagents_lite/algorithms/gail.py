@@ -89,6 +89,14 @@ class GAIL(PPO):
         batches = generate(joint, log.first_observations, episodes, horizon, seed)
         return Log._trusted(batches, learner.env_spaces, self.demonstrations._columns)
 
+    @classmethod
+    def _arguments_at_load(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        arguments, columns = super()._arguments_at_load(saved), saved["demonstrations"]._columns
+        log = arguments["demonstrations"]
+        if columns and isinstance(log, Log) and log._columns not in (None, columns):
+            arguments["demonstrations"] = log._in_columns(columns)  # Its labels keep the numbers that were learnt.
+        return arguments
+
     def get_build_config(self) -> dict[str, Any] | None:
         config = super().get_build_config()
         return config and config | {"from_log": self._use.from_log}
@@ -99,7 +107,8 @@ class GAIL(PPO):
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        self.demonstrations._store(store)
+        if self._state.saves_rows or self._state.saves_replay:
+            self.demonstrations._store(store)
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
@@ -157,5 +166,6 @@ class GAIL(PPO):
         horizon = checks.optional(checks.integer())("horizon", horizon)
         if not self.built or not isinstance(self._learner, SimulatorLearner):
             raise ValueError(f"{verb} needs a transition model, which GAIL learns in fit() with no env.")
+        self.demonstrations._require_rows()
         log = LoggedEpisodes.of(self.demonstrations, self._learner.env_spaces)
         return self._learner, log, horizon or log.longest

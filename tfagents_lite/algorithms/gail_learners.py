@@ -140,7 +140,7 @@ class SimulatorLearner(ImitationLearner):
         observations, actions, successors, *_ = LoggedEpisodes.of(self.settings.demonstrations, self.env_spaces)
         if not self.prepared.numpy():
             self.transitions.adapt(observations, actions, successors)
-            self.policy.trunk.preprocessor.update(observations)
+            self.policy.trunk.preprocessor.adapt(observations)
             for moments in self.policy.trunk.preprocessor.moments:  # Generated states must not move them.
                 moments.count.assign(FROZEN_COUNT)
         self._discriminator.show((observations, actions, self.transitions.outcome(observations, successors)))

@@ -50,8 +50,7 @@ class QLearner(Learner):
     def setup(self) -> None:
         self.policy = policy = self.make_network()
         self.settings.exploration.setup(policy)
-        lagging = [self.torso, *policy.head, *policy.norms, *policy.sigmas]
-        self.target = TargetNetwork(lagging) if self.settings.target_update_every else None
+        self.target = TargetNetwork(policy.lagging()) if self.settings.target_update_every else None
         self.target_periods = self.add_weight((), "zeros", "int64", trainable=False, name="target_periods")
 
     def make_network(self) -> QNetwork:
@@ -98,7 +97,8 @@ class QLearner(Learner):
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """`[N, streams]`, from two `[N, streams, quantiles]`."""
-        return huber_loss(taken[..., 0], targets[..., 0])
+        # A linear loss seeks the median, so it starts only beyond the largest reward: rare ones must count in full.
+        return huber_loss(taken[..., 0], targets[..., 0], tf.maximum(self.streams.all[0].largest_reward(), 1.0))
 
     def update(self, batch: Batch) -> None:
         super().update(batch)

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.learning.adam import Adam
+from tfagents_lite.learning.env_reward import ScaledReward
 from tfagents_lite.learning.minimizer import Minimizer
-from tfagents_lite.learning.streams import EnvReward
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import mlp
@@ -46,7 +46,7 @@ class Endings(keras.Layer):
         return tf.math.log((expert_rate + RARE) / (self.counts[0] / self.counts[1] + RARE))
 
 
-class Discriminator(EnvReward):
+class Discriminator(ScaledReward):
     """Pays `log D - log(1 - D)`, clipped and scaled as an env's reward would be.
 
     Args:
@@ -74,7 +74,7 @@ class Discriminator(EnvReward):
     def show(self, examples: Nest, ending_rate: float | None = None) -> None:
         """Gives it the demonstrations, before `rewards` is traced. They alone set the scale of its inputs."""
         if not any(moments.count > 0 for moments in self.trunk.preprocessor.moments):
-            self.trunk.preprocessor.update(examples)
+            self.trunk.preprocessor.adapt(examples)
         self.expert = Rows(examples)
         self._ending_rate = None if ending_rate is None else tf.Variable(ending_rate, trainable=False)
 

@@ -11,16 +11,18 @@ from tfagents_lite.compiling import graph, private
 from tfagents_lite.context import Context
 from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.auxiliary import AuxiliaryTasks
+from tfagents_lite.learning.env_reward import EnvReward
 from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.settings import Settings, StoreSettings
-from tfagents_lite.learning.streams import EnvReward, RewardStream, Streams
-from tfagents_lite.models.policy import Policy
+from tfagents_lite.learning.streams import RewardStream, Streams
+from tfagents_lite.models.normalization import review_normalizers
+from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.settings import LiveSettings
 from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Rollout
+from tfagents_lite.trajectory import Rollout, Trajectory, fold_batch
 
 MAIN = "main"
 
@@ -133,6 +135,8 @@ class Learner(keras.Layer):
 
     def log(self, **scalars: Any) -> None:
         """Adds to the epoch's logs, which show the mean of each."""
+        if "q_value" in scalars:
+            scalars["q_value"] += self.policy.value_offset
         self.context.log(**scalars)
 
     def note(self, **tensors: tf.Tensor) -> None:
@@ -147,7 +151,10 @@ class Learner(keras.Layer):
 
     def main_stream(self) -> RewardStream:
         settings = self.settings
-        return EnvReward(settings.gamma, settings.clip_rewards, settings.normalize_rewards, by_step=not self.on_policy)
+        time_limit = self.env_spaces.time_limit if getattr(settings, "append_time", False) else None
+        return EnvReward(
+            settings.gamma, settings.clip_rewards, settings.normalize_rewards, not self.on_policy, time_limit
+        )
 
     def collector(self, num_envs: int) -> Policy:
         """The policy that acts while training."""
@@ -158,14 +165,14 @@ class Learner(keras.Layer):
 
     def receive(self, rollout: Rollout) -> Batch:
         """A fresh rollout as a batch, once the streams and the tasks have seen it."""
-        trajectory = rollout.trajectory
+        trajectory = rollout.trajectory._replace(terminated=self.endings(rollout))
+        self.check_floor(fold_batch(trajectory))
         had_scale = not self.on_policy and self.streams.all[0].has_scale()
         rewards = self.streams.rewards(trajectory)
         if had_scale is not False:
             has_learnt = had_scale & (self.optimizer.iterations > 0)
             self.rescale_values(tf.where(has_learnt, self.policy.value_scale / self.streams.scale(), 1.0))
         self.policy.value_scale.assign(self.streams.scale())
-        trajectory = trajectory._replace(terminated=self.endings(rollout))
         # Tasks see the reward that the first critic learns, before a scale that will have moved on.
         self.tasks.observe(trajectory._replace(reward=rewards[..., 0] * self.policy.value_scale))
         following = tf.nest.map_structure(
@@ -173,6 +180,32 @@ class Learner(keras.Layer):
         )
         lagged = {"log_propensity": rollout.log_propensity} if tf.is_tensor(rollout.log_propensity) else {}
         return Batch.of(trajectory, rewards=rewards, following=following, **lagged)
+
+    def check_floor(self, steps: Trajectory) -> None:
+        """Shows the reward's bounds which of some folded steps the greedy policy would take."""
+        policy, stream = self.policy, self.streams.all[0]
+
+        def were_greedy() -> tf.Tensor:
+            greedy = Choice(*policy.choose(policy.features(steps.inputs), steps.inputs, None)).sample
+            gaps = policy.codec.features(steps.action) - policy.codec.features(greedy)
+            distances = tf.reduce_sum(tf.square(gaps), axis=1)
+            return distances <= tf.reduce_mean(distances)  # No explored number is exactly the greedy one.
+
+        if isinstance(stream, EnvReward) and stream.return_scale and not stream.clip:
+            stream.bounds.notice_costs(stream.centred(steps), were_greedy, self.optimizer.iterations > 0)
+
+    def review(self) -> None:
+        """Called eagerly now and then, to fit the normalisers of observations and rewards to what they have seen."""
+        review_normalizers(self)
+        if isinstance(stream := self.streams.all[0], EnvReward) and stream.review():
+            self.policy.value_scale.assign(stream.scale())
+            self.policy.value_offset.assign(stream.value_offset())
+
+    def follow_gamma(self, earlier: float) -> None:
+        """For an agent that learnt with another discount, under which a constant in the rewards had another value."""
+        if isinstance(stream := self.streams.all[0], EnvReward):
+            stream.follow_gamma(earlier)
+            self.policy.value_offset.assign(stream.value_offset())
 
     def tolerates_lag(self) -> bool:
         """Whether it can learn from steps that an older policy took."""

@@ -12,6 +12,7 @@ from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.learning.training import Training
 from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.replay.buffer import ReplayBuffer
 from tfagents_lite.replay.experience import LoggedTransitions
 from tfagents_lite.settings import LiveSettings
@@ -43,9 +44,8 @@ class LogTraining:
         self.experience.buffer.open(1, 1)
         for chunk in self._chunks(self._rows):
             self.experience.buffer.add(unfold_batch(chunk, len(chunk.reward), 1))
-            if is_new:
-                learner.torso.trunk.preprocessor.update(chunk.observation)
-                training.outliers.observe(chunk.observation)
+        if is_new:
+            self._adapt_normalizer()
         if not int(learner.optimizer.iterations):
             self._start_values()
 
@@ -67,6 +67,14 @@ class LogTraining:
             replay.open(1, 1)
             for chunk in self._chunks(self._rows[-replay.capacity :]):
                 replay.add(unfold_batch(chunk, len(chunk.reward), 1))
+
+    def _adapt_normalizer(self) -> None:
+        """In a random order, since values far from the earlier ones count for less."""
+        preprocessor, rows = self.learner.torso.trunk.preprocessor, np.random.default_rng(0).permutation(self._rows)
+        size = max(1, _CHUNK_BYTES // bytes_of(preprocessor.space))
+        for first in range(0, len(rows) if preprocessor.moments else 0, size):
+            preprocessor.update(pick_rows(self._steps.observations, rows[first : first + size]))
+        review_normalizers(preprocessor)
 
     def _chunks(self, rows: np.ndarray) -> Iterator[Trajectory]:
         steps, policy = self._steps, self.learner.policy
@@ -95,13 +103,14 @@ class LogTraining:
 
     def _start_values(self) -> None:
         """Values start at the log's mean, and are scaled by the rewards' spread, so an offset hides no differences."""
-        learner, stream = self.learner, self.learner.streams.all[0]
-        rewards = np.clip(self._steps.rewards, -1, 1) if stream.clip else self._steps.rewards
-        goes_on = learner.settings.given.gamma * (1 - self._steps.terminated.mean())
+        learner, stream, steps = self.learner, self.learner.streams.all[0], self._steps
+        rewards = stream.adapt(steps.rewards, steps.terminated)
+        goes_on = learner.settings.given.gamma * (1 - steps.terminated.mean())
         value = rewards.mean() / max(1 - goes_on, 1e-3)
         if stream.return_scale:
             variance = rewards.var() if rewards.std() > 1e-6 * abs(rewards.mean()) else rewards.mean() ** 2
             stream.return_scale.moments.variance.assign(variance + learner.on_policy * value**2)
             stream.return_scale.moments.count.assign(len(rewards))
-        learner.policy.value_scale.assign(learner.streams.scale())
-        learner.shift_values(float(value / learner.streams.scale().numpy()))
+        learner.policy.value_scale.assign(stream.scale())
+        learner.policy.value_offset.assign(stream.value_offset())
+        learner.shift_values(float(value / stream.scale().numpy()))

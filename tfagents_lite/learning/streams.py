@@ -9,8 +9,6 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.context import Context
 from tfagents_lite.learning.minimizer import state_of
-from tfagents_lite.losses.returns import running_returns
-from tfagents_lite.models.normalization import RunningMoments
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Trajectory
 
@@ -101,8 +99,7 @@ class Streams(keras.Layer):
 
     def notice(self, rewards: tf.Tensor) -> None:
         """Counts rewards `[N]` that the env might have given, toward their scale."""
-        if scale := self.all[0].return_scale:
-            scale.moments.update(tf.clip_by_value(rewards, -1.0, 1.0) if self.all[0].clip else rewards)
+        self.all[0].notice(rewards)
 
     def gammas(self) -> tf.Tensor:
         given = [self._gamma if stream.gamma is None else stream.gamma for stream in self.all]
@@ -129,72 +126,3 @@ class Streams(keras.Layer):
                 )
             columns.append(tf.ensure_shape(rewards, shape))
         return tf.stack(columns, axis=-1)
-
-
-class ReturnScale(keras.Layer):
-    """Running statistics of each env's discounted sum of rewards, to divide the rewards by."""
-
-    def __init__(self) -> None:
-        super().__init__(name="return_scale")
-        self.moments = RunningMoments(name="moments")
-        self.built = True
-
-    def start(self, num_envs: int) -> None:
-        self._sums = tf.Variable(tf.zeros([num_envs]), trainable=False)
-
-    def update(self, rewards: tf.Tensor, ended: tf.Tensor, gamma: Any) -> None:
-        sums, carried = running_returns(rewards, ended, gamma, self._sums.read_value())
-        self._sums.assign(carried)
-        self.moments.update(tf.reshape(sums, [-1]))
-
-    def mean_square(self) -> tf.Tensor:
-        moments = self.moments
-        return tf.where(moments.count > 0, moments.variance + tf.square(moments.mean), 0.0)
-
-    def root_mean_square(self) -> tf.Tensor:
-        """Unlike the std, it does not vanish when all returns are equal, so rewards need no clipping."""
-        size = tf.cast(tf.sqrt(self.mean_square()), tf.float32)
-        return tf.where(size > 0, size, 1.0)
-
-    def std(self) -> tf.Tensor:
-        """The standard deviation, or the root mean square while all sums have been equal."""
-        spread = tf.cast(tf.sqrt(self.moments.variance), tf.float32)
-        return tf.where(spread > 1e-6 * self.root_mean_square(), spread, self.root_mean_square())
-
-
-class EnvReward(RewardStream):
-    """The env's own reward: optionally clipped to [-1, 1], then optionally scaled.
-
-    It is scaled by the size of its discounted sum, or with `by_step` by its own. The second suits learning from
-    replay, where values near 1 would leave the differences between actions below the noise of an update.
-    """
-
-    def __init__(self, gamma: float, clip: bool, normalize: bool, by_step: bool = False) -> None:
-        super().__init__(gamma=gamma, name="extrinsic")
-        self.clip, self._by_step = clip, by_step
-        self.return_scale = ReturnScale() if normalize else None
-
-    def start(self, num_envs: int) -> None:
-        if self.return_scale:
-            self.return_scale.start(num_envs)
-
-    def rewards(self, trajectory: Trajectory) -> tf.Tensor:
-        rewards = self._clipped(trajectory)
-        if self.return_scale and self._by_step:
-            self.return_scale.moments.update(tf.reshape(rewards, [-1]))
-        elif self.return_scale:
-            self.return_scale.update(rewards, trajectory.ended, self.context.now(self.gamma, "gamma"))
-        return rewards / self.scale()
-
-    def has_scale(self) -> Any:
-        """False until a reward other than 0 has been seen."""
-        return self.return_scale.mean_square() > 0 if self.return_scale else False
-
-    def score(self, trajectory: Trajectory) -> tf.Tensor:
-        return self._clipped(trajectory) / self.scale()
-
-    def scale(self) -> tf.Tensor:
-        return self.return_scale.root_mean_square() if self.return_scale else tf.constant(1.0)
-
-    def _clipped(self, trajectory: Trajectory) -> tf.Tensor:
-        return tf.clip_by_value(trajectory.reward, -1.0, 1.0) if self.clip else trajectory.reward

@@ -8,7 +8,6 @@ import tensorflow as tf
 from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.learning.outliers import OutlierWatch
 from tfagents_lite.learning.pink_noise import PinkNoise
 from tfagents_lite.learning.settings import ReplaySettings, StoreSettings
 from tfagents_lite.models.policy import Policy
@@ -24,7 +23,8 @@ class Training:
 
     def __init__(self, learner: Learner) -> None:
         self.learner, self.context, settings = learner, learner.context, learner.settings
-        self.outliers = OutlierWatch(learner.torso.trunk.preprocessor)
+        self.next_review = _review_after(0)
+        """The env step at which `between_calls` is to review the normalisers."""
         self.experience = Experience(settings)
         self.league: Any = None
         """Its opponents in a turn-based game. They are not saved."""
@@ -45,6 +45,7 @@ class Training:
 
     def resume(self) -> None:
         """Called eagerly whenever the envs are reset."""
+        self.next_review = _review_after(int(self.context.env_steps))
         self.learner.tasks.resume()
         self.learner.resume()
         self.experience.resume()
@@ -54,7 +55,6 @@ class Training:
         learner, experience = self.learner, self.experience
         fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
         observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
-        self.outliers.observe(observations)
         if not learner.on_policy:
             learner.torso.trunk.preprocessor.update(observations)
         experience.add(fresh)
@@ -71,9 +71,16 @@ class Training:
             self._update_batch_statistics(observations, learner.optimizer.iterations - steps_before)
         learner.between_rollouts()
 
+    def next_pause(self) -> int:
+        """The env step by which `between_calls` is needed."""
+        return min(self.experience.next_pause(), self.next_review)
+
     def between_calls(self) -> None:
         """Called eagerly, for what a graph cannot do."""
         self.experience.between_calls()
+        if (steps := int(self.context.env_steps.numpy())) >= self.next_review:
+            self.next_review = _review_after(steps)
+            self.learner.review()
 
     def finish(self) -> None:
         for minimizer in self.learner.minimizers.values():
@@ -114,3 +121,11 @@ class Training:
             self.learner.torso.trunk.encode(take(observations, rows), training=True)
 
         graph.repeat(gradient_steps, observe)
+
+
+def _review_after(env_steps: int) -> int:
+    """Reviews come at fixed steps, so that a seed gives the same run however it is cut into calls."""
+    step = 512
+    while step <= env_steps:
+        step = 2 * step if step < 4096 else int(1.1 * step)
+    return step

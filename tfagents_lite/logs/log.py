@@ -307,7 +307,10 @@ class Log:
 
     def _require_rows(self) -> None:
         if not self._has_rows:
-            raise ValueError("A config holds no demonstrated steps: use agent.save and rl.load, which keep them.")
+            raise ValueError(
+                "The demonstrations' rows were not saved with this agent: open it with "
+                "rl.load(path, demonstrations=log), or save it with replay=True."
+            )
 
     def _batch(self, name: str) -> Any:
         self._require_rows()

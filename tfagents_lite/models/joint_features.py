@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from tfagents_lite import spaces
 from tfagents_lite.distributions import join
 from tfagents_lite.joining import Joiner, size_of
-from tfagents_lite.models.normalization import LIMIT, MomentsPart, RunningMoments, moments_for
+from tfagents_lite.models.normalization import Normalizer, NormalizerPart, normalizer_for
 from tfagents_lite.trajectory import Nest
 
 JOINT = "joint_"
@@ -39,12 +39,12 @@ class JointFeatures:
             for kind in dict.fromkeys(map(kind_of, leaves)):
                 alike = [x for x in leaves if kind_of(x) == kind]
                 self._blocks.append(_Block(dtype, kind, alike, np.flatnonzero(kinds == kind)))
-        self.moments: dict[str, RunningMoments] = {}
-        self.parts: dict[Any, MomentsPart] = {}
+        self.moments: dict[str, Normalizer] = {}
+        self.parts: dict[Any, NormalizerPart] = {}
         for dtype, _, leaves, columns in filter(lambda block: block.kind == "tracked", self._blocks):
-            self.moments[dtype] = whole = moments_for(columns.shape, dtype, JOINT + dtype)
+            self.moments[dtype] = whole = normalizer_for(columns.shape, dtype, JOINT + dtype)
             for leaf, span in zip(leaves, _spans(map(size_of, leaves)), strict=True):
-                self.parts[leaf.path] = MomentsPart(whole, span, leaf.space.shape)
+                self.parts[leaf.path] = NormalizerPart(whole, span, leaf.space.shape)
         self._leaves = [leaf for block in self._blocks for leaf in block.leaves]
 
     def vector(self, observation: Nest) -> tf.Tensor:
@@ -59,7 +59,7 @@ class JointFeatures:
             for leaf, x in zip(self._leaves, pieces, strict=True)
         }
 
-    def batches(self, observation: Nest) -> list[tuple[RunningMoments, tf.Tensor]]:
+    def batches(self, observation: Nest) -> list[tuple[Normalizer, tf.Tensor]]:
         tables, blocks = self.joiner.join(observation).tables, [x for x in self._blocks if x.kind == "tracked"]
         return [(self.moments[x.dtype], _columns(tables[x.dtype], x.columns)) for x in blocks]
 
@@ -69,7 +69,7 @@ class JointFeatures:
 
     def _convert(self, block: _Block, values: tf.Tensor) -> tf.Tensor:
         if block.kind == "tracked":
-            return self.moments[block.dtype].standardize(values, LIMIT)
+            return self.moments[block.dtype].standardize(values)
         if block.kind == "plain":
             return tf.cast(values, tf.float32)
         sizes, starts = map(np.concatenate, zip(*(spaces.categories(x.space) for x in block.leaves), strict=True))

@@ -1,4 +1,4 @@
-"""Running statistics."""
+"""Running statistics, and the normaliser of observations."""
 
 from typing import Any
 
@@ -6,11 +6,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.compiling import private
+from tfagents_lite.models import outliers
+
 FROZEN_COUNT = 1e30
 """After so many values, no further ones move the statistics."""
-LIMIT = 10.0
-"""Standardised observations are clipped to it."""
 TINY = np.float64(1e-300)
+LINEAR_RANGE = 5.0
+"""Within so many standard deviations, an ordinary feature is only standardised. Beyond them it is squashed."""
+_MOST_PULL = 10.0
+"""A new value moves the statistics as if it were at most so many standard deviations out."""
+_OLD_CLIP = 10.0
+_SAMPLE_SIZE, _EARLY_COUNT = 256, 4096
+_MOST_REVIEWED = 5000
+"""A leaf with more elements is taken for a picture, whose sample would be costly to keep and to sort."""
 
 
 class RunningMoments(keras.Layer):
@@ -26,19 +35,64 @@ class RunningMoments(keras.Layer):
         self.built = True
 
     def update(self, batch: tf.Tensor) -> None:
-        """Merges in a batch `[N, *shape]` (Chan, Golub and LeVeque 1979)."""
-        batch = tf.cast(batch, tf.float64)
+        """Merges in a batch `[N, *shape]`."""
+        self._merge(tf.cast(batch, tf.float64), 1.0)
+
+    def _merge(self, batch: tf.Tensor, moves: Any) -> None:
+        """Chan, Golub and LeVeque (1979). Where `moves` is 0, the statistics stay."""
         size = tf.cast(tf.shape(batch)[0], tf.float64)
         mean, variance = tf.nn.moments(batch, axes=[0])
-        share = size / (self.count + size)
+        share = moves * size / (self.count + size)
         gap = mean - self.mean
         self.variance.assign((1 - share) * (self.variance + share * tf.square(gap)) + share * variance)
         self.mean.assign_add(share * gap)
         self.count.assign_add(size)
 
-    def standardize(self, values: tf.Tensor, limit: float) -> tf.Tensor:
-        """`(values - mean) / std` as float32, clipped to `limit`. What has always been the same gives 0."""
-        return tf.clip_by_value(self._standardized(values), -limit, limit)
+    def _add(self, name: str, shape: tuple[int, ...], start: str = "zeros", dtype: str = "float64") -> keras.Variable:
+        return self.add_weight(shape, start, dtype, trainable=False, autocast=False, name=name)
+
+
+def squash(standardized: tf.Tensor, linear_range: Any, squashes: Any) -> tf.Tensor:
+    """Linear within the range, and doubly logarithmic beyond. So the order of values is kept, and none exceeds 13.
+
+    `squashes` is 0 for an agent from before format 3, which learnt with clipped values.
+    """
+    inside = tf.minimum(tf.maximum(standardized, -linear_range), linear_range)
+    beyond = tf.clip_by_value(standardized - inside, -1e30, 1e30)
+    return inside + tf.sign(beyond) * tf.math.log1p(0.5 * tf.math.log1p(tf.abs(beyond))) * (2 * squashes)
+
+
+class Normalizer(RunningMoments):
+    """Standardises each feature by its running moments, unless outliers or a heavy tail would swamp those.
+
+    `review` finds such features in a sample. Their centre and scale are then fixed where most of their values are,
+    and they are squashed from the centre on.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any = np.float32, **kwargs: Any) -> None:
+        super().__init__(shape, **kwargs)
+        self.heavy_tailed = self._add("heavy_tailed", shape, dtype="float32")
+        self.squashes = self._add("squashes", (), "ones", "float32")
+        sample_dtype = tf.float32 if np.can_cast(dtype, np.float32) else _wide(np.dtype(dtype))
+        is_small = np.prod(shape) <= _MOST_REVIEWED
+        self._sample = outliers.Reservoir(_SAMPLE_SIZE, shape, sample_dtype) if is_small else None
+        self._count_at_review = 0.0
+
+    def update(self, batch: tf.Tensor) -> None:
+        if self._sample:
+            self._sample.add(batch)
+        self._merge(self._limited(batch), tf.cast(1 - self.heavy_tailed, tf.float64))
+
+    def standardize(self, values: tf.Tensor) -> tf.Tensor:
+        """As float32. What has always been the same gives 0."""
+        return squash(self._standardized(values), self.linear_range(), self.squashes.value)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras loads the parts of a user's subclass of RND by position. Before format 3 they had two weights fewer."""
+        arrays = [store[str(index)][()] for index in range(len(store.keys()))]
+        if len(arrays) == len(self.weights) - 2:
+            arrays[4:4] = np.zeros(self.heavy_tailed.shape), np.zeros(())
+        self.set_weights(arrays)
 
     def centre(self) -> np.ndarray:
         return self.mean.numpy()
@@ -46,41 +100,98 @@ class RunningMoments(keras.Layer):
     def std(self) -> np.ndarray:
         return np.sqrt(self.variance.numpy())
 
+    def linear_range(self) -> tf.Tensor:
+        return tf.where(self.squashes > 0, LINEAR_RANGE * (1 - self.heavy_tailed), _OLD_CLIP)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def review(self) -> None:
+        """Call it eagerly, now and then."""
+        count = float(self.count)
+        if not (self._sample and self._sample.seen and self.trainable and self.squashes > 0 and count < FROZEN_COUNT):
+            return
+        # The sample of an agent that was loaded holds only what came since.
+        is_typical = self._sample.seen >= count / 2
+        is_early = is_typical and self._count_at_review < _EARLY_COUNT
+        self._count_at_review = count
+
+        rows = np.sort(self._sample.rows(), axis=0)
+        medians = rows[len(rows) // 2]
+        # Whole numbers are subtracted as such where that cannot overflow, to keep their last digits.
+        rough = rows.astype(float) - np.asarray(medians, float)
+        rows = np.where(np.abs(rough) < 2**53, rows - medians, rough) if rows.dtype.kind == "i" else rough
+        centres, stds, heavy = self.centre() - medians, self.std(), np.array(self.heavy_tailed.numpy())
+        for index in map(tuple, np.argwhere((heavy > 0) | _may_be_swamped(rows, stds))):
+            values, std = rows[(..., *index)], stds[index]
+            if values[0] == values[-1]:
+                continue
+            centre, scale = _robust_centre_and_scale(values)
+            if heavy[index] and not is_early:  # A policy has learnt on these, so only a gross change moves them.
+                moved = abs(centre - centres[index]) > 8 * max(scale, std) or not std / 8 < scale < 8 * std
+                if moved and is_typical:
+                    self._place(index, medians[index], centre, scale)
+            elif _is_swamped(values, 0.0 if heavy[index] else std, is_early, is_typical):
+                heavy[index] = 1
+                self._place(index, medians[index], centre, scale)
+            elif heavy[index]:
+                heavy[index] = 0
+                self._place(index, medians[index], values.mean(), values.std())
+        self.heavy_tailed.assign(heavy)
+
+    def _place(self, index: tuple[int, ...], origin: Any, centre: float, scale: float) -> None:
+        """Gives one feature a scale, and the centre `origin + centre`."""
+        self.mean.value[index].assign(np.float64(origin) + centre)
+        self.variance.value[index].assign(scale**2)
+
+    def _limited(self, batch: tf.Tensor) -> tf.Tensor:
+        """The batch in the units of the statistics, with no value farther out than it may pull."""
+        pull, batch = self._most_pull(), tf.cast(batch, tf.float64)
+        return tf.minimum(tf.maximum(batch, self.mean - pull), self.mean + pull)
+
+    def _most_pull(self) -> tf.Tensor:
+        has_spread = (self.count > 0) & (self.variance > 0) & (self.squashes > 0)
+        return tf.where(has_spread, _MOST_PULL * tf.sqrt(self.variance), np.float64(np.inf))
+
     def _standardized(self, values: tf.Tensor) -> tf.Tensor:
         scale = tf.minimum(tf.math.rsqrt(self.variance + tf.square(self.least_std.value)), tf.float32.max)
         return (tf.cast(values, tf.float32) - tf.cast(self.mean.value, tf.float32)) * tf.cast(scale, tf.float32)
 
-    def _add(self, name: str, shape: tuple[int, ...], start: str = "zeros", dtype: str = "float64") -> keras.Variable:
-        return self.add_weight(shape, start, dtype, trainable=False, autocast=False, name=name)
 
-
-class WideMoments(RunningMoments):
+class WideNormalizer(Normalizer):
     """For values that float32 cannot hold, such as timestamps. They are narrowed only once they are standardised.
 
     The statistics are of `(value - origin) / unit`: from the first value, in units of the farthest one. So
     large integers stay exact, and no square overflows.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, **kwargs: Any) -> None:
-        super().__init__(shape, **kwargs)
-        self.origin = self._add("origin", shape, dtype="float64" if dtype.kind == "f" else "int64")
+    def __init__(self, shape: tuple[int, ...], dtype: Any, **kwargs: Any) -> None:
+        super().__init__(shape, dtype, **kwargs)
+        self.origin = self._add("origin", shape, dtype=_wide(np.dtype(dtype)).name)
         self.unit = self._add("unit", shape, "ones")
-
-    def update(self, batch: tf.Tensor) -> None:
-        is_first = tf.equal(self.count.value, 0)
-        self.origin.assign(tf.where(is_first, tf.cast(batch[0], self.origin.dtype), self.origin.value))
-        distances, before = self._distances(batch), tf.where(is_first, TINY, self.unit.value)
-        unit = tf.maximum(before, tf.reduce_max(tf.abs(distances), axis=0))
-        self.mean.assign(self.mean * (before / unit))
-        self.variance.assign(self.variance * tf.square(before / unit))
-        self.unit.assign(unit)
-        super().update(distances / unit)
 
     def centre(self) -> np.ndarray:
         return self.origin.numpy() + self.mean.numpy() * self.unit.numpy()
 
     def std(self) -> np.ndarray:
         return self.unit.numpy() * super().std()
+
+    def _place(self, index: tuple[int, ...], origin: Any, centre: float, scale: float) -> None:
+        # The median may be a sentinel, from which no distance would keep its digits.
+        whole = centre if self.origin.dtype == "float64" else int(centre)
+        self.origin.value[index].assign(origin.item() + whole)
+        self.unit.value[index].assign(scale)
+        super()._place(index, 0, (centre - whole) / scale, 1.0)
+
+    def _limited(self, batch: tf.Tensor) -> tf.Tensor:
+        is_first, pull = tf.equal(self.count.value, 0), self._most_pull()
+        self.origin.assign(tf.where(is_first, tf.cast(batch[0], self.origin.dtype), self.origin.value))
+        low, high = (self.mean - pull) * self.unit, (self.mean + pull) * self.unit
+        distances, before = tf.minimum(tf.maximum(self._distances(batch), low), high), self.unit.value
+        before = tf.where(is_first, TINY, before)
+        unit = tf.maximum(before, tf.reduce_max(tf.abs(distances), axis=0))
+        self.mean.assign(self.mean * (before / unit))
+        self.variance.assign(self.variance * tf.square(before / unit))
+        self.unit.assign(unit)
+        return distances / unit
 
     def _standardized(self, values: tf.Tensor) -> tf.Tensor:
         floor = self.least_std / tf.maximum(self.unit.value, 1e-100)
@@ -91,27 +202,74 @@ class WideMoments(RunningMoments):
         return tf.cast(tf.cast(values, self.origin.dtype) - self.origin, tf.float64)
 
 
-def moments_for(shape: tuple[int, ...], dtype: Any, name: str) -> RunningMoments:
-    narrow = np.can_cast(dtype, np.float32)
-    return RunningMoments(shape, name=name) if narrow else WideMoments(shape, np.dtype(dtype), name=name)
+def normalizer_for(shape: tuple[int, ...], dtype: Any, name: str) -> Normalizer:
+    kind = Normalizer if np.can_cast(dtype, np.float32) else WideNormalizer
+    return kind(shape, dtype, name=name)
 
 
-class MomentsPart:
-    """One leaf's columns of statistics that several leaves share. It reads and saves as if it were the leaf's own."""
+def review_normalizers(layer: keras.Layer) -> None:
+    for part in private.layers_in(layer):
+        if isinstance(part, Normalizer):
+            part.review()
 
-    def __init__(self, whole: RunningMoments, columns: slice, shape: tuple[int, ...]) -> None:
+
+def _wide(dtype: np.dtype) -> tf.DType:
+    return tf.float64 if dtype.kind == "f" else tf.int64
+
+
+def _may_be_swamped(ordered: np.ndarray, stds: np.ndarray) -> np.ndarray:
+    """A quick test of all features at once, which no swamped one fails."""
+    quarter, gaps = max(1, len(ordered) // 4), np.diff(ordered, axis=0)
+    densest = (ordered[quarter:] - ordered[:-quarter]).min(axis=0, initial=np.inf)
+    finest = np.maximum(densest, np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf))
+    return np.maximum((ordered[-1] - ordered[0]) / 20, stds / 4) > finest
+
+
+def _is_swamped(values: np.ndarray, std: float, is_early: bool, is_typical: bool) -> bool:
+    """Whether dividing by the standard deviation would make most values look alike."""
+    std, kept = max(std, values.std()), values[outliers.inliers(values)]
+    if len(kept) < len(values) and std > 2 * kept.std():
+        return True
+    # Later on, values also bunch up because a policy has learnt to hold them steady.
+    if is_early:
+        return _has_heavy_tail(kept, std)
+    return is_typical and np.ptp(values) < 0.3 * std
+
+
+def _has_heavy_tail(values: np.ndarray, std: float) -> bool:
+    """The middle half of a Normal spans 1.35 standard deviations."""
+    lower, upper = np.quantile(outliers.without_repeats(values), [0.25, 0.75])
+    return bool(0 < upper - lower < 0.3 * std)
+
+
+def _robust_centre_and_scale(values: np.ndarray) -> tuple[float, float]:
+    kept = values[outliers.inliers(values)]
+    if not _has_heavy_tail(kept, 2 * kept.std()):
+        return kept.mean(), kept.std() / 2  # Half, since squashing shrinks them.
+    counted = outliers.without_repeats(kept)
+    low, high = outliers.densest_quarter(counted)
+    # The floor keeps mere rounding noise at a point of rest from taking up the whole range.
+    return (low + high) / 2, max(high - low, 5e-4 * np.ptp(np.quantile(counted, [0.1, 0.9])))
+
+
+class NormalizerPart:
+    """One leaf's columns of a normaliser that several leaves share. It reads and saves as if it were the leaf's own."""
+
+    def __init__(self, whole: Normalizer, columns: slice, shape: tuple[int, ...]) -> None:
         self.whole, self._columns, self._shape = whole, columns, shape
         self.weights = {x.name: _WeightPart(x, columns, shape) if x.ndim else x for x in whole.weights}
 
-    def of(self, array: np.ndarray) -> np.ndarray:
-        """The leaf's share of `[..., all columns]`."""
-        return array[..., self._columns].reshape(array.shape[:-1] + self._shape)
-
     def centre(self) -> np.ndarray:
-        return self.of(self.whole.centre())
+        return self._of(self.whole.centre())
 
     def std(self) -> np.ndarray:
-        return self.of(self.whole.std())
+        return self._of(self.whole.std())
+
+    def linear_range(self) -> np.ndarray:
+        return self._of(self.whole.linear_range().numpy())
+
+    def _of(self, array: np.ndarray) -> np.ndarray:
+        return array[self._columns].reshape(self._shape)
 
 
 class _WeightPart:

@@ -12,6 +12,8 @@ from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.trajectory import Nest, PolicyInput, zeros
 
+_VALUES = ("value", "q_values", "quantiles", "option_values")
+
 
 class Choice(NamedTuple):
     """What `Policy.choose` returns."""
@@ -50,6 +52,8 @@ class Policy(keras.Model):
         self.noise_size = self.codec.width
         self.value_scale = self.add_weight((), "ones", "float32", trainable=False, name="value_scale")
         """Takes the value of the env's rewards, as the networks learn it, back to the env's units."""
+        self.value_offset = self.add_weight((), "zeros", "float32", trainable=False, name="value_offset")
+        """What a constant in the rewards adds to every value. `step` puts it back into the estimates."""
         self.built = True
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
@@ -80,6 +84,7 @@ class Policy(keras.Model):
         with full_precision(self):
             features, cells = self.torso.step(inputs)
             sample, estimates, own_state = Choice(*self.choose(features, inputs, noise))
+        estimates = {name: x + self.value_offset if name in _VALUES else x for name, x in estimates.items()}
         state = [self.torso.memory.next_state(cells, self.codec.features(sample))] if self.torso.memory else []
         state += [own_state] * bool(self.own_state_size)
         return Decision(self.codec.to_env(sample), sample, join(state) if state else (), estimates)

@@ -14,7 +14,7 @@ from tfagents_lite import spaces
 from tfagents_lite.distributions import one_hot
 from tfagents_lite.joining import MANY_LEAVES, Joiner
 from tfagents_lite.models.joint_features import JointFeatures
-from tfagents_lite.models.normalization import LIMIT, TINY, MomentsPart, RunningMoments, WideMoments, moments_for
+from tfagents_lite.models.normalization import TINY, Normalizer, NormalizerPart, WideNormalizer, normalizer_for, squash
 from tfagents_lite.trajectory import Nest
 
 _GOALS = [(spaces.ACHIEVED,), (spaces.DESIRED,)]
@@ -41,7 +41,7 @@ class Preprocessor(keras.Layer):
         self._joins_all = bool(self.joint) and len(small) == len(leaves)
         parts = self.joint.parts if self.joint else {}
         own = {
-            x.path: moments_for(x.space.shape, x.space.dtype, f"leaf_{index}")
+            x.path: normalizer_for(x.space.shape, x.space.dtype, f"leaf_{index}")
             for index, x in enumerate(tracked)
             if x.path not in parts
         }
@@ -66,7 +66,7 @@ class Preprocessor(keras.Layer):
         if self._narrowed:
             done = {leaf.path: self._narrowed(leaf, leaf.pick(observation)) for leaf, _ in self.tracked()}
         else:
-            done = {leaf.path: moments.standardize(leaf.pick(observation), LIMIT) for leaf, moments in self._own()}
+            done = {leaf.path: moments.standardize(leaf.pick(observation)) for leaf, moments in self._own()}
             done |= self.joint.by_leaf(observation) if self.joint else {}
 
         def convert_leaf(leaf: spaces.Leaf) -> tf.Tensor:
@@ -77,7 +77,7 @@ class Preprocessor(keras.Layer):
 
         return spaces.map_leaves(convert_leaf, self.space)
 
-    def batches(self, observation: Nest) -> list[tuple[RunningMoments, tf.Tensor]]:
+    def batches(self, observation: Nest) -> list[tuple[Normalizer, tf.Tensor]]:
         """Each of `moments`, with the values that it describes."""
         own = [(moments, leaf.pick(observation)) for leaf, moments in self._own()]
         return own + (self.joint.batches(observation) if self.joint else [])
@@ -91,24 +91,31 @@ class Preprocessor(keras.Layer):
             if moments.trainable:
                 moments.update(values)
 
+    def adapt(self, observation: Nest) -> None:
+        """`update`, for all the data at once."""
+        self.update(observation)
+        for moments in self.moments:
+            moments.review()
+
     @contextmanager
     def without_64_bits(self, runtime: str) -> Iterator[None]:
         """Inside it, the statistics are float32 constants. Refuses a leaf that float32 would blur."""
         constants = {}
         for leaf, moments in self.tracked():
-            whole = moments.whole if isinstance(moments, MomentsPart) else moments
+            whole = moments.whole if isinstance(moments, NormalizerPart) else moments
             centre, std = moments.centre(), np.hypot(moments.std(), whole.least_std.numpy())
             resolved = (std == 0) | ((np.abs(centre) * 1e-4 < std) & (np.abs(np.log10(std + TINY)) < 30))
-            if isinstance(whole, WideMoments) and not resolved.all():
+            if isinstance(whole, WideNormalizer) and not resolved.all():
                 raise ValueError(
                     f"{leaf.name('observation')} needs 64-bit arithmetic, which {runtime} lacks: export another "
                     "format, or bring its values near 0 in the env."
                 )
-            constants[leaf.path] = np.float32(centre), np.float32(1 / np.maximum(std, 1e-38))
+            squashing = np.asarray(moments.linear_range()), whole.squashes.numpy()
+            constants[leaf.path] = np.float32(centre), np.float32(1 / np.maximum(std, 1e-38)), *squashing
 
         def standardize(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:
-            centre, scale = constants[leaf.path]
-            return tf.clip_by_value((tf.cast(values, tf.float32) - centre) * scale, -LIMIT, LIMIT)
+            centre, scale, *squashing = constants[leaf.path]
+            return squash((tf.cast(values, tf.float32) - centre) * scale, *squashing)
 
         self._narrowed = standardize
         try:

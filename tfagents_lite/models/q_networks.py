@@ -102,6 +102,10 @@ class QNetwork(Policy):
         """The value that the last axis describes."""
         return tf.reduce_mean(quantiles, axis=-1)
 
+    def lagging(self) -> list[keras.Layer]:
+        """The layers that a target network copies."""
+        return [self.torso, *self.head, *self.norms, *self.sigmas]
+
     def value_outputs(self) -> Any:
         streams = np.indices(self._table_shape)[1].ravel()
         extras = np.arange(self.head[-1].units - self._table_size) % len(self.stream_weights)
@@ -140,19 +144,43 @@ class QNetwork(Policy):
         return {"quantiles": quantiles * self.value_scale} if self.quantile_count > 1 else {}
 
 
-class CategoricalNetwork(QNetwork):
-    """C51's policy. In place of quantiles it gives the logits of `atoms` returns, in units of a typical reward.
+class Support(keras.Layer):
+    """C51's atoms, in units of a typical reward.
 
-    The atoms are closer together near 0, so that one support suits both rare rewards and steady ones.
+    They are closer together near 0, so that one support suits both rare rewards and steady ones.
     """
+
+    def __init__(self, count: int, gamma: float) -> None:
+        super().__init__(name="support")
+        places, reach = np.linspace(-1, 1, count), np.clip(2 / (1 - gamma + 1e-9), 30, 2000)
+        self.unstretched = np.float32(reach * places * np.abs(places))
+        self.log_stretch = self.add_weight((), "zeros", "float32", trainable=False, autocast=False, name="log_stretch")
+        self.built = True
+
+    def stretch(self) -> tf.Tensor:
+        return tf.exp(self.log_stretch.value)
+
+    def atoms(self) -> tf.Tensor:
+        return self.unstretched * self.stretch()
+
+    def make_room(self, values: tf.Tensor) -> None:
+        """Stretches if any value is near an end: only a little, so that the network can follow."""
+        is_cramped = tf.reduce_max(tf.abs(values)) > 0.7 * self.atoms()[-1]
+        self.log_stretch.assign_add(tf.where(is_cramped, 0.005, 0.0))
+
+
+class CategoricalNetwork(QNetwork):
+    """C51's policy. In place of quantiles it gives the logits of `atoms` returns."""
 
     def __init__(self, torso: Torso, settings: Any, stream_weights: Sequence[float]) -> None:
         super().__init__(torso, settings, stream_weights, settings.atoms)
-        places, reach = np.linspace(-1, 1, settings.atoms), np.clip(2 / (1 - settings.gamma + 1e-9), 30, 2000)
-        self.support = np.float32(reach * places * np.abs(places))
+        self.support = Support(settings.atoms, settings.gamma)
 
     def mean(self, quantiles: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.nn.softmax(quantiles) * self.support, axis=-1)
+        return tf.reduce_sum(tf.nn.softmax(quantiles) * self.support.atoms(), axis=-1)
+
+    def lagging(self) -> list[keras.Layer]:
+        return [*super().lagging(), self.support]
 
     def value_outputs(self) -> Any:
         return []

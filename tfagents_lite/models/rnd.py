@@ -11,7 +11,7 @@ from tfagents_lite import spaces
 from tfagents_lite.distributions import join
 from tfagents_lite.models.encoders import channels_last
 from tfagents_lite.models.layers import HIDDEN_GAIN, convolutions, dense_stack, flatten
-from tfagents_lite.models.normalization import moments_for
+from tfagents_lite.models.normalization import Normalizer, WideNormalizer
 from tfagents_lite.models.preprocessing import as_floats
 from tfagents_lite.trajectory import Nest, take, zeros
 
@@ -45,6 +45,18 @@ class Embedding(keras.Layer):
         return self.head(join(parts))
 
 
+# Keras saves the parts of a user's subclass of RND under the names of their classes, so these two must keep theirs.
+class RunningMoments(Normalizer): ...
+
+
+class WideMoments(WideNormalizer): ...
+
+
+def _normalizer_of(batch: np.ndarray, name: str) -> Normalizer:
+    kind = RunningMoments if np.can_cast(batch.dtype, np.float32) else WideMoments
+    return kind(batch.shape[1:], batch.dtype, name=name)
+
+
 class Distillation(keras.Layer):
     """A frozen random target, a predictor of it, and the whitening of what both see."""
 
@@ -53,7 +65,7 @@ class Distillation(keras.Layer):
         leaves = spaces.leaves(space)
         self.space = space
         example = self.select(zeros(spaces.tensor_specs(space, 1)))
-        self.moments = [moments_for(tuple(x.shape[1:]), x.numpy().dtype, f"leaf_{i}") for i, x in enumerate(example)]
+        self.moments = [_normalizer_of(leaf.numpy(), f"leaf_{index}") for index, leaf in enumerate(example)]
         has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
         self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")
         self.predictor = Embedding(leaves, [512, 512, 512] if has_screen else [64, 64, 64], name="predictor")
@@ -78,7 +90,8 @@ class Distillation(keras.Layer):
             moments.update(leaf)
 
     def whiten(self, selected: list[tf.Tensor]) -> list[tf.Tensor]:
-        return [moments.standardize(x, 5.0) for moments, x in zip(self.moments, selected, strict=True)]
+        pairs = zip(self.moments, selected, strict=True)
+        return [tf.clip_by_value(moments.standardize(x), -5.0, 5.0) for moments, x in pairs]
 
     def errors(self, whitened: list[tf.Tensor], targets: tf.Tensor, rows: tf.Tensor | None = None) -> tf.Tensor:
         """The predictor's mean squared error on each observation, or on the given rows."""

@@ -118,7 +118,7 @@ class TransitionModel(Outcomes):
             self.log_std = self.add_weight(shape=(size,), initializer="zeros", name="log_std")
 
     def adapt(self, observations: Nest, actions: Nest, next_observations: Nest) -> None:
-        self.trunk.preprocessor.update((observations, actions))
+        self.trunk.preprocessor.adapt((observations, actions))
         super().adapt(observations, actions, next_observations)
 
     def distribution(self, observation: Nest, action: Nest) -> ActionDistribution:

@@ -52,8 +52,6 @@ class Updater:
             if len(rest) and replay and self._columns == 1 and not training.learner.env_spaces.has_screen:
                 replay.add(tf.nest.map_structure(tf.constant, self._rollout(rest).trajectory))
             training.finish()
-        for problem in training.outliers.problems():
-            self._state.warn_once(problem)
 
     def _rollout(self, records: np.ndarray) -> Any:
         return self.layout.rollout(records, self._columns, self._training.learner.on_policy)

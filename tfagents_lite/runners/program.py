@@ -66,7 +66,7 @@ class Program:
             self._begin_epoch()
         backup = self._read_state()
         try:
-            self._advance(min(until_steps, self.training.experience.next_pause()), max_rounds)
+            self._advance(min(until_steps, self.training.next_pause()), max_rounds)
         finally:
             if diverged := bool(self.training.context.diverged.numpy()):
                 self.training.context.diverged.assign(False)

@@ -1,0 +1,150 @@
+"""`keep="best"`: `fit` does not hand back a policy that is clearly worse than one that it had.
+
+Returns also fall by chance, or because the env has become harder. So they only name the candidates, and a play-off
+in the env as it now is decides.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.agents.verdict import exceeds
+from tfagents_lite.runners.monitor import EpisodeWindow
+
+EPISODES = 10
+"""The fewest in a stretch of training, and how many each policy plays in one round of a play-off."""
+_MOST_ROUNDS = 5
+_LEAST_SHARE = 0.03
+"""A loss of less than this share of all that was gained is no collapse."""
+
+Play = Callable[[int], np.ndarray]
+"""From a seed to the greedy policy's returns in `EPISODES` episodes."""
+
+
+class Candidate(NamedTuple):
+    weights: list[tf.Tensor]
+    env_steps: int
+    returns: np.ndarray
+    """What speaks for it."""
+
+
+class Keeper:
+    """The candidates of an agent's fits in one env. They are not saved."""
+
+    def __init__(self, learner: keras.Layer, window: EpisodeWindow, env: Any) -> None:
+        self._learner, self._window, self._env = learner, window, env
+        self._counted, returns = window.scored()
+        self._frozen = [not x.trainable for x in learner.weights]
+        self._candidates = {"first": self._now(returns)} if int(learner.context.env_steps) else {}
+        self._previous: Candidate | None = None
+        self._lowest, self._played_at = math.inf, -EPISODES
+        self._winner: tuple[Candidate, str] | None = None
+        self._last: list[tf.Tensor] | None = None
+        """The weights that training had reached, while the agent has others."""
+        self._left = self._now([])
+
+    def go_on(self, env: Any) -> bool:
+        """Takes training up where it stopped, so that short fits learn as one long one. False if it cannot."""
+        weights = self._learner.weights
+        is_same = (
+            (env is self._env or (isinstance(env, str) and env == self._env))
+            and self._left.env_steps == int(self._learner.context.env_steps)
+            and self._frozen == [not x.trainable for x in weights]
+            and all(np.array_equal(x.numpy(), left) for x, left in zip(weights, self._left.weights, strict=True))
+        )
+        if is_same and self._last:
+            self._assign(self._last)
+        self._last = None
+        return is_same
+
+    def follow_training(self) -> None:
+        """Ends a stretch of episodes. The weights between two stretches are credited with the lower of them."""
+        count, latest = self._window.scored()
+        if count - self._counted < EPISODES:
+            return
+        now, self._counted = self._now(latest[self._counted - count :]), count
+        self._lowest = min(self._lowest, float(np.median(now.returns)))
+        if earlier := self._previous:
+            self._offer("training", earlier._replace(returns=min(earlier.returns, now.returns, key=np.mean)))
+        elif first := self._candidates.get("first"):
+            self._offer("first", first._replace(returns=now.returns))
+        self._previous = now
+
+    def follow_validation(self, score: float) -> bool:
+        """Returns whether it was the best so far."""
+        self._lowest = min(self._lowest, score)
+        return self._offer("validation", self._now([score]))
+
+    def settle(self, play: Play, is_due: bool) -> str | None:
+        """Goes back to a clearly better policy, if there is one, and then says so.
+
+        Args:
+            is_due: whether to hold a play-off even if the training return has not fallen.
+        """
+        count, latest = self._window.scored()
+        if is_due or count - self._played_at >= EPISODES:
+            self._winner, has_fallen = None, self._has_fallen(np.array(latest))
+            if is_due or has_fallen:
+                self._winner, self._played_at = self._play_off(play), count
+            if has_fallen and not self._winner:  # So the env has changed, and the old returns mean nothing.
+                self._candidates, self._previous = {}, None
+        if self._winner:
+            self._last = self._now([]).weights
+            self._assign(self._winner[0].weights)
+        self._left = self._now([])
+        return self._winner and self._winner[1]
+
+    def _now(self, returns: Any) -> Candidate:
+        # A tensor shares its variable's memory until that changes, so frozen weights cost nothing.
+        weights = [x.value.read_value() for x in self._learner.weights]
+        return Candidate(weights, int(self._learner.context.env_steps), np.array(returns))
+
+    def _assign(self, weights: list[tf.Tensor]) -> None:
+        for variable, value in zip(self._learner.weights, weights, strict=True):
+            variable.assign(value)
+
+    def _offer(self, kind: str, candidate: Candidate) -> bool:
+        """Of equals the later one stays, which has learnt for longer."""
+        held = self._candidates.get(kind)
+        if is_best := not (held and len(held.returns)) or candidate.returns.mean() >= held.returns.mean():
+            self._candidates[kind] = candidate
+        return is_best
+
+    def _is_clear(self, higher: np.ndarray, lower: np.ndarray) -> bool:
+        gained = higher.mean() - min(self._lowest, lower.mean())
+        return higher.mean() - lower.mean() > _LEAST_SHARE * gained
+
+    def _has_fallen(self, latest: np.ndarray) -> bool:
+        records = [x.returns for kind, x in self._candidates.items() if kind != "validation"]
+        pairs = [(x, latest[-size * EPISODES :]) for x in records if len(x) >= EPISODES for size in (1, 3, 10)]
+        return any(exceeds(record, recent, 3) and self._is_clear(record, recent) for record, recent in pairs)
+
+    def _play_off(self, play: Play) -> tuple[Candidate, str] | None:
+        """All play the same episodes, in rounds, until one is clearly better than the last policy or none can be."""
+        last = self._now([])
+        rivals = {x.env_steps: x for x in self._candidates.values() if x.env_steps != last.env_steps}
+        scores = {steps: np.zeros(0) for steps in [last.env_steps, *rivals]}
+        try:
+            for seed in range(last.env_steps, last.env_steps + _MOST_ROUNDS):
+                for player in [last, *rivals.values()] if rivals else []:
+                    self._assign(player.weights)
+                    scores[player.env_steps] = np.append(scores[player.env_steps], play(seed))
+                ours = scores[last.env_steps]
+                rivals = {steps: x for steps, x in rivals.items() if self._is_clear(scores[steps], ours)}
+                for steps in sorted(rivals, key=lambda steps: -scores[steps].mean()):
+                    if exceeds(scores[steps] - ours, np.zeros(1), 2.7):
+                        return rivals[steps], _went_back(steps, scores[steps], ours)
+        finally:
+            self._assign(last.weights)
+        return None
+
+
+def _went_back(steps: int, better: np.ndarray, last: np.ndarray) -> str:
+    return (
+        f"The policy collapsed, so fit went back to that of step {steps:,}. It scores {better.mean():.6g} where the "
+        f'last one scores {last.mean():.6g}, over the same {len(last)} episodes. Pass keep="last" to keep the last.'
+    )
