@@ -23,6 +23,8 @@ class Context:
         self.diverged = tf.Variable(False, trainable=False)
         self.rate_is_scheduled = tf.Variable(True, trainable=False)
         """False while a Keras callback sets the learning rate in place of an agent's default schedule."""
+        self.rate_share: tf.Variable | None = None
+        """A further factor on the learning rate, for an `online` update that has few new steps."""
         # One table, made now: a variable that is made during tracing has TensorFlow trace everything twice.
         self._sums = tf.Variable(tf.zeros([MOST_LOGS, 2]), trainable=False)
         self._rows: dict[str, int] = {}

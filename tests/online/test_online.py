@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete
 from tables import BEST_OFFER, OFFER_ROLES, offers
 
 import tfagents_lite as rl
+from tfagents_lite.learning.minimizer import Minimizer
 from tfagents_lite.learning.training import Training
 from tfagents_lite.online.updating import Updater
 from tfagents_lite.runners.returns import with_advantages
@@ -112,11 +113,99 @@ def test_propensities_are_how_often_each_legal_action_is_taken(name, warmup, rol
 
 def test_a_replayed_step_gets_the_mask_of_the_next_act(rollouts):
     _, live = eager("DQN", Discrete(3), action_mask=True)
-    for step in range(400):
-        live.observe(live.act([step], "one", np.arange(3) != step % 3)[1], 0.0, [step + 1])
+    for step, customer in np.ndindex(2, 300):
+        ticket = live.act([step], customer, np.arange(3) != step)[1]
+        live.observe(ticket, 0.0, [step + 1], next_action_mask=[1, 1, 0] if step and customer % 2 else None)
+    with pytest.warns(UserWarning, match="not learnt from.*next_action_mask"):
+        live.close()
+    assert live.expired == 150 and len(rollouts) == -(-450 // live._updater.size)
+    for rows in (rollout.trajectory for rollout in rollouts):
+        np.testing.assert_array_equal(rows.successor.action_mask, rows.next_observation != np.arange(3))
+
+
+@pytest.mark.parametrize(("episode", "truncated"), [(None, False), ("one", True)])
+def test_a_next_mask_that_no_act_can_show_is_asked_for(episode, truncated, rollouts):
+    _, live = eager("DQN", Discrete(3), action_mask=True)
+    with live:
+        ticket = live.act([0.0], episode, [1, 1, 0])[1]
+        with pytest.raises(ValueError, match="needs next_action_mask"):
+            live.observe(ticket, 0.0, [1.0], truncated=truncated)
+        live.observe(ticket, 0.0, [1.0], truncated=truncated, next_action_mask=[0, 1, 0])
+    assert np.all(rollouts[0].trajectory.successor.action_mask == np.array([False, True, False]))
+
+
+def test_a_memory_that_was_carried_past_an_ending_is_refused(rollouts):
+    _, live = eager(memory="gru", memory_units=2)
+    first, _ = (live.act([0.0], "one")[1] for _ in range(2))
+    with live, pytest.raises(ValueError, match="give each episode a new name"):
+        live.observe(first, 0.0, terminated=True)
+
+
+def play_cues(live, requests, random, spoil=lambda step, cue, reward: (cue, reward)):
+    """Episodes of ten steps, each of which pays 1 for the action that it shows."""
+    cues = random.integers(2, size=requests + 1)
+    shown = [spoil(step, cue, 0)[0] for step, cue in enumerate(cues)]
+    for step in range(requests):
+        action, ticket = live.act([shown[step]], episode=step // 10)
+        reward = spoil(step, cues[step], float(action == cues[step]))[1]
+        live.observe(ticket, reward, [shown[step + 1]], terminated=step % 10 == 9)
+
+
+def assert_knows_the_cues(agent):
+    assert agent.predict([[0], [1]]).tolist() == [0, 1]
+    estimates = agent.estimates([[0], [1]])
+    if "probabilities" in estimates:
+        assert np.diag(estimates["probabilities"]).min() > 0.9
+
+
+@pytest.mark.parametrize("name", ["PPO", pytest.param("DQN", marks=pytest.mark.exhaustive)])
+def test_twelve_short_loops_with_a_save_and_a_load_after_each_learn(name, tmp_path):
+    agent, random = getattr(rl, name)(seed=0), np.random.default_rng(0)
+    for _ in range(12):
+        with agent.online(NUMBER, Discrete(2)) as live:
+            play_cues(live, 500, random)
+        agent.save(tmp_path / "agent.keras")
+        agent = rl.load(tmp_path / "agent.keras")
+    assert agent.env_steps == 6000
+    assert_knows_the_cues(agent)
+
+
+@pytest.mark.parametrize("name", [catalog.swept(name) for name in catalog.AGENTS if name not in ("TDL", "GAIL")])
+def test_a_loop_shorter_than_a_rollout_is_learnt_from_though_the_replay_was_not_saved(name, tmp_path):
+    replay = {"warmup_steps": 800, "replay_capacity": 1024}
+    agent, live = eager(name, **replay if catalog.takes(name, "warmup_steps") else {})
+    agent._state.context.env_steps.assign(1000)
     live.close()
-    rows = rollouts[0].trajectory
-    np.testing.assert_array_equal(np.argmin(rows.successor.action_mask, axis=2), rows.next_observation[..., 0] % 3)
+    agent.save(tmp_path / "agent.keras")
+    agent = rl.load(tmp_path / "agent.keras")
+    before = [weight.numpy() for weight in agent.policy.trainable_weights]
+    with agent.online() as live:
+        for step in range(7):
+            live.observe(live.act([step], "one")[1], step % 2, [step + 1])
+    assert agent.env_steps == 1007
+    assert any((old != new.numpy()).any() for old, new in zip(before, agent.policy.trainable_weights, strict=True))
+
+
+def test_a_short_rollout_is_filled_up_with_earlier_steps_and_learnt_at_its_share_of_the_rate(monkeypatch):
+    rates, rewards, step, learn = [], [], Minimizer.step, Training.learn
+    monkeypatch.setattr(Minimizer, "step", lambda x, *y: rates.append(float(x.optimizer.learning_rate)) or step(x, *y))
+    monkeypatch.setattr(Training, "learn", lambda x, y: rewards.append(np.ravel(y.trajectory.reward)) or learn(x, y))
+    agent, live = eager(rollout_steps=2, learning_rate=0.5, learning_rate_factor=1.0)
+    with live:
+        for number in range(20):
+            live.observe(live.act([0.0])[1], number, terminated=True)
+    assert rates == [0.5, 0.125] and sorted(rewards[1]) == list(range(4, 20))
+    assert agent.env_steps == 20 and float(agent.optimizer.learning_rate) == 0.5
+
+
+def test_a_save_in_an_open_loop_has_learnt_from_all_but_a_tenth_of_its_steps(tmp_path):
+    agent, live = eager(rollout_steps=4)
+    with live:
+        for requests, learnt in [(20, 20), (1, 20), (2, 23)]:
+            for _ in range(requests):
+                live.observe(live.act([0.0])[1], 1.0, terminated=True)
+            agent.save(tmp_path / "agent.keras")
+            assert rl.load(tmp_path / "agent.keras").env_steps == learnt
 
 
 def test_tickets_are_bounded_and_checked_and_a_refused_answer_can_be_given_again():
@@ -157,7 +246,7 @@ def test_act_answers_during_an_update_and_a_failed_one_is_raised(monkeypatch):
     may_end.set()
     with pytest.raises(FloatingPointError):
         live.close()
-    assert not agent._state.is_online
+    assert not agent._state.live
 
 
 def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):

@@ -224,6 +224,8 @@ class Agent(Storable):
         """
         if not overwrite and os.path.exists(path):
             raise FileExistsError(f"{path} exists, and overwrite is False.")
+        if live := self._state.live:
+            live._catch_up()
         with self._state.updating, mock.patch.object(self._state, "saves_rows", checks.flag("replay", replay)):
             training = self._state.training if replay else None
             saving.save(self, path, training.replay_arrays() if training else {})
@@ -349,7 +351,7 @@ class Agent(Storable):
             self._state.warn_once(problem)
 
     def _check_not_online(self, verb: str) -> None:
-        if self._state.is_online:
+        if self._state.live:
             raise ValueError(f"This agent is learning online: close() that before you call {verb}.")
 
     def _inference(self, verb: str) -> Inference:

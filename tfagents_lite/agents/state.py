@@ -47,7 +47,8 @@ class AgentState:
     """What its first log asks for."""
     updating: Any = dataclasses.field(default_factory=threading.RLock)
     """Held through an update in the background, so that a save does not catch half of one."""
-    is_online: bool = False
+    live: Any = None
+    """Its open `online` loop."""
     warned: set[str] = dataclasses.field(default_factory=set)
     saves_replay: bool = False
     """Whether the replay goes among the weights, as it does for a copy of the agent."""

@@ -124,6 +124,9 @@ class Learner(keras.Layer):
             unscaled = tf.identity(rate)
             applies = self.context.rate_is_scheduled | isinstance(settings.given.learning_rate_factor, float)
             rate.assign(unscaled * tf.where(applies, settings.learning_rate_factor, 1.0))
+        if self.context.rate_share is not None and isinstance(rate, keras.Variable):
+            unscaled, scaled = unscaled if scaled else tf.identity(rate), True
+            rate.assign(rate * self.context.rate_share)
         loss = minimizer.step(total_loss, settings.max_grad_norm)
         if scaled:
             rate.assign(unscaled)

@@ -20,6 +20,9 @@ class Background:
         """Waits while the thread is behind."""
         self._items.put(item)
 
+    def wait(self) -> None:
+        self._items.join()
+
     def finish(self) -> None:
         self._items.put(None)
         self._thread.join()
@@ -31,3 +34,5 @@ class Background:
                     self._work(item)
             except Exception as error:
                 self.error = error
+            finally:
+                self._items.task_done()

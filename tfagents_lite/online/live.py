@@ -12,13 +12,15 @@ import tensorflow as tf
 
 from tfagents_lite.logs.log import Log
 from tfagents_lite.online.background import Background
-from tfagents_lite.online.ledger import PATIENCE, Ledger
+from tfagents_lite.online.ledger import Ledger
 from tfagents_lite.online.snapshot import Carry
 from tfagents_lite.online.updating import Updater
 from tfagents_lite.runners import rows
 from tfagents_lite.runners.inference import first_action, to_numpy
 
 _LOG_STEPS, _LOG_BYTES = 100_000, 2**30
+_MOST_UNSAVED = 0.1
+"""The share of a loop's steps that may still wait for an update when the agent is saved."""
 
 
 class _Episode(NamedTuple):
@@ -37,16 +39,15 @@ class Live:
         with tf.device(state.device):
             self._updater = Updater(state, columns, steps)
         self._layout, self._snapshot = self._updater.layout, self._updater.snapshot
-        # A replayed step needs the mask of the step after it, which comes with the episode's next `act`.
+        # A replayed step needs the mask of the step after it, which comes with `observe` or the episode's next `act`.
         self._awaits_masks = self._inference.reader.asks_for_masks and not state.training.learner.on_policy
         log_capacity = log_capacity or max(1, min(_LOG_STEPS, _LOG_BYTES // self._layout.dtype.itemsize))
-        sizes = self._updater.size, PATIENCE // 4 * self._awaits_masks, max_pending, log_capacity
-        self._ledger = Ledger(self._layout.dtype, *sizes)
+        self._ledger = Ledger(self._layout.dtype, self._updater.size, max_pending, log_capacity)
         self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
         self._names: dict[int, Hashable] = {}
         self._numbers, self._closed = itertools.count(), False
         self._lock, self._handing_over = threading.Lock(), threading.Lock()
-        self._background, state.is_online = Background(self._updater.learn), True
+        self._background, state.live = Background(self._updater.learn), self
         atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
 
     def act(self, observation: Any, episode: Hashable = None, action_mask: Any = None) -> tuple[Any, int]:
@@ -74,12 +75,13 @@ class Live:
             known = self._episodes.pop(episode, known)
             record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
             if known.last is not None and episode is not None and self._inference.reader.asks_for_masks:
-                self._layout.put(known.last, next_mask=inputs.action_mask)
-                self._ledger.revise(known.last)
+                self._give_next_mask(known.last, inputs.action_mask)
             self._episodes[episode] = _Episode(known.number, known.steps + 1, acted.carry, record)
             self._names[known.number] = episode
             if len(self._episodes) > self._max_episodes:
-                self._names.pop(self._episodes.popitem(last=False)[1].number, None)
+                _, oldest = self._episodes.popitem(last=False)
+                self._names.pop(oldest.number, None)
+                self._ledger.give_up(oldest.last)  # type: ignore[arg-type]
             ticket = self._ledger.issue(record)
         if columns:
             return rows.answer(columns, actions, observation, single=True), ticket
@@ -92,10 +94,12 @@ class Live:
         next_observation: Any = None,
         terminated: bool = False,
         truncated: bool = False,
+        next_action_mask: Any = None,
     ) -> None:
         """Gives what an action led to. It waits while the learner is behind. A refused call can be made again.
 
-        `next_observation` may be None where `terminated` is True.
+        `next_observation` may be None where `terminated` is True. An agent with a replay and `action_mask=True` needs
+        `next_action_mask` where no later `act` shows it: for a step that is truncated, or has no `episode`.
         """
         self._check_open()
         self._raise_failure()
@@ -104,12 +108,15 @@ class Live:
         reader.protocol.listed_rewards([reward])
         terminated = reader.protocol.flag("terminated", terminated, None)
         truncated = reader.protocol.flag("truncated", truncated, None)
-        successor = self._read_successor(next_observation, terminated)
+        successor = self._read_successor(next_observation, next_action_mask, terminated)
         with self._lock:
             record = self._ledger.find(ticket)
+            if terminated or truncated:
+                self._check_was_last(record)
+            hold = self._awaits_masks and not terminated and next_action_mask is None and self._waits(record, truncated)
             self._layout.put(record, **successor or {"next_observation": self._layout.get(record, "observation")})
             record["reward"], record["terminated"], record["truncated"] = reward, terminated, truncated
-            self._ledger.settle(ticket)
+            self._ledger.settle(ticket, hold)
             if terminated or truncated:
                 self._end_episode(record)
         with self._handing_over:
@@ -131,24 +138,30 @@ class Live:
 
     @property
     def expired(self) -> int:
-        """The tickets that were given up, since `max_pending` later ones were waiting too."""
-        return self._ledger.expired
+        """The tickets that were given up, since `max_pending` later ones were waiting too, or no next mask came."""
+        return self._ledger.expired + self._ledger.without_mask
 
     def close(self) -> None:
-        """Finishes the updates that are due. `to_log` goes on working."""
+        """Learns from every step that has been observed. `to_log` goes on working."""
         with self._handing_over:
             if self._closed:
                 return
             self._closed = True
             atexit.unregister(self.close)
             try:
-                while (due := self._take_due(closing=True)) is not None:
-                    self._background.put(due)
+                self._hand_over_all()
                 self._background.finish()
                 self._raise_failure()
-                self._updater.finish(self._ledger.take_rest())
             finally:
-                self._state.is_online = False
+                self._state.live = None
+                self._updater.finish()
+        for record in list(self._ledger.held.values()):
+            self._ledger.give_up(record)
+        if self._ledger.without_mask > 0.1 * self._ledger.observed:
+            self._state.warn_once(
+                "Many steps were not learnt from, as their episode's next act never came to show its action_mask; "
+                "live.expired counts them. Pass next_action_mask to observe."
+            )
 
     def __enter__(self) -> "Live":
         return self
@@ -156,7 +169,22 @@ class Live:
     def __exit__(self, *error: Any) -> None:
         self.close()
 
-    def _read_successor(self, observation: Any, terminated: bool) -> dict[str, Any]:
+    def _catch_up(self) -> None:
+        """Before a save. Frequent saves of a long loop leave its rollouts whole."""
+        with self._handing_over:
+            if self._closed:
+                return
+            if self._ledger.ready > _MOST_UNSAVED * self._ledger.observed:
+                self._hand_over_all()
+            self._background.wait()
+
+    def _hand_over_all(self) -> None:
+        with self._lock:
+            batches = self._ledger.take_all()
+        for records in batches:
+            self._background.put(records)
+
+    def _read_successor(self, observation: Any, mask: Any, terminated: bool) -> dict[str, Any]:
         if observation is None and not terminated:
             raise ValueError("observe needs next_observation, unless the step ended its episode: terminated=True.")
         if observation is None:
@@ -164,33 +192,50 @@ class Live:
         reader = self._inference.reader
         arrays, _ = reader.observations(rows.observation_of(self._state.columns, observation), only_one=True)
         successor = {"next_observation": reader.observation(arrays)}
-        if reader.mask_size and not reader.asks_for_masks:
+        if mask is not None and not terminated:
+            successor["next_mask"] = reader.masks(arrays, mask, needed=True)
+        elif reader.mask_size and not reader.asks_for_masks:
             successor["next_mask"] = reader.legal_actions(arrays, None, over=[0])
         return successor
 
-    def _end_episode(self, record: np.ndarray) -> None:
+    def _has_next_mask(self, record: np.ndarray) -> bool:
+        return bool(self._layout.get(record, "next_mask").any())
+
+    def _give_next_mask(self, record: np.ndarray, mask: Any) -> None:
+        if not self._has_next_mask(record):
+            self._layout.put(record, next_mask=mask)
+            self._ledger.revise(record)
+            self._ledger.release(record)
+
+    def _waits(self, record: np.ndarray, truncated: bool) -> bool:
+        """Whether its episode's next `act` is yet to bring the mask, without which the target would be wrong."""
+        if not truncated and self._has_next_mask(record):
+            return False
+        if truncated or not record["named"][0] or int(record["episode"][0]) not in self._names:
+            raise ValueError(
+                "observe needs next_action_mask here. This agent learns from the best legal action after each step, "
+                "and only a later act with the same episode=... could show which are legal."
+            )
+        return True
+
+    def _check_was_last(self, record: np.ndarray) -> None:
         number = int(record["episode"][0])
-        if number not in self._names:
+        if not self._inference.policy.torso.memory or number not in self._names:
             return
-        if self._episodes[self._names[number]].last is record:
-            del self._episodes[self._names.pop(number)]
-        elif self._inference.policy.torso.memory:
-            self._state.warn_once(
-                f"The name {self._names[number]!r} went on being used after its episode had ended, so the memory was "
-                "carried into the next: give each episode a new name."
+        if self._episodes[name := self._names[number]].last is not record:
+            raise ValueError(
+                f"This step ends the episode {name!r}, but act has been called with that name since, and so with the "
+                "memory of the old episode: give each episode a new name."
             )
 
-    def _take_due(self, closing: bool = False) -> np.ndarray | None:
+    def _end_episode(self, record: np.ndarray) -> None:
+        number = int(record["episode"][0])
+        if number in self._names and self._episodes[self._names[number]].last is record:
+            del self._episodes[self._names.pop(number)]
+
+    def _take_due(self) -> np.ndarray | None:
         with self._lock:
-            records = self._ledger.take_due(closing)
-        if records is not None and self._awaits_masks and not closing:
-            goes_on = ~records["terminated"] & ~records["truncated"]
-            if (goes_on & ~self._layout.get(records, "next_mask").any(axis=1)).mean() > 0.1:
-                self._state.warn_once(
-                    "Many steps are learnt from before their episode's next act has shown its action_mask, so all "
-                    "actions count as legal there. Pass episode=... to act, or put the mask in the observation."
-                )
-        return records
+            return self._ledger.take_due()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -32,26 +32,41 @@ class Updater:
         self.layout, collector = Layout(training.learner.policy), training.start(columns, steps)
         self._stretch_budget(expected_steps or 0)
         training.context.rate_is_scheduled.assign(True)
+        self._rate_share = training.context.rate_share = tf.Variable(1.0, trainable=False)
+        self._recent = np.zeros(0, self.layout.dtype)
+        if replay := training.experience.buffer:
+            # Waiting for a second warm-up, loops that are short and saved without their replay would never learn.
+            training.experience.resume()
+            training.experience.unsaved_steps = max(0, int(training.context.env_steps) - int(replay.ring.written))
         self._program = FedProgram(training, state.episodes, self._rollout(np.zeros(self.size, self.layout.dtype)))
         self.snapshot = Snapshot(collector, state.inference.generator)
 
     def learn(self, records: np.ndarray) -> None:
-        state, rollout = self._state, self._rollout(records)
+        """Fewer steps than a rollout are filled up with those before them, and learnt at their share of the rate."""
+        state, self._recent = self._state, np.concatenate([self._recent, records])[-self.size :]
+        rollout = self._rollout(_repeated(self._recent, self.size))
         with state.updating, tf.device(state.device):
-            self._stretch_budget(self.size)
+            self._stretch_budget(len(records))
+            self._rate_share.assign(len(records) / self.size * self._replay_share())
+            if len(records) < self.size:
+                state.context.env_steps.assign_sub(self.size - len(records))  # The program counts a whole rollout.
             self._program.feed(rollout)
             if not self._program.run(0, 1):
                 raise diverged(int(state.context.env_steps))
             self.snapshot.refresh()
 
-    def finish(self, rest: np.ndarray) -> None:
-        """Takes the steps that were too few for an update. A replay keeps them for the next."""
-        training, replay = self._training, self._training.experience.buffer
+    def finish(self) -> None:
         with self._state.updating, tf.device(self._state.device):
-            training.context.env_steps.assign_add(len(rest))
-            if len(rest) and replay and self._columns == 1 and not training.learner.env_spaces.has_screen:
-                replay.add(tf.nest.map_structure(tf.constant, self._rollout(rest).trajectory))
-            training.finish()
+            self._training.context.rate_share, self._training.experience.unsaved_steps = None, 0
+            self._training.finish()
+
+    def _replay_share(self) -> float:
+        """The rate rises while an empty replay fills again, so that its first few steps do not undo the policy."""
+        experience = self._training.experience
+        warmup_steps = getattr(experience.settings, "warmup_steps", 0)
+        if not (experience.buffer and experience.unsaved_steps and warmup_steps):
+            return 1.0
+        return min(1.0, (int(experience.buffer.ring.written.numpy()) + self.size) / warmup_steps)
 
     def _rollout(self, records: np.ndarray) -> Any:
         return self.layout.rollout(records, self._columns, self._training.learner.on_policy)
@@ -61,6 +76,16 @@ class Updater:
         budget, now = int(context.budget.numpy()), int(context.env_steps.numpy())
         if (stretched := next_budget(budget, now, now + steps)) != budget:
             context.budget.assign(stretched)
+
+
+def _repeated(records: np.ndarray, size: int) -> np.ndarray:
+    """`size` rows. Each copy of an episode counts as another one, so that its steps still follow each other."""
+    if len(records) == size:
+        return records
+    copies, rows = np.divmod(np.arange(size), len(records))
+    repeated = records[rows]
+    repeated["episode"] += copies * (records["episode"].max() + 1)
+    return repeated
 
 
 def _check(training: Training) -> None:

@@ -37,6 +37,8 @@ class Experience:
     """The latest rollout, learnt from once and dropped. The other kinds add a store to this."""
 
     buffer: ReplayBuffer | None = None
+    unsaved_steps = 0
+    """Steps that count toward the warm-up, though the agent was saved without its replay."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -185,7 +187,7 @@ class ReplayedTransitions(Stored):
 
     def due(self, fresh: Batch) -> tf.Tensor:
         settings, written = self.settings, self.buffer.ring.written.read_value()
-        before = tf.maximum(written - fresh.weight.shape.num_elements(), settings.warmup_steps - 1)
+        before = tf.maximum(written - fresh.weight.shape.num_elements(), settings.warmup_steps - self.unsaved_steps - 1)
         periods = written // settings.train_every - tf.maximum(before, 0) // settings.train_every
         return periods * settings.gradient_steps
 
@@ -230,7 +232,7 @@ class ReplayedRollouts(Stored):
         return super().start(collector, num_envs, steps)
 
     def due(self, fresh: Batch) -> tf.Tensor:
-        return tf.cast(self.buffer.ring.written >= self.settings.warmup_steps, tf.int64)
+        return tf.cast(self.buffer.ring.written + self.unsaved_steps >= self.settings.warmup_steps, tf.int64)
 
     def sample(self, fresh: Batch) -> Batch:
         windows = self._windows(fresh.weight.shape[1], whole=True)
