@@ -141,14 +141,14 @@ def test_a_memory_that_was_carried_past_an_ending_is_refused(rollouts):
         live.observe(first, 0.0, terminated=True)
 
 
-def play_cues(live, requests, random, spoil=lambda step, cue, reward: (cue, reward)):
+def play_cues(live, requests, random, first_reward=None, sentinels=0.0):
     """Episodes of ten steps, each of which pays 1 for the action that it shows."""
     cues = random.integers(2, size=requests + 1)
-    shown = [spoil(step, cue, 0)[0] for step, cue in enumerate(cues)]
+    shown = np.where(random.random(requests + 1) < sentinels, 1e9, cues)[:, None]
     for step in range(requests):
-        action, ticket = live.act([shown[step]], episode=step // 10)
-        reward = spoil(step, cues[step], float(action == cues[step]))[1]
-        live.observe(ticket, reward, [shown[step + 1]], terminated=step % 10 == 9)
+        action, ticket = live.act(shown[step], episode=step // 10)
+        reward = first_reward if first_reward and step == 0 else float(action == cues[step])
+        live.observe(ticket, reward, shown[step + 1], terminated=step % 10 == 9)
 
 
 def assert_knows_the_cues(agent):
@@ -167,6 +167,15 @@ def test_twelve_short_loops_with_a_save_and_a_load_after_each_learn(name, tmp_pa
         agent.save(tmp_path / "agent.keras")
         agent = rl.load(tmp_path / "agent.keras")
     assert agent.env_steps == 6000
+    assert_knows_the_cues(agent)
+
+
+@pytest.mark.parametrize("outlier", [{"first_reward": 1e9}, {"sentinels": 0.01}], ids=["reward", "feature"])
+@pytest.mark.parametrize("name", ["PPO", pytest.param("DQN", marks=pytest.mark.exhaustive)])
+def test_it_learns_through_an_outlier(name, outlier):
+    agent = getattr(rl, name)(seed=0)
+    with agent.online(NUMBER, Discrete(2)) as live:
+        play_cues(live, 6000, np.random.default_rng(0), **outlier)
     assert_knows_the_cues(agent)
 
 
