@@ -187,6 +187,17 @@ def test_an_env_that_the_user_has_played_starts_again(use):
         four_steps(agent, env)
 
 
+@pytest.mark.filterwarnings("ignore:No episode has ended yet")
+def test_fits_that_keep_starting_again_and_can_never_reach_the_time_limit_are_refused():
+    agent, env = quick_agent(), gym.wrappers.TimeLimit(Ten(), 6)
+    for _ in range(5):
+        four_steps(agent, env)
+        env.reset()
+    with pytest.raises(ValueError, match="only their beginnings: give each fit at least 6 steps"):
+        four_steps(agent, env)
+    assert agent.env_steps == 20 and agent.fit(env, 6, verbose=0).history["episodes"][-1] == 1
+
+
 def test_an_in_graph_env_is_traced_again_when_it_has_changed_and_only_then(monkeypatch):
     agent, env = quick_agent(run_eagerly=False, rollout_steps=10), GraphTen()
 

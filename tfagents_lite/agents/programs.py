@@ -152,22 +152,27 @@ def _waiting_or_new(
     if earlier and waiting and waiting.in_graph and waiting.key == envs.key:
         held.follow(earlier)
     else:
-        _warn_if_no_episode_can_end(agent, steps, "the env has changed" if waiting and waiting.in_graph else obstacle)
+        obstacle = "the env has changed" if waiting and waiting.in_graph else obstacle
+        _check_episodes_can_end(agent, steps, envs.env_spaces.time_limit, envs.num_envs, obstacle)
     return envs, held
 
 
-def _warn_if_no_episode_can_end(agent: Any, steps: int, obstacle: str) -> None:
+def _check_episodes_can_end(agent: Any, steps: int, time_limit: int | None, num_envs: int, obstacle: str) -> None:
+    """For a `fit` that starts new episodes. Without a time limit the env may be endless, and then nothing is lost."""
     state = agent._state
-    if agent.env_steps > 2.5 * steps and not (int(state.episodes.count) or state.log_prints):
-        state.warn_once(
-            f"No episode has ended yet, and this fit starts new ones, because {obstacle}. "
-            "If every fit does, the agent never sees how an episode goes on: give each more steps."
+    if agent.env_steps <= 2.5 * steps or int(state.episodes.count) or state.log_prints:
+        return
+    problem = f"No episode has ended yet, and this fit starts new ones, because {obstacle}."
+    if time_limit and steps < (enough := time_limit * num_envs) < agent.env_steps / 3:
+        raise ValueError(
+            f"{problem} One fit of the agent's {agent.env_steps:,} steps would have seen whole episodes, but these see "
+            f"only their beginnings: give each fit at least {enough:,} steps, or fewer envs."
         )
+    state.warn_once(f"{problem} If every fit does, the agent never sees how an episode goes on: give each more steps.")
 
 
 def _on_workers(agent: Any, request: Request, steps: int, cleanup: ExitStack) -> tuple[Program, str]:
     _check_request(request)
-    _warn_if_no_episode_can_end(agent, steps, "workers end with each fit")
     _, num_envs, workers, wanted, _ = request
     env = in_columns(request.env, agent._state.columns)
     with ExitStack() as briefly:
@@ -177,6 +182,7 @@ def _on_workers(agent: Any, request: Request, steps: int, cleanup: ExitStack) ->
     seats = sample.num_envs
     num_envs = num_envs or math.ceil(_counter(agent)(sample.env_spaces) / seats / workers) * workers
     sizes.check(agent.settings, sample.env_spaces, num_envs * seats)
+    _check_episodes_can_end(agent, steps, sample.env_spaces.time_limit, num_envs, "workers end with each fit")
     state.program = None
     length = state.training.experience.rollout_steps(num_envs * seats, grouped=steps >= _LONG_FIT)
     make_training = functools.partial(_training_of, *agent._reduced(replay=False))
