@@ -54,7 +54,7 @@ def fits(monkeypatch, tmp_path):
     monkeypatch.setattr("tfagents_lite.learning.log_model.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join("123456789" * 2)))
-    monkeypatch.setattr("tfagents_lite.analysis.comparing._pickled", lambda job: None)
+    monkeypatch.setattr("tfagents_lite.analysis.comparing._run_apart", lambda *_: ())
     monkeypatch.setattr("tfagents_lite.limits.episodes", lambda name, count: min(count, 2))
     optimize = optuna.Study.optimize
     monkeypatch.setattr(optuna.Study, "optimize", lambda study, objective, _: optimize(study, objective, 2))
