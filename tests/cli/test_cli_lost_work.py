@@ -68,6 +68,20 @@ def test_the_checkpoint_holds_the_weights_that_fit_ends_with(monkeypatch):
         assert (ours == saved).all()
 
 
+@pytest.mark.parametrize(("keep", "actions"), [([], [0, 1]), (["--keep", "last"], [1, 0])])
+def test_a_resumed_run_goes_back_to_a_policy_from_before_its_stop(keep, actions):
+    signal_at(3000)
+    words = ["--steps", 4096, "--epochs", 8, "--seed", 0, "--out", RUN, *keep]
+    assert cli("train", "ppo", "cli_envs:Guess", *words, "--set", "learning_rate=0.002") == 143
+    collapsed = rl.load(RUN / "agent.keras", learning_rate=1e-9)
+    last_layer = collapsed.policy.actor.layers[-1]
+    last_layer.set_weights([-10 * x for x in last_layer.get_weights()])
+    collapsed._state.context.env_steps.assign_add(512)  # As if the rollout after the best one had done it.
+    collapsed.save(RUN / "agent.keras")
+    assert cli(*RESUME) == 0
+    assert rl.load(RUN / "agent.keras").predict([[0], [1]]).tolist() == actions
+
+
 def test_a_slow_update_is_waited_for_and_a_slow_env_is_not(monkeypatch, capsys):
     monkeypatch.setattr(interruption, "GRACE_SECONDS", 0)
     asked, left, answers = threading.Semaphore(0), threading.Event(), []

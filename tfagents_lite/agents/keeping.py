@@ -61,6 +61,13 @@ class Keeper:
         self._last = None
         return is_same
 
+    def recall(self, learner: keras.Layer, window: EpisodeWindow, validation_score: float | None) -> None:
+        """Takes a saved agent from earlier in the same run as a candidate."""
+        weights, steps = [x.value.read_value() for x in learner.weights], int(learner.context.env_steps)
+        self._offer("saved", Candidate(weights, steps, np.array(window.scored()[1])))
+        if validation_score is not None:
+            self._offer("validation", Candidate(weights, steps, np.array([validation_score])))
+
     def follow_training(self) -> None:
         """Ends a stretch of episodes. The weights between two stretches are credited with the lower of them."""
         count, latest = self._window.scored()

@@ -2,14 +2,15 @@
 
 import math
 import threading
-import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 import keras
 import numpy as np
 
+import tfagents_lite as rl
 from tfagents_lite import stopping
 from tfagents_lite.cli.run_folder import Row, RunFolder
 from tfagents_lite.runners.program import diverged
@@ -33,7 +34,6 @@ class Checkpoints(keras.callbacks.Callback):
         self._saving = threading.RLock()
         self._logs: Row = {}
         self._saved_steps: int | None = None
-        self._saved_checksums: list[int] = []
         self.began = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -42,6 +42,13 @@ class Checkpoints(keras.callbacks.Callback):
             self._begin()
             self._saved_steps = self.model.env_steps if self._folder.agent.exists() else None
             self._due, self.began = monotonic() + (self._seconds or USUAL_SECONDS), True
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """A run that collapsed before it was stopped can still go back, as it would have without the stop."""
+        if not self._logs and (keeper := self.model._state.keeper) and self._folder.best.exists():
+            with suppress(ValueError):  # A damaged file must not stop a run whose checkpoint is whole.
+                best = rl.load(self._folder.best)
+                keeper.recall(best._learner, best._state.episodes, self._folder.best_validation_score())
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         stopping.stop_point(updates_follow=True)
@@ -69,24 +76,13 @@ class Checkpoints(keras.callbacks.Callback):
                 self._save(self._logs | {"env_steps": steps} if self._logs else None)
             return True
 
-    def save_final_weights(self) -> None:
-        """After its last epoch, `fit` may put other weights in place, such as averaged ones or an earlier policy's."""
-        if _checksums(self.model.get_weights()) != self._saved_checksums:
-            self._save(None)
-
     def _save(self, row: Row | None) -> bool:
         # An update can overflow the weights one step before any loss shows it.
-        weights = self.model.get_weights()
-        if not all(np.isfinite(weight).all() for weight in weights):
+        if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
             return False
         with self._saving:
             started = monotonic()
             self._folder.checkpoint(self.model, row)
-            self._saved_checksums = _checksums(weights)
             self._saved_steps, now = self.model.env_steps, monotonic()
             self._due = now + (self._seconds or max(USUAL_SECONDS, (now - started) / MOST_TIME_SAVING))
         return True
-
-
-def _checksums(weights: list[np.ndarray]) -> list[int]:
-    return [zlib.crc32(weight.tobytes()) for weight in weights]

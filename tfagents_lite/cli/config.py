@@ -27,6 +27,7 @@ class Config:
     log: dict[str, Any] | None = None
     """Where `env` is a log file, which column is what."""
     processes: int = 1
+    keep: str = "best"
     version: str = tfagents_lite.__version__
 
     def __post_init__(self) -> None:
@@ -38,6 +39,7 @@ class Config:
         checks.optional(checks.instance(dict, "a JSON object"))("log", self.log)
         checks.integer(0, 2**32 - 1)("seed", self.seed)
         checks.optional(checks.integer())("num_envs", self.num_envs)
+        checks.one_of("best", "last")("keep", self.keep)
         if self.processes is None:  # As in the run folders of version 0.1.
             object.__setattr__(self, "processes", 1)
         for name, low in {"steps": 1, "epochs": 1, "validation_episodes": 0, "workers": 0, "processes": 1}.items():

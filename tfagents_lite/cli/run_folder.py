@@ -124,6 +124,10 @@ class RunFolder:
             kept = ", and the last checkpoint is whole: --resume goes on from it" if self.agent.exists() else ""
             raise OSError(f"Cannot save in {self.path} ({error.strerror or error}){kept}.") from None
 
+    def best_validation_score(self) -> float | None:
+        score = (self._best_of(self._rows) or {}).get("val_episode_return", math.nan)
+        return None if math.isnan(score) else score
+
     def released_since_checkpoint(self) -> bool:
         """Whether `export/` has got a version, by an export or a rollback, since the agent was last saved."""
         before = int(self._version_at_checkpoint.read_text()) if self._version_at_checkpoint.exists() else 0

@@ -31,6 +31,7 @@ _OPTIONS = (
     "validation_episodes",
     "workers",
     "processes",
+    "keep",
     "demonstrations",
 )
 _FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log")
@@ -55,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--epochs", metavar="N", type=whole(), help="checkpoints and log rows in the whole run. Default: 20")
     add("--save-every", metavar="SECONDS", type=whole(), help="also save this often. Default: about 60")
     add("--validation-episodes", metavar="N", type=whole(0), help="greedy episodes each epoch, to choose best.keras")
+    add("--keep", choices=["best", "last"], help="the policy to end with, if the run collapses. Default: best")
     add("--processes", metavar="N", type=whole(1), help="that step the envs, for a slow env. Default: 1")
     add("--workers", metavar="N", type=whole(0), help="Ray actors that collect the rollouts. Default: 0")
     add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
@@ -236,9 +238,9 @@ def _fit(agent: Any, env: Any, config: Config, folder: RunFolder, options: argpa
                 callbacks=[checkpoints],
                 workers=config.workers,
                 processes=config.processes,
+                keep=config.keep,
                 info_metrics=config.info_metrics,
             )
-            checkpoints.save_final_weights()
         except (stopping.Stopped, Exception):
             # A signal to the process group also ends the envs' own processes, which looks like their failure.
             if not (interruption.exit_code and stopping.between_updates):
