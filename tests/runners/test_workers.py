@@ -102,10 +102,15 @@ def test_games_info_metrics_and_hindsight_work_on_workers():
 
 
 @pytest.mark.exhaustive
-def test_an_env_that_always_fails_ends_the_run_with_its_own_traceback():
+def test_an_env_that_fails_ends_the_run_with_its_own_traceback():
     class Broken(make_bandit_type()):
+        steps = 0
+
         def step(self, action):
-            raise KeyError("the arm fell off")
+            self.steps += 1
+            if self.steps > 150:  # Later than the replay, so that it happens on the worker.
+                raise KeyError("the arm fell off")
+            return super().step(action)
 
     with pytest.raises(KeyError, match=r"(?s)in step.*the arm fell off"):
         rl.A2C(run_eagerly=True).fit(Broken, workers=1, verbose=0)
