@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec
 from tfagents_lite.learning.offline import LogTraining, default_updates
+from tfagents_lite.logs.delays import hidden_delay
 from tfagents_lite.logs.kinds import FEW_CHOICES
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions, fingerprint
@@ -38,6 +39,8 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
         agent._build_for(env_spaces)
         state.columns = columns
     state.parts.follow_freezing()
+    if modes := agent.policy.modes:
+        modes.applies.assign(1)
     if not (isinstance(state.program, LogProgram) and state.program.suits(log)):
         state.program, mark = None, fingerprint(log)
         state.program = LogProgram(
@@ -52,13 +55,16 @@ def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces, settings: Any) -
     rows, masked = len(steps.rewards), isinstance(steps.masks, np.ndarray)
     units = 64 if rows < 20_000 else 128 if rows < 200_000 else 256
     sized: dict[str, Any] = {} if env_spaces.has_screen else {"hidden_units": (units, units)}
-    numbers = ActionCodec(env_spaces.action).continuous_size
-    if steps.is_one_step and numbers == 1:
-        sized["cloning_weight"] = 1.15  # So few updates leave the critic too rough to follow beyond the log.
-    if not numbers and hasattr(settings, "advantage_weight"):
+    codec = ActionCodec(env_spaces.action)
+    numbers = codec.continuous_size
+    if numbers or sum(part.size for part in codec.parts) > 1:  # A single choice has every mode already.
+        sized["action_modes"] = 8
+    if not numbers and hasattr(settings, "n_step"):
         # Over a far horizon one choice matters little beside the critic's error, which longer targets reduce.
         horizon = 1 / max(float(np.mean(steps.terminated | ~steps.has_successor)), 1 - settings.gamma, 0.01)
-        sized |= {"advantage_weight": round(3 / horizon**0.5, 2), "n_step": max(1, round(horizon / 10))}
+        sized["n_step"] = max(round(horizon / 10), 1 + hidden_delay(steps, round(horizon / 2)))
+        sized["advantage_weight"] = round(3 / horizon**0.5, 2)
+        sized["conservative_weight"] = round(max(0.5 / horizon**0.5, 0.15), 2)
     return sized | {"action_mask": masked, "target_update_rate": 0.02, "learning_rate_factor": OverBudget(1.0, 0.1)}
 
 

@@ -103,6 +103,8 @@ def _leave_log(agent: Any) -> None:
             "rows. Open it with rl.load(path, log=log), or with log=False to go on without them."
         )
     state.lacks_log = False
+    if modes := agent.policy.modes:
+        modes.applies.assign(0)
 
 
 def _close_waiting_envs(agent: Any) -> None:

@@ -6,28 +6,45 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfagents_lite import checks
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.algorithms.ppo import PPO, PPOLearner
+from tfagents_lite.algorithms.ppo import PPO, PPOLearner, PPOSettings
 from tfagents_lite.batch import Batch
+from tfagents_lite.models.modes import LEAST_STD, ActionModes
+from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
 
-LEAST_STD = 0.02
-"""With the bounds taken as -1 and 1. Without a floor, the likelihood of a deterministic log has no maximum."""
+
+class BCSettings(PPOSettings):
+    action_modes: int = setting(0, checks.integer(0, 100))
 
 
 class BCLearner(PPOLearner):
+    settings_type = BCSettings
+
+    def setup(self) -> None:
+        super().setup()
+        if self.settings.action_modes:
+            self.policy.modes = ActionModes(self.policy, self.settings)
+
+    def loss(self, batch: Batch) -> tf.Tensor:
+        return super().loss(batch) + (self.policy.modes.idle() if self.policy.modes else 0.0)
+
     def learn_from_log(self, batch: Batch) -> None:
         policy, steps = self.policy, batch.folded()
         target = batch.targets(policy.values(self.torso.encode_successors(batch), fold_batch(batch.successor)))
 
         def loss() -> tf.Tensor:
             features = self.torso.encode(batch, training=True)
-            log_likelihood = batch.mean(policy.distribution(features, steps.inputs).log_prob(steps.action))
+            distribution, modes_loss, same_mode = policy.distribution(features, steps.inputs), 0.0, 1.0
+            if policy.modes:
+                modes_loss, same_mode = policy.modes.fit(features, batch, distribution.choose(None))
+            log_likelihood = batch.mean(same_mode * distribution.log_prob(steps.action))
             # The critic only follows, so that rewards do not change what is cloned.
             value_loss = batch.mean(tf.square(policy.values(tf.stop_gradient(features), steps.inputs) - target)[:, 0])
             self.log(log_likelihood=log_likelihood, value_loss=value_loss)
-            return self.settings.value_weight * value_loss - log_likelihood
+            return self.settings.value_weight * value_loss - log_likelihood + modes_loss
 
         self.minimize(loss)
         if policy.codec.continuous_size:

@@ -16,6 +16,7 @@ from tfagents_lite.algorithms.sac import SACLearner, SACSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.losses.offline import conservative_gap
 from tfagents_lite.losses.q_learning import legal_only, values_of
+from tfagents_lite.models import ActionModes
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
@@ -29,6 +30,7 @@ class CQLSettings(ReplayQSettings, SACSettings):
     target_update_every: int | None = 1
     target_update_rate: float = 0.02
     conservative_weight: float = setting(0.5, checks.number(0))
+    action_modes: int = setting(0, checks.integer(0, 100))
 
 
 class CQLLearner(QLearner):
@@ -46,6 +48,11 @@ class CQLLearner(QLearner):
 class BoxCQLLearner(SACLearner):
     """The soft maximum over all actions is estimated by importance sampling."""
 
+    def setup(self) -> None:
+        super().setup()
+        if self.settings.action_modes:
+            self.policy.modes = ActionModes(self.policy, self.settings)
+
     def loss(self, batch: Batch) -> tf.Tensor:
         policy, features = self.policy, self.torso.encode(batch)
         rows, width = features.shape[0], policy.codec.width
@@ -58,7 +65,8 @@ class BoxCQLLearner(SACLearner):
             candidates = tf.reshape(values[rows:, 0] - log_densities, [2 * _CANDIDATES, rows])
             gap += batch.mean(conservative_gap(tf.transpose(candidates), values[:rows, 0])) / 2
         self.log(conservative_gap=gap)
-        return super().loss(batch) + self.settings.conservative_weight * gap
+        modes_loss = policy.modes.fit_by_critic(policy, features, batch)[0] if policy.modes else 0.0
+        return super().loss(batch) + self.settings.conservative_weight * gap + modes_loss
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -75,7 +83,7 @@ class CQL(Agent):
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         is_box = self._learner_type(env_spaces) is BoxCQLLearner
         unused = set(ReplayQSettings.names()) - set(SACSettings.names())
-        unused = unused if is_box else set(SACSettings.names()) - set(ReplayQSettings.names())
+        unused = unused if is_box else {*SACSettings.names(), "action_modes"} - set(ReplayQSettings.names())
         for name in sorted(unused & self._state.arguments.keys()):
             if self._state.arguments[name] != getattr(CQLSettings, name) and name != "exploration":
                 raise ValueError(f"CQL has no use for {name} with the actions {env_spaces.action}: leave it out.")

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.algorithms.bc import LEAST_STD
 from tfagents_lite.batch import Batch
 from tfagents_lite.distributions import ActionCodec, ActionDistribution
 from tfagents_lite.learning.learner import Learner
@@ -18,6 +17,7 @@ from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.losses.offline import advantage_weights, expectile_loss
 from tfagents_lite.models import Critics, TargetNetwork
 from tfagents_lite.models.actor_critic import ActorCritic
+from tfagents_lite.models.modes import LEAST_STD, ActionModes
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
@@ -32,6 +32,7 @@ class IQLSettings(ReplaySettings):
     target_update_rate: float = setting(0.02, checks.share)
     expectile: float = setting(0.7, checks.number(0.5, 0.999))
     advantage_weight: float = setting(1.0, checks.number(0))
+    action_modes: int = setting(0, checks.integer(0, 100))
 
 
 class IQLPolicy(ActorCritic):
@@ -40,6 +41,8 @@ class IQLPolicy(ActorCritic):
     def __init__(self, torso: Torso, settings: Any, streams: int) -> None:
         super().__init__(torso, settings.activation, streams, append_time=False, trains_std=True)
         self.critics = Critics(torso.size + self.codec.width, settings.hidden_units, settings.activation, streams)
+        if settings.action_modes:
+            self.modes = ActionModes(self, settings)
 
     def distribution(self, features: tf.Tensor, inputs: PolicyInput) -> ActionDistribution:
         log_std = tf.math.log(0.5 * tf.exp(self.log_std) + LEAST_STD) if self.codec.continuous_size else ()
@@ -73,6 +76,8 @@ class IQLLearner(Learner):
             # number. Among choices it would be 0 in most rows, and blow up the errors in the others.
             if policy.codec.continuous_size:
                 usual = policy.distribution(features, steps.inputs).choose(None)
+                if policy.modes:
+                    usual = policy.modes.keep(features, steps.inputs.action_mask, usual)
                 values["usual"] = policy.action_values(features, steps.inputs, usual)
         return batch.with_extras(target=batch.targets(next_values), **values)
 
@@ -85,10 +90,13 @@ class IQLLearner(Learner):
         value_loss = batch.mean(tf.reduce_sum(expectile_loss(advantages, self.settings.expectile), axis=1))
         gains = self.streams.mix(steps.extras["taken"] - steps.extras.get("usual", values))
         weights = advantage_weights(gains, self.settings.advantage_weight, math.log(10_000))
-        policy_loss = -batch.mean(weights * policy.distribution(features, steps.inputs).log_prob(steps.action))
+        distribution, modes_loss, same_mode = policy.distribution(features, steps.inputs), 0.0, 1.0
+        if policy.modes:
+            modes_loss, same_mode = policy.modes.fit(features, batch, distribution.choose(None), weights=weights)
+        policy_loss = -batch.mean(same_mode * weights * distribution.log_prob(steps.action))
         self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=[0, 2]))
         self.log(value_loss=value_loss, policy_loss=policy_loss, q_value=batch.mean(values[:, 0]) * policy.value_scale)
-        return critic_loss + value_loss + policy_loss
+        return critic_loss + value_loss + policy_loss + modes_loss
 
     def update(self, batch: Batch) -> None:
         super().update(batch)

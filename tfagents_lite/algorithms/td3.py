@@ -25,6 +25,7 @@ class TD3Settings(rl.ReplaySettings):
     target_noise: float = rl.setting(0.2, rl.checks.number(0))
     target_noise_clip: float = rl.setting(0.5, rl.checks.number(0))
     cloning_weight: float = rl.setting(3.0, rl.checks.number(0))
+    action_modes: int = rl.setting(0, rl.checks.integer(0, 100))
 
 
 class TD3Policy(rl.Policy):
@@ -34,6 +35,8 @@ class TD3Policy(rl.Policy):
         self.squash, self.exploration_noise = rl.models.Squash(self.env_spaces.action), settings.exploration_noise
         self.actor = rl.models.mlp(torso.size, units, activation, width, gain=0.01, name="actor")
         self.critics = rl.models.Critics(torso.size + width, units, activation, streams)
+        if settings.action_modes:
+            self.modes = rl.models.ActionModes(self, settings)
 
     def act(self, features: tf.Tensor, offset: Any = 0.0) -> tf.Tensor:
         """The flat greedy action plus an offset, clipped to the bounds."""
@@ -59,7 +62,8 @@ class TD3Learner(rl.Learner):
         self.target = rl.models.TargetNetwork([self.torso, self.policy.actor, self.policy.critics])
 
     def optimized(self) -> dict[str, Any]:
-        return {"main": [self.torso, self.policy.critics], "policy": [self.policy.actor]}
+        modes = [self.policy.modes] if self.policy.modes else []
+        return {"main": [self.torso, self.policy.critics], "policy": [self.policy.actor, *modes]}
 
     def prepare(self, batch: rl.Batch) -> rl.Batch:
         policy, limit = self.policy, self.settings.target_noise_clip
@@ -92,25 +96,28 @@ class TD3Learner(rl.Learner):
         self.target.update(self.settings.target_update_rate)
 
     def policy_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
-        return -batch.mean(self.streams.mix(self.policy.critics.values(features, action)[0]))
+        idle = self.policy.modes.idle() if self.policy.modes else 0.0
+        return idle - batch.mean(self.streams.mix(self.policy.critics.values(features, action)[0]))
 
     def cloning_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """TD3+BC (Fujimoto and Gu 2021), with each term's slope scaled to 1, so that neither has units."""
+        policy = self.policy
         with tf.GradientTape() as tape:
             tape.watch(action)
             value = -self.policy_loss(batch, features, action)
         slope = tf.stop_gradient(tape.gradient(value, action)) * action.shape[0]
-        steepness = tf.sqrt(batch.mean(tf.reduce_sum(tf.square(slope), axis=1))) + 1e-20
-        distance = batch.mean(tf.reduce_mean(tf.square(action - self.policy.codec.features(batch.folded().action)), 1))
+        squared = tf.reduce_sum(tf.square(slope), axis=1)
+        # No state is pulled harder than the usual one: the steepest are those where a wrong slope costs most.
+        steepness = tf.sqrt(tf.maximum(squared, batch.mean(squared))) + 1e-20
+        modes_loss, same_mode = policy.modes.fit_by_critic(policy, features, batch) if policy.modes else (0.0, 1.0)
+        squares = tf.reduce_mean(tf.square(action - policy.codec.features(batch.folded().action)), axis=1)
+        distance = batch.mean(same_mode * squares) / (tf.reduce_mean(same_mode) + 1e-6)
         self.log(distance_from_log=tf.sqrt(distance))
         cloning = self.settings.cloning_weight * action.shape[1] * tf.sqrt(distance + 1e-12)
         # Deep in the flat part of the squashing, the actor could never come back from a bound.
-        overshoot = tf.nn.relu(tf.abs(self.policy.actor(features) - action) - 1.5)
-        return (
-            cloning
-            + tf.reduce_mean(tf.square(overshoot))
-            - batch.mean(tf.reduce_sum(action * slope, axis=1)) / steepness
-        )
+        overshoot = tf.nn.relu(tf.abs(policy.actor(features) - action) - 1.5)
+        gain = batch.mean(tf.reduce_sum(action * slope, axis=1) / steepness)
+        return cloning + tf.reduce_mean(tf.square(overshoot)) - gain + modes_loss
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -128,8 +135,8 @@ class TD3(rl.Agent):
         fits_a_million = gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory
         return {
             "warmup_steps": min(max(self.budget // 12, 1000), 5000),
-            # A critic's slope holds some way beyond the log for one number, but hardly at all for several.
-            "cloning_weight": 0.7 if gym.spaces.flatdim(env_spaces.action) == 1 else 3.0,
+            # Above 1 the actor stays within the log's noise. The slope for several numbers is less sure than for one.
+            "cloning_weight": 1.15 if gym.spaces.flatdim(env_spaces.action) == 1 else 3.0,
             "replay_capacity": 1_000_000 if fits_a_million else 100_000,
         } | ({"hidden_units": (64, 64), "target_update_rate": 0.02} if env_spaces.is_small else {})
 

@@ -3,7 +3,8 @@
 from tfagents_lite.distributions import normal
 from tfagents_lite.models.continuous import Critics, Squash
 from tfagents_lite.models.layers import mlp
+from tfagents_lite.models.modes import ActionModes
 from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.models.value_iteration import ValueIteration
 
-__all__ = ["Critics", "Squash", "TargetNetwork", "ValueIteration", "mlp", "normal"]
+__all__ = ["ActionModes", "Critics", "Squash", "TargetNetwork", "ValueIteration", "mlp", "normal"]

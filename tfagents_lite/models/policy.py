@@ -43,6 +43,8 @@ class Policy(keras.Model):
 
     own_state_size = 0
     """How many numbers it keeps at the end of the state."""
+    modes: Any = None
+    """An `ActionModes`, for a policy that is to keep to actions like those of a log."""
 
     def __init__(self, torso: Torso) -> None:
         super().__init__(name="policy")
@@ -84,6 +86,8 @@ class Policy(keras.Model):
         with full_precision(self):
             features, cells = self.torso.step(inputs)
             sample, estimates, own_state = Choice(*self.choose(features, inputs, noise))
+            if self.modes:
+                sample = self.modes.keep(features, inputs.action_mask, sample)
         estimates = {name: x + self.value_offset if name in _VALUES else x for name, x in estimates.items()}
         state = [self.torso.memory.next_state(cells, self.codec.features(sample))] if self.torso.memory else []
         state += [own_state] * bool(self.own_state_size)
