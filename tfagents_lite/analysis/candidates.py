@@ -1,7 +1,7 @@
 """The policy that is to be judged, as something that acts on a log's observations."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -9,11 +9,14 @@ from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.distributions import ActionCodec, ActionDistribution
+from tfagents_lite.distributions import ILLEGAL, ActionCodec, ActionDistribution
+from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.logs.columns import decode
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import count_rows
+from tfagents_lite.logs.logged_arrays import count_rows, pick_rows
 from tfagents_lite.trajectory import Nest
+
+_CHUNK = 65_536
 
 
 class Candidate:
@@ -42,7 +45,12 @@ class Candidate:
             )
 
     def act(self, observations: Nest, masks: Nest = ()) -> tuple[Nest, np.ndarray]:
-        """The actions, brought into the log's space; and which of them were in it already."""
+        """The actions, brought into the log's space; and which of them were in it already, and legal."""
+        chunks = [slice(first, first + _CHUNK) for first in range(0, count_rows(observations), _CHUNK)]
+        results = [self._act(*pick_rows((observations, masks), chunk)) for chunk in chunks]
+        return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
+
+    def _act(self, observations: Nest, masks: Nest) -> tuple[Nest, np.ndarray]:
         chosen, known = self._choose(observations, masks), np.ones(count_rows(observations), bool)
 
         def inside(leaf: spaces.Leaf) -> np.ndarray:
@@ -55,7 +63,10 @@ class Candidate:
             known[...] &= np.isclose(clipped, values, 1e-5, 0).reshape(len(known), -1).all(axis=1)
             return clipped.astype(leaf.space.dtype)
 
-        return spaces.map_leaves(inside, self._spaces.action), known
+        actions = spaces.map_leaves(inside, self._spaces.action)
+        if isinstance(masks, np.ndarray):
+            known &= spaces.are_legal(self._spaces.action, actions, masks)
+        return actions, known
 
     def _at_random(self, observations: Nest, masks: Nest) -> Nest:
         scores = tf.constant(self._generator.uniform(-1, 1, (count_rows(observations), self._codec.width)), tf.float32)
@@ -68,7 +79,7 @@ class Candidate:
         needs_mask = agent.settings.action_mask and not self._spaces.mask_in_observation
         if needs_mask and isinstance(masks, tuple):
             raise ValueError(
-                "This agent takes action masks, which are known only in a log of one-step episodes that has them."
+                "This agent takes action masks, but the log has none: pass action_masks=... to from_arrays."
             )
         if translates := ours and theirs and ours != theirs:
             observations = theirs.encode_states(decode(ours.state, observations))  # type: ignore[union-attr]
@@ -96,3 +107,29 @@ class Candidate:
         by_name = {column.name: column.encode(cells, strict=False) for column in self._columns.action}
         whole = {x.name: np.rint(by_name[x.name]) for x in self._columns.action if x.whole}
         return self._columns.pack_actions(by_name | whole)
+
+
+class Decisions(NamedTuple):
+    """What the policy does in each logged state."""
+
+    actions: Nest
+    known: np.ndarray
+    """Whether the action is in the log's space, and legal."""
+    matches: np.ndarray
+    """Whether it is the logged action."""
+    log_probs: np.ndarray
+    """Of the action, under the learnt logging policy."""
+
+    @classmethod
+    def of(cls, candidate: Candidate, model: LogModel) -> "Decisions":
+        actions, known = candidate.act(model.steps.observations, model.steps.masks)
+
+        def log_prob(rows: np.ndarray) -> tf.Tensor:
+            situation, action = pick_rows((model.situations, actions), rows)
+            return model.behaviour(situation).log_prob(model.codec.from_env(action))
+
+        pairs = zip(tf.nest.flatten(actions), tf.nest.flatten(model.steps.actions), strict=True)
+        same = np.all([(ours == logged).reshape(len(known), -1).all(axis=1) for ours, logged in pairs], axis=0)
+        return cls(
+            actions, known, same & known, np.where(known, model.held_out(log_prob, np.arange(len(known))), ILLEGAL)
+        )

@@ -2,26 +2,28 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from scipy import stats
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.analysis import weighting
-from tfagents_lite.analysis.candidates import Candidate
+from tfagents_lite.analysis import episodes, weighting
+from tfagents_lite.analysis.candidates import Candidate, Decisions
+from tfagents_lite.analysis.coverage import coverage
+from tfagents_lite.analysis.drift import drift
 from tfagents_lite.analysis.figures import readable
-from tfagents_lite.analysis.simulated import LEAST_COVERAGE, simulate
+from tfagents_lite.analysis.simulated import simulate
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import pick_rows
-from tfagents_lite.logs.transitions import fingerprint
+from tfagents_lite.logs.transitions import Transitions, fingerprint
 
 METHODS = ("auto", "ips", "snips", "doubly_robust", "model")
-_LEAST_EPISODES, _ROWS_FOR_COVERAGE = 10, 20_000
+_CERTAIN = 0.999
+"""A propensity above this leaves no chance to any other action."""
 _ENOUGH_TO_WEIGHT = 300
 """With so many effective episodes, weighting is chosen over a model, as it needs no model to be right."""
 
@@ -53,7 +55,8 @@ class Estimate:
         mean, low, high, logged = map(readable, (self.mean, self.low, self.high, self.logged))
         text = f"Estimated return {mean} (95%: {low} to {high}), where the log earned {logged}. "
         text += f"Coverage {self.coverage:.0%}, method {self.method}."
-        text += " The agent learnt from this log: rows that it has not seen are a fairer test." * self.in_sample
+        if self.in_sample:
+            text += " The agent learnt from this log: rows that it has not seen are a fairer test."
         return text + ("" if self.reliable else f" NOT RELIABLE: {'; '.join(self.problems)}.")
 
 
@@ -73,8 +76,8 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
     method, seed = checks.one_of(*METHODS)("method", method), checks.optional(checks.integer(0))("seed", seed) or 0
     if log.rewards is None:
         raise ValueError("estimate_value needs rewards, and this log has none: name them with reward=...")
-    has_propensities = log.propensities is not None and weighting.is_countable(log.action_space)
-    if method in ("ips", "snips") and not has_propensities:
+    propensities = log.propensities if weighting.is_countable(log.action_space) else None
+    if method in ("ips", "snips") and propensities is None:
         raise ValueError(f"{method} needs a log with propensities, and actions that are choices or whole numbers.")
     generator = np.random.default_rng(seed)
     candidate, model = Candidate(policy, log, generator), LogModel.of(log, seed)
@@ -84,53 +87,66 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
             'Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.'
         )
 
-    every_row = steps.is_one_step or has_propensities
-    rows = np.arange(len(log)) if every_row else model.sample[:_ROWS_FOR_COVERAGE]
-    chosen, known = candidate.act(*pick_rows((steps.observations, steps.masks), rows))
-    coverage, weights = _coverage(support, model, rows, chosen, known), None
-    if has_propensities:
-        ratios = known * weighting.chances(candidate, chosen, steps, log.action_space) / log.propensities
-        weights = weighting.cumulative(ratios, steps)
+    decisions, times = Decisions.of(candidate, model), log._times
     in_sample = isinstance(policy, Agent) and fingerprint(log) in policy._state.log_prints
+    if propensities is None:
+        ratios = weighting.estimated_ratios(candidate, decisions, model)
+    else:
+        ratios = weighting.chances(candidate, decisions, steps, log.action_space) / propensities
+    weights = weighting.cumulative(ratios, steps)
     if method == "auto":
-        weighs = weights is not None and weighting.effective(weights[steps.lasts]) >= _ENOUGH_TO_WEIGHT
-        method = "doubly_robust" if steps.is_one_step else "snips" if weighs and not in_sample else "model"
+        method = _best_method(steps, None if propensities is None or in_sample else weights)
     if method == "model":
         finding = simulate(candidate, model, support, generator)
     elif method == "doubly_robust":
-        finding = weighting.doubly_robust(candidate, chosen, model, weights, in_sample)
+        finding = weighting.doubly_robust(candidate, decisions, model, weights, propensities is not None, in_sample)
     else:
-        assert weights is not None
-        finding = weighting.importance_sampling(weights, steps, method == "snips", generator)
+        finding = weighting.importance_sampling(weights, steps, normalized=method == "snips")
 
-    estimate = _judged(finding, model, coverage, method, in_sample, list(steps.doubts(log)))
+    # Each check gives how much it widens the interval, and its problems.
+    ruled_out, wrong = np.zeros(len(log), bool), []
+    if propensities is not None:
+        # After a step that the policy would not have taken, an episode's propensities count for nothing.
+        counted = (steps.elapsed == 0) | (np.roll(weights, 1) > 0)
+        ruled_out = counted & ~decisions.matches & (propensities > _CERTAIN)
+        if method != "model":
+            wrong += weighting.wrong_propensities(model, decisions, propensities, times, np.flatnonzero(counted))
+    covered = coverage(model, support, decisions, times, ruled_out)
+    results = [(covered.slack, covered.problems), (finding.slack, finding.problems), (0.0, wrong)]
+    results.append(episodes.check(log, steps))
+    results.append((0.0, [doubt.rstrip(".") for doubt in steps.doubts(log)]))
+    if times is not None:
+        results.append(drift(model, times, finding, ratios))
+
+    estimate = _judged(finding, results, steps, covered.share, method, in_sample)
     if not estimate.reliable:
         warnings.warn(f"This log cannot tell what the policy would earn: {'; '.join(estimate.problems)}.", stacklevel=2)
     return estimate
 
 
-def _coverage(support: Support, model: LogModel, rows: np.ndarray, chosen: Any, known: np.ndarray) -> float:
-    def strangeness(at: np.ndarray) -> tf.Tensor:
-        observations, masks = pick_rows((model.steps.observations, model.steps.masks), rows[at])
-        return support.strangeness(observations, pick_rows(chosen, at), tf.nest.map_structure(tf.constant, masks))
-
-    places = np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_FOR_COVERAGE)).astype(np.int64)
-    return float(np.mean((weighting.in_chunks(strangeness, places) <= 1) & known[places]))
+def _best_method(steps: Transitions, weights: np.ndarray | None) -> str:
+    if steps.is_one_step:
+        return "doubly_robust"
+    if weights is None or not steps.goes_on[np.diff(steps.episodes, append=-1) == 0].all():
+        return "model"  # A row that was dropped takes its weight with it.
+    return "snips" if weighting.effective(weights[steps.lasts]) >= _ENOUGH_TO_WEIGHT else "model"
 
 
 def _judged(
-    finding: weighting.Finding, model: LogModel, coverage: float, method: str, in_sample: bool, doubts: list[str]
+    finding: weighting.Finding,
+    results: Sequence[tuple[float, Sequence[str]]],
+    steps: Transitions,
+    covered: float,
+    method: str,
+    in_sample: bool,
 ) -> Estimate:
-    returns, problems = model.steps.returns(), [*finding.problems, *(doubt.rstrip(".") for doubt in doubts)]
-    if coverage < LEAST_COVERAGE:
-        problems.insert(0, f"the log supports its action in only {coverage:.0%} of the logged states")
-    if len(returns) < _LEAST_EPISODES:
-        problems.append(f"the log has only {len(returns)} episodes")
-    reach = float(stats.t.ppf(0.975, max(len(returns) - 1, 1))) * finding.error + finding.slack
-    if not reach <= max(0.5 * abs(returns.mean()), returns.std()):
+    mean, returns = finding.contributions.mean(), steps.returns()
+    problems = [problem for _, found in results for problem in found]
+    reach = stats.t.ppf(0.975, max(len(returns) - 1, 1)) * finding.error + sum(slack for slack, _ in results)
+    if not problems and not reach <= max(0.5 * abs(returns.mean()), returns.std()):
         problems.append("the interval is too wide to be of use")
-    low, high = finding.mean - reach, finding.mean + reach
-    if model.steps.is_one_step:  # No policy is known to earn less than the least reward, or more than the most.
-        low, high = max(low, min(returns.min(), finding.mean)), min(high, max(returns.max(), finding.mean))
-    figures = map(float, (finding.mean, low, high, returns.mean(), coverage))
+    low, high = mean - reach, mean + reach
+    if steps.is_one_step:  # No policy is known to earn less than the least reward, or more than the most.
+        low, high = max(low, min(returns.min(), mean)), min(high, max(returns.max(), mean))
+    figures = map(float, (mean, low, high, returns.mean(), covered))
     return Estimate(*figures, not problems, method, in_sample, tuple(problems))  # type: ignore[call-arg, arg-type]

@@ -1,10 +1,12 @@
 """What a log says of its system: the rewards, the next states, the endings, and how its actions were chosen."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
@@ -15,116 +17,221 @@ from tfagents_lite.logs.logged_arrays import Rows, pick_rows
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.models.ensemble import MEMBERS, Ensemble
 from tfagents_lite.models.layers import flatten
+from tfagents_lite.models.mixture import Mixture, distribution
 from tfagents_lite.models.preprocessing import Preprocessor
-from tfagents_lite.models.transition import LEAST_STD, Outcomes
+from tfagents_lite.models.transition import Outcomes
 from tfagents_lite.startup import garbage_collection_paused
 from tfagents_lite.trajectory import Nest, fold_batch, unfold_batch
 
 ROUNDS, UPDATES_PER_ROUND = 40, 50
 _BATCH_SIZE, _MOST_HELD_OUT, _MOST_FOR_SCALING, _FIRST_RATE = 128, 2048, 200_000, 5e-3
+_MODES, _MOST_MASKS, _CHUNK = 4, 512, 16_384
 
 _fitted: weakref.WeakKeyDictionary[Log, tuple[int, "LogModel"]] = weakref.WeakKeyDictionary()
 
 
+class Situation(NamedTuple):
+    """What the model is told before an action, for a batch of steps."""
+
+    observation: Nest
+    mask: Nest
+    """The legal actions, or `()` for a log that has no masks."""
+    elapsed: Nest
+    """The steps since the episode began. An episode can end on time though its observations show no clock."""
+
+
 class LogModel:
-    """Three ensembles. Each member has its own start and leaves out its own fifth of the episodes, which tells it
-    when to stop. So the members differ by about as much as the log leaves open.
+    """An ensemble for each thing that it predicts. Each member has its own start and leaves out its own fifth of the
+    episodes, which tells it when to stop. So the members differ by about as much as the log leaves open.
+
+    Methods take folded batches, `[MEMBERS * N]`, in which each member has its own N rows.
 
     Attributes:
+        situations: of the log's rows.
+        sample: some rows, in a random order.
         folds: for each row, the member that never learnt from it.
     """
 
-    def __init__(self, steps: Transitions, env_spaces: spaces.EnvSpaces, seed: int) -> None:
+    def __init__(self, steps: Transitions, times: np.ndarray | None, env_spaces: spaces.EnvSpaces, seed: int) -> None:
         if env_spaces.has_screen:
             raise ValueError("A model of a log cannot predict screens: this needs observations that are numbers.")
         self.steps, self.env_spaces, self.codec = steps, env_spaces, ActionCodec(env_spaces.action)
+        self.situations = Situation(steps.observations, steps.masks, np.int32(steps.elapsed))
+        self.has_masks = isinstance(steps.masks, np.ndarray)
         generator, count = np.random.default_rng(seed), len(steps.rewards)
         self.sample = generator.permutation(count)[:_MOST_FOR_SCALING]
-        """Some rows, in a random order."""
         self._scalers = [Preprocessor(space, normalize=True) for space in (env_spaces.observation, env_spaces.action)]
         for scaler, batch in zip(self._scalers, (steps.observations, steps.actions), strict=True):
             scaler.update(pick_rows(batch, self.sample))
-        self.outcomes, moves = Outcomes(env_spaces), steps.has_successor & ~steps.terminated
-        if len(rows := self.sample[moves[self.sample]]):
+        self.outcomes, self._moves = Outcomes(env_spaces), steps.has_successor & ~steps.terminated
+        if len(rows := self.sample[self._moves[self.sample]]):
             self.outcomes.adapt(*pick_rows((steps.observations, steps.actions, steps.next_observations), rows))
         self._reward_mean, self._reward_std = float(steps.rewards.mean()), float(steps.rewards.std())
-        self._ending_rate = float(steps.terminated.mean())
+        self._ending_logits, self._clock = _by_step(steps, times)
+        self._mode_offsets = self._spread_modes()
+        self.noise_size = self.codec.width + len(self._mode_offsets)
+        """What a draw from `behaviour` takes."""
 
-        state_size, action_size = (x.shape[1] for x in self.features(*pick_rows(steps[:2], slice(1))))
-        self._reward = Ensemble(state_size + action_size, 1, generator)
-        self._behaviour = Ensemble(state_size, self.codec.width + self.codec.continuous_size, generator)
-        self._ensembles = [self._reward, self._behaviour]
+        situation, action = pick_rows((self.situations, steps.actions), slice(1))
+        state_size, pair_size = self._state(situation).shape[1], self._pair(situation, action).shape[1]
+        self._ensembles = {
+            "reward": Ensemble(pair_size, 1, generator),
+            "behaviour": Ensemble(state_size, self._mode_offsets.size, generator),
+        }
         if not steps.is_one_step:
             outputs = self.outcomes.codec.width + self.outcomes.codec.continuous_size + 1
-            self._ensembles.append(dynamics := Ensemble(state_size + action_size, outputs, generator))
-            self._dynamics = dynamics
+            self._ensembles["dynamics"] = Ensemble(pair_size, outputs, generator)
+        if self.has_masks and not steps.is_one_step:
+            masks, counts = np.unique(steps.next_masks[self.sample], axis=0, return_counts=True)
+            commonest = np.argsort(-counts)[:_MOST_MASKS]
+            self._masks, self._mask_log_counts = np.float32(masks[commonest]), np.float32(np.log(counts[commonest]))
+            observation_size = self.observation_features(situation.observation).shape[1]
+            self._ensembles["masks"] = Ensemble(pair_size + observation_size, masks.shape[1], generator)
         groups = steps.episodes if steps.episodes[-1] >= 2 * MEMBERS else np.arange(count) * 20 * MEMBERS // count
         self.folds = (generator.permutation(groups[-1] + 1) % MEMBERS)[groups]
-        self._fit(moves, generator)
+        self._fit(generator)
 
     @classmethod
     def of(cls, log: Log, seed: int) -> "LogModel":
         """The latest is kept for as long as the log, so that further policies are judged at little cost."""
         if _fitted.get(log, (None,))[0] != seed:
             env_spaces = spaces.EnvSpaces(log.observation_space, log.action_space)
-            _fitted[log] = seed, cls(Transitions.of(log, env_spaces), env_spaces, seed)
+            _fitted[log] = seed, cls(Transitions.of(log, env_spaces), log._times, env_spaces, seed)
         return _fitted[log][1]
 
-    def features(self, observation: Nest, action: Nest = None) -> list[tf.Tensor]:
-        """`[N, size]` for the observations, and for the env actions if they are given."""
-        pairs = zip(self._scalers, [observation] if action is None else [observation, action], strict=False)
-        return [join([flatten(leaf) for leaf in tf.nest.flatten(scaler.convert(x))]) for scaler, x in pairs]
+    def held_out(self, function: Callable[[np.ndarray], tf.Tensor], rows: np.ndarray) -> np.ndarray:
+        """For each row, what `function` of folded rows gives by the member that never learnt from it."""
+        results = []
+        for chunk in np.split(rows, range(_CHUNK, len(rows), _CHUNK)):
+            folds = self.folds[chunk]
+            is_held_out = folds[:, None] == np.arange(MEMBERS)
+            places = (np.cumsum(is_held_out, axis=0) - 1)[is_held_out]
+            table = np.full((MEMBERS, places.max() + 1), chunk[0])
+            table[folds, places] = chunk
+            results.append(unfold_batch(function(table.ravel()), MEMBERS).numpy()[folds, places])
+        return np.concatenate(results).astype(np.float64)
 
-    # These take features as an `Ensemble` does, and give an axis for the members.
+    def observation_features(self, observation: Nest) -> tf.Tensor:
+        return join([flatten(leaf) for leaf in tf.nest.flatten(self._scalers[0].convert(observation))])
 
-    def rewards(self, pairs: tf.Tensor) -> tf.Tensor:
-        return self._reward_mean + self._reward_std * self._reward(pairs)[..., 0]
+    def action_features(self, action: Nest) -> tf.Tensor:
+        return join([flatten(leaf) for leaf in tf.nest.flatten(self._scalers[1].convert(action))])
 
-    def behaviour_outputs(self, states: tf.Tensor) -> tf.Tensor:
-        return self._behaviour(states)
+    def rewards(self, situation: Situation, action: Nest) -> tf.Tensor:
+        return self._reward_mean + self._reward_std * self._run("reward", self._pair(situation, action))[:, 0]
 
-    def dynamics(self, pairs: tf.Tensor) -> tuple[ActionDistribution, tf.Tensor]:
-        """The distribution of the outcome, and the logit of an ending. Both are folded to `[MEMBERS * N]`."""
-        outputs, rate = fold_batch(self._dynamics(pairs)), self._ending_rate
-        ending = outputs[:, -1] + np.log(rate / (1 - rate)) if rate else tf.fill(tf.shape(outputs)[:1], -50.0)
-        return _distribution(self.outcomes.codec, outputs[:, :-1]), ending
+    def behaviour(self, situation: Situation) -> Mixture:
+        """The logging policy."""
+        outputs = tf.reshape(self._run("behaviour", self._state(situation)), [-1, *self._mode_offsets.shape])
+        return Mixture(self.codec, outputs + self._mode_offsets, situation.mask)
 
-    def behaviour(self, outputs: tf.Tensor, mask: Nest = ()) -> ActionDistribution:
-        """From `behaviour_outputs`, with any leading axes."""
-        return _distribution(self.codec, outputs, mask)
+    def dynamics(self, situation: Situation, action: Nest) -> tuple[ActionDistribution, tf.Tensor]:
+        """The distribution of the outcome, and the logit of an ending."""
+        outputs = self._run("dynamics", self._pair(situation, action))
+        ending = outputs[:, -1] + _at_step(self._ending_logits, situation.elapsed)
+        return distribution(self.outcomes.codec, outputs[:, :-1]), ending
 
-    def _losses(self, rows: Nest) -> tf.Tensor:
-        """`[ensembles, MEMBERS]`, from folded rows `[MEMBERS * N]`."""
-        observation, action, reward, successor, moves, terminated, mask = rows
-        states, actions = unfold_batch(self.features(observation, action), MEMBERS, reward.shape[0] // MEMBERS)
-        pairs = join([states, actions])
-        choices = self.behaviour(fold_batch(self._behaviour(states)), mask)
-        losses = [
-            tf.square(fold_batch(self._reward(pairs))[:, 0] - reward),
-            -choices.log_prob(self.codec.from_env(action)),
-        ]
+    def following(self, situation: Situation, action: Nest, observation: Nest, noise: tf.Tensor) -> Situation:
+        """The situation in which the next `observation` is seen. Its mask is drawn with uniform noise `[N, 1]`."""
+        if not self.has_masks:
+            return Situation(observation, (), situation.elapsed + 1)
+        logits = self._mask_logits(self._mask_scores(situation, action, observation))
+        places = tf.reduce_sum(tf.cast(tf.cumsum(tf.nn.softmax(logits), axis=1)[:, :-1] < noise, tf.int32), axis=1)
+        mask = tf.gather(self._masks, places)
+        return Situation(self._showing(observation, mask), mask > 0, situation.elapsed + 1)
+
+    def errors(self, rows: np.ndarray) -> tf.Tensor:
+        """How the next states and the endings of folded rows differ from what was expected, `[MEMBERS * N, size]`."""
+        situation, action, _, successor, _, moves, terminated = self._targets(rows)
+        outcomes, ending = self.dynamics(situation, action)
+        expected = join([x if part.continuous else part.probabilities(x) for part, x, _ in outcomes.parts])
+        found = self.outcomes.codec.features(self._outcome(situation, successor))
+        return join([(found - expected) * np.float32(moves)[:, None], (terminated - tf.sigmoid(ending))[:, None]])
+
+    def _run(self, name: str, features: tf.Tensor) -> tf.Tensor:
+        return fold_batch(self._ensembles[name](unfold_batch(features, MEMBERS)))
+
+    def _state(self, situation: Situation) -> tf.Tensor:
+        features = [self.observation_features(situation.observation)]
+        if self.has_masks:
+            features.append(tf.cast(situation.mask, tf.float32))
         if not self.steps.is_one_step:
-            outcomes, ending = self.dynamics(pairs)
-            outcome = self.outcomes.codec.from_env(self.outcomes.outcome(observation, successor))
-            of_ending = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(terminated, tf.float32), ending)
-            losses.append(
-                tf.where(moves, -outcomes.log_prob(outcome), 0.0) + tf.where(moves | terminated, of_ending, 0.0)
-            )
-        return tf.reduce_mean(tf.reshape(losses, [len(losses), MEMBERS, -1]), axis=2)
+            features.append(_at_step(self._clock, situation.elapsed))
+        return join(features)
 
-    def _fit(self, moves: np.ndarray, generator: np.random.Generator) -> None:
-        steps, order = self.steps, np.argsort(self.folds + generator.random(len(self.folds)))
-        rewards = np.float32((steps.rewards - self._reward_mean) / (self._reward_std or 1))
+    def _pair(self, situation: Situation, action: Nest) -> tf.Tensor:
+        return join([self._state(situation), self.action_features(action)])
+
+    def _outcome(self, situation: Situation, successor: Nest) -> Nest:
+        return self.outcomes.codec.from_env(self.outcomes.outcome(situation.observation, successor))
+
+    def _spread_modes(self) -> np.ndarray:
+        """Offsets `[modes, size]` that start each mode of the logging policy near another logged action."""
+        codec = self.codec
+        is_one_choice = len(codec.parts) == 1 and codec.parts[0].size == 1 and not codec.continuous_size
+        modes = 1 if is_one_choice else _MODES
+        actions = codec.features(codec.from_env(pick_rows(self.steps.actions, self.sample[:1000]))).numpy()
+        offsets = np.zeros((modes, codec.width + codec.continuous_size + 1), np.float32)
+        if modes > 1:
+            ranks = (np.arange(modes) * 2 + 1) * len(actions) // (2 * modes)
+            offsets[:, : codec.width] = actions[np.lexsort(actions.T)[ranks]]
+        return offsets
+
+    # The next mask is one of the logged masks, so it always leaves a choice, and actions that go together stay so.
+
+    def _mask_scores(self, situation: Situation, action: Nest, successor: Nest) -> tf.Tensor:
+        """For each action, how much its being legal adds to the logit of a mask."""
+        unmasked = self._showing(successor, tf.zeros_like(situation.mask))
+        return self._run("masks", join([self._pair(situation, action), self.observation_features(unmasked)]))
+
+    def _mask_logits(self, scores: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(scores, self._masks, transpose_b=True) + self._mask_log_counts
+
+    def _showing(self, observation: Nest, mask: tf.Tensor) -> Nest:
+        """The observation with this mask, if it holds one."""
+        if not self.env_spaces.mask_in_observation:
+            return observation
+        leaves = tf.nest.flatten(observation[spaces.MASK_KEY])
+        pieces = tf.split(mask, [int(np.prod(leaf.shape[1:])) for leaf in leaves], axis=1)
+        shown = [tf.cast(tf.reshape(x, tf.shape(leaf)), leaf.dtype) for x, leaf in zip(pieces, leaves, strict=True)]
+        return observation | {spaces.MASK_KEY: tf.nest.pack_sequence_as(observation[spaces.MASK_KEY], shown)}
+
+    def _targets(self, rows: np.ndarray | slice) -> Nest:
+        steps, moves = self.steps, self._moves[rows]
         successors = tf.nest.map_structure(  # What an ending shows may be anything.
-            lambda now, then: np.where(moves.reshape(-1, *[1] * (now.ndim - 1)), then, now),
+            lambda now, then: np.where(moves.reshape(-1, *[1] * (now.ndim - 1)), then[rows], now[rows]),
             steps.observations,
             steps.next_observations,
         )
-        rows = Rows((steps.observations, steps.actions, rewards, successors, moves, steps.terminated, steps.masks))
+        rewards = np.float32((steps.rewards[rows] - self._reward_mean) / (self._reward_std or 1))
+        situations, actions, next_masks = pick_rows((self.situations, steps.actions, steps.next_masks), rows)
+        return situations, actions, rewards, successors, next_masks, moves, np.float32(steps.terminated[rows])
+
+    def _losses(self, targets: Nest) -> tf.Tensor:
+        """`[ensembles, MEMBERS]`."""
+        situation, action, reward, successor, next_mask, moves, terminated = targets
+        losses = [
+            tf.square(self._run("reward", self._pair(situation, action))[:, 0] - reward),
+            -self.behaviour(situation).log_prob(self.codec.from_env(action)),
+        ]
+        if "dynamics" in self._ensembles:
+            outcomes, ending = self.dynamics(situation, action)
+            of_outcome = tf.where(moves, -outcomes.log_prob(self._outcome(situation, successor)), 0.0)
+            losses.append(of_outcome + tf.nn.sigmoid_cross_entropy_with_logits(terminated, ending))
+        if "masks" in self._ensembles:
+            scores = self._mask_scores(situation, action, successor)
+            # The row's own mask competes too, since it may be too rare to be among the others.
+            own = tf.reduce_sum(scores * tf.cast(next_mask, tf.float32), axis=1, keepdims=True)
+            losses.append(tf.where(moves, tf.reduce_logsumexp(join([self._mask_logits(scores), own]) - own, 1), 0.0))
+        return tf.reduce_mean(tf.reshape(losses, [len(losses), MEMBERS, -1]), axis=2)
+
+    def _fit(self, generator: np.random.Generator) -> None:
+        rows, order = Rows(self._targets(slice(None))), np.argsort(self.folds + generator.random(len(self.folds)))
         sizes = np.bincount(self.folds, minlength=MEMBERS)[:, None]
         ends, kept = np.cumsum(sizes)[:, None], min(sizes.max(), _MOST_HELD_OUT)
         held_out = order[(ends - sizes + np.arange(kept) % np.maximum(sizes, 1)) % len(order)].ravel()
-        optimizer, weights = Adam(), [x for ensemble in self._ensembles for x in ensemble.weights]
+        ensembles = list(self._ensembles.values())
+        optimizer, weights = Adam(), [x for ensemble in ensembles for x in ensemble.weights]
         optimizer.build(weights)
 
         def update(drawn: tf.Tensor) -> None:
@@ -139,15 +246,15 @@ class LogModel:
             return self._losses(rows.take(held_out))
 
         run = garbage_collection_paused()(tf.function(graph.fuse(one_round), autograph=False))
-        least, best = np.full((len(self._ensembles), MEMBERS), np.inf), {id(x): x.numpy() for x in weights}
-        rounds = max(1, ROUNDS // 2) if steps.is_one_step else ROUNDS
+        least, best = np.full((len(ensembles), MEMBERS), np.inf), {id(x): x.numpy() for x in weights}
+        rounds = max(1, ROUNDS // 2) if self.steps.is_one_step else ROUNDS
         for rate in _FIRST_RATE * np.cos(np.arange(rounds) / rounds * np.pi / 2) ** 2:
             optimizer.learning_rate = float(rate)
             places = generator.integers(
                 np.maximum(len(order) - sizes, 1), size=(UPDATES_PER_ROUND, MEMBERS, _BATCH_SIZE)
             )
             losses = run(order[(ends + places) % len(order)].reshape(UPDATES_PER_ROUND, -1), held_out).numpy()
-            for ensemble, better in zip(self._ensembles, losses < least, strict=True):
+            for ensemble, better in zip(ensembles, losses < least, strict=True):
                 for weight in ensemble.weights:
                     best[id(weight)][better] = weight.numpy()[better]
             least = np.fmin(least, losses)
@@ -155,8 +262,22 @@ class LogModel:
             weight.assign(best[id(weight)])
 
 
-def _distribution(codec: ActionCodec, outputs: tf.Tensor, mask: Any = ()) -> ActionDistribution:
-    log_std = (
-        tf.math.log(0.5 * tf.nn.softplus(outputs[..., codec.width :]) + LEAST_STD) if codec.continuous_size else ()
-    )
-    return ActionDistribution(codec, outputs[..., : codec.width], log_std, mask)
+def for_each_member(batch: Nest) -> Nest:
+    """`[N, ...]` as `[MEMBERS * N, ...]`, so that all members see the same rows."""
+    return tf.nest.map_structure(lambda x: tf.concat([x] * MEMBERS, axis=0), batch)
+
+
+def _by_step(steps: Transitions, times: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """For each step of an episode: the logit of the share of episodes that ended there, and its two features."""
+    reached, rate = np.bincount(steps.elapsed), steps.terminated.mean()
+    logits = np.full(len(reached), -50.0)
+    if 0 < rate < 1:  # A step that few episodes reached is drawn towards the overall rate.
+        logits = special.logit((np.bincount(steps.elapsed, steps.terminated) + 5 * rate) / (reached + 5))
+    age = np.linspace(-1, 1, len(reached))
+    if times is not None and np.ptp(times[steps.firsts]) < len(reached) / 2:
+        age[:] = 0  # The episodes ran side by side, so their age is also the date, and would explain away a drift.
+    return np.float32(logits), np.float32(np.stack([age, (logits - np.median(logits)) / 4], axis=1))
+
+
+def _at_step(table: np.ndarray, elapsed: tf.Tensor) -> tf.Tensor:
+    return tf.gather(table, tf.minimum(elapsed, len(table) - 1))

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.distributions import join
 from tfagents_lite.envs.graph_env import GraphEnv
 from tfagents_lite.envs.info_metrics import STRAYED
-from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.learning.log_model import LogModel, Situation, for_each_member
 from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import Rows, count_rows, pick_rows
@@ -17,17 +16,16 @@ from tfagents_lite.logs.logged_episodes import LoggedEpisodes
 from tfagents_lite.models.ensemble import MEMBERS
 from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.spaces import EnvSpaces, tensor_specs
-from tfagents_lite.trajectory import Nest, select, shape_of
+from tfagents_lite.trajectory import Nest, select, shape_of, unfold_batch
 
 MOST_OVERSHOOT = 0.05
 """A state that the model expected further outside the logged range, as a share of it, is not what it seems."""
 
 
 class _State(NamedTuple):
-    observation: Nest
+    situation: Situation
     overshoot: tf.Tensor
     strays: tf.Tensor
-    steps: tf.Tensor
 
 
 class LoggedStarts(GraphEnv):
@@ -81,7 +79,7 @@ class Simulator(GraphEnv):
             )
         self._model = LogModel.of(log, seed)
         self._support, steps = Support(self._model), self._model.steps
-        self._starts, rewards = Rows(pick_rows(steps.observations, steps.firsts)), steps.rewards
+        self._starts, rewards = Rows(pick_rows(self._model.situations, steps.firsts)), steps.rewards
         if reward is not None:
             rows = self._model.sample[steps.has_successor[self._model.sample]]
             batches = pick_rows((steps.observations, steps.actions, steps.next_observations), rows)
@@ -90,38 +88,41 @@ class Simulator(GraphEnv):
 
     def reset(self, count: int, seed: tf.Tensor) -> Nest:
         zeros = tf.zeros([count])
-        return _State(self._starts.sample(tf.random.stateless_uniform([count, 2], seed)), zeros, zeros, zeros)
+        return _State(self._starts.sample(tf.random.stateless_uniform([count, 2], seed)), zeros, zeros)
 
     def step(self, state: Nest, action: Nest, seed: tf.Tensor) -> tuple[Nest, tf.Tensor, tf.Tensor]:
-        model, transitions, observation = self._model, self._transitions, state.observation
-        widths = [model.codec.width, transitions.codec.width, 1]
-        noise = tf.split(tf.random.stateless_uniform([shape_of(state.steps)[0], sum(widths)], seed), widths, axis=1)
-        strangeness = tf.maximum(self._support.strangeness(observation, action), state.overshoot / MOST_OVERSHOOT)
+        model, transitions, situation = self._model, self._transitions, state.situation
+        observation, widths = situation.observation, [model.noise_size, transitions.codec.width, 1, 1]
+        noise = tf.split(tf.random.stateless_uniform([shape_of(state.strays)[0], sum(widths)], seed), widths, axis=1)
+        strangeness = tf.maximum(self._support.strangeness(situation, action), state.overshoot / MOST_OVERSHOOT)
         strays = strangeness > 1
         if self._cautious:
-            action = select(strays, model.codec.to_env(self._support.behaviour(observation).choose(noise[0])), action)
+            logged = model.behaviour(for_each_member(situation)).choose(for_each_member(noise[0]))
+            action = select(strays, model.codec.to_env(_of_one_member(logged)), action)
         distribution = transitions.distribution(observation, action)
         following = transitions.next_observation(observation, distribution.choose(noise[1]))
-        pairs = join(model.features(observation, action))
+        asked = for_each_member((situation, action))
         if self._reward is None:
-            reward = tf.reduce_mean(model.rewards(pairs), axis=0)
+            reward = _mean_of_members(model.rewards(*asked))
         else:
             reward = tf.cast(self._reward(observation, action, following), tf.float32)
         if self._cautious:  # It grows with the distance, so that an agent can find its way back.
             reward = tf.where(strays, self._worst - self._penalty * tf.minimum(strangeness, 10.0), reward)
-        ends = tf.zeros_like(strays)
-        if model.steps.terminated.any():
-            ends = noise[2][:, 0] < tf.reduce_mean(
-                tf.reshape(tf.sigmoid(model.dynamics(pairs)[1]), [MEMBERS, -1]), axis=0
-            )
         overshoot = tf.zeros_like(reward) + transitions.overshoot(observation, distribution)
-        return _State(following, overshoot, state.strays + tf.cast(strays, tf.float32), state.steps + 1), reward, ends
+        ends = tf.ones_like(strays)
+        if not model.steps.is_one_step:
+            ends = noise[2][:, 0] < _mean_of_members(tf.sigmoid(model.dynamics(*asked)[1]))
+            situation = _of_one_member(model.following(*asked, *for_each_member((following, noise[3]))))
+        return _State(situation, overshoot, state.strays + tf.cast(strays, tf.float32)), reward, ends
 
     def observe(self, state: Nest) -> Nest:
-        return state.observation
+        return state.situation.observation
+
+    def action_mask(self, state: Nest) -> tf.Tensor | None:
+        return state.situation.mask if self._model.has_masks else None
 
     def _info(self, state: Nest) -> dict[str, tf.Tensor]:
-        return {STRAYED: state.strays / tf.maximum(state.steps, 1.0)}
+        return {STRAYED: state.strays / tf.cast(tf.maximum(state.situation.elapsed, 1), tf.float32)}
 
     def _check_reward(self) -> None:
         reward: Any = self._reward
@@ -137,6 +138,14 @@ class Simulator(GraphEnv):
             ) from error
         if not shape.is_compatible_with([3]):
             raise ValueError(f"reward must give one number for each step, but for 3 steps it gave shape {shape}.")
+
+
+def _of_one_member(batch: Nest) -> Nest:
+    return tf.nest.map_structure(lambda x: x[0], unfold_batch(batch, MEMBERS))
+
+
+def _mean_of_members(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(unfold_batch(values, MEMBERS), axis=0)
 
 
 def generate(joint: JointPolicy, first_observations: Nest, episodes: int, horizon: int, seed: int | None) -> Nest:

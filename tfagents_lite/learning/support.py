@@ -7,16 +7,17 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
-from tfagents_lite.distributions import ActionDistribution, join
-from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.distributions import join
+from tfagents_lite.learning.log_model import LogModel, Situation, for_each_member
 from tfagents_lite.logs.logged_arrays import pick_rows
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.models.ensemble import MEMBERS
+from tfagents_lite.trajectory import Nest, unfold_batch
 
 RARE_SHARE = 0.04
 """A choice is outside the log if it was made less than this share of the times that a uniform policy would make it."""
 SPARE_DEVIATIONS = 1.6
-"""Numbers are outside it if they are this much further from the logged mean than is typical: 2.6 deviations for one."""
-_REFERENCES, _LOOKED_AT = 2048, 20_000
+"""Numbers are outside it if they are this much further from a logged mode than is typical: 2.6 deviations for one."""
+_TAIL, _REFERENCES, _LOOKED_AT = 0.01, 2048, 20_000
 
 
 class Support:
@@ -25,10 +26,10 @@ class Support:
     def __init__(self, model: LogModel) -> None:
         self._model, steps = model, model.steps
         rows = model.sample[:_LOOKED_AT]
-        pairs = join(model.features(*pick_rows(steps[:2], rows))).numpy()
+        pairs = self._pairs(*pick_rows((steps.observations, steps.actions), rows)).numpy()
         self._is_number = _numbers_in(model.env_spaces)
         # Along the numbers' own axes, so that a relation which always holds in the log counts too.
-        numbers = pairs[:, self._is_number]
+        numbers = pairs[:, self._is_number] - pairs[:, self._is_number].mean(axis=0)
         variances, axes = np.linalg.eigh(numbers.T @ numbers / len(numbers))
         self._whitening = np.float32(axes / np.sqrt(np.maximum(variances, 0) + 0.01))
         points = self._points(pairs).numpy()
@@ -41,27 +42,32 @@ class Support:
         usual = np.quantile(self._distances(others), 0.99) if len(others) else 0.0
         self._reach = max(1.5 * float(usual), 1.0)
 
-    def behaviour(self, observation: Nest, mask: Nest = ()) -> ActionDistribution:
-        """The logging policy, as the members see it together."""
-        model = self._model
-        return model.behaviour(tf.reduce_mean(model.behaviour_outputs(*model.features(observation)), axis=0), mask)
-
-    def strangeness(self, observation: Nest, action: Nest, mask: Nest = ()) -> tf.Tensor:
+    def strangeness(self, situation: Situation, action: Nest) -> tf.Tensor:
         """`[N]`, above 1 for a step that the log does not support."""
-        model, deviations = self._model, []
-        measures = [self._distances(self._points(join(model.features(observation, action)))) / self._reach]
-        behaviour = self.behaviour(observation, mask)
-        for part, output, log_std, piece in behaviour.components(model.codec.from_env(action)):
+        distances = self._distances(self._points(self._pairs(situation.observation, action)))
+        by_member = unfold_batch(self._rarity(*for_each_member((situation, action))), MEMBERS)
+        return tf.maximum(distances / self._reach, tf.reduce_mean(by_member, axis=0))
+
+    def _rarity(self, situation: Situation, action: Nest) -> tf.Tensor:
+        """Above 1 for an action that is far from every mode of the logging policy, but for those of little weight."""
+        codec, behaviour = self._model.codec, self._model.behaviour(situation)
+        measures, deviations = [], []
+        for part, output, log_std, piece in behaviour.modes.components(behaviour.for_each_mode(codec.from_env(action))):
             if part.continuous:
                 deviations.append((piece - output) / tf.exp(log_std))
             elif part.masked:
                 measures.append(part.distribution(output, log_std).log_prob(piece) / math.log(RARE_SHARE / part.width))
             else:
                 surprises = tf.nn.sigmoid_cross_entropy_with_logits(piece, output)
-                measures.append(tf.reduce_max(surprises, axis=1) / -math.log(RARE_SHARE / 2))
+                measures.append(tf.reduce_max(surprises, axis=-1) / -math.log(RARE_SHARE / 2))
         if deviations:
-            measures.append(tf.norm(join(deviations), axis=1) / (model.codec.continuous_size**0.5 + SPARE_DEVIATIONS))
-        return tf.reduce_max(measures, axis=0)
+            measures.append(tf.norm(join(deviations), axis=-1) / (codec.continuous_size**0.5 + SPARE_DEVIATIONS))
+        # A measure of 1 stands for a tail probability of `_TAIL`. The modes' tail probabilities add up by weight.
+        log_tails = math.log(_TAIL) * tf.square(tf.minimum(tf.reduce_max(measures, axis=0), 100.0))
+        return tf.sqrt(tf.nn.relu(tf.reduce_logsumexp(behaviour.log_weights + log_tails, axis=1) / math.log(_TAIL)))
+
+    def _pairs(self, observation: Nest, action: Nest) -> tf.Tensor:
+        return join([self._model.observation_features(observation), self._model.action_features(action)])
 
     def _points(self, pairs: tf.Tensor) -> tf.Tensor:
         numbers, others = (tf.gather(pairs, np.flatnonzero(x), axis=1) for x in (self._is_number, ~self._is_number))

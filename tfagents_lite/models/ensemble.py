@@ -24,8 +24,8 @@ class Ensemble:
         self.weights = [*itertools.chain(*self._hidden, self._last)]
 
     def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
-        """`[MEMBERS, N, outputs]`, from each member's own `[MEMBERS, N, inputs]` or from one `[N, inputs]`."""
-        features = inputs = inputs if len(inputs.shape) == 3 else tf.stack([inputs] * MEMBERS)
+        """`[MEMBERS, N, outputs]`, from each member's own `[MEMBERS, N, inputs]`."""
+        features = inputs
         for kernel, bias in self._hidden:
             features = tf.nn.relu(features @ kernel.value + bias.value)
         return tf.concat([features, inputs], axis=2) @ self._last[0].value + self._last[1].value

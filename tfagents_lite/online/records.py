@@ -73,16 +73,22 @@ class Layout:
 
     def log(self, records: np.ndarray, columns: Columns | None, with_propensities: bool) -> Log:
         records, policy = _by_episode(records), self._policy
-        actions = policy.codec.to_env(self.get(records, "sample"))
+        actions, goes_on = policy.codec.to_env(self.get(records, "sample")), self._goes_on(records)
         batches: dict[str, Any] = {
             "observations": self.get(records, "observation"),
             "actions": tf.nest.map_structure(np.asarray, actions),
             "next_observations": self.get(records, "next_observation"),
             "rewards": records["reward"].copy(),
             "terminated": records["terminated"].copy(),
-            "episodes": np.append(0, np.cumsum(~self._goes_on(records)[:-1])),
-            "steps": np.int64(records["step"]),
+            "times": np.float64(records["ticket"] - records["ticket"].min()),
         }
+        # An unnamed step that neither ends nor leads to the next was interleaved with others, in unknown episodes.
+        is_loose = ~(goes_on | records["named"] | records["terminated"] | records["truncated"])
+        if not is_loose[records["ticket"] < records["ticket"].max()].any():
+            episodes = np.append(0, np.cumsum(~goes_on[:-1]))
+            places = np.arange(len(records)) - np.searchsorted(episodes, episodes)
+            steps = np.where(records["named"], records["step"], places)
+            batches |= {"episodes": episodes, "steps": steps, "truncated": records["truncated"].copy()}
         if policy.mask_size:
             batches |= {"masks": self.get(records, "mask"), "next_masks": self.get(records, "next_mask")}
         if with_propensities and not policy.codec.continuous_size:

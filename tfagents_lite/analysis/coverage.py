@@ -1,0 +1,122 @@
+"""Whether the log shows what the policy's actions do. Where it does not, any harm may hide."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from gymnasium.spaces import Box
+
+from tfagents_lite import spaces
+from tfagents_lite.analysis import subgroups
+from tfagents_lite.analysis.candidates import Decisions
+from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.learning.support import Support
+from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.trajectory import Nest
+
+FAR = 1.4
+"""A step with more strangeness is outside the log. From 1 to here, it is at the log's edge."""
+MOST_OUTSIDE, _MOST_AT_THE_EDGE = 0.003, 0.05
+"""The shares of steps that only widen the interval."""
+_TOLERANCES = (0.08, 0.015)
+"""A logged number matches the policy's if it is this near, as a share of the range. The finer one finds narrow gaps."""
+_ROWS_FOR_STRANGENESS, _CHUNK = 20_000, 4096
+
+
+class Shortfall(NamedTuple):
+    """The shares of some steps that are outside the log, and that are at its edge or beyond."""
+
+    outside: float
+    at_the_edge: float
+
+    def beyond(self, logged: "Shortfall") -> "Shortfall":
+        """The logging policy has its own share of strange steps, which is no fault of the policy."""
+        return Shortfall(max(self.outside - logged.outside, 0), max(self.at_the_edge - logged.at_the_edge, 0))
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.outside > MOST_OUTSIDE or self.at_the_edge > _MOST_AT_THE_EDGE
+
+    def slack(self, steps: Transitions) -> float:
+        """How far a return may be off, if a step outside can pay any logged reward, and one at the edge a usual one."""
+        error = self.outside * np.ptp(steps.rewards) + self.at_the_edge * steps.rewards.std()
+        return float(error * len(steps.rewards) / len(steps.firsts))
+
+
+class Coverage(NamedTuple):
+    share: float
+    """Of the logged states, those in which the log supports the policy's action."""
+    slack: float
+    problems: tuple[str, ...]
+
+
+def coverage(
+    model: LogModel, support: Support, decisions: Decisions, times: np.ndarray | None, ruled_out: np.ndarray
+) -> Coverage:
+    """Asks both the learnt logging policy and the rows themselves, since a model smooths over a small exception.
+
+    Args:
+        ruled_out: the rows whose propensity says that the policy's action had no chance.
+    """
+    steps, rows = model.steps, model.sample
+    never, names = ruled_out[rows], []
+    for hole in _holes(model, decisions, times):
+        never[hole.rows] = True
+        names.append(hole.names)
+
+    some = rows[:_ROWS_FOR_STRANGENESS]
+    ours, logged = (_strangeness(model, support, actions, some) for actions in (decisions.actions, steps.actions))
+    is_unknown = ~decisions.known[some] | never[: len(some)]
+    # Where the logged step is far from the others too, it is the state that is rare, and the log has that state.
+    outside, is_strange = np.mean(is_unknown | ((ours > FAR) & (logged <= FAR))), is_unknown | (ours > 1)
+    shortfall = Shortfall(outside, is_strange.mean()).beyond(Shortfall(0, np.mean(logged > 1)))
+    share, problems = float(1 - is_strange.mean()), []
+    # One such step in an episode is enough to make its return unknown.
+    touched = len(np.unique(steps.episodes[rows[never]])) / len(np.unique(steps.episodes[rows]))
+    if shortfall.is_too_large or touched > MOST_OUTSIDE:
+        problem = f"the log supports its action in only {np.floor(share * 1000) / 10:g}% of the logged states"
+        if names and names[0]:
+            problem += f", and never shows it in a group of rows that is marked by {' and '.join(names[0])}"
+        problems.append(problem)
+    return Coverage(share, shortfall.slack(steps), tuple(problems))
+
+
+def _strangeness(model: LogModel, support: Support, actions: Nest, rows: np.ndarray) -> np.ndarray:
+    chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
+    return np.concatenate([support.strangeness(*pick_rows((model.situations, actions), x)) for x in chunks])
+
+
+def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> Iterator[subgroups.Group]:
+    """Groups of the model's sample in which no logged action is like the policy's."""
+    rows = model.sample
+    columns = subgroups.columns_of(model, times, decisions, rows)
+    ours, logged = (_components(pick_rows(x, rows)) for x in (decisions.actions, model.steps.actions))
+    leaves = spaces.leaves(model.env_spaces.action)
+    is_number = np.concatenate([np.full(np.prod(x.space.shape, dtype=int), isinstance(x.space, Box)) for x in leaves])
+    ranges = np.ptp(np.quantile(logged, [0.01, 0.99], axis=0), axis=0) * is_number
+    roughly, closely = ((np.abs(ours - logged) <= x * ranges) & decisions.known[rows, None] for x in _TOLERANCES)
+
+    # Each component alone, and then all together, if the log is long enough for that to happen.
+    searches = [(x, len(is_number) == 1) for x in (*roughly.T, *closely.T[is_number])]
+    if len(is_number) > 1 and roughly.mean(axis=0).prod() * len(rows) > 5:
+        searches.append((roughly.all(axis=1), True))
+    for matches, sliced in searches:
+        if not matches.any():
+            yield subgroups.Group(np.arange(len(rows)), ())
+            return
+        weight = _row_weight(matches, decisions.log_probs[rows], model.steps.episodes[rows])
+        yield from subgroups.holes(columns, matches, weight, sliced)
+
+
+def _components(actions: Nest) -> np.ndarray:
+    return np.hstack([x.reshape(len(x), -1) for x in tf.nest.flatten(actions)], dtype=np.float64)
+
+
+def _row_weight(matches: np.ndarray, log_probs: np.ndarray, episodes: np.ndarray) -> float:
+    """Less than 1 if an episode's rows match together, as when an action was drawn once for each customer."""
+    bins = np.searchsorted(np.quantile(log_probs, np.linspace(0, 1, 21)), log_probs)
+    surprises = matches - (np.bincount(bins, matches) / np.maximum(np.bincount(bins), 1))[bins]
+    apart, together = np.square(surprises).sum(), np.square(np.bincount(episodes, surprises)).sum()
+    return float(apart / together) if together > apart else 1.0
