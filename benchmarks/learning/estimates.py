@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 import warnings
 import zlib
 from pathlib import Path
@@ -32,7 +33,7 @@ def known_truths(seed, only, resume):
     for kind, logs in LOGS.items():
         for name in logs:
             path = OUTPUT / "estimates" / f"{''.join(c if c.isalnum() else '_' for c in f'{kind} {name}')}-{seed}.json"
-            if only in f"{kind}: {name}" and not (resume and path.exists()):
+            if re.search(only, f"{kind}: {name}") and not (resume and path.exists()):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps(list(judge(kind, name, seed)), default=float))
             if path.exists():
@@ -70,7 +71,7 @@ def open_bandit(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="tune on other seeds")
-    parser.add_argument("--only", default="", help="run the logs whose kind or name holds this text")
+    parser.add_argument("--only", default="", help="run the logs whose 'kind: name' matches this pattern")
     parser.add_argument("--resume", action="store_true", help="keep the logs that are already judged")
     parser.add_argument("--open-bandit", type=Path, help="a folder with men-bts.csv.gz and men-random.csv.gz")
     options = parser.parse_args()

@@ -1,8 +1,8 @@
 """Generated logs, each with several policies whose true return is known.
 
 A pair of a log and a policy is *fair* by how it was generated, whatever an estimate then says. The system does not
-change, the episodes are known, the propensities are true or absent, and in every state the logging policy takes the
-policy's choice about 5% of the time or more, or takes numbers within two deviations of the policy's and on both sides.
+change, its state and episodes are known, and the propensities are true or absent. In every state the logging policy
+takes the policy's choice about 5% of the time or more, or numbers within two deviations of it and on both sides.
 """
 
 import dataclasses
@@ -38,9 +38,12 @@ class System:
     ends: Callable | None = None
     """(state, step) -> whether the episode ends early"""
 
-    def table(self, policy, episodes, time=None):
-        """`policy` gives the actions, or those and their propensities. `time` maps (episode, step) to a time."""
-        ids, playing, rows = np.arange(episodes), np.ones(episodes, bool), []
+    def play(self, policy, episodes, time=None):
+        """Each step's columns, and which episodes are still under way.
+
+        `policy` gives the actions, or those and their propensities. `time` maps (episode, step) to a time.
+        """
+        ids, playing = np.arange(episodes), np.ones(episodes, bool)
         time = time or (lambda ids, step: np.ones(len(ids)))
         state = self.start(episodes, time(ids, 0))
         for step in range(self.length):
@@ -50,18 +53,20 @@ class System:
             ended = self.ends(after, step) if self.ends else np.zeros(episodes, bool)
             row = {"episode": ids, "step": step, "time": time(ids, step), "action": action, "chance": chance}
             row |= state | {f"next_{name}": x for name, x in after.items()} | {"reward": reward, "ended": ended}
-            rows.append(pd.DataFrame(row)[playing])
+            yield row, playing
             state, playing = after, playing & ~ended
+
+    def table(self, policy, episodes, time=None):
+        rows = [pd.DataFrame(row)[playing] for row, playing in self.play(policy, episodes, time)]
         return pd.concat(rows).sort_values(["episode", "step"], ignore_index=True)
 
     def log(self, table, **roles):
         state = list(self.start(1, np.ones(1)))
         episodes = {"episode": "episode", "terminated": False} if self.length > 1 else {}
-        return rl.Log.from_frame(table, state=state, action="action", reward="reward", **episodes | roles)
+        return rl.Log.from_frame(table, action="action", reward="reward", **{"state": state} | episodes | roles)
 
     def truth(self, policy):
-        episodes = 1_000_000 // self.length
-        return self.table(policy, episodes).reward.sum() / episodes
+        return sum(np.mean(row["reward"] * playing) for row, playing in self.play(policy, 600_000 // self.length))
 
     def pairs(self, rules, unfair=()):
         """`rules` work on a row and on a batch alike. The one named "random" says what that policy does."""
@@ -226,6 +231,21 @@ def horizon(random, length, bonus=0.0, ends=None):
     return log, system.pairs(offer_rules(system))
 
 
+def goodwill(random, kept):
+    """An offer costs 1 and builds goodwill, which pays later. A share of it is `kept`, and no column shows it."""
+
+    def start(count, time):
+        return customers(random, 1).start(count, time) | {"goodwill": np.zeros(count)}
+
+    def step(x, action, step, time):
+        reward = 8 + x["spend"] + 2 * x["goodwill"] - action + random.normal(0, 1, len(action))
+        return start(len(action), time) | {"goodwill": kept * x["goodwill"] + (1 - kept) * action}, reward
+
+    system = System(random, start, step, 10)
+    table, rules = system.table(system.coin(lambda x: 0.5), 600), offer_rules(system)
+    return system.log(table, state=["segment", "spend"]), system.pairs(rules, rules)
+
+
 def next_states(random, arrangement):
     """A table with `next_state` and no `episode`."""
     system = customers(random, 5)
@@ -356,6 +376,16 @@ def sales(random, propensities):
     return log, system.pairs(rules, ["always 2"])
 
 
+def claims(random):
+    """Rewards with a heavy tail."""
+
+    def step(x, action, step, time):
+        return x, (1 + action * (x["segment"] == "rich")) * random.lognormal(0, 1.5, len(action))
+
+    system = System(random, customers(random, 1).start, step)
+    return system.log(system.table(system.coin(lambda x: 0.3), 4000)), system.pairs(offer_rules(system))
+
+
 def prices(random):
     def step(x, price, step, time):
         return x, price * np.maximum(40 + 8 * x["season"] - 2 * price, 0) + random.normal(0, 30, len(price))
@@ -466,6 +496,7 @@ LOGS = {
         "4 to 12 steps": lambda r: horizon(r, 12, ends=lambda x, step: (step >= 3) / (12 - step)),
         "12 steps or churn": lambda r: horizon(r, 12, ends=lambda x, step: 0.2 / (1 + np.exp(2 * x["spend"]))),
     },
+    "late effects": {"a step later": lambda r: goodwill(r, 0.0), "slowly": lambda r: goodwill(r, 0.8)},
     "masks": {x: functools.partial(masks, source=x) for x in ("chance", "state", "history", "observation")},
     "unknown episodes": {
         **{x: functools.partial(next_states, arrangement=x) for x in ("shuffled", "interleaved", "in sequence")},
@@ -480,6 +511,7 @@ LOGS = {
         "sales, propensities": lambda r: sales(r, True),
         "sales": lambda r: sales(r, False),
         "prices": prices,
+        "claims": claims,
         "Blackjack": blackjack,
         "FrozenLake": frozen_lake,
         "Pendulum": pendulum,

@@ -22,8 +22,9 @@ _CHUNK = 65_536
 class Candidate:
     """An agent's greedy policy, "random", or a function of one row."""
 
-    def __init__(self, policy: Any, log: Log, generator: np.random.Generator) -> None:
-        self.is_random, self._generator = isinstance(policy, str), generator
+    def __init__(self, policy: Any, log: Log, seed: int) -> None:
+        # With a second word, since `default_rng(seed)` could repeat the very draws that made the log.
+        self.is_random, self._generator = isinstance(policy, str), np.random.default_rng([seed, 2**31])
         self._spaces, self._columns = spaces.EnvSpaces(log.observation_space, log.action_space), log._columns
         self._policy, self._codec = policy, ActionCodec(self._spaces.action)
         if isinstance(policy, Agent):

@@ -22,6 +22,8 @@ MOST_OUTSIDE, _MOST_AT_THE_EDGE = 0.003, 0.05
 """The shares of steps that only widen the interval."""
 _TOLERANCES = (0.08, 0.015)
 """A logged number matches the policy's if it is this near, as a share of the range. The finer one finds narrow gaps."""
+_LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
+"""An action gets a search of its own if the policy takes it this often, and a hole counts if it takes it there."""
 _ROWS_FOR_STRANGENESS, _CHUNK = 20_000, 4096
 
 
@@ -52,9 +54,7 @@ class Coverage(NamedTuple):
     problems: tuple[str, ...]
 
 
-def coverage(
-    model: LogModel, support: Support, decisions: Decisions, times: np.ndarray | None, ruled_out: np.ndarray
-) -> Coverage:
+def coverage(model: LogModel, decisions: Decisions, times: np.ndarray | None, ruled_out: np.ndarray) -> Coverage:
     """Asks both the learnt logging policy and the rows themselves, since a model smooths over a small exception.
 
     Args:
@@ -67,7 +67,7 @@ def coverage(
         names.append(hole.names)
 
     some = rows[:_ROWS_FOR_STRANGENESS]
-    ours, logged = (_strangeness(model, support, actions, some) for actions in (decisions.actions, steps.actions))
+    ours, logged = _strangeness(model, decisions.actions), model.derived(_logged_strangeness)
     is_unknown = ~decisions.known[some] | never[: len(some)]
     # Where the logged step is far from the others too, it is the state that is rare, and the log has that state.
     outside, is_strange = np.mean(is_unknown | ((ours > FAR) & (logged <= FAR))), is_unknown | (ours > 1)
@@ -83,7 +83,12 @@ def coverage(
     return Coverage(share, shortfall.slack(steps), tuple(problems))
 
 
-def _strangeness(model: LogModel, support: Support, actions: Nest, rows: np.ndarray) -> np.ndarray:
+def _logged_strangeness(model: LogModel) -> np.ndarray:
+    return _strangeness(model, model.steps.actions)
+
+
+def _strangeness(model: LogModel, actions: Nest) -> np.ndarray:
+    support, rows = model.derived(Support), model.sample[:_ROWS_FOR_STRANGENESS]
     chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
     return np.concatenate([support.strangeness(*pick_rows((model.situations, actions), x)) for x in chunks])
 
@@ -98,16 +103,26 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
     ranges = np.ptp(np.quantile(logged, [0.01, 0.99], axis=0), axis=0) * is_number
     roughly, closely = ((np.abs(ours - logged) <= x * ranges) & decisions.known[rows, None] for x in _TOLERANCES)
 
+    def search(matches: np.ndarray, sliced: bool) -> Iterator[subgroups.Group]:
+        if not matches.any():
+            return iter([subgroups.Group(np.arange(len(rows)), ())])
+        weight = _row_weight(matches, decisions.log_probs[rows], model.steps.episodes[rows])
+        return subgroups.holes(columns, matches, weight, sliced)
+
     # Each component alone, and then all together, if the log is long enough for that to happen.
     searches = [(x, len(is_number) == 1) for x in (*roughly.T, *closely.T[is_number])]
     if len(is_number) > 1 and roughly.mean(axis=0).prod() * len(rows) > 5:
         searches.append((roughly.all(axis=1), True))
     for matches, sliced in searches:
-        if not matches.any():
-            yield subgroups.Group(np.arange(len(rows)), ())
-            return
-        weight = _row_weight(matches, decisions.log_probs[rows], model.steps.episodes[rows])
-        yield from subgroups.holes(columns, matches, weight, sliced)
+        yield from search(matches, sliced)
+
+    # A policy that varies within a hole hides it. So each of its usual actions is also looked for in all the rows.
+    for wanted, taken, tolerance in zip(ours.T, logged.T, _TOLERANCES[0] * ranges, strict=True):
+        values, counts = np.unique(wanted, return_counts=True)
+        for value in values[(counts >= _LEAST_USE * len(rows)) & (counts < len(rows))]:
+            for hole in search(np.abs(taken - value) <= tolerance, len(is_number) == 1):
+                if (enters := wanted[hole.rows] == value).mean() >= _LEAST_ENTERED:
+                    yield hole._replace(rows=hole.rows[enters])
 
 
 def _components(actions: Nest) -> np.ndarray:

@@ -10,14 +10,12 @@ from scipy import stats
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.analysis import episodes, weighting
+from tfagents_lite.analysis import episodes, residuals, weighting
 from tfagents_lite.analysis.candidates import Candidate, Decisions
 from tfagents_lite.analysis.coverage import coverage
-from tfagents_lite.analysis.drift import drift
 from tfagents_lite.analysis.figures import readable
 from tfagents_lite.analysis.simulated import simulate
 from tfagents_lite.learning.log_model import LogModel
-from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions, fingerprint
 
@@ -79,9 +77,8 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
     propensities = log.propensities if weighting.is_countable(log.action_space) else None
     if method in ("ips", "snips") and propensities is None:
         raise ValueError(f"{method} needs a log with propensities, and actions that are choices or whole numbers.")
-    generator = np.random.default_rng(seed)
-    candidate, model = Candidate(policy, log, generator), LogModel.of(log, seed)
-    steps, support = model.steps, Support(model)
+    candidate, model = Candidate(policy, log, seed), LogModel.of(log, seed)
+    steps = model.steps
     if method in ("doubly_robust", "model") and steps.is_one_step != (method == "doubly_robust"):
         raise ValueError(
             'Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.'
@@ -97,7 +94,7 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
     if method == "auto":
         method = _best_method(steps, None if propensities is None or in_sample else weights)
     if method == "model":
-        finding = simulate(candidate, model, support, generator)
+        finding = simulate(candidate, model)
     elif method == "doubly_robust":
         finding = weighting.doubly_robust(candidate, decisions, model, weights, propensities is not None, in_sample)
     else:
@@ -111,12 +108,14 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
         ruled_out = counted & ~decisions.matches & (propensities > _CERTAIN)
         if method != "model":
             wrong += weighting.wrong_propensities(model, decisions, propensities, times, np.flatnonzero(counted))
-    covered = coverage(model, support, decisions, times, ruled_out)
+    covered = coverage(model, decisions, times, ruled_out)
     results = [(covered.slack, covered.problems), (finding.slack, finding.problems), (0.0, wrong)]
     results.append(episodes.check(log, steps))
     results.append((0.0, [doubt.rstrip(".") for doubt in steps.doubts(log)]))
     if times is not None:
-        results.append(drift(model, times, finding, ratios))
+        results.append(residuals.drift(model, times, finding, ratios))
+    if method == "model":
+        results.append(residuals.hidden_state(model, decisions, finding))
 
     estimate = _judged(finding, results, steps, covered.share, method, in_sample)
     if not estimate.reliable:
@@ -142,7 +141,11 @@ def _judged(
 ) -> Estimate:
     mean, returns = finding.contributions.mean(), steps.returns()
     problems = [problem for _, found in results for problem in found]
-    reach = stats.t.ppf(0.975, max(len(returns) - 1, 1)) * finding.error + sum(slack for slack, _ in results)
+    quantile = stats.t.ppf(0.975, max(len(returns) - 1, 1))
+    # Cornish and Fisher's term for skew: with a heavy tail, most logs understate both the mean and its error.
+    spread = finding.contributions - mean
+    quantile += abs(np.sum(spread**3)) / (np.sum(spread**2) ** 1.5 or 1) * (2 * quantile**2 + 1) / 6
+    reach = quantile * finding.error + sum(slack for slack, _ in results)
     if not problems and not reach <= max(0.5 * abs(returns.mean()), returns.std()):
         problems.append("the interval is too wide to be of use")
     low, high = mean - reach, mean + reach

@@ -29,12 +29,12 @@ class _Played(NamedTuple):
     """The share of the episodes that had not ended after as many steps as the longest logged one."""
 
 
-def simulate(candidate: Candidate, model: LogModel, support: Support, generator: np.random.Generator) -> Finding:
+def simulate(candidate: Candidate, model: LogModel) -> Finding:
     """The error has three parts: the members' disagreement, the chance of these episodes, and the error that the
     model makes on the logging policy, whose return is known."""
-    episodes, steps = _Episodes(model, support, generator), model.steps
+    episodes, steps = model.derived(_Episodes), model.steps
     ours = episodes.play(lambda situation: candidate.act(situation.observation, situation.mask))
-    replayed, logged = episodes.play(episodes.as_logged), steps.returns()
+    replayed, logged = episodes.replayed, steps.returns()
     # Each member left out a fifth of the log, so this is a jackknife.
     variance = (MEMBERS - 1) * ours.returns.mean(axis=1).var() + ours.returns.mean(axis=0).var() / len(episodes.chosen)
     error = float(np.sqrt(variance + logged.var() / len(logged)))
@@ -48,27 +48,31 @@ def simulate(candidate: Candidate, model: LogModel, support: Support, generator:
 
 
 class _Episodes:
-    """The same starts and time limits for every member. Batches are folded, `[MEMBERS * count]`.
+    """The same starts, time limits and noise for every member and policy. Batches are folded, `[MEMBERS * count]`.
 
     Attributes:
         chosen: the logged episodes whose starts they are.
+        replayed: the learnt logging policy's episodes.
     """
 
-    def __init__(self, model: LogModel, support: Support, generator: np.random.Generator) -> None:
-        self._model, self._support, self._generator, steps = model, support, generator, model.steps
+    def __init__(self, model: LogModel) -> None:
+        self._model, self._support, steps = model, model.derived(Support), model.steps
+        generator = model.generator("starts")
         limits = time_limits(steps, generator)
         self._count = int(np.clip(_STEPS_OF_A_MEMBER // limits.mean(), _LEAST_EPISODES, _MOST_EPISODES))
         self.chosen = np.resize(generator.permutation(len(limits)), self._count)
         folded = np.tile(self.chosen, MEMBERS)
         self._starts, self._limits = pick_rows(model.situations, steps.firsts[folded]), limits[folded]
-        self._step, self._logged = (tf.function(x, autograph=False) for x in (self._next, self._logged_action))
+        self._step, logged = (tf.function(x, autograph=False) for x in (self._next, self._logged_action))
+        self.replayed = self.play(lambda now: (logged(now, self._noise(generator, model.noise_size)), np.True_))
 
     def play(self, act: Callable[[Situation], tuple[Nest, Any]]) -> _Played:
         situation, playing, first_member = self._starts, np.ones(len(self._limits), bool), slice(self._count)
         returns, overshoot, strangeness = np.zeros(len(playing)), np.zeros(len(playing)), []
+        generator = self._model.generator("steps")
         for step in range(1, self._limits.max() + 1):
             actions, known = act(situation)
-            outputs = self._step(situation, actions, self._noise(self._model.outcomes.codec.width + 2))
+            outputs = self._step(situation, actions, self._noise(generator, self._model.outcomes.codec.width + 2))
             situation, rewards, ends, strange, next_overshoot = tf.nest.map_structure(np.asarray, outputs)
             returns += rewards * playing
             strange = np.maximum(strange, np.where(known, overshoot / MOST_OVERSHOOT, np.inf)[first_member])
@@ -81,12 +85,9 @@ class _Episodes:
         outliving = alive.mean() if step > self._model.steps.elapsed.max() else 0.0
         return _Played(returns.reshape(MEMBERS, -1), Shortfall(np.mean(found > FAR), np.mean(found > 1)), outliving)
 
-    def as_logged(self, situation: Situation) -> tuple[Nest, Any]:
-        return self._logged(situation, self._noise(self._model.noise_size)), np.True_
-
-    def _noise(self, width: int) -> np.ndarray:
+    def _noise(self, generator: np.random.Generator, width: int) -> np.ndarray:
         """The same for all members, so that they differ by their weights alone."""
-        return np.tile(self._generator.random((self._count, width), np.float32), (MEMBERS, 1))
+        return np.tile(generator.random((self._count, width), np.float32), (MEMBERS, 1))
 
     def _logged_action(self, situation: Situation, noise: tf.Tensor) -> Nest:
         return self._model.codec.to_env(self._model.behaviour(situation).choose(noise))

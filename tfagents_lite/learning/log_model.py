@@ -1,8 +1,9 @@
 """What a log says of its system: the rewards, the next states, the endings, and how its actions were chosen."""
 
 import weakref
+import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -27,6 +28,7 @@ ROUNDS, UPDATES_PER_ROUND = 40, 50
 _BATCH_SIZE, _MOST_HELD_OUT, _MOST_FOR_SCALING, _FIRST_RATE = 128, 2048, 200_000, 5e-3
 _MODES, _MOST_MASKS, _CHUNK = 4, 512, 16_384
 
+_Derived = TypeVar("_Derived")
 _fitted: weakref.WeakKeyDictionary[Log, tuple[int, "LogModel"]] = weakref.WeakKeyDictionary()
 
 
@@ -58,7 +60,9 @@ class LogModel:
         self.steps, self.env_spaces, self.codec = steps, env_spaces, ActionCodec(env_spaces.action)
         self.situations = Situation(steps.observations, steps.masks, np.int32(steps.elapsed))
         self.has_masks = isinstance(steps.masks, np.ndarray)
-        generator, count = np.random.default_rng(seed), len(steps.rewards)
+        self._seed = seed
+        self._derived: dict[Any, Any] = {}
+        generator, count = self.generator("fitting"), len(steps.rewards)
         self.sample = generator.permutation(count)[:_MOST_FOR_SCALING]
         self._scalers = [Preprocessor(space, normalize=True) for space in (env_spaces.observation, env_spaces.action)]
         for scaler, batch in zip(self._scalers, (steps.observations, steps.actions), strict=True):
@@ -98,6 +102,16 @@ class LogModel:
             env_spaces = spaces.EnvSpaces(log.observation_space, log.action_space)
             _fitted[log] = seed, cls(Transitions.of(log, env_spaces), log._times, env_spaces, seed)
         return _fitted[log][1]
+
+    def derived(self, make: Callable[["LogModel"], _Derived]) -> _Derived:
+        """`make(self)`, made once for all the policies that are judged."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        """A stream for each purpose. `default_rng(seed)` could repeat the very draws that made the log."""
+        return np.random.default_rng([self._seed, zlib.crc32(purpose.encode())])
 
     def held_out(self, function: Callable[[np.ndarray], tf.Tensor], rows: np.ndarray) -> np.ndarray:
         """For each row, what `function` of folded rows gives by the member that never learnt from it."""

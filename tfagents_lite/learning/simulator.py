@@ -78,7 +78,7 @@ class Simulator(GraphEnv):
                 "The log has no rewards to learn: read it with reward=..., or pass a reward function here."
             )
         self._model = LogModel.of(log, seed)
-        self._support, steps = Support(self._model), self._model.steps
+        self._support, steps = self._model.derived(Support), self._model.steps
         self._starts, rewards = Rows(pick_rows(self._model.situations, steps.firsts)), steps.rewards
         if reward is not None:
             rows = self._model.sample[steps.has_successor[self._model.sample]]
