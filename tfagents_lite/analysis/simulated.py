@@ -1,7 +1,7 @@
 """The estimate that plays a policy in each member of a log's model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,6 @@ from tfagents_lite.analysis.coverage import FAR, Shortfall
 from tfagents_lite.analysis.episodes import time_limits
 from tfagents_lite.analysis.weighting import Finding
 from tfagents_lite.learning.log_model import LogModel, Situation
-from tfagents_lite.learning.simulator import MOST_OVERSHOOT
 from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.models.ensemble import MEMBERS
@@ -64,20 +63,20 @@ class _Episodes:
         folded = np.tile(self.chosen, MEMBERS)
         self._starts, self._limits = pick_rows(model.situations, steps.firsts[folded]), limits[folded]
         self._step, logged = (tf.function(x, autograph=False) for x in (self._next, self._logged_action))
-        self.replayed = self.play(lambda now: (logged(now, self._noise(generator, model.noise_size)), np.True_))
+        known = np.ones(len(folded), bool)
+        self.replayed = self.play(lambda now: (logged(now, self._noise(generator, model.noise_size)), known))
 
-    def play(self, act: Callable[[Situation], tuple[Nest, Any]]) -> _Played:
+    def play(self, act: Callable[[Situation], tuple[Nest, np.ndarray]]) -> _Played:
         situation, playing, first_member = self._starts, np.ones(len(self._limits), bool), slice(self._count)
-        returns, overshoot, strangeness = np.zeros(len(playing)), np.zeros(len(playing)), []
-        generator = self._model.generator("steps")
+        returns, overshoot, strangeness = np.zeros(len(playing)), np.zeros(len(playing), np.float32), []
+        generator, width = self._model.generator("steps"), self._model.outcomes.codec.width + 2
         for step in range(1, self._limits.max() + 1):
             actions, known = act(situation)
-            outputs = self._step(situation, actions, self._noise(generator, self._model.outcomes.codec.width + 2))
-            situation, rewards, ends, strange, next_overshoot = tf.nest.map_structure(np.asarray, outputs)
+            outputs = self._step(situation, actions, overshoot, self._noise(generator, width))
+            situation, rewards, ends, strange, overshoot = tf.nest.map_structure(np.asarray, outputs)
             returns += rewards * playing
-            strange = np.maximum(strange, np.where(known, overshoot / MOST_OVERSHOOT, np.inf)[first_member])
-            strangeness.append(strange[playing[first_member]])
-            alive, overshoot = playing & ~ends, next_overshoot
+            strangeness.append(np.where(known[first_member], strange, np.inf)[playing[first_member]])
+            alive = playing & ~ends
             playing = alive & (step < self._limits)
             if not playing.any():
                 break
@@ -92,11 +91,11 @@ class _Episodes:
     def _logged_action(self, situation: Situation, noise: tf.Tensor) -> Nest:
         return self._model.codec.to_env(self._model.behaviour(situation).choose(noise))
 
-    def _next(self, situation: Situation, actions: Nest, noise: tf.Tensor) -> Nest:
+    def _next(self, situation: Situation, actions: Nest, overshoot: tf.Tensor, noise: tf.Tensor) -> Nest:
         model = self._model
         outcomes, ending = model.dynamics(situation, actions)
         observation = model.outcomes.next_observation(situation.observation, outcomes.choose(noise[:, 2:]))
         following = model.following(situation, actions, observation, noise[:, 1:2])
-        strangeness = self._support.strangeness(*pick_rows((situation, actions), slice(self._count)))
+        strangeness = self._support.strangeness(*pick_rows((situation, actions, overshoot), slice(self._count)))
         overshoot = tf.zeros_like(ending) + model.outcomes.overshoot(situation.observation, outcomes)
         return following, model.rewards(situation, actions), noise[:, 0] < tf.sigmoid(ending), strangeness, overshoot

@@ -18,9 +18,6 @@ from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.spaces import EnvSpaces, tensor_specs
 from tfagents_lite.trajectory import Nest, select, shape_of, unfold_batch
 
-MOST_OVERSHOOT = 0.05
-"""A state that the model expected further outside the logged range, as a share of it, is not what it seems."""
-
 
 class _State(NamedTuple):
     situation: Situation
@@ -94,7 +91,7 @@ class Simulator(GraphEnv):
         model, transitions, situation = self._model, self._transitions, state.situation
         observation, widths = situation.observation, [model.noise_size, transitions.codec.width, 1, 1]
         noise = tf.split(tf.random.stateless_uniform([shape_of(state.strays)[0], sum(widths)], seed), widths, axis=1)
-        strangeness = tf.maximum(self._support.strangeness(situation, action), state.overshoot / MOST_OVERSHOOT)
+        strangeness = self._support.strangeness(situation, action, state.overshoot)
         strays = strangeness > 1
         if self._cautious:
             logged = model.behaviour(for_each_member(situation)).choose(for_each_member(noise[0]))

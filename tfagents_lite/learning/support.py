@@ -11,12 +11,16 @@ from tfagents_lite.distributions import join
 from tfagents_lite.learning.log_model import LogModel, Situation, for_each_member
 from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.models.ensemble import MEMBERS
+from tfagents_lite.models.layers import flatten
 from tfagents_lite.trajectory import Nest, unfold_batch
 
 RARE_SHARE = 0.04
 """A choice is outside the log if it was made less than this share of the times that a uniform policy would make it."""
 SPARE_DEVIATIONS = 1.6
 """Numbers are outside it if they are this much further from a logged mode than is typical: 2.6 deviations for one."""
+_MOST_OVERSHOOT, _MOST_PAST_A_RECORD = 0.05, 0.002
+"""A state that a model expected further outside the logged range, as a share of it, is not what it seems. The first is
+for a true bound, such as a stock of 0, where rows pile up. The second is for an end that the log only just reached."""
 _TAIL, _REFERENCES, _LOOKED_AT = 0.01, 2048, 20_000
 
 
@@ -41,12 +45,23 @@ class Support:
         others = np.delete(points, chosen, axis=0)[-2 * _REFERENCES :]
         usual = np.quantile(self._distances(others), 0.99) if len(others) else 0.0
         self._reach = max(1.5 * float(usual), 1.0)
+        self._records = _records(self._numbers(pick_rows(steps.observations, model.sample)).numpy())
 
-    def strangeness(self, situation: Situation, action: Nest) -> tf.Tensor:
-        """`[N]`, above 1 for a step that the log does not support."""
+    def strangeness(self, situation: Situation, action: Nest, overshoot: tf.Tensor | float = 0.0) -> tf.Tensor:
+        """`[N]`, above 1 for a step that the log does not support.
+
+        Args:
+            overshoot: how far a simulated state had to be pulled back into the logged range.
+        """
+        numbers = self._numbers(situation.observation)
+        is_record = tf.reduce_any((numbers < self._records[0]) | (numbers > self._records[1]), axis=1)
         distances = self._distances(self._points(self._pairs(situation.observation, action)))
         by_member = unfold_batch(self._rarity(*for_each_member((situation, action))), MEMBERS)
-        return tf.maximum(distances / self._reach, tf.reduce_mean(by_member, axis=0))
+        pulled_back = overshoot / tf.where(is_record, _MOST_PAST_A_RECORD, _MOST_OVERSHOOT)
+        return tf.reduce_max([distances / self._reach, tf.reduce_mean(by_member, axis=0), pulled_back], axis=0)
+
+    def _numbers(self, observation: Nest) -> tf.Tensor:
+        return join([flatten(tf.cast(leaf, tf.float32)) for leaf in tf.nest.flatten(observation)])
 
     def _rarity(self, situation: Situation, action: Nest) -> tf.Tensor:
         """Above 1 for an action that is far from every mode of the logging policy, but for those of little weight."""
@@ -80,6 +95,14 @@ class Support:
             tf.matmul(points, self._references, False, True),
         )
         return tf.sqrt(tf.nn.relu(tf.reduce_sum(tf.square(points), 1) + tf.reduce_min(lengths - 2 * products, 1)))
+
+
+def _records(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, where the lowest and the highest 2% of its range begin. Infinite where many rows are there."""
+    margin, few = 0.02 * np.ptp(values, axis=0), max(5, 0.002 * len(values))
+    low, high = values.min(axis=0) + margin, values.max(axis=0) - margin
+    low[(values < low).sum(axis=0) > few], high[(values > high).sum(axis=0) > few] = -np.inf, np.inf
+    return low, high
 
 
 def _numbers_in(env_spaces: spaces.EnvSpaces) -> np.ndarray:
