@@ -263,7 +263,7 @@ def live_loop(random, named, at_once):
     """Five cues make an episode, and matching one pays 1."""
     agent, playing, numbers = rl.PPO(seed=int(random.integers(1000)), learning_rate=0.0), {}, iter(range(10**6))
     with agent.online(gym.spaces.Discrete(2), gym.spaces.Discrete(2)) as live:
-        for _ in range(3000):
+        for _ in range(2000):
             seat = random.integers(at_once)
             name, step, cue = playing.pop(seat, None) or (next(numbers), 0, random.integers(2))
             action, ticket = live.act(cue, episode=name if named else None)
@@ -311,7 +311,7 @@ def masks(random, source):
     ids, last = np.tile(np.arange(1000), length), np.repeat(np.arange(length), 1000) == length - 1
     log = rl.Log.from_arrays(seen, actions, rewards=rewards, episodes=ids, terminated=last, **given)
     agent = rl.IQL(seed=0)
-    agent.fit(log, 1000, verbose=0)
+    agent.fit(log, 500, verbose=0)
 
     def of_agent(seen, legal):
         return agent.predict(seen) if source == "observation" else agent.predict(seen, action_mask=legal)
@@ -340,7 +340,7 @@ def tutorial(random):
     system = System(random, start, step, 10)
     seen, unseen = (system.log(system.table(system.coin(lambda x: 0.3), x), order="step") for x in (1500, 500))
     agent = rl.IQL(seed=0)
-    agent.fit(seen, verbose=0)
+    agent.fit(seen, 2000, verbose=0)
     rules = {"always": lambda x: 1, "never": lambda x: 0, "the logging policy": system.tossed(lambda x: 0.3)}
     return unseen, [Pair("IQL", agent, system.truth(lambda x: agent.predict(x)["action"]), True), *system.pairs(rules)]
 

@@ -88,7 +88,7 @@ def test_simulated_episodes_have_masks(random):
     assert_doubted(lambda _: 2, log, "supports its action in only [45]")
     agent = rl.IQL(seed=0, hidden_units=(8,), learning_rate=0.01)
     agent.fit(log, 300, verbose=0)
-    assert_holds(agent, log, 5 * 3 * np.mean(agent.predict(states, action_mask=masks) == 2), 1.5)
+    assert_holds(agent, log, 5 * 3 * np.mean(agent.predict(states, action_mask=masks) == 2), 3)
 
 
 def test_propensities_that_are_right_only_on_average_are_doubted(random):

@@ -1,6 +1,7 @@
 """The estimate that plays a policy in each member of a log's model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +63,8 @@ class _Episodes:
         self.chosen = np.resize(generator.permutation(len(limits)), self._count)
         folded = np.tile(self.chosen, MEMBERS)
         self._starts, self._limits = pick_rows(model.situations, steps.firsts[folded]), limits[folded]
-        self._step, logged = (tf.function(x, autograph=False) for x in (self._next, self._logged_action))
+        # Partials, or TensorFlow would count the traces of all logs together, and warn of retracing.
+        self._step, logged = (tf.function(partial(x), autograph=False) for x in (self._next, self._logged_action))
         known = np.ones(len(folded), bool)
         self.replayed = self.play(lambda now: (logged(now, self._noise(generator, model.noise_size)), known))
 

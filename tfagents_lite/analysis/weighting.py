@@ -11,15 +11,16 @@ from gymnasium.spaces import Box, MultiBinary
 from tfagents_lite import spaces
 from tfagents_lite.analysis import subgroups
 from tfagents_lite.analysis.candidates import Candidate, Decisions
-from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.learning.log_model import LogModel, for_each_member
 from tfagents_lite.learning.support import RARE_SHARE
 from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.models.ensemble import MEMBERS
 from tfagents_lite.trajectory import Nest
 
 LEAST_EFFECTIVE = 30
 """With fewer effective episodes, an interval cannot be trusted."""
-_RANDOM_DRAWS = 8
+_RANDOM_DRAWS, _ROWS_FOR_MEMBERS = 8, 4096
 _KERNEL_WIDTH = 0.5
 """A logged number stands in for the policy's if it is within about so many of the logging policy's deviations."""
 
@@ -127,6 +128,8 @@ def doubly_robust(
     correction = float(np.mean(weights * errors))
     contributions = direct + weights * (errors - correction)
     error = max(contributions.std() / len(direct) ** 0.5, _least_error(weights, errors))
+    if not is_countable(model.env_spaces.action):  # Weights of nearby numbers correct only part of the model's error.
+        error = np.hypot(error, _disagreement(model, decisions))
     episodes, problems = np.arange(len(direct)), tuple(_too_few(weights))
     if in_sample and correction > 0:  # The policy may have learnt which rows were lucky, which the model has not.
         return Finding(contributions, episodes, error, correction, problems)
@@ -157,6 +160,12 @@ def wrong_propensities(
             f"the importance weights average {weights[group.rows].mean():.2f} in place of 1 in a group of rows that is "
             f"marked by {' and '.join(group.names)}, {advice}"
         )
+
+
+def _disagreement(model: LogModel, decisions: Decisions) -> float:
+    """The standard deviation of the members' mean rewards."""
+    asked = for_each_member(pick_rows((model.situations, decisions.actions), model.sample[:_ROWS_FOR_MEMBERS]))
+    return float(np.reshape(model.rewards(*asked), (MEMBERS, -1)).mean(axis=1, dtype=np.float64).std(ddof=1))
 
 
 def _least_error(weights: np.ndarray, errors: np.ndarray) -> float:
