@@ -66,7 +66,7 @@ class LogModel:
         self.sample = generator.permutation(count)[:_MOST_FOR_SCALING]
         self._scalers = [Preprocessor(space, normalize=True) for space in (env_spaces.observation, env_spaces.action)]
         for scaler, batch in zip(self._scalers, (steps.observations, steps.actions), strict=True):
-            scaler.update(pick_rows(batch, self.sample))
+            scaler.adapt(pick_rows(batch, self.sample))
         self.outcomes, self._moves = Outcomes(env_spaces), steps.has_successor & ~steps.terminated
         if len(rows := self.sample[self._moves[self.sample]]):
             self.outcomes.adapt(*pick_rows((steps.observations, steps.actions, steps.next_observations), rows))
