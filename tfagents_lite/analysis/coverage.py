@@ -71,7 +71,7 @@ def coverage(model: LogModel, decisions: Decisions, times: np.ndarray | None, ru
     is_unknown = ~decisions.known[some] | never[: len(some)]
     # Where the logged step is far from the others too, it is the state that is rare, and the log has that state.
     outside, is_strange = np.mean(is_unknown | ((ours > FAR) & (logged <= FAR))), is_unknown | (ours > 1)
-    shortfall = Shortfall(outside, is_strange.mean()).beyond(Shortfall(0, np.mean(logged > 1)))
+    shortfall = Shortfall(outside, is_strange.mean()).beyond(Shortfall(0, float(np.mean(logged > 1))))
     share, problems = float(1 - is_strange.mean()), []
     # One such step in an episode is enough to make its return unknown.
     touched = len(np.unique(steps.episodes[rows[never]])) / len(np.unique(steps.episodes[rows]))

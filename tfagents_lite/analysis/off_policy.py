@@ -101,7 +101,8 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
         finding = weighting.importance_sampling(weights, steps, normalized=method == "snips")
 
     # Each check gives how much it widens the interval, and its problems.
-    ruled_out, wrong = np.zeros(len(log), bool), []
+    ruled_out = np.zeros(len(log), bool)
+    wrong: list[str] = []
     if propensities is not None:
         # After a step that the policy would not have taken, an episode's propensities count for nothing.
         counted = (steps.elapsed == 0) | (np.roll(weights, 1) > 0)

@@ -84,7 +84,8 @@ class _Episodes:
                 break
         found = np.concatenate(strangeness)
         outliving = alive.mean() if step > self._model.steps.elapsed.max() else 0.0
-        return _Played(returns.reshape(MEMBERS, -1), Shortfall(np.mean(found > FAR), np.mean(found > 1)), outliving)
+        shortfall = Shortfall(float(np.mean(found > FAR)), float(np.mean(found > 1)))
+        return _Played(returns.reshape(MEMBERS, -1), shortfall, outliving)
 
     def _noise(self, generator: np.random.Generator, width: int) -> np.ndarray:
         """The same for all members, so that they differ by their weights alone."""

@@ -160,7 +160,9 @@ class LogModel:
         outcomes, ending = self.dynamics(situation, action)
         expected = join([x if part.continuous else part.probabilities(x) for part, x, _ in outcomes.parts])
         found = self.outcomes.codec.features(self._outcome(situation, successor))
-        return join([(found - expected) * np.float32(moves)[:, None], (terminated - tf.sigmoid(ending))[:, None]])
+        return join(
+            [(found - expected) * moves[:, None].astype(np.float32), (terminated - tf.sigmoid(ending))[:, None]]
+        )
 
     def _run(self, name: str, features: tf.Tensor) -> tf.Tensor:
         return fold_batch(self._ensembles[name](unfold_batch(features, MEMBERS)))
@@ -290,7 +292,7 @@ def _by_step(steps: Transitions, times: np.ndarray | None) -> tuple[np.ndarray, 
     age = np.linspace(-1, 1, len(reached))
     if times is not None and np.ptp(times[steps.firsts]) < len(reached) / 2:
         age[:] = 0  # The episodes ran side by side, so their age is also the date, and would explain away a drift.
-    return np.float32(logits), np.float32(np.stack([age, (logits - np.median(logits)) / 4], axis=1))
+    return logits.astype(np.float32), np.stack([age, (logits - np.median(logits)) / 4], axis=1, dtype=np.float32)
 
 
 def _at_step(table: np.ndarray, elapsed: tf.Tensor) -> tf.Tensor:
