@@ -28,16 +28,17 @@ def judge(kind, name, seed):
         )
 
 
-def known_truths(seed, only, resume):
+def known_truths(seed, only, resume, pairs):
+    """The kinds are interleaved, so that a run which stops early has the same share of each."""
+    places = {(kind, name): index / len(logs) for kind, logs in LOGS.items() for index, name in enumerate(logs)}
     rows = []
-    for kind, logs in LOGS.items():
-        for name in logs:
-            path = OUTPUT / "estimates" / f"{''.join(c if c.isalnum() else '_' for c in f'{kind} {name}')}-{seed}.json"
-            if re.search(only, f"{kind}: {name}") and not (resume and path.exists()):
+    for kind, name in sorted(places, key=places.get):
+        path = OUTPUT / "estimates" / f"{re.sub('[^0-9a-zA-Z]', '_', f'{kind} {name}')}-{seed}.json"
+        if re.search(only, f"{kind}: {name}") and len(rows) < pairs:
+            if not (resume and path.exists()):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps(list(judge(kind, name, seed)), default=float))
-            if path.exists():
-                rows += json.loads(path.read_text())
+            rows += json.loads(path.read_text())
     print_table(pd.DataFrame(rows))
 
 
@@ -72,6 +73,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="tune on other seeds")
     parser.add_argument("--only", default="", help="run the logs whose 'kind: name' matches this pattern")
+    parser.add_argument("--pairs", type=int, default=np.inf, help="begin no further log after so many pairs")
     parser.add_argument("--resume", action="store_true", help="keep the logs that are already judged")
     parser.add_argument("--open-bandit", type=Path, help="a folder with men-bts.csv.gz and men-random.csv.gz")
     options = parser.parse_args()
@@ -79,4 +81,4 @@ if __name__ == "__main__":
     if options.open_bandit:
         open_bandit(options.open_bandit)
     else:
-        known_truths(options.seed, options.only, options.resume)
+        known_truths(options.seed, options.only, options.resume, options.pairs)

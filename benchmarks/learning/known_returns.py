@@ -198,7 +198,9 @@ def offer_rules(system):
         "always": lambda x: 1,
         "never": lambda x: 0,
         "to the rich": lambda x: 1 * (x["segment"] == "rich"),
+        "to the poor": lambda x: 1 * (x["segment"] == "poor"),
         "to low spenders": lambda x: 1 * (x["spend"] < 0),
+        "to high spenders": lambda x: 1 * (x["spend"] > 1),
         "random": system.tossed(lambda x: 0.5),
     }
 
@@ -310,18 +312,16 @@ def masks(random, source):
     given = {} if source == "observation" else {"action_masks": legal}
     ids, last = np.tile(np.arange(1000), length), np.repeat(np.arange(length), 1000) == length - 1
     log = rl.Log.from_arrays(seen, actions, rewards=rewards, episodes=ids, terminated=last, **given)
-    agent = rl.IQL(seed=0)
-    agent.fit(log, 500, verbose=0)
-
-    def of_agent(seen, legal):
-        return agent.predict(seen) if source == "observation" else agent.predict(seen, action_mask=legal)
-
-    return log, [
+    pairs = [
         Pair("random", "random", truth(uniform), True),
-        Pair("IQL", agent, truth(of_agent), True),
         Pair("always 0", lambda _: 0, 0.0, True),
         Pair("always 3, which does nothing where it is illegal", lambda _: 3, truth(lambda _, x: 3 * x[:, 3]), False),
     ]
+    if source == "history":
+        agent = rl.IQL(seed=0)
+        agent.fit(log, 500, verbose=0)
+        pairs.append(Pair("IQL", agent, truth(lambda seen, legal: agent.predict(seen, action_mask=legal)), True))
+    return log, pairs
 
 
 # Ordinary logs.
@@ -497,24 +497,24 @@ LOGS = {
         "12 steps or churn": lambda r: horizon(r, 12, ends=lambda x, step: 0.2 / (1 + np.exp(2 * x["spend"]))),
     },
     "late effects": {"a step later": lambda r: goodwill(r, 0.0), "slowly": lambda r: goodwill(r, 0.8)},
-    "masks": {x: functools.partial(masks, source=x) for x in ("chance", "state", "history", "observation")},
+    "masks": {x: functools.partial(masks, source=x) for x in ("history", "observation", "chance", "state")},
     "unknown episodes": {
-        **{x: functools.partial(next_states, arrangement=x) for x in ("shuffled", "interleaved", "in sequence")},
         "online, interleaved": lambda r: live_loop(r, False, 3),
+        **{x: functools.partial(next_states, arrangement=x) for x in ("in sequence", "interleaved", "shuffled")},
         "online, named": lambda r: live_loop(r, True, 10),
         "online, in sequence": lambda r: live_loop(r, False, 1),
     },
     "ordinary logs": {
+        "prices": prices,
+        "sales": lambda r: sales(r, False),
+        "claims": claims,
+        "Pendulum": pendulum,
+        "CartPole": cart_pole,
+        "Blackjack": blackjack,
+        "FrozenLake": frozen_lake,
+        "sales, propensities": lambda r: sales(r, True),
         "tutorial": tutorial,
         "inventory, noise 3": lambda r: shop(r, 3.0),
         "inventory, noise 6": lambda r: shop(r, 6.0),
-        "sales, propensities": lambda r: sales(r, True),
-        "sales": lambda r: sales(r, False),
-        "prices": prices,
-        "claims": claims,
-        "Blackjack": blackjack,
-        "FrozenLake": frozen_lake,
-        "Pendulum": pendulum,
-        "CartPole": cart_pole,
     },
 }

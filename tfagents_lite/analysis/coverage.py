@@ -20,6 +20,8 @@ FAR = 1.4
 """A step with more strangeness is outside the log. From 1 to here, it is at the log's edge."""
 MOST_OUTSIDE, _MOST_AT_THE_EDGE = 0.003, 0.05
 """The shares of steps that only widen the interval."""
+_MOST_IN_HOLES = 0.001
+"""The same for episodes that enter a hole. It is less, since a rule's exception was probably made for a reason."""
 _TOLERANCES = (0.08, 0.015)
 """A logged number matches the policy's if it is this near, as a share of the range. The finer one finds narrow gaps."""
 _LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
@@ -75,7 +77,7 @@ def coverage(model: LogModel, decisions: Decisions, times: np.ndarray | None, ru
     share, problems = float(1 - is_strange.mean()), []
     # One such step in an episode is enough to make its return unknown.
     touched = len(np.unique(steps.episodes[rows[never]])) / len(np.unique(steps.episodes[rows]))
-    if shortfall.is_too_large or touched > MOST_OUTSIDE:
+    if shortfall.is_too_large or touched > _MOST_IN_HOLES:
         problem = f"the log supports its action in only {np.floor(share * 1000) / 10:g}% of the logged states"
         if names and names[0]:
             problem += f", and never shows it in a group of rows that is marked by {' and '.join(names[0])}"
