@@ -54,6 +54,10 @@ class GraphEnv:
         """What a `GymnasiumView` adds to its info."""
         return {}
 
+    def _step_takes(self, action: Nest) -> Nest:
+        """The specs of what `step` is given, from those of an action."""
+        return action
+
 
 class GraphBatch:
     """A `GraphEnv` as an `EnvBatch`."""
@@ -144,7 +148,7 @@ class GraphBatch:
         def one_step(seed: tf.Tensor, action: Nest) -> Nest:
             return self.step(self.reset(seed)[0], action, take(self.draw(1, seed), 0))
 
-        action = spaces.tensor_specs(self.env_spaces.action, self.num_envs)
+        action = self.env._step_takes(spaces.tensor_specs(self.env_spaces.action, self.num_envs))
         traced = tf.function(one_step, autograph=False).get_concrete_function(_SEED, action)
         definitions = sharing.register(traced)
         if any("PyFunc" in node.op for definition in definitions for node in definition.node_def):

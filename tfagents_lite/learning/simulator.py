@@ -48,6 +48,9 @@ class LoggedStarts(GraphEnv):
     def observe(self, state: Nest) -> Nest:
         return state[0]
 
+    def _step_takes(self, action: Nest) -> Nest:
+        return action, tensor_specs(self.observation_space, tf.nest.flatten(action)[0].shape[0])
+
 
 class Simulator(GraphEnv):
     """A learnt transition model as an env. Episodes start as logged ones did, and last at most `horizon` steps.
