@@ -49,6 +49,8 @@ CASES = [
     case("PPO", Inventory, 100_000, -140_000, episodes=100, task="Inventory"),
     case("DQN", Inventory, 100_000, -150_000, episodes=100, task="Inventory"),
     case("SAC", partial(Inventory, box=True), 30_000, -140_000, episodes=100, task="Inventory"),
+    case("PPO", "LunarLander-v3", 1_000_000, 250, seeds=5),
+    case("PPO", "BipedalWalker-v3", 1_000_000, 250, seeds=5),
     case("PPO", "HalfCheetah-v5", 1_000_000, 4000, episodes=10),
     case("PPO", "Hopper-v5", 1_000_000, 2500, episodes=10),
     case("SAC", "HalfCheetah-v5", 100_000, 5500, episodes=10),

@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import probes
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 
@@ -67,3 +67,21 @@ def test_a_schedule_is_spread_over_the_budget_and_goes_on_after_a_stop_and_a_loa
     loaded = rl.load(tmp_path / "agent.keras")
     loaded.fit(probes.Constant(), 20, verbose=0)
     assert (loaded.budget, float(loaded.policy.epsilon)) == (20_000, pytest.approx(0.8))
+
+
+@pytest.mark.parametrize(
+    ("features", "actions", "name", "short", "long"),
+    [
+        (8, Discrete(4), "rollout_size", 512, 2048),
+        (3, Box(-1, 1, (1,)), "rollout_size", 1024, 4096),
+        (24, Box(-1, 1, (4,)), "initial_std", 0.4, 1.0),
+        (17, Box(-1, 1, (6,)), "initial_std", 0.4, 0.4),
+    ],
+)
+def test_ppos_defaults_follow_the_budget(features, actions, name, short, long):
+    def default(steps):
+        agent = rl.PPO(run_eagerly=True)
+        agent.online(Box(0, 1, (features,)), actions, steps=steps).close()
+        return getattr(agent.settings, name)
+
+    assert (default(100_000), default(500_000)) == (short, long)

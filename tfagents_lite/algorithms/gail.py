@@ -119,7 +119,7 @@ class GAIL(PPO):
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         # Its reward is not the env's, so most of PPO's tuning for each kind of env does not apply.
-        plain = {"rollout_size": 1024, "batch_size": 256, "initial_std": 1.0, "clip_rewards": False}
+        plain = {"gamma": 0.99, "rollout_size": 1024, "batch_size": 256, "initial_std": 1.0, "clip_rewards": False}
         defaults = super().defaults(env_spaces) | plain
         if not self._use.from_log:
             if env_spaces.has_screen:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, flatdim
 
 from tfagents_lite import checks, spaces
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
@@ -15,6 +15,8 @@ from tfagents_lite.losses.policy import approximate_kl, clipped_surrogate_loss, 
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
+
+LONG_RUN, FEW_JOINTS = 500_000, 4
 
 
 class PPOSettings(ActorCriticSettings):
@@ -69,7 +71,7 @@ class PPO(ActorCriticAgent):
         elif env_spaces.game:
             return defaults | _for_games(env_spaces)
         else:
-            return defaults | _for_actions(env_spaces)
+            return defaults | _for_actions(env_spaces) | _for_long_runs(env_spaces, self.budget)
         # Late rewards need longer traces, and may be found too late for a rate that falls.
         return defaults | tuned | {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
 
@@ -87,6 +89,18 @@ def _for_actions(env_spaces: EnvSpaces) -> dict[str, Any]:
     if not _has_box_actions(env_spaces):
         return {"learning_rate": 1.5e-3, "gae_lambda": 0.94, "batch_size": 64, "rollout_size": 512}
     return for_bodies(env_spaces) or {"learning_rate": 1e-3}
+
+
+def _for_long_runs(env_spaces: EnvSpaces, budget: int) -> dict[str, Any]:
+    """Small updates learn soonest, but their noise keeps a policy from becoming exact."""
+    if budget < LONG_RUN:
+        return {}
+    if not _has_box_actions(env_spaces):
+        return {"learning_rate": 1e-3, "gamma": 0.997, "batch_size": 256, "rollout_size": 2048}
+    if env_spaces.is_small:
+        return {"rollout_size": 4096}
+    # From a narrow policy, a body with few joints settles for the first crawl that it finds.
+    return {"initial_std": 1.0, "batch_size": 256} if flatdim(env_spaces.action) <= FEW_JOINTS else {}
 
 
 def for_bodies(env_spaces: EnvSpaces) -> dict[str, Any]:
