@@ -125,6 +125,12 @@ class Keeper:
         gained = higher.mean() - min(self._lowest, lower.mean())
         return higher.mean() - lower.mean() > _LEAST_SHARE * gained
 
+    def _may_win(self, rival: np.ndarray, ours: np.ndarray) -> bool:
+        gaps = rival - ours
+        if len(gaps) == EPISODES and not gaps.any():  # A policy that fails now and then can get through one round.
+            return True
+        return gaps.mean() > 0 and self._is_clear(rival + 2 * gaps.std() / math.sqrt(len(gaps)), ours)
+
     def _has_fallen(self, latest: np.ndarray) -> bool:
         records = [x.returns for kind, x in self._candidates.items() if kind != "validation"]
         pairs = [(x, latest[-size * EPISODES :]) for x in records if len(x) >= EPISODES for size in (1, 3, 10)]
@@ -136,14 +142,15 @@ class Keeper:
         rivals = {x.env_steps: x for x in self._candidates.values() if x.env_steps != last.env_steps}
         scores = {steps: np.zeros(0) for steps in [last.env_steps, *rivals]}
         try:
-            for seed in range(last.env_steps, last.env_steps + _MOST_ROUNDS):
+            for rounds in range(1, _MOST_ROUNDS + 1):
                 for player in [last, *rivals.values()] if rivals else []:
                     self._assign(player.weights)
-                    scores[player.env_steps] = np.append(scores[player.env_steps], play(seed))
+                    scores[player.env_steps] = np.append(scores[player.env_steps], play(last.env_steps + rounds))
                 ours = scores[last.env_steps]
-                rivals = {steps: x for steps, x in rivals.items() if self._is_clear(scores[steps], ours)}
+                rivals = {steps: x for steps, x in rivals.items() if self._may_win(scores[steps], ours)}
+                errors = 2 if rounds == _MOST_ROUNDS else 3  # Each earlier look is one more chance for luck.
                 for steps in sorted(rivals, key=lambda steps: -scores[steps].mean()):
-                    if exceeds(scores[steps] - ours, np.zeros(1), 2.7):
+                    if exceeds(scores[steps] - ours, np.zeros(1), errors) and self._is_clear(scores[steps], ours):
                         return rivals[steps], _went_back(steps, scores[steps], ours)
         finally:
             self._assign(last.weights)

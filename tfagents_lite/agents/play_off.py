@@ -16,7 +16,7 @@ from tfagents_lite.runners.players import AgentPlayer
 from tfagents_lite.runners.program import LocalProgram, Program
 
 _MOST_SHARE = 0.1
-"""With no sign of a collapse, a play-off may take this share of a fit's steps."""
+"""With no sign of a collapse, the first round of a play-off may take this share of a fit's steps."""
 
 
 class PlayOff:
