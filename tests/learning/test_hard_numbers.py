@@ -89,7 +89,7 @@ def test_where_episodes_can_end_the_constant_goes_on_counting(name, constant, le
 
 
 def test_values_include_the_constant():
-    agent = rl.DQN(seed=0, gamma=0.5)
+    agent = rl.DQN(seed=0, gamma=0.5, n_step=1)
     agent.fit(lambda: Cue(pay=lambda hit, *_: 1000 + hit), 6000, verbose=0)
     np.testing.assert_allclose(agent.estimates([1.0])["q_values"], [2001, 2002], atol=0.3)
 

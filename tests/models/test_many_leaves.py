@@ -114,15 +114,16 @@ def test_a_users_stream_still_gets_the_envs_own_structure():
     assert np.isfinite(agent.fit(Drawn(), 4, verbose=0).history["loss"]).all()
 
 
-def test_the_outlier_warning_names_its_own_leaf():
-    env = Drawn(Dict({f"x{index}": Box(0, 1, (2,)) for index in range(5)}))
-    env._drawn[3]["x3"][1] = 1e6
-    env._drawn[3:4], spike = [env._drawn[2]], env._drawn[3]
-    agent = rl.A2C(seed=0, hidden_units=(), rollout_steps=48, run_eagerly=True)
-    step, calls = env.step, iter(range(10**6))
-    env.step = lambda action: (spike, *step(action)[1:]) if next(calls) == 2 else step(action)
-    with pytest.warns(UserWarning, match=r"blinded observation\['x3'\]\[1\]"):
-        agent.fit(env, 48, verbose=0)
+def test_an_outlier_changes_the_scale_of_its_own_feature_alone():
+    space = Dict({f"x{index}": Box(0, 1, (2,)) for index in range(5)})
+    preprocessor, batch = preprocessing.Preprocessor(space, normalize=True), draws(batch_space(space, 200), 1)[0]
+    batch["x3"][7, 1] = 1e6
+    preprocessor.adapt(batch)
+    given = {name: np.delete(x, 7, axis=0) for name, x in preprocessor.convert(batch).items()}
+    spreads = np.concatenate([x.std(axis=0) for x in given.values()])
+    np.testing.assert_allclose(np.delete(spreads, 7), 1, atol=0.02)
+    assert spreads[7] > 0.5
+    assert np.corrcoef(given["x3"][:, 1], np.delete(batch["x3"][:, 1], 7))[0, 1] > 0.95
 
 
 @pytest.mark.exhaustive

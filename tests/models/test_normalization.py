@@ -93,6 +93,11 @@ def test_a_table_with_a_screens_shape_keeps_its_values_and_rewards():
     assert not agent.settings.clip_rewards and agent.evaluate(make_env, 2, seed=0).mean == 100
 
 
+def held_angle(share_swinging):
+    random = np.random.default_rng(0)
+    return np.where(random.random(1024) < share_swinging, random.uniform(-3, 3, 1024), random.normal(0, 1e-3, 1024))
+
+
 def adapted(values):
     """What the networks get for `[N]` values, once the normaliser has seen them in batches."""
     preprocessor = Preprocessor(box(values.dtype), normalize=True)
@@ -121,11 +126,18 @@ def test_no_offset_scale_tail_or_outlier_hides_a_features_order(dtype, offset, l
 
 @pytest.mark.parametrize(
     "values",
-    [np.arange(1024) % 200 == 7, np.arange(1024), np.random.default_rng(0).exponential(size=1024)],
-    ids=["rare flag", "clock", "waiting time"],
+    [np.arange(1024) % 200 == 7, np.arange(1024), np.random.default_rng(0).exponential(size=1024), held_angle(0.12)],
+    ids=["rare flag", "clock", "waiting time", "an angle that is mostly held"],
 )
 def test_an_ordinary_feature_is_only_standardised(values):
     values = np.float32(values)
     expected = (values - values.mean()) / values.std()
     usual = np.abs(expected) < 5
     np.testing.assert_allclose(adapted(values)[usual], expected[usual], atol=0.05)
+
+
+def test_rare_swings_from_a_point_of_rest_stay_apart():
+    values = np.float32(held_angle(0.04))
+    given = adapted(values)
+    small, large = (given[np.argmin(np.abs(values - x))] for x in (0.5, 1.5))
+    assert large - small > 1

@@ -97,8 +97,7 @@ class QLearner(Learner):
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """`[N, streams]`, from two `[N, streams, quantiles]`."""
-        # A linear loss seeks the median, so it starts only beyond the largest reward: rare ones must count in full.
-        return huber_loss(taken[..., 0], targets[..., 0], tf.maximum(self.streams.all[0].largest_reward(), 1.0))
+        return huber_loss(taken[..., 0], targets[..., 0])
 
     def update(self, batch: Batch) -> None:
         super().update(batch)

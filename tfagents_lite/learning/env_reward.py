@@ -143,10 +143,6 @@ class EnvReward(ScaledReward):
         shares = self._offset_shares(trajectory)
         return tf.cast(tf.cast(trajectory.reward, tf.float64) - self.offset * shares, tf.float32)
 
-    def largest_reward(self) -> tf.Tensor:
-        """Of those that count in full, as it is learnt. 0 until there are bounds."""
-        return self.bounds.widest() / self.scale()
-
     def largest_seen(self) -> tf.Tensor:
         """The size of the largest reward so far, as it is learnt."""
         largest = tf.constant(1.0) if self.clip else self.bounds.largest.value

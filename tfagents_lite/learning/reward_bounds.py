@@ -68,10 +68,6 @@ class RewardBounds(keras.Layer):
     def learnt(self, rewards: tf.Tensor) -> tf.Tensor:
         return self._clip(rewards, tf.maximum(self.ceiling.value, self.leeway.value))
 
-    def widest(self) -> tf.Tensor:
-        """The size of the largest rewards that count in full."""
-        return tf.maximum(self.floor.value, self.ceiling.value) / MARGIN
-
     def notice_gains(self, rewards: tf.Tensor, episodes: tf.Tensor) -> None:
         """Takes fresh rewards, and how many episodes ended among them."""
         highest, ceiling = tf.reduce_max(rewards), tf.identity(self.ceiling.value)

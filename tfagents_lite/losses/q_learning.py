@@ -1,7 +1,5 @@
 """The bootstrap and the loss of Q-learning."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfagents_lite.distributions import ILLEGAL
@@ -36,13 +34,13 @@ def double_q_values(selector: tf.Tensor, evaluator: tf.Tensor, mask: Nest = ()) 
     return tf.stop_gradient(values_of(evaluator, tf.argmax(legal_only(selector, mask), axis=1)))
 
 
-def huber(errors: tf.Tensor, delta: Any = 1.0) -> tf.Tensor:
-    """`e^2 / 2` within `delta` of zero, and linear beyond."""
+def huber(errors: tf.Tensor) -> tf.Tensor:
+    """`e^2 / 2` within 1 of zero, and `|e| - 1/2` beyond."""
     size = tf.abs(errors)
-    return tf.where(size < delta, 0.5 * tf.square(errors), delta * (size - 0.5 * delta))
+    return tf.where(size < 1, 0.5 * tf.square(errors), size - 0.5)
 
 
-def huber_loss(values: tf.Tensor, targets: tf.Tensor, delta: Any = 1.0) -> tf.Tensor:
+def huber_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     """The Huber loss of each value, with no gradient through the targets. Both have the same shape."""
     check_same_shape(values=values, targets=targets)
-    return huber(tf.stop_gradient(targets) - values, delta)
+    return huber(tf.stop_gradient(targets) - values)

@@ -52,21 +52,25 @@ class RunningMoments(keras.Layer):
         return self.add_weight(shape, start, dtype, trainable=False, autocast=False, name=name)
 
 
-def squash(standardized: tf.Tensor, linear_range: Any, squashes: Any) -> tf.Tensor:
+def squash(standardized: tf.Tensor, heavy_tailed: Any, squashes: Any) -> tf.Tensor:
     """Linear within the range, and doubly logarithmic beyond. So the order of values is kept, and none exceeds 13.
 
-    `squashes` is 0 for an agent from before format 3, which learnt with clipped values.
+    Args:
+        heavy_tailed: 0 for an ordinary feature. For any other, its scale over its standard deviation.
+            Its logarithm starts at the centre and is added to the linear part, so that both near and far values differ.
+        squashes: 0 for an agent from before format 3, which learnt with clipped values.
     """
-    inside = tf.minimum(tf.maximum(standardized, -linear_range), linear_range)
-    beyond = tf.clip_by_value(standardized - inside, -1e30, 1e30)
-    return inside + tf.sign(beyond) * tf.math.log1p(0.5 * tf.math.log1p(tf.abs(beyond))) * (2 * squashes)
+    limit, is_heavy = _OLD_CLIP + (LINEAR_RANGE - _OLD_CLIP) * squashes, tf.sign(heavy_tailed)
+    linear = tf.minimum(tf.maximum(standardized * (1 - is_heavy + heavy_tailed), -limit), limit)
+    beyond = tf.clip_by_value(standardized - linear * (1 - is_heavy), -1e30, 1e30)
+    return linear + tf.sign(beyond) * tf.math.log1p(0.5 * tf.math.log1p(tf.abs(beyond))) * (2 * squashes)
 
 
 class Normalizer(RunningMoments):
     """Standardises each feature by its running moments, unless outliers or a heavy tail would swamp those.
 
     `review` finds such features in a sample. Their centre and scale are then fixed where most of their values are,
-    and they are squashed from the centre on.
+    and they are `squash`ed from the centre on.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: Any = np.float32, **kwargs: Any) -> None:
@@ -81,11 +85,11 @@ class Normalizer(RunningMoments):
     def update(self, batch: tf.Tensor) -> None:
         if self._sample:
             self._sample.add(batch)
-        self._merge(self._limited(batch), tf.cast(1 - self.heavy_tailed, tf.float64))
+        self._merge(self._limited(batch), tf.cast(tf.equal(self.heavy_tailed.value, 0), tf.float64))
 
     def standardize(self, values: tf.Tensor) -> tf.Tensor:
         """As float32. What has always been the same gives 0."""
-        return squash(self._standardized(values), self.linear_range(), self.squashes.value)
+        return squash(self._standardized(values), self.heavy_tailed.value, self.squashes.value)
 
     def load_own_variables(self, store: Any) -> None:
         """Keras loads the parts of a user's subclass of RND by position. Before format 3 they had two weights fewer."""
@@ -100,8 +104,8 @@ class Normalizer(RunningMoments):
     def std(self) -> np.ndarray:
         return np.sqrt(self.variance.numpy())
 
-    def linear_range(self) -> tf.Tensor:
-        return tf.where(self.squashes > 0, LINEAR_RANGE * (1 - self.heavy_tailed), _OLD_CLIP)
+    def tails(self) -> np.ndarray:
+        return self.heavy_tailed.numpy()
 
     @np.errstate(over="ignore", invalid="ignore")
     def review(self) -> None:
@@ -125,12 +129,14 @@ class Normalizer(RunningMoments):
             if values[0] == values[-1]:
                 continue
             centre, scale = _robust_centre_and_scale(values)
+            share = np.clip(scale / values.std(), 1e-30, 1)
             if heavy[index] and not is_early:  # A policy has learnt on these, so only a gross change moves them.
                 moved = abs(centre - centres[index]) > 8 * max(scale, std) or not std / 8 < scale < 8 * std
                 if moved and is_typical:
+                    heavy[index] = share
                     self._place(index, medians[index], centre, scale)
             elif _is_swamped(values, 0.0 if heavy[index] else std, is_early, is_typical):
-                heavy[index] = 1
+                heavy[index] = share
                 self._place(index, medians[index], centre, scale)
             elif heavy[index]:
                 heavy[index] = 0
@@ -232,7 +238,7 @@ def _is_swamped(values: np.ndarray, std: float, is_early: bool, is_typical: bool
         return True
     # Later on, values also bunch up because a policy has learnt to hold them steady.
     if is_early:
-        return _has_heavy_tail(kept, std)
+        return _has_heavy_tail(kept, std) and not _is_often_far(kept, std)
     return is_typical and np.ptp(values) < 0.3 * std
 
 
@@ -240,6 +246,12 @@ def _has_heavy_tail(values: np.ndarray, std: float) -> bool:
     """The middle half of a Normal spans 1.35 standard deviations."""
     lower, upper = np.quantile(outliers.without_repeats(values), [0.25, 0.75])
     return bool(0 < upper - lower < 0.3 * std)
+
+
+def _is_often_far(values: np.ndarray, std: float) -> bool:
+    """As an angle is, which an expert mostly holds still. Its standard deviation is then a fair scale."""
+    common, rare = np.quantile(np.abs(values - np.median(values)), [0.94, 0.995])
+    return bool(max(rare, std) < 3 * common)
 
 
 def _robust_centre_and_scale(values: np.ndarray) -> tuple[float, float]:
@@ -265,8 +277,8 @@ class NormalizerPart:
     def std(self) -> np.ndarray:
         return self._of(self.whole.std())
 
-    def linear_range(self) -> np.ndarray:
-        return self._of(self.whole.linear_range().numpy())
+    def tails(self) -> np.ndarray:
+        return self._of(self.whole.tails())
 
     def _of(self, array: np.ndarray) -> np.ndarray:
         return array[self._columns].reshape(self._shape)

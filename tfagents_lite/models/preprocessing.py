@@ -110,7 +110,7 @@ class Preprocessor(keras.Layer):
                     f"{leaf.name('observation')} needs 64-bit arithmetic, which {runtime} lacks: export another "
                     "format, or bring its values near 0 in the env."
                 )
-            squashing = np.asarray(moments.linear_range()), whole.squashes.numpy()
+            squashing = moments.tails(), whole.squashes.numpy()
             constants[leaf.path] = np.float32(centre), np.float32(1 / np.maximum(std, 1e-38)), *squashing
 
         def standardize(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:
