@@ -59,6 +59,14 @@ def test_an_action_between_the_logged_ones_is_not_covered(random):
     assert_holds(lambda row: 1.0, log, 6.5, 0.2)
 
 
+def test_a_narrow_gap_counts_though_the_policy_seldom_enters_it(random):
+    frame = coin_tosses(random, 3000, 1)
+    frame["action"] = (2 * frame.action - 1) * random.uniform(0.1, 1.2, len(frame))
+    log = rl.Log.from_frame(frame.eval("reward = 5 + action + noise"), **ROLES)
+    assert_doubted(lambda row: 0.0 if row["x"] > 0.98 else 0.7, log, "supports its action in only 9")
+    assert_holds(lambda row: 0.7, log, 5.7, 0.3)
+
+
 def test_a_policy_that_drives_the_state_past_all_logged_ones_is_doubted(random):
     frame = coin_tosses(random, 200, 25).eval("push = 2 * action - 1 + noise / 3").eval("reward = 1 + action")
     frame["x"] = frame.groupby("who").push.cumsum() - frame.push

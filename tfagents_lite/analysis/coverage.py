@@ -26,7 +26,7 @@ _TOLERANCES = (0.08, 0.015)
 """A logged number matches the policy's if it is this near, as a share of the range. The finer one finds narrow gaps."""
 _LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
 """An action gets a search of its own if the policy takes it this often, and a hole counts if it takes it there."""
-_ROWS_FOR_STRANGENESS, _CHUNK = 20_000, 4096
+_ROWS_FOR_GAPS, _ROWS_FOR_STRANGENESS, _CHUNK = 1000, 20_000, 4096
 
 
 class Shortfall(NamedTuple):
@@ -117,6 +117,13 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
         searches.append((roughly.all(axis=1), True))
     for matches, sliced in searches:
         yield from search(matches, sliced)
+
+    # Too few rows may ask for a number to show a hole among them, though the whole log has a gap there.
+    for wanted, taken, tolerance in zip(ours.T, np.sort(logged.T), _TOLERANCES[1] * ranges, strict=True):
+        below, above = np.searchsorted(taken, wanted - tolerance), np.searchsorted(taken, wanted + tolerance, "right")
+        in_gap = (below == above) & (np.minimum(below, len(rows) - above) > 0.01 * len(rows))
+        if tolerance and len(rows) >= _ROWS_FOR_GAPS and in_gap.any():
+            yield subgroups.Group(np.flatnonzero(in_gap), ())
 
     # A policy that varies within a hole hides it. So each of its usual actions is also looked for in all the rows.
     for wanted, taken, tolerance in zip(ours.T, logged.T, _TOLERANCES[0] * ranges, strict=True):
