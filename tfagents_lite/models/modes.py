@@ -58,8 +58,8 @@ class ActionModes(keras.Layer):
         between = tf.nest.map_structure(lambda x, y: x + 0.4 * (y - x) if x.dtype.is_floating else x, own, steps.action)
         of_logged, of_own, of_between = (_log_density(*mixture, x) for x in (steps.action, own, between))
         is_apart = (of_between < tf.minimum(of_logged, of_own) - _VALLEY) & tf.equal(self.applies.value, 1)
-        # A state whose actions all seem poor must be fitted too, or it would get the actions of other states.
-        return -batch.mean((weights + 0.1) * of_logged), 1 - tf.cast(is_apart, tf.float32)
+        # A few rows that outweighed all others would leave the other states with wrong actions.
+        return -batch.mean(tf.clip_by_value(weights, 0.2, 2.0) * of_logged), 1 - tf.cast(is_apart, tf.float32)
 
     def fit_by_critic(self, policy: Any, features: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         """`fit`, with each logged action weighted by its advantage under the policy's `action_values`."""
