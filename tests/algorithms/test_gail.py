@@ -254,5 +254,5 @@ def test_what_cannot_work_is_refused():
         rl.GAIL(demonstrations=pairs).fit(workers=2)
     with pytest.raises(ValueError, match="needs a transition model"):
         rl.GAIL(demonstrations=pairs).simulator(lambda *_: 0)
-    with pytest.raises(ValueError, match="holds no demonstrated steps"):
+    with pytest.raises(ValueError, match="rows were not saved"):
         rl.GAIL.from_config(rl.GAIL(demonstrations=pairs).get_config()).fit(Constant())

@@ -83,9 +83,9 @@ def test_the_description_gives_the_spaces(version):
 def test_it_holds_the_policy_alone(tmp_path):
     agent = fitted(intrinsic=rl.RND(warmup_steps=0), auxiliary=[rl.RewardPrediction()], normalize_observations=False)
     stored = tf.train.list_variables(agent.export(tmp_path) + "/variables/variables")
-    trunk, actor, critic, value_scale = 3 * 8 + 8, 8 * 4 + 4, 8 * 2 + 2, 1
+    trunk, actor, critic, value_scale_and_offset = 3 * 8 + 8, 8 * 4 + 4, 8 * 2 + 2, 2
     numbers = sum(np.prod(shape) for name, shape in stored if "OBJECT_GRAPH" not in name)
-    assert numbers == trunk + actor + critic + value_scale
+    assert numbers == trunk + actor + critic + value_scale_and_offset
 
 
 def test_sample_follows_the_probabilities_and_does_not_replay_after_a_restart(agent, tmp_path):

@@ -28,6 +28,7 @@ Play = Callable[[int], np.ndarray]
 class Candidate(NamedTuple):
     weights: list[tf.Tensor]
     env_steps: int
+    episodes: int
     returns: np.ndarray
     """What speaks for it."""
 
@@ -39,7 +40,8 @@ class Keeper:
         self._learner, self._window, self._env = learner, window, env
         self._counted, returns = window.scored()
         self._frozen = [not x.trainable for x in learner.weights]
-        self._candidates = {"first": self._now(returns)} if int(learner.context.env_steps) else {}
+        self._began_trained = bool(int(learner.context.env_steps))
+        self._candidates = {"first": self._now(returns)} if self._began_trained else {}
         self._previous: Candidate | None = None
         self._lowest, self._played_at = math.inf, -EPISODES
         self._winner: tuple[Candidate, str] | None = None
@@ -64,9 +66,10 @@ class Keeper:
     def recall(self, learner: keras.Layer, window: EpisodeWindow, validation_score: float | None) -> None:
         """Takes a saved agent from earlier in the same run as a candidate."""
         weights, steps = [x.value.read_value() for x in learner.weights], int(learner.context.env_steps)
-        self._offer("saved", Candidate(weights, steps, np.array(window.scored()[1])))
+        count, returns = window.scored()
+        self._offer("saved", Candidate(weights, steps, count, np.array(returns)))
         if validation_score is not None:
-            self._offer("validation", Candidate(weights, steps, np.array([validation_score])))
+            self._offer("validation", Candidate(weights, steps, count, np.array([validation_score])))
 
     def follow_training(self) -> None:
         """Ends a stretch of episodes. The weights between two stretches are credited with the lower of them."""
@@ -92,9 +95,9 @@ class Keeper:
         Args:
             is_due: whether to hold a play-off even if the training return has not fallen.
         """
-        count, latest = self._window.scored()
+        count = self._window.scored()[0]
         if is_due or count - self._played_at >= EPISODES:
-            self._winner, has_fallen = None, self._has_fallen(np.array(latest))
+            self._winner, has_fallen = None, self._has_fallen()
             if is_due or has_fallen:
                 self._winner, self._played_at = self._play_off(play), count
             if has_fallen and not self._winner:  # So the env has changed, and the old returns mean nothing.
@@ -108,7 +111,7 @@ class Keeper:
     def _now(self, returns: Any) -> Candidate:
         # A tensor shares its variable's memory until that changes, so frozen weights cost nothing.
         weights = [x.value.read_value() for x in self._learner.weights]
-        return Candidate(weights, int(self._learner.context.env_steps), np.array(returns))
+        return Candidate(weights, int(self._learner.context.env_steps), self._window.scored()[0], np.array(returns))
 
     def _assign(self, weights: list[tf.Tensor]) -> None:
         for variable, value in zip(self._learner.weights, weights, strict=True):
@@ -123,6 +126,8 @@ class Keeper:
 
     def _is_clear(self, higher: np.ndarray, lower: np.ndarray) -> bool:
         gained = higher.mean() - min(self._lowest, lower.mean())
+        if self._began_trained and not self._learner.policy.value_offset.numpy():
+            gained = max(gained, abs(higher.mean()) / 3)  # What it gained before is not known.
         return higher.mean() - lower.mean() > _LEAST_SHARE * gained
 
     def _may_win(self, rival: np.ndarray, ours: np.ndarray) -> bool:
@@ -131,10 +136,16 @@ class Keeper:
             return True
         return gaps.mean() > 0 and self._is_clear(rival + 2 * gaps.std() / math.sqrt(len(gaps)), ours)
 
-    def _has_fallen(self, latest: np.ndarray) -> bool:
-        records = [x.returns for kind, x in self._candidates.items() if kind != "validation"]
-        pairs = [(x, latest[-size * EPISODES :]) for x in records if len(x) >= EPISODES for size in (1, 3, 10)]
-        return any(exceeds(record, recent, 3) and self._is_clear(record, recent) for record, recent in pairs)
+    def _has_fallen(self) -> bool:
+        """Whether the latest 10, 30 or 100 episodes since a candidate are clearly below its record."""
+        count, latest = self._window.scored()
+        for kind, candidate in self._candidates.items():
+            record, since = candidate.returns, count - candidate.episodes
+            if kind != "validation" and min(len(record), since) >= EPISODES:
+                stretches = [np.array(latest[-min(size * EPISODES, since) :]) for size in (1, 3, 10)]
+                if any(exceeds(record, x, 3) and self._is_clear(record, x) for x in stretches):
+                    return True
+        return False
 
     def _play_off(self, play: Play) -> tuple[Candidate, str] | None:
         """All play the same episodes, in rounds, until one is clearly better than the last policy or none can be."""
