@@ -95,13 +95,14 @@ class Keeper:
         Args:
             is_due: whether to hold a play-off even if the training return has not fallen.
         """
-        count = self._window.scored()[0]
-        if is_due or count - self._played_at >= EPISODES:
-            self._winner, has_fallen = None, self._has_fallen()
-            if is_due or has_fallen:
-                self._winner, self._played_at = self._play_off(play), count
+        count, has_fallen = self._window.scored()[0], self._has_fallen()
+        # A winner stands for as long as the fall lasts, so a loop of short fits does not play it again and again.
+        if is_due or (has_fallen and not self._winner and count - self._played_at >= EPISODES):
+            self._winner, self._played_at = self._play_off(play), count
             if has_fallen and not self._winner:  # So the env has changed, and the old returns mean nothing.
                 self._candidates, self._previous = {}, None
+        elif not has_fallen and count - self._played_at >= EPISODES:
+            self._winner = None
         if self._winner:
             self._last = self._now([]).weights
             self._assign(self._winner[0].weights)

@@ -15,8 +15,8 @@ from tfagents_lite.runners import evaluation
 from tfagents_lite.runners.players import AgentPlayer
 from tfagents_lite.runners.program import LocalProgram, Program
 
-_MOST_SHARE = 0.1
-"""With no sign of a collapse, the first round of a play-off may take this share of a fit's steps."""
+_MOST_SHARE, _LEAST_STEPS = 0.1, 50_000
+"""With no sign of a collapse, a play-off is only for a fit so long, if its first round takes this share of that."""
 
 
 class PlayOff:
@@ -54,10 +54,14 @@ class PlayOff:
         return bool(self.report)
 
     def _is_cheap(self) -> bool:
-        """A greedy policy can fail too late for the returns to show it. But a user's own env may be a real plant."""
-        length = self._agent._state.episodes.logs()["episode_length"]
-        steps = self._agent.env_steps - self._first_step
-        return isinstance(self._env, str | GraphEnv) and 2 * EPISODES * length <= _MOST_SHARE * steps
+        """The greedy policy of a replay agent can flip in one update, too late for the returns to show it.
+
+        A user's own env may be a real plant, so that is never played in without a sign.
+        """
+        state, steps = self._agent._state, self._agent.env_steps - self._first_step
+        if state.training.learner.on_policy or steps < _LEAST_STEPS or not isinstance(self._env, str | GraphEnv):
+            return False
+        return 2 * EPISODES * state.episodes.logs()["episode_length"] <= _MOST_SHARE * steps
 
     def _play(self, seed: int) -> np.ndarray:
         state = self._agent._state

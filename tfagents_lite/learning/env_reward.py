@@ -105,11 +105,14 @@ class EnvReward(ScaledReward):
 
     Args:
         time_limit: if the critic sees the time, so that the limit is an ending. The offset then runs out with it.
+        centres: whether to take out a constant. Bounds need `normalize` too.
     """
 
-    def __init__(self, gamma: float, clip: bool, normalize: bool, by_step: bool, time_limit: int | None) -> None:
+    def __init__(
+        self, gamma: float, clip: bool, normalize: bool, by_step: bool, time_limit: int | None, centres: bool
+    ) -> None:
         super().__init__(gamma, clip, normalize, by_step)
-        self._time_limit = time_limit
+        self._time_limit, self._is_plain = time_limit, clip or not centres
 
     def setup(self, env_spaces: EnvSpaces) -> None:
         fixed = {"trainable": False, "autocast": False}
@@ -121,7 +124,7 @@ class EnvReward(ScaledReward):
         self._sample = outliers.Reservoir(_SAMPLE_SIZE, (2,), tf.float64)
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
-        if self.clip:
+        if self._is_plain:
             return super().rewards(trajectory)
         pairs = tf.stack([tf.cast(trajectory.reward, tf.float64), self._offset_shares(trajectory)], axis=-1)
         self._sample.add(tf.reshape(pairs, [-1, 2]))
@@ -131,7 +134,9 @@ class EnvReward(ScaledReward):
         return self.bounds.learnt(rewards) / self.scale()
 
     def score(self, trajectory: Trajectory) -> tf.Tensor:
-        return super().score(trajectory) if self.clip else self.bounds.learnt(self.centred(trajectory)) / self.scale()
+        if self._is_plain:
+            return super().score(trajectory)
+        return self.bounds.learnt(self.centred(trajectory)) / self.scale()
 
     def notice(self, rewards: tf.Tensor) -> None:
         """Counts rewards `[N]` that the env might have given in steps that go on."""
@@ -154,7 +159,7 @@ class EnvReward(ScaledReward):
 
     def review(self) -> bool:
         """Call it eagerly, now and then. Returns whether the units of the values have started anew."""
-        if self.clip or not self.awaits_review.numpy() or not self._sample.seen:
+        if self._is_plain or not self.awaits_review.numpy() or not self._sample.seen:
             return False
         raw, shares = self._sample.rows().T
         self._find_constant(raw, shares)
@@ -172,8 +177,8 @@ class EnvReward(ScaledReward):
 
     def adapt(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
         """In place of `review`, for all the steps of a log. Returns their rewards as they are learnt, but unscaled."""
-        if self.clip:
-            return np.clip(rewards, -1, 1)
+        if self._is_plain:
+            return np.clip(rewards, -1, 1) if self.clip else rewards
         gamma = float(np.float32(self.gamma))
         rewards, shares = rewards.astype(np.float32).astype(float), 1 - gamma + gamma * terminated
         self._find_constant(rewards, shares)

@@ -155,9 +155,9 @@ class Learner(keras.Layer):
     def main_stream(self) -> RewardStream:
         settings = self.settings
         time_limit = self.env_spaces.time_limit if getattr(settings, "append_time", False) else None
-        return EnvReward(
-            settings.gamma, settings.clip_rewards, settings.normalize_rewards, not self.on_policy, time_limit
-        )
+        normalizes = settings.normalize_rewards
+        centres = normalizes or bool(settings.intrinsic)  # A bonus turns scaling off, but not the harm of a constant.
+        return EnvReward(settings.gamma, settings.clip_rewards, normalizes, not self.on_policy, time_limit, centres)
 
     def collector(self, num_envs: int) -> Policy:
         """The policy that acts while training."""
