@@ -146,7 +146,8 @@ def _waiting_or_new(
     with ExitStack() as on_failure:
         envs = _open(agent, request, on_failure)
         if isinstance(envs, GraphBatch):
-            envs.identify(is_traced=not agent.settings.run_eagerly)
+            # The twin of an id is our own, and reads nothing but its attributes. Tracing it would take 0.1 s a fit.
+            envs.identify(is_traced=not (agent.settings.run_eagerly or isinstance(env, str)))
         seat_opponents(agent._state.training, envs)
         held = HeldEnvs(env, options, envs, earlier)
         on_failure.pop_all()

@@ -142,7 +142,7 @@ class GraphBatch:
         """Sets `key`. Tracing bakes in all that the env's methods read, so the key is what they trace to now."""
         self._is_traced, self._checksums = is_traced, Variables(self.env, [type(self.env)]).checksums()
         if not is_traced:
-            self.key = self.num_envs, self._checksums
+            self.key = self.num_envs, type(self.env), self._checksums
             return
 
         def one_step(seed: tf.Tensor, action: Nest) -> Nest:
