@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec
 from tfagents_lite.learning.offline import LogTraining, default_updates
+from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.logs.delays import hidden_delay
 from tfagents_lite.logs.kinds import FEW_CHOICES
 from tfagents_lite.logs.log import Log
@@ -53,12 +54,15 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
 def _defaults(steps: Transitions, env_spaces: spaces.EnvSpaces, settings: Any) -> dict[str, Any]:
     """A large network would learn a small log by heart."""
     rows, masked = len(steps.rewards), isinstance(steps.masks, np.ndarray)
-    units = 64 if rows < 20_000 else 128 if rows < 200_000 else 256
+    units, rate = (64, 3e-3) if rows < 20_000 else (128, 2e-3) if rows < 200_000 else (256, 1e-3)
     sized: dict[str, Any] = {} if env_spaces.has_screen else {"hidden_units": (units, units)}
     codec = ActionCodec(env_spaces.action)
     numbers = codec.continuous_size
     if numbers or sum(part.size for part in codec.parts) > 1:  # A single choice has every mode already.
         sized["action_modes"] = 8
+    if numbers and isinstance(settings, ReplaySettings) and not env_spaces.has_screen:
+        # A policy that fits the rare states loosely drifts into states that the log never shows.
+        sized["learning_rate"] = rate
     if not numbers and hasattr(settings, "n_step"):
         # Over a far horizon one choice matters little beside the critic's error, which longer targets reduce.
         horizon = 1 / max(float(np.mean(steps.terminated | ~steps.has_successor)), 1 - settings.gamma, 0.01)

@@ -119,5 +119,5 @@ class IQL(Agent):
         if env_spaces.has_screen:
             defaults["hidden_units"] = (256,)
         elif numbers == 1:  # The few best rows of a batch can place one number, but not several.
-            defaults |= {"advantage_weight": 5.0, "batch_size": 512}
+            defaults |= {"advantage_weight": 3.0, "batch_size": 512}
         return defaults

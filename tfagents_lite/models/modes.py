@@ -17,6 +17,8 @@ LEAST_STD = 0.02
 """With the bounds taken as -1 and 1. Without a floor, the likelihood of a deterministic log has no maximum."""
 _LIKELY = math.log(0.4)
 """A component counts if its weight is at least this share of the heaviest one's."""
+_SHARPNESS = 8.0
+"""Multiplies the logits. Otherwise narrow components draw all the gradient, and a rule's thresholds stay blurred."""
 _VALLEY = 2.0
 """Two actions are of different modes if the log-density between them falls so far below both."""
 
@@ -75,7 +77,7 @@ class ActionModes(keras.Layer):
     def _mixture(self, features: tf.Tensor, mask: Nest) -> tuple[tf.Tensor, ActionDistribution]:
         """The components' log-weights `[N, count]`, and their distributions in the same shape."""
         outputs = tf.reshape(self.network(features), [-1, self._count, sum(self._sizes)])
-        logits, centres = outputs[..., 0], outputs[..., 1 : 1 + self._codec.width] + self.starts.value
+        logits, centres = _SHARPNESS * outputs[..., 0], outputs[..., 1 : 1 + self._codec.width] + self.starts.value
         has_stds = self._codec.continuous_size
         log_std = tf.math.log(0.3 * tf.exp(outputs[..., -has_stds:]) + LEAST_STD) if has_stds else ()
         mask = mask[:, None] if tf.is_tensor(mask) else ()
