@@ -101,6 +101,14 @@ def test_a_rare_ruin_is_still_avoided():
     assert agent.predict(np.float32([[0], [1]])).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize(("name", "sign"), [("DQN", 1), ("QRDQN", -1)])
+def test_a_gamble_is_judged_by_its_mean(name, sign):
+    """One action pays 1, but -200 once in 50 times, or the same with the signs turned. The other pays nothing."""
+    random, agent = np.random.default_rng(0), getattr(rl, name)(seed=0, gamma=0.0)
+    agent.fit(lambda: Cue(pay=lambda _, action, __: sign * action * (-200 if random.random() < 0.02 else 1)), 8000)
+    assert agent.predict(np.float32([[0], [1]])).tolist() == [int(sign < 0)] * 2
+
+
 @given(st.floats(-1e6, 1e6).filter(lambda x: abs(x) > 10), st.sampled_from([0.5, 0.99]))
 def test_the_constant_is_found_only_where_no_ending_makes_it_matter(constant, gamma):
     rewards, going_on = constant + np.arange(100) % 2, np.full(100, 1 - gamma)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfagents_lite.losses.categorical import project
-from tfagents_lite.losses.q_learning import double_q_values, huber_loss
-from tfagents_lite.losses.quantile import quantile_loss
+from tfagents_lite.losses.q_learning import double_q_values, squared_loss
+from tfagents_lite.losses.quantile import mean_and_quantile_loss, quantile_loss
 
 
 def test_double_q_takes_the_evaluators_value_of_the_selectors_best_legal_action():
@@ -15,13 +15,13 @@ def test_double_q_takes_the_evaluators_value_of_the_selectors_best_legal_action(
     assert double_q_values(selector, evaluator, [[1, 1, 0], [0, 1, 1]]).numpy().tolist() == [20, 50]
 
 
-def test_huber_is_quadratic_then_linear_and_leaves_the_targets_alone():
+def test_the_loss_stays_quadratic_and_leaves_the_targets_alone():
     values, targets = tf.Variable([0.0, 0.0, 0.0]), tf.Variable([0.5, 3.0, -2.0])
     with tf.GradientTape() as tape:
-        losses = huber_loss(values, targets)
+        losses = squared_loss(values, targets)
     of_values, of_targets = tape.gradient(losses, [values, targets])
-    assert losses.numpy().tolist() == [0.125, 2.5, 1.5]
-    assert of_values.numpy().tolist() == [-0.5, -1, 1]
+    assert losses.numpy().tolist() == [0.125, 4.5, 2]
+    assert of_values.numpy().tolist() == [-0.5, -3, 2]
     assert of_targets is None
 
 
@@ -36,9 +36,19 @@ def test_the_quantile_level_belongs_to_the_prediction():
     assert quantile_loss(quantiles, targets).numpy() == pytest.approx(expected)
 
 
+def test_quantiles_keep_the_mean_of_an_outcome_too_rare_for_any_of_them():
+    quantiles, targets = tf.Variable(tf.zeros([1, 4])), tf.constant([[1.0] * 99 + [-1000.0]])
+    for _ in range(60):
+        with tf.GradientTape() as tape:
+            loss = mean_and_quantile_loss(quantiles, targets)
+        quantiles.assign_sub(tape.gradient(loss, quantiles))
+    assert quantiles.numpy().mean() == pytest.approx(-9.01, abs=1e-3)
+    assert (np.diff(quantiles.numpy()) > 0).all()
+
+
 @pytest.mark.parametrize(
     ("loss", "shapes"),
-    [(huber_loss, [(4,), (4, 1)]), (quantile_loss, [(4, 3), (4,)]), (double_q_values, [(4, 3), (4, 1)])],
+    [(squared_loss, [(4,), (4, 1)]), (quantile_loss, [(4, 3), (4,)]), (double_q_values, [(4, 3), (4, 1)])],
 )
 def test_shapes_that_would_broadcast_are_refused(loss, shapes):
     with pytest.raises(ValueError, match="same shape"):

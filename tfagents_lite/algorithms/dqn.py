@@ -63,7 +63,7 @@ class DQNLearner(QLearner):
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class DQN(QAgent):
-    """Q-learning on n-step transitions from replay, with a Huber loss. It takes one Discrete action."""
+    """Q-learning on n-step transitions from replay. It takes one Discrete action."""
 
     learner: ClassVar[Any] = DQNLearner
 

@@ -13,7 +13,7 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.learning.exploration import EpsilonGreedy, Exploration, ParameterNoise
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import StoreSettings
-from tfagents_lite.losses.q_learning import double_q_values, huber_loss, values_of
+from tfagents_lite.losses.q_learning import double_q_values, squared_loss, values_of
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.models.target import TargetNetwork
@@ -97,7 +97,7 @@ class QLearner(Learner):
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """`[N, streams]`, from two `[N, streams, quantiles]`."""
-        return huber_loss(taken[..., 0], targets[..., 0])
+        return squared_loss(taken[..., 0], targets[..., 0])
 
     def update(self, batch: Batch) -> None:
         super().update(batch)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.algorithms.dqn import DQN, ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
-from tfagents_lite.losses.quantile import quantile_loss
+from tfagents_lite.losses.quantile import mean_and_quantile_loss
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
@@ -25,7 +25,7 @@ class QRDQNLearner(QLearner):
         return QNetwork(self.torso, self.settings, self.streams.given_weights, self.settings.quantiles)
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        return quantile_loss(taken, targets)
+        return mean_and_quantile_loss(taken, targets)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")

@@ -34,13 +34,10 @@ def double_q_values(selector: tf.Tensor, evaluator: tf.Tensor, mask: Nest = ()) 
     return tf.stop_gradient(values_of(evaluator, tf.argmax(legal_only(selector, mask), axis=1)))
 
 
-def huber(errors: tf.Tensor) -> tf.Tensor:
-    """`e^2 / 2` within 1 of zero, and `|e| - 1/2` beyond."""
-    size = tf.abs(errors)
-    return tf.where(size < 1, 0.5 * tf.square(errors), size - 0.5)
+def squared_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """Half of each squared error, with no gradient through the targets. Both have the same shape.
 
-
-def huber_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    """The Huber loss of each value, with no gradient through the targets. Both have the same shape."""
+    The usual Huber loss learns something near the median, and so takes a gamble whose rare losses outweigh its gains.
+    """
     check_same_shape(values=values, targets=targets)
-    return huber(tf.stop_gradient(targets) - values)
+    return 0.5 * tf.square(tf.stop_gradient(targets) - values)
