@@ -44,6 +44,8 @@ class Keeper:
         self._candidates = {"first": self._now(returns)} if self._began_trained else {}
         self._previous: Candidate | None = None
         self._lowest, self._played_at = math.inf, -EPISODES
+        self._surprises = np.zeros(3)
+        """The furthest that training returns have been from those around them, the least first."""
         self._winner: tuple[Candidate, str] | None = None
         self._last: list[tf.Tensor] | None = None
         """The weights that training had reached, while the agent has others."""
@@ -77,7 +79,8 @@ class Keeper:
         if count - self._counted < EPISODES:
             return
         now, self._counted = self._now(latest[self._counted - count :]), count
-        self._lowest = min(self._lowest, float(np.median(now.returns)))
+        self._lowest = min(self._lowest, usual := float(np.median(now.returns)))
+        self._surprises = np.sort(np.append(self._surprises, np.abs(now.returns - usual)))[-3:]
         if earlier := self._previous:
             self._offer("training", earlier._replace(returns=min(earlier.returns, now.returns, key=np.mean)))
         elif first := self._candidates.get("first"):
@@ -162,7 +165,10 @@ class Keeper:
                 rivals = {steps: x for steps, x in rivals.items() if self._may_win(scores[steps], ours)}
                 errors = 2 if rounds == _MOST_ROUNDS else 3  # Each earlier look is one more chance for luck.
                 for steps in sorted(rivals, key=lambda steps: -scores[steps].mean()):
-                    if exceeds(scores[steps] - ours, np.zeros(1), errors) and self._is_clear(scores[steps], ours):
+                    gaps = scores[steps] - ours
+                    # A gambler wins most episodes. Its lead must outlast one of the rare outcomes that training met.
+                    is_sure = exceeds(gaps, np.zeros(1), errors) and gaps.sum() > self._surprises[0]
+                    if is_sure and self._is_clear(scores[steps], ours):
                         return rivals[steps], _went_back(steps, scores[steps], ours)
         finally:
             self._assign(last.weights)

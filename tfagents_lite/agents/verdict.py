@@ -81,9 +81,10 @@ def exceeds(higher: np.ndarray, lower: np.ndarray, errors: float) -> bool:
 
 
 def _has_gained(first: np.ndarray, last: np.ndarray) -> bool:
-    """By ranks too, since one outlier can hide any change of the mean."""
+    """By ranks too, since one outlier can hide any change of the mean. To give up a gamble lowers the ranks."""
     chance, error = _chance_of_more(first, last)
-    return exceeds(last, first, 2.5) or chance - 0.5 > 2.5 * error
+    has_changed = abs(chance - 0.5) > 2.5 * error
+    return exceeds(last, first, 2.5) or (has_changed and bool(chance > 0.5 or last.mean() > first.mean()))
 
 
 def _would_show_a_gain(first: np.ndarray, last: np.ndarray) -> bool:
