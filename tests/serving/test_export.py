@@ -150,11 +150,19 @@ def test_a_weight_that_is_not_finite_is_refused(tmp_path):
 
 @pytest.mark.parametrize("format", ["litert", "onnx"])
 def test_a_failed_conversion_names_the_layer_and_keeps_the_old_file(format, tmp_path, capfd):
-    (path := tmp_path / "policy").write_text("old")
+    (path := tmp_path / {"litert": "policy.tflite", "onnx": "policy.onnx"}[format]).write_text("old")
     with pytest.raises(ValueError, match=r"^[^\n]*the layer 'odd' \(Through\) needs the op Digamma[^\n]{,80}$"):
         built_with(Through(lambda x: tf.math.digamma(x + 2), name="odd")).export(path, format=format)
     assert not capfd.readouterr().err
-    assert (os.listdir(tmp_path), path.read_text()) == (["policy"], "old")
+    assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "old")
+
+
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_a_file_of_another_kind_is_not_replaced(agent, format, tmp_path):
+    (path := tmp_path / "data.csv").write_text("a,b")
+    with pytest.raises(ValueError, match=r"data\.csv exists.*would destroy"):
+        agent.export(path, format=format)
+    assert path.read_text() == "a,b"
 
 
 @pytest.mark.parametrize("format", ["litert", "onnx"])

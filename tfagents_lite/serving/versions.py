@@ -18,8 +18,12 @@ _LONGEST_PATH_INSIDE = 160
 
 def single_file(path: Path, format: str) -> Path:
     """The file for a format that has no versions: `path` itself, or the usual one in that folder."""
-    if path.suffix == ".keras" and path.is_file():
-        raise ValueError(f"{path} is a saved agent, which an export would destroy: use {_FILE_NAMES[format]}.")
+    suffix = Path(_FILE_NAMES[format]).suffix
+    if path.is_file() and path.suffix.lower() != suffix:
+        raise ValueError(
+            f"{path} exists and is not a {suffix} file, so an export would destroy it: "
+            f"use a name such as {_FILE_NAMES[format]}."
+        )
     return path / _FILE_NAMES[format] if path.is_dir() else path
 
 
