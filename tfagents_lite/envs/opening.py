@@ -17,12 +17,13 @@ from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import TRAINING_SEEDS, HostBatch
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
 from tfagents_lite.envs.seats import EverySeat, OneSeat
-from tfagents_lite.envs.steppers import EnvList, Stepper, spaces_of
+from tfagents_lite.envs.steppers import EnvList, Stepper, layers_of, spaces_of
 from tfagents_lite.envs.vector import VectorStepper
 from tfagents_lite.spaces import EnvSpaces
 
 Count = Callable[[EnvSpaces], int]
 """How many envs to open, when the user does not say."""
+_SEEDED_PACKAGES = ("gymnasium", "ale_py", "pettingzoo", "tfagents_lite")
 
 
 def open_batch(
@@ -62,13 +63,19 @@ def open_stepper(
     holder: str = "The env",
     one_seat: bool = False,
     for_agent: bool = True,
+    for_scoring: bool = False,
 ) -> Stepper:
     """Envs on the host. An id gives what `gym.make` does, but a stock Atari id ale-py's native vector env.
 
     With `one_seat`, a parallel game has one column too, as a turn-based one always has.
+    `for_scoring` makes copies only of an env whose episodes are known to depend on their seed alone.
     """
     env = game_or_same(env)
+    if isinstance(env, str) and not atari.is_stock_game(spec := find_spec(env)):
+        env = functools.partial(gym.make, spec, disable_env_checker=True)
     env = _Factory(env) if _is_factory(env) else env
+    if for_scoring and isinstance(env, _Factory) and not _follows_its_seed(env.first):
+        default_count = _one
     if games.is_game(env.first if isinstance(env, _Factory) else env):
         stepper = _open_games(env, num_envs, default_count, masked, one_seat)
     else:
@@ -84,7 +91,7 @@ def open_stepper(
 
 def open_one(env: Any, masked: bool) -> Stepper:
     """One env on the host, or one vector env, to look at."""
-    return open_stepper(env, None, lambda _: 1, masked, for_agent=False)
+    return open_stepper(env, None, _one, masked, for_agent=False)
 
 
 def is_remade(env: Any) -> bool:
@@ -129,6 +136,17 @@ class _Factory:
         self.make, self.first = make, make()
 
 
+def _one(_: EnvSpaces) -> int:
+    return 1
+
+
+def _follows_its_seed(env: Any) -> bool:
+    """Another env may go through a list of days, or draw from a global generator. Its copies would then play the same
+    episodes as each other, and other ones than a single env does."""
+    layers = layers_of(env) if hasattr(env, "unwrapped") else [env]
+    return all(type(layer).__module__.partition(".")[0] in _SEEDED_PACKAGES for layer in layers)
+
+
 def _is_factory(env: Any) -> bool:
     return callable(env) and not isinstance(env, gym.Env | VectorEnv | GraphEnv) and not games.is_game(env)
 
@@ -164,13 +182,9 @@ def _open_games(env: Any, count: int | None, default_count: Count, masked: bool 
 
 def _open_on_host(env: Any, num_envs: int | None, default_count: Count, masked: bool) -> Stepper:
     if isinstance(env, str):
-        spec = find_spec(env)
-        if atari.is_stock_game(spec):
-            num_envs = num_envs or default_count(atari.ATARI_SPACES)
-            limits.check_copies(num_envs, atari.BYTES_PER_GAME + _bytes_per_env(atari.ATARI_SPACES))
-            return VectorStepper(atari.atari_env(spec, num_envs), masked, owned=True)
-        env = functools.partial(gym.make, spec, disable_env_checker=True)
-    env = _Factory(env) if _is_factory(env) else env
+        num_envs = num_envs or default_count(atari.ATARI_SPACES)
+        limits.check_copies(num_envs, atari.BYTES_PER_GAME + _bytes_per_env(atari.ATARI_SPACES))
+        return VectorStepper(atari.atari_env(find_spec(env), num_envs), masked, owned=True)
     if not isinstance(env, _Factory):
         return _adopt(env, num_envs, masked, owned=False)
     with ExitStack() as on_failure:

@@ -28,7 +28,7 @@ def record(
     steps, capped, generator = [], 0, np.random.default_rng(seed)
     env, count = (in_columns(env, expert._state.columns), min(episodes, 10)) if is_agent else (env, 1)
     built_for = inference.policy.env_spaces if is_agent else None
-    with closing(opening.open_stepper(env, None, lambda _: count, masked, built_for)) as envs:
+    with closing(opening.open_stepper(env, None, lambda _: count, masked, built_for, for_scoring=True)) as envs:
         env_spaces, env_seed = envs.env_spaces, opening.first_seed(seed)
         max_steps = max_steps or envs.longest_episode
         if env_spaces.game:

@@ -73,7 +73,9 @@ def open_envs(
     for_others = policy is None or opponent is not None
     reading = True if masked or for_others else None
     built_for, one_seat = policy and policy.env_spaces, opponent is not None
-    envs = open_stepper(env, None, lambda _: count, reading, built_for, holder, one_seat, for_agent=policy is not None)
+    envs = open_stepper(
+        env, None, lambda _: count, reading, built_for, holder, one_seat, for_agent=policy is not None, for_scoring=True
+    )
     try:
         envs.needs_masks = masked
         envs.tally.track(wanted)
