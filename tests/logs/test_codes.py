@@ -143,3 +143,12 @@ def test_a_rule_is_shown_booleans(tmp_path):
     table(["p", "q"]).to_csv(tmp_path / "log.csv", index=False)
     log = rl.Log.from_csv(tmp_path / "log.csv", **ROLES)
     assert rl.estimate_value(lambda row: "q" if row["x"] else "p", log).mean == pytest.approx(1, abs=0.05)
+
+
+def test_a_number_stands_for_the_one_label_that_reads_as_it():
+    log = rl.Log.from_frame(table(["p"], ["00", "007", "09", "12", "7"]), **ROLES)
+    assert log.encode({"x": [9, 0, 12.0]})["x"].tolist() == [2, 0, 3] and log.encode({"x": "7"}) == {"x": 4}
+    with pytest.raises(ValueError, match=r"7 may be any of the labels \['007', '7'\]"):
+        log.encode({"x": 7})
+    with pytest.raises(ValueError, match="8 is not among"):
+        log.encode({"x": 8})

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -179,3 +180,73 @@ def test_marks_that_are_labels_stay():
     assert len(log) == 3 and log.labels["x"] == ["APAC", "EU", "NA"]
     assert rl.Log.from_frame(frame[:2], missing="drop", **ROLES).labels["a"] == ["gift", "None"]
     assert len(rl.Log.from_frame(frame.assign(a="gift"), **ROLES).labels["x"]) == 4
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_row_of_totals_is_refused_unless_it_is_dropped(suffix, tmp_path):
+    def read(*parts, **options):
+        return rl.Log.from_csv(written(pd.concat(parts), tmp_path / f"log.{suffix}"), **ROLES, **options)
+
+    frame = pd.DataFrame({"id": range(9), "x": np.arange(9) + 0.5, "a": 5, "r": [None, *range(8)]})
+    total = pd.DataFrame([{"id": "Total", "x": frame.x.mean(), "a": 5, "r": frame.r.sum()}])
+    for row, parts in {11: (frame, total), 2: (total, frame)}.items():
+        with pytest.raises(ValueError, match=f"row {row}, column 'r': 28 is the sum of the other rows"):
+            read(*parts, missing="drop")
+    assert len(read(frame, total.assign(a=None), missing="drop")) == 8
+    assert len(read(frame.assign(r=[1, -1] * 4 + [0]), total.assign(r=0))) == 10
+
+
+@pytest.mark.parametrize("records", ["_delta_log/0.json", ".hoodie/0.commit", "metadata/v1.metadata.json"])
+def test_a_table_that_keeps_its_replaced_files_is_refused(records, tmp_path):
+    for file in (tmp_path / records, tmp_path / "data" / "0.parquet"):
+        file.parent.mkdir()
+        file.touch()
+    for folder in (tmp_path, tmp_path / "data"):
+        with pytest.raises(ValueError, match=r"is a table of (Delta Lake|Hudi|Iceberg).*from_frame"):
+            rl.Log.from_parquet(folder, **ROLES)
+
+
+def test_parquet_files_whose_types_differ_are_widened_or_refused(tmp_path):
+    def read(*rewards):
+        for part, r in enumerate(rewards):
+            frame = pd.DataFrame({"id": [part], "x": 0.5, "a": "p", "r": r, "unused": [1, "one"][part]})
+            frame.to_parquet(tmp_path / f"{part}.parquet")
+        return rl.Log.from_parquet(tmp_path, **ROLES)
+
+    assert read(1, 2.5).rewards.tolist() == [1, 2.5]
+    with pytest.raises(ValueError, match=r"cannot be read as one type.*Field r "):
+        read(1, "007")
+
+
+def test_a_zip_holds_one_file_beside_what_macos_adds(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "log.csv.zip", "w") as archive:
+        archive.writestr("log.csv", "id,x,a,r\n1,0.5,p,1\n")
+        archive.writestr("__MACOSX/._log.csv", "\0")
+    assert len(rl.Log.from_csv(path, **ROLES)) == 1
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("more.csv", "id,x,a,r\n2,0.5,p,1\n")
+    with pytest.raises(ValueError, match=r"must hold one file.*more\.csv"):
+        rl.Log.from_csv(path, **ROLES)
+
+
+def test_a_comma_in_a_number_does_not_hide_in_a_last_cell_that_rows_leave_out(tmp_path):
+    def read(ending):
+        (tmp_path / "log.csv").write_text(f"id,x,a,r,note\n1,0.5,p,900\n1,0.5,p,{ending}\n1,0.5,p,950\n")
+        return rl.Log.from_csv(tmp_path / "log.csv", **ROLES)
+
+    assert read("1250,late").rewards.tolist() == [900, 1250, 950]
+    with pytest.raises(ValueError, match="row 3 has more cells than most, so 1,250 may be one number"):
+        read("1,250")
+
+
+def test_nested_json_is_refused_with_a_remedy(tmp_path):
+    (tmp_path / "log.jsonl").write_text(json.dumps({"id": 1, "x": {"age": 30}, "a": "p", "r": 1}))
+    with pytest.raises(ValueError, match=r"column 'x'.*json_normalize"):
+        rl.Log.from_csv(tmp_path / "log.jsonl", **ROLES)
+
+
+@pytest.mark.parametrize("words", [("no", "Yes"), ("N", "Y"), ("f", "t")])
+def test_endings_may_be_words(words):
+    frame = pd.DataFrame({"x": 0.5, "a": "p", "over": words * 2})
+    log = rl.Log.from_frame(frame, state="x", action="a", terminated="over")
+    assert log.terminated.tolist() == [False, True] * 2 and log.episodes.tolist() == [0, 0, 1, 1]

@@ -98,8 +98,66 @@ def test_dates_that_pass_for_numbers_need_their_format(days, date_format):
     ids=str,
 )
 def test_times_that_begin_again_are_refused(days, date_format):
-    with pytest.raises(ValueError, match=r"row [23], column 'day': the time begins again.*date_format"):
+    with pytest.raises(ValueError, match=r"row [23], column 'day': .*the time begins again.*date_format"):
         rl.Log.from_frame(dated(*days), date_format=date_format, **ROLES)
+
+
+def repeated(days, episodes=12):
+    return pd.concat([dated(*days, who=who) for who in range(episodes)], ignore_index=True)
+
+
+NIGHT = [f"2024-10-27 {time}" for time in ("01:45", "02:10", "02:35", "02:00", "02:25", "02:50", "03:15")]
+
+
+@pytest.mark.parametrize(
+    ("days", "cause"),
+    [
+        (("2330", "2345", "0000", "0015"), "begins again"),
+        (("1024", "1124", "1224", "0125"), "begins again"),
+        (("1.8", "1.9", "1.10", "1.11"), "misread"),
+        ((65534, 65535, 0, 1), "begins again"),
+        ((1, 0, 65535, 65534), "begins again"),
+        ((1700000000, 1700000100000, 1700000200), "misread"),
+        (("11:30", "12:30", "1:30", "2:30"), "begins again"),
+        ([f"2025-01-01 {time}" for time in ("11:30", "12:30", "01:30", "02:30")], "12 hours"),
+        (NIGHT, "clocks go back"),
+        (pd.to_datetime(NIGHT), "clocks go back"),
+        (("2024-12-30", "2024-12-31", "1970-01-01", "2025-01-02"), "missing date"),
+        (("2024-12-30", "9999-12-31", "2025-01-01", "2025-01-02"), "missing date"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else str(x[0]),
+)
+def test_a_column_that_may_mislead_does_not_rearrange_rows_that_seem_in_order(days, cause):
+    with pytest.raises(
+        ValueError, match=rf"row \d, column 'day': .* of row \d, .*{cause}.*`order` out.*sort the table"
+    ):
+        rl.Log.from_frame(repeated(days), **ROLES)
+
+
+@pytest.mark.parametrize(
+    ("days", "date_format"),
+    [
+        (range(7), "number"),
+        (range(20250101, 20250108), None),
+        (range(1_700_000_000, 1_700_000_007), None),
+        (pd.date_range("2024-10-20 02:00", periods=7, freq="5min").astype(str), None),
+        (pd.date_range("2024-10-27 02:00", periods=7, freq="5min", tz="UTC"), None),
+        (pd.date_range("2024-10-27 02:00", periods=7, freq="5min", tz="UTC").astype(str), None),
+        (pd.date_range("2020-01-01", periods=7, freq="YS"), None),
+    ],
+    ids=lambda x: str(x[0]) if x is not None else "",
+)
+@pytest.mark.parametrize("rows", [[0, 1, 3, 4, 2, 5, 6], [4, 5, 6, 0, 1, 2, 3]], ids=["late", "joined"])
+def test_times_that_cannot_have_wrapped_sort_late_rows_and_joined_files(days, date_format, rows):
+    log = rl.Log.from_frame(repeated([days[row] for row in rows]), date_format=date_format, **ROLES)
+    assert log.rewards.tolist() == (np.argsort(rows) + 0.5).tolist() * 12
+
+
+@pytest.mark.parametrize(("episodes", "steps"), [(1, 30), (12, 2), (12, 4), (200, 3)])
+def test_shuffled_and_reversed_counts_are_sorted(episodes, steps):
+    frame = repeated(range(steps), episodes)
+    for rows in (frame[::-1], *(frame.sample(frac=1, random_state=seed) for seed in range(10))):
+        assert rl.Log.from_frame(rows, **ROLES).rewards.tolist() == frame.r.tolist()
 
 
 def test_a_repeated_time_is_refused_with_no_rewards_too():

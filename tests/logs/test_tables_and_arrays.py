@@ -156,6 +156,14 @@ def test_a_csv_log_fills_an_envs_spaces_in_the_order_named(read):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        *(
+            ({name: np.ma.masked_equal([1, 0], 0)}, rf"{name}\[1\] holds 0, which is masked")
+            for name in ("observations", "actions", "rewards", "terminated", "episodes", "action_masks")
+        ),
+        (
+            {"observations": list(np.ma.masked_equal([[1.0], [-9]], -9))},
+            r"observations\[1\] holds -9.0, which is masked",
+        ),
         ({"actions": [0]}, "actions has 1 rows, but there are 2"),
         ({"observations": [[0.0], [np.nan]]}, r"observations\[1\] holds nan"),
         ({"observations": [[0.0], [1.0, 2.0]]}, "differ in shape"),

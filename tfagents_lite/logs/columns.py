@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import math
+import re
 import unicodedata
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +17,7 @@ from tfagents_lite import checks, spaces
 from tfagents_lite.trajectory import Nest
 
 BOOLEANS = {"false": "0", "true": "1"}
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
 def fold_name(name: str) -> str:
@@ -101,6 +104,8 @@ class Column:
         places = {self._key(label): index for index, label in enumerate(self.labels)}
         given = cells[0].ravel().tolist()
         found = {cell: places.get(self._key(cell), -1) for cell in dict.fromkeys(given)}
+        if isinstance(self.labels[0], str):
+            found |= self._places_of_numbers([cell for cell in found if np.asarray(cell).dtype.kind in "iuf"])
         for cell in [cell for cell, place in found.items() if place < 0 and strict]:
             hint = checks.suggestion(str(cell), map(spelling, self.labels))
             if self.label_array.dtype.kind in "if" and not self.ordered:
@@ -133,6 +138,22 @@ class Column:
                 f"order: from_csv(..., categorical={{{self.name!r}: {self.labels[:4]}}})."
             )
         return values + first_category
+
+    def _places_of_numbers(self, cells: list[Any]) -> dict[Any, int]:
+        """pandas reads the label 09 as 9, so a number stands for the one label that reads as it."""
+        assert self.labels
+        if not cells:
+            return {}
+        places: dict[Decimal, list[int]] = {}
+        for place, label in enumerate(self.labels):
+            if _NUMBER.fullmatch(label):
+                places.setdefault(Decimal(label), []).append(place)
+        found = {cell: places.get(Decimal(spelling(cell)), []) for cell in cells}
+        for cell, matches in found.items():
+            if len(matches) > 1:
+                labels = [self.labels[place] for place in matches]
+                raise ValueError(f"{cell!r} may be any of the labels {labels} of {self.name!r}: give it as text.")
+        return {cell: matches[0] for cell, matches in found.items() if matches}
 
     def _key(self, cell: Any) -> Any:
         """What a label is looked up by, so that True is also 1 and "TRUE", and 9.99 is itself in float32."""

@@ -14,6 +14,7 @@ from tfagents_lite import checks, limits, spaces
 from tfagents_lite.logs import columns as column_tools
 from tfagents_lite.logs import logged_arrays, minari_data, recording, sources, writing
 from tfagents_lite.logs.columns import Columns
+from tfagents_lite.logs.dropped import Dropped
 from tfagents_lite.logs.logged_arrays import copy_batch, fit_to, infer_space, outline
 from tfagents_lite.logs.roles import Roles
 from tfagents_lite.trajectory import Nest
@@ -30,6 +31,7 @@ class Log:
         self, batches: dict[str, Nest], known_spaces: dict[str, gym.Space], columns: Columns | None = None
     ) -> None:
         self._batches, self._known_spaces, self._columns = batches, known_spaces, columns
+        self._dropped: Dropped | None = None
 
     @classmethod
     def record(
@@ -93,13 +95,13 @@ class Log:
             if before != after:
                 raise ValueError(f"next_observations have shape {after}, but observations have {before}.")
         if terminated is not None:
-            flags = copy_batch("terminated", np.asarray(terminated), rows)
+            flags = copy_batch("terminated", np.asanyarray(terminated), rows)
             batches["terminated"] = fit_to(gym.spaces.Discrete(2), flags, "terminated") == 1
         for name, values in {"rewards": rewards, "propensities": propensities}.items():
             if values is not None:
                 batches[name] = logged_arrays.one_number_each(name, values, rows)
         if action_masks is not None:
-            batches["masks"] = copy_batch("action_masks", np.asarray(action_masks), rows).reshape(rows, -1) != 0
+            batches["masks"] = copy_batch("action_masks", np.asanyarray(action_masks), rows).reshape(rows, -1) != 0
         given = {"observation": observation_space, "action": action_space}
         known_spaces = {role: space for role, space in given.items() if space is not None}
         for role, space in known_spaces.items():
@@ -134,7 +136,8 @@ class Log:
             categorical: columns that are categories whatever they hold, or a dict from each to its labels.
             amounts: columns of numbers that are amounts, even if they look like codes or choices.
             one_hot: a dict from a name used in `state` or `action` to the 0/1 columns that spell that category.
-            missing: for empty cells, NULL and NA: "drop" leaves out their rows, and a dict gives a column's a value.
+            missing: for empty cells, NULL and NA: a dict gives a column's a value, such as 0 for a reward that was not
+                earned. "drop" leaves out their rows, and estimates allow for what those may hide.
             decimal: "." or ",". By default ".", unless that could be a mark of thousands.
         """
         return cls._read(functools.partial(sources.read_frame, frame), state=state, action=action, **options)
@@ -253,23 +256,30 @@ class Log:
             "structure": logged_arrays.structure_to_json(self._batches),
             "spaces": {role: spaces.to_json(space) for role, space in self._known_spaces.items()},
             "columns": self._columns and self._columns.to_json(),
+            **({"dropped": self._dropped._asdict()} if self._dropped else {}),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Log":
         known_spaces = {role: spaces.from_json(space) for role, space in config["spaces"].items()}
         columns = Columns.from_json(config["columns"]) if config["columns"] else None
-        return cls(logged_arrays.structure_from_json(config["structure"]), known_spaces, columns)
+        log = cls(logged_arrays.structure_from_json(config["structure"]), known_spaces, columns)
+        log._dropped = Dropped(**config["dropped"]) if "dropped" in config else None
+        return log
 
     @classmethod
-    def _trusted(cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None) -> "Log":
+    def _trusted(
+        cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
+    ) -> "Log":
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
-        return cls(logged_arrays.grouped(batches), known_spaces, columns)
+        log = cls(logged_arrays.grouped(batches), known_spaces, columns)
+        log._dropped = dropped
+        return log
 
     @classmethod
     def _read(cls, open_table: Any, **options: Any) -> "Log":
-        columns, batches = Roles.of(options).read(open_table)
-        return cls._trusted(batches, columns.env_spaces, columns)
+        columns, batches, dropped = Roles.of(options).read(open_table)
+        return cls._trusted(batches, columns.env_spaces, columns, dropped)
 
     def _in_columns(self, columns: Columns) -> "Log":
         """The same rows with the labels numbered, and the actions bounded, as in another log."""
@@ -279,7 +289,7 @@ class Log:
         cells = own.decode_actions(self.actions)
         actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
         batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions", clips=False)
-        return self._trusted(batches, columns.env_spaces, columns)
+        return self._trusted(batches, columns.env_spaces, columns, self._dropped)
 
     @property
     def _env_spaces(self) -> spaces.EnvSpaces:

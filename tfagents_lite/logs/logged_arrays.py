@@ -39,6 +39,7 @@ def copy_batch(name: str, batch: Any, rows: int | None = None) -> Nest:
         raise ValueError(f"{name} is empty.")
     if rows not in (None, len(array)):
         raise ValueError(f"{name} has {len(array):,} rows, but there are {rows:,} steps.")
+    _refuse_masked(name, batch)
     if array.dtype.kind == "f":
         _refuse(name, array, ~np.isfinite(array), "is not finite")
     return array
@@ -46,7 +47,7 @@ def copy_batch(name: str, batch: Any, rows: int | None = None) -> Nest:
 
 def one_number_each(name: str, values: Any, rows: int) -> np.ndarray:
     """Rewards or propensities, as float64 `[rows]`."""
-    array = copy_batch(name, np.asarray(values), rows).astype(np.float64)
+    array = copy_batch(name, np.asanyarray(values), rows).astype(np.float64)
     if array.size != rows:
         raise ValueError(f"{name} must have one number for each step, but has shape {array.shape}.")
     _refuse(name, array, np.abs(array) > np.finfo(np.float32).max, "float32 cannot hold")
@@ -60,6 +61,7 @@ def number_episodes(given: Any, rows: int) -> dict[str, np.ndarray]:
     ids = np.asarray(given, None if hasattr(given, "dtype") else object)  # A list of large ints could become floats.
     if ids.shape != (rows,):
         raise ValueError(f"episodes must have an id for each of the {rows:,} steps, but has shape {ids.shape}.")
+    _refuse_masked("episodes", given)
     numbers: dict[Any, int] = {}
     for row, name in enumerate(names := ids.tolist()):
         if name is None or str(name) in ("nan", "NaT", "<NA>"):
@@ -180,6 +182,13 @@ def _refuse(name: str, array: np.ndarray, bad: np.ndarray, problem: str) -> None
     if bad.any():
         row = int(bad.reshape(len(array), -1).any(axis=1).argmax())
         raise ValueError(f"{name}[{row}] holds {array[row : row + 1][bad[row : row + 1]][0]}, which {problem}.")
+
+
+def _refuse_masked(name: str, batch: Any) -> None:
+    """NumPy drops the mask of an array, or of a list's rows, when it copies them, and keeps the filler beneath."""
+    if isinstance(batch, np.ma.MaskedArray) or (isinstance(batch, list) and any(map(np.ma.is_masked, batch))):
+        array = np.ma.array(batch)
+        _refuse(name, array.data, np.ma.getmaskarray(array), "is masked as missing. Fill it, or leave out the row")
 
 
 def structure_to_json(batch: Nest) -> Any:

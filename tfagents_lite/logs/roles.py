@@ -12,6 +12,7 @@ import numpy as np
 from tfagents_lite import checks
 from tfagents_lite.logs import kinds
 from tfagents_lite.logs.columns import Column, Columns, fold_name, spelling
+from tfagents_lite.logs.dropped import Dropped
 from tfagents_lite.logs.logged_arrays import MOST_CATEGORIES, divide_at_endings, pick_rows, storable_ids
 from tfagents_lite.logs.table import Table
 from tfagents_lite.logs.times import read_times
@@ -66,8 +67,8 @@ class Roles:
             raise ValueError("terminated=True makes each episode's last row an ending, so it needs episode=... too.")
         checks.one_of(None, ".", ",")("decimal", self.decimal)
 
-    def read(self, open_table: Callable[[Sequence[str], str | None], Table]) -> tuple[Columns, dict[str, Any]]:
-        """The log's columns and its arrays. `open_table` takes the names of the columns, and `decimal`."""
+    def read(self, open_table: Callable[..., Table]) -> tuple[Columns, dict[str, Any], Dropped | None]:
+        """The log's columns, arrays and lost rows. `open_table` takes the names of the columns, and `decimal`."""
         names = self._in_source()
         table = open_table(names, self.decimal)
         filled = self.missing if isinstance(self.missing, Mapping) else {}
@@ -75,15 +76,18 @@ class Roles:
             raise ValueError(f"missing names {name!r}, which is not among {names}.")
         for name in names:
             self._find_missing(table, name, handled=self.missing == "drop" or name in filled)
+        self._refuse_totals(table)
         for name, value in filled.items():
             table.fill(name, value)
         order, placing = self._placing(table)
+        actions = [x for name in self.action for x in self.one_hot.get(name, [name])]
+        dropped = Dropped.of(table, self.reward, actions) if self.missing == "drop" else None
         if self.missing == "drop" and not (kept := table.drop_empty()).all():
             if "episodes" in placing:  # So that the rows either side of a dropped one are not taken for a step.
                 placing["steps"] = _steps(placing["episodes"], order)
             order, placing = (np.cumsum(kept) - 1)[order[kept[order]]], pick_rows(placing, kept)
         columns, batches = self._contents(table)
-        return columns, pick_rows(batches | placing, order)
+        return columns, pick_rows(batches | placing, order), dropped
 
     def _in_source(self) -> list[str]:
         names = [x for name in self.state + self.action + self.next_state for x in self.one_hot.get(name, [name])]
@@ -103,6 +107,13 @@ class Roles:
         labels = kinds.marks_that_are_labels(table, name, roles.get(state, "other"), declared, handled)
         table.find_marks(name, but=self.categorical.get(state) or labels)
 
+    def _refuse_totals(self, table: Table) -> None:
+        for row in (len(table.rows) - 1, 0):
+            will_be_dropped = self.missing == "drop" and any(empty[row] for empty in table.empty.values())
+            for name in table.columns:
+                if name not in (self.episode, self.order) and not will_be_dropped:
+                    table.refuse_total(name, row)
+
     def _placing(self, table: Table) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The order of the rows, and what is known of each one's place in an episode."""
         placing = self._episodes(table, self.episode) if self.episode else {}
@@ -115,7 +126,7 @@ class Roles:
         if self.episode or flags_divide:
             self._check_order(table, order, episodes, placing.get("times"))
         if flags_divide:
-            ends = table.parse(table.columns[str(self.terminated)]) == 1
+            ends = table.parse_flags(table.columns[str(self.terminated)]) == 1
             placing["episodes"] = divide_at_endings((ends & ~table.empty[str(self.terminated)])[order])[
                 np.argsort(order)
             ]
@@ -156,7 +167,7 @@ class Roles:
     def _contents(self, table: Table) -> tuple[Columns, dict[str, Any]]:
         batches: dict[str, Any] = {}
         if self.reward:
-            cells = table.cells(self.reward)
+            cells = table.cells(self.reward, is_reward=True)
             batches["rewards"] = cells.numbers()[cells.codes]
         if self.propensity:
             chances = (cells := table.cells(self.propensity)).numbers()[cells.codes]

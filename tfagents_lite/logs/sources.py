@@ -1,5 +1,6 @@
 """The named columns of a file or a DataFrame, as a `Table`."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -8,7 +9,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ DELIMITERS = ",;\t|"
 HEADER_LINES = 100
 """The header must be among the first so many lines."""
 _LONGEST_HEADER = 100_000
+_VERSIONED_TABLES = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 
 
 def format_of(path: str | os.PathLike[str]) -> str | None:
@@ -76,13 +78,20 @@ def read_frame(frame: Any, names: Sequence[str], decimal: str | None, source: st
     return Table(source, frame.index, columns, decimal)
 
 
-def _open(path: str, encoding: str | None = None) -> Any:
+@contextlib.contextmanager
+def _open(path: str, encoding: str | None = None) -> Iterator[Any]:
     """pandas's own opener, which unpacks by the suffix. With no encoding, its `handle` gives bytes."""
     get_handle, is_text = checks.require("pandas.io.common", "csv").get_handle, encoding is not None
-    # An absolute path cannot be taken for a URL.
-    return get_handle(
-        os.path.abspath(path), "r" if is_text else "rb", encoding=encoding, compression="infer", is_text=is_text
-    )
+    with contextlib.ExitStack() as stack:
+        source: Any = os.path.abspath(path)  # An absolute path cannot be taken for a URL.
+        if path.lower().endswith(".zip"):  # pandas would count folders, and what macOS adds, as files.
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            members = [x for x in archive.namelist() if not (x.startswith("__MACOSX/") or x.endswith("/"))]
+            if len(members) != 1:
+                raise ValueError(f"{path} must hold one file, but holds {members[:20]}. Unpack it.")
+            source = stack.enter_context(archive.open(members[0]))
+        mode = "r" if is_text else "rb"
+        yield stack.enter_context(get_handle(source, mode, encoding=encoding, compression="infer", is_text=is_text))
 
 
 def _check_room(path: str) -> None:
@@ -130,7 +139,22 @@ def _read_text(path: str, names: Sequence[str], decimal: str | None, encoding: s
         raise ValueError(f"{path}: {cause}. Look for a stray {delimiter!r} or quote there.") from None
     grid = frame.to_numpy()
     _refuse_swallowed_rows(path, grid, above, delimiter)
+    if delimiter == ",":
+        _refuse_split_numbers(path, grid, above, lines[above + 1 :])
     return _below_header(path, grid, above, names, decimal, delimiter)
+
+
+def _refuse_split_numbers(path: str, grid: np.ndarray, above: int, first_lines: list[str]) -> None:
+    """pandas refuses a cell too many. But where rows leave out an empty last cell, there is room for it."""
+    are_short = [line.count(",") < grid.shape[1] - 1 for line in first_lines if line.strip()]
+    if sum(are_short) <= len(are_short) / 2:
+        return
+    for row in np.flatnonzero(grid[1:, -1] != "") + 1:
+        if number := re.search(r"(?<![^,])-?[1-9]\d?\d?,\d{3}(\.\d+)?(?![^,])", ",".join(grid[row])):
+            raise ValueError(
+                f"{path}, row {above + row + 1} has more cells than most, so {number[0]} may be one number. Remove "
+                "its comma, or if those are two cells, read the file with pandas and use rl.Log.from_frame."
+            )
 
 
 def _refuse_swallowed_rows(path: str, grid: np.ndarray, above: int, delimiter: str) -> None:
@@ -192,6 +216,8 @@ def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table
     """A file, or a folder of them. Only the named columns are read."""
     arrow, datasets = (checks.require(module, "parquet") for module in ("pyarrow", "pyarrow.dataset"))
     root = os.path.abspath(path)
+    if os.path.isdir(root):
+        _refuse_versioned_table(Path(root))
     try:
         # As text, part.10 would come before part.2.
         files = sorted(datasets.dataset(root).files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(40), x))
@@ -199,11 +225,18 @@ def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table
         # A folder's name is text, as a cell of a CSV file is: pyarrow would make 107 of 00107.
         folders = datasets.partitioning(arrow.schema([(key, arrow.string()) for key in keys]), flavor="hive")
         dataset = datasets.dataset(files, partitioning=folders, partition_base_dir=root)
-        found = [name for name in dataset.schema.names if fold_name(name) in map(fold_name, names)]
-        frame = dataset.to_table(found).to_pandas(ignore_metadata=True, integer_object_nulls=True)
+        schemas = [dataset.schema, *(part.physical_schema for part in dataset.get_fragments())]
     except arrow.ArrowInvalid as error:
         raise ValueError(f"{path} is not a Parquet file, or is cut off ({error}).") from None
-    _places(path, dataset.schema.names, names)
+    found = [dataset.schema.names[place] for place in _places(path, dataset.schema.names, names).values()]
+    try:
+        # Left alone, pyarrow would cast every file's columns to the types of the first.
+        named = [arrow.schema([field for field in schema if field.name in found]) for schema in schemas]
+        schema = arrow.unify_schemas(named, promote_options="permissive")
+        widened = datasets.dataset(files, schema, partitioning=folders, partition_base_dir=root)
+        frame = widened.to_table().to_pandas(ignore_metadata=True, integer_object_nulls=True)
+    except (arrow.ArrowInvalid, arrow.ArrowTypeError) as error:
+        raise ValueError(f"{path} has a column that cannot be read as one type ({error}).") from None
     described = (dataset.schema.pandas_metadata or {}).get("columns", [])
     categories = {column["field_name"] for column in described if column["pandas_type"] == "categorical"}
     table = read_frame(frame.astype(dict.fromkeys(categories & {*found}, "category")), names, decimal, path)
@@ -211,6 +244,16 @@ def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table
     if not are_numbered or {*keys} & {*found}:
         table.files = np.repeat(np.arange(len(files)), [part.count_rows() for part in dataset.get_fragments()])
     return table
+
+
+def _refuse_versioned_table(root: Path) -> None:
+    """Such a table keeps the files that it has replaced, and only its own records say which those are."""
+    for folder, (pattern, kind) in itertools.product((root, *root.parents), _VERSIONED_TABLES.items()):
+        if any(folder.glob(pattern)):
+            raise ValueError(
+                f"{folder} is a table of {kind}, whose files also hold rows that were deleted or replaced. "
+                f"Read it with a {kind} library, and use rl.Log.from_frame."
+            )
 
 
 def _below_header(

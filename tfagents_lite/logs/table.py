@@ -15,6 +15,7 @@ MISSING_MARKS |= {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"}
 """What databases, R, pandas and spreadsheets write for a missing value."""
 _NEVER_AMONG_NUMBERS = MISSING_MARKS - {"None"}
 _DOT_MAY_MARK_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_FLAGS = dict.fromkeys(("yes", "y", "t"), "1") | dict.fromkeys(("no", "n", "f"), "0")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -34,6 +35,7 @@ class Table:
         self.pandas, self.rows = checks.require("pandas", "csv"), rows
         self.source, self.decimal, self._unsure_of_dots = source, decimal, unsure_of_dots
         self.categorical = {name for name, cells in columns.items() if cells.dtype.name == "category"}
+        self.zoned = {name for name, cells in columns.items() if getattr(cells.dtype, "tz", None)}
         self.files: np.ndarray | None = None
         """Each row's file, if the rows are from several that have no known order."""
         self.empty: dict[str, np.ndarray] = {}
@@ -42,7 +44,10 @@ class Table:
             try:
                 codes, values = self.pandas.factorize(cells)
             except TypeError:
-                raise ValueError(f"{source}, column {name!r}: a cell must hold one number or label.") from None
+                raise ValueError(
+                    f"{source}, column {name!r}: a cell must hold one number or label. Give each part a column, as "
+                    "pandas.json_normalize does for nested objects, and use rl.Log.from_frame."
+                ) from None
             values, absent = self._tidied(np.asarray(values))
             # A missing cell has the code -1, which picks the last value.
             values, absent = (
@@ -60,6 +65,22 @@ class Table:
         """Counts `NULL` and its like as empty cells, `but` for those that are labels."""
         if self.columns[name].dtype == object:
             self.empty[name] |= self.pandas.Index(self.columns[name], object).isin(MISSING_MARKS - set(but))
+
+    def refuse_total(self, name: str, row: int) -> None:
+        """Refuses a row that holds the sum of the column's other cells, as the edge of a report does."""
+
+        def finite(cells: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(self.parse(cells), posinf=0, neginf=0)
+
+        cells, empty = self.columns[name], self.empty[name]
+        total, others = 0 if empty[row] else finite(cells[[row]])[0], np.delete(cells, row)[~np.delete(empty, row)]
+        # Small numbers may add up by chance, so a total must stand out. Most columns need no more than a glance.
+        if abs(total) > np.abs(finite(others[:1000])).max(initial=0):
+            values = finite(others)
+            stands_out = abs(total) > np.abs(values).max(initial=0) and np.count_nonzero(values) > 2
+            if stands_out and abs(values.sum() - total) < 1e-3 * abs(total):  # The cells may be rounded.
+                problem = f"{total:g} is the sum of the other rows, so this is a row of totals. Remove it."
+                raise self.fault([name], row, problem)
 
     def fill(self, name: str, value: Any) -> None:
         """Gives the column's empty cells a value."""
@@ -79,7 +100,7 @@ class Table:
         self.rows, self.empty = self.rows[kept], {name: empty[kept] for name, empty in self.empty.items()}
         return kept
 
-    def cells(self, *names: str, droppable: bool = True) -> "Cells":
+    def cells(self, *names: str, droppable: bool = True, is_reward: bool = False) -> "Cells":
         """Some columns that hold one kind of thing, end to end. It refuses an empty cell."""
         for name in names:
             if self.empty[name].any():
@@ -87,6 +108,9 @@ class Table:
                 problem = "the cell is empty or NaN."
                 if cell in MISSING_MARKS:
                     problem = f"{cell!r} is not a number or a label, but marks a missing value."
+                if is_reward:
+                    problem += f" Pass missing={{{name!r}: 0}} if that means that nothing was earned."
+                    raise self.fault([name], row, f'{problem} missing="drop" leaves out such rows, and may mislead.')
                 drop = 'missing="drop" to leave out such rows, or ' if droppable else ""
                 raise self.fault([name], row, f"{problem} Pass {drop}missing={{{name!r}: value}} to fill such cells.")
         columns = [self.columns[name] for name in names]
@@ -106,6 +130,12 @@ class Table:
         texts[unread] = [self._plain_number(text) for text in texts[unread]]
         # to_numeric may be off in the last digit, so it only says which texts are numbers.
         return texts.astype(np.float64)
+
+    def parse_flags(self, values: np.ndarray) -> np.ndarray:
+        """As `parse`, for a column that is known to hold flags. In any other, yes and no are labels."""
+        if values.dtype == object:
+            values = np.array([_FLAGS.get(text.lower(), text) for text in values], object)
+        return self.parse(values)
 
     def dots_may_mark_thousands(self, texts: np.ndarray) -> bool:
         """As in 950 and 1.200. With three decimals in every cell, they do not if a dot is a decimal mark elsewhere."""
@@ -179,8 +209,8 @@ class Cells(NamedTuple):
 
     def flags(self) -> np.ndarray:
         """Each cell as a bool."""
-        parsed = self.table.parse(self.values)
-        self.refuse(~np.isin(parsed, (0, 1)), "{} is not 0, 1, true or false.")
+        parsed = self.table.parse_flags(self.values)
+        self.refuse(~np.isin(parsed, (0, 1)), "{} is not 0, 1, true, false, yes or no.")
         return parsed[self.codes] == 1
 
 

@@ -3,6 +3,7 @@
 import datetime
 import re
 import warnings
+import zoneinfo
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ _NUMBER_FORMATS = {
 _THREE_NUMBERS = re.compile(r"(\d\d?([./-]) ?\d\d?\2 ?(?:\d{4}|\d\d))\b,?(.*)")
 _HAS_A_YEAR = re.compile(r".*\d{4}.*|\d\d?[- ][A-Za-z]{3}[- ]\d\d\b.*")
 _CLOCK = re.compile(r"\d\d?:\d\d[\d:.]*( ?[AaPp][Mm])?")
-_LAST_OF_A_CYCLE = (12, 23, 24, 31, 52, 53, 365, 366)
+_HAS_A_ZONE = re.compile(r":\d\d.*(Z|UTC|GMT|[+-]\d\d)")
+_HOUR, _DAY = 3600, 86_400
 _HINT = ' Say how the times are written, as in date_format="%d/%m/%Y"; or date_format="number" for plain numbers.'
 
 
@@ -46,7 +48,7 @@ def read_times(cells: Cells, episodes: np.ndarray, date_format: str | None) -> n
             problem = "{} is an ambiguous date: it can be read in two ways, and the rows' order depends on which."
             cells.refuse(rank != ranks[0], problem, _HINT)
     if date_format != "number":
-        _refuse_a_cycle(cells, best, episodes, date_format)
+        _compare_with_the_rows(cells, best, episodes, orders[0], date_format)
     return ranks[0][cells.codes]
 
 
@@ -108,23 +110,72 @@ def _parsed(pandas: Any, texts: Any, date_format: str) -> Any:
         return pandas.to_datetime(texts, format=date_format, errors="coerce", utc=True)
 
 
-def _refuse_a_cycle(cells: Cells, times: Any, episodes: np.ndarray, date_format: str | None) -> None:
-    """A time of day, a day with no year and a week's number begin again, so 00:00 may be after 23:50."""
-    rows = np.argsort(episodes, kind="stable")
-    same = np.diff(episodes[rows]) == 0
-    if times.dtype.kind == "M" and (times.dt.year == 1900).all():  # The year that pandas gives where there is none.
-        days = (times - times.min()).dt.total_seconds().to_numpy()[cells.codes[rows]] / 86_400
-        period = 365 if re.search("%[mbBj]", date_format or "") else 31 if "%d" in (date_format or "") else 1
-        back = same & (np.diff(days) < -period / 2)
-    elif times.dtype.kind == "f" and times.min() in (0, 1) and times.max() in _LAST_OF_A_CYCLE:
-        steps = np.diff(times.to_numpy()[cells.codes[rows]])
-        back = same & (steps < 0)
-        back &= (steps[back] < -0.75 * times.max()).all() and (steps[same] > 0).mean() > 0.5
-    else:
+def _compare_with_the_rows(
+    cells: Cells, times: Any, episodes: np.ndarray, order: np.ndarray, date_format: str | None
+) -> None:
+    """The table's own order is evidence too. Where it disagrees with a column that may mislead, neither is taken."""
+    rows, ranks = np.argsort(episodes, kind="stable"), times.rank().to_numpy()[cells.codes]
+    is_step = (np.diff(episodes[rows]) == 0) & (np.diff(ranks[rows]) != 0)
+    before, after = rows[:-1][is_step], rows[1:][is_step]
+    signs = np.sign(ranks[after] - ranks[before])
+    direction = -1 if signs.sum() < 0 else 1  # A table may have its newest rows first.
+    against, places = signs != direction, np.argsort(order)
+    kept = places[after] - places[before] == direction
+    breaks = against & _is_no_shuffle(signs, kept, firsts=np.diff(episodes[after], prepend=-1) != 0)
+
+    def refuse(steps: np.ndarray, cause: str, hint: str = "") -> None:
+        if steps.any():
+            pair = [before[steps.argmax()], after[steps.argmax()]]
+            first, second = as_texts(cells.values[cells.codes[pair]])
+            problem = (
+                f"{second!r} follows {first!r} of row {cells.table.rows[pair[0]]}, {cause}, so the rows' order is "
+                "unknown. If the rows are in order, oldest first, leave `order` out. If the column is right, sort "
+                f"the table by it{hint}."
+            )
+            raise cells.table.fault(cells.names, pair[1], problem)
+
+    again = "as if the time begins again or is misread"
+    if times.dtype.kind != "M":
+        # Large numbers of one size, such as Unix times or 20250131, have not wrapped.
+        if not (times.dtype.kind in "iuf" and times.min() > max(1e7, times.max() / 2)):
+            refuse(breaks, again, ', or pass date_format="number". For dates, give their date_format')
         return
-    if back.any():
-        problem = (
-            "the time begins again here, as at midnight or New Year, so the rows' order is unknown. Leave `order` out "
-            'if they are in order. Otherwise give whole dates, or pass date_format="number" for a count.'
-        )
-        raise cells.table.fault(cells.names, rows[back.argmax() + 1], problem)
+    times = times.dt.tz_localize(None)
+    seconds = (times - times.min()).dt.total_seconds().to_numpy()
+    start, end = seconds[cells.codes[before]], seconds[cells.codes[after]]
+    if (times.dt.year == 1900).all():  # The year that pandas gives where there is none.
+        days = 365 if re.search("%[mbBj]", date_format or "") else 31 if "%d" in (date_format or "") else 1
+        # The period is known, so a fall of over half of it counts in a shuffled table too.
+        refuse(breaks | (start - end > days * _DAY / 2), again, ', or pass date_format="number" for a count')
+        return
+    # Whole dates cannot wrap, so late rows and joined files are sorted. Three things can still mislead.
+    distinct = np.unique(seconds)
+    eras = distinct[1:][np.diff(distinct) > 3650 * _DAY]
+    leaps = np.searchsorted(eras, start, "right") != np.searchsorted(eras, end, "right")
+    refuse(against & leaps, "as if one of them stands for a missing date")
+    if cells.names[0] in cells.table.zoned or _HAS_A_ZONE.search(str(cells.values[0])):
+        return
+    if (times.dt.hour.min(), times.dt.hour.max()) == (1, 12):
+        refuse(breaks & (abs(end - start) < 12 * _HOUR), "as on a clock of 12 hours")
+    near = breaks & (abs(end - start) < _HOUR)
+    near[near] = _in_a_repeated_hour(times.iloc[cells.codes[after[near]]])
+    refuse(near, "in an hour that comes twice where clocks go back", ", or give the times their zone")
+
+
+def _is_no_shuffle(signs: np.ndarray, kept: np.ndarray, firsts: np.ndarray) -> bool:
+    """Of each step from a row to the next: whether it rises or falls, survives sorting, and opens its episode."""
+    steps, episodes = len(signs), firsts.sum()
+    has_runs = kept.sum() >= 2 / 3 * steps and kept.sum() > episodes
+    # Shuffled, m rows' signs have a sum of variance (m + 1) / 3. One table in 1,000 is 3.3 deviations out.
+    leans = abs(signs.sum()) > 3.3 * ((steps + 2 * episodes) / 3) ** 0.5
+    start_alike = abs(signs[firsts].sum()) > 3.3 * episodes**0.5
+    return bool(has_runs or leans or start_alike)
+
+
+def _in_a_repeated_hour(times: Any) -> np.ndarray:
+    """Whether clocks go back over each of these local times in some zone. They only do so at night."""
+    hours = times.dt.floor("h")
+    nights = [hour.to_pydatetime() for hour in hours[~hours.dt.hour.between(5, 21)].unique()]
+    zones: list[Any] = list(map(zoneinfo.ZoneInfo, zoneinfo.available_timezones())) if nights else []
+    repeated = [x for x in nights if any(zone.utcoffset(x) > zone.utcoffset(x.replace(fold=1)) for zone in zones)]
+    return hours.isin(repeated).to_numpy()

@@ -84,7 +84,9 @@ class Transitions(NamedTuple):
         return np.bincount(self.episodes, self.rewards) / np.bincount(self.episodes) * (self.elapsed[self.lasts] + 1)
 
     def doubts(self, log: Log) -> Iterator[str]:
-        """Signs that the episodes really end, which the log does not say."""
+        """Signs that the log misleads: rewards dropped unevenly, or episodes that end though it does not say so."""
+        if log._dropped and log._dropped.uneven:
+            yield log._dropped.uneven
         last = self.lasts
         # With no ids, rows that seldom lead to the next one are loose transitions, and show no episodes.
         if log.terminated is not None or self.is_one_step or (log.episodes is None and 3 * len(last) > len(log)):
