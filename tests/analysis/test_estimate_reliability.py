@@ -52,6 +52,14 @@ def test_a_small_exception_to_a_random_rule_is_found_whatever_else_the_policy_do
     assert_holds(lambda row: int(row["x"] < 0.5), log, 2.5, 0.4)
 
 
+def test_an_exception_by_a_sum_of_many_columns_is_found(random):
+    states = random.normal(size=(6000, 6))
+    actions = random.integers(2, size=6000) * (states.sum(axis=1) < 5)
+    log = rl.Log.from_arrays(states, actions, rewards=5 * actions + random.normal(size=6000))
+    assert_doubted(lambda _: 1, log, "marked by a weighted sum")
+    assert_holds(lambda _: 0, log, 0, 0.2)
+
+
 def test_an_action_between_the_logged_ones_is_not_covered(random):
     frame = coin_tosses(random, 3000, 1).eval("action = 2 * action - 1 + noise / 3").eval("reward = 5 + action + x")
     log = rl.Log.from_frame(frame, **ROLES)
@@ -126,3 +134,32 @@ def test_an_effect_that_flips_is_doubted_and_its_latest_rows_are_not(random):
     frame = coin_tosses(random, 3000, 1).eval("reward = 10 + action * (2 - 4 * (who >= 1500)) + noise")
     assert_doubted(lambda row: 1, rl.Log.from_frame(frame, **ROLES, order="who"), "drifts")
     assert_holds(lambda row: 1, rl.Log.from_frame(frame[1500:], **ROLES, order="who"), 8, 0.3)
+
+
+def test_dropped_rows_widen_the_interval_and_many_clear_the_flag(random):
+    """An empty reward is a sale that was not made."""
+    frame = coin_tosses(random, 3000, 1).assign(reward=10 + random.normal(0, 0.01, 3000))
+
+    def without(column, share):
+        emptied = frame.assign(**{column: frame[column].mask(frame.who < share * len(frame))})
+        return rl.Log.from_frame(emptied, **ROLES, missing="drop")
+
+    assert_holds(lambda row: 1, without("reward", 0.005), 9.951, 0.15)
+    assert_doubted(lambda row: 1, without("reward", 0.03), "3.0% of its rows were dropped for an empty reward")
+    assert_doubted(lambda row: 1, without("x", 0.1), "10.0% of its rows were dropped for an empty cell")
+
+
+@pytest.mark.parametrize("action", ["action", "action + noise / 9"])
+def test_rewards_that_one_action_lacks_more_often_are_refused(random, action):
+    frame = coin_tosses(random, 2000, 1).eval("reward = 10 + 10 * action + noise")
+    frame["reward"] = frame.reward.where(random.random(len(frame)) < 0.6 - 0.5 * frame.action)
+    frame["action"] = frame.eval(action)
+    with pytest.raises(ValueError, match=r"missing=\{'reward': 0\} if .* nothing was earned.*drop"):
+        rl.Log.from_frame(frame, **ROLES)
+    log = rl.Log.from_frame(frame, **ROLES, missing="drop")
+    problem = r"empty in [89]\d.\d% of the rows where 'action' is .*missing=\{'reward': 0\}"
+    with pytest.raises(ValueError, match=problem):
+        rl.IQL().fit(log)
+    assert rl.Log.from_config(log.get_config())._dropped == log._in_columns(log._columns)._dropped == log._dropped
+    if action == "action":
+        assert_doubted(lambda row: 1, log, problem)

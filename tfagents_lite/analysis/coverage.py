@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
-from tfagents_lite.analysis import subgroups
+from tfagents_lite.analysis import scorecard, subgroups
 from tfagents_lite.analysis.candidates import Decisions
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.learning.support import Support
@@ -26,6 +26,8 @@ _TOLERANCES = (0.08, 0.015)
 """A logged number matches the policy's if it is this near, as a share of the range. The finer one finds narrow gaps."""
 _LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
 """An action gets a search of its own if the policy takes it this often, and a hole counts if it takes it there."""
+_MOST_SCORED = 4
+"""An action with more components is searched for without a fitted score, which would take too long for each."""
 _ROWS_FOR_GAPS, _ROWS_FOR_STRANGENESS, _CHUNK = 1000, 20_000, 4096
 
 
@@ -99,6 +101,7 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
     """Groups of the model's sample in which no logged action is like the policy's."""
     rows = model.sample
     columns = subgroups.columns_of(model, times, decisions, rows)
+    features = scorecard.features_of(model, rows)
     ours, logged = (_components(pick_rows(x, rows)) for x in (decisions.actions, model.steps.actions))
     leaves = spaces.leaves(model.env_spaces.action)
     is_number = np.concatenate([np.full(np.prod(x.space.shape, dtype=int), isinstance(x.space, Box)) for x in leaves])
@@ -109,7 +112,9 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
         if not matches.any():
             return iter([subgroups.Group(np.arange(len(rows)), ())])
         weight = _row_weight(matches, decisions.log_probs[rows], model.steps.episodes[rows])
-        return subgroups.holes(columns, matches, weight, sliced)
+        scores = scorecard.scores(features, matches, model.folds[rows]) if len(is_number) <= _MOST_SCORED else None
+        fitted = {} if scores is None else {"a weighted sum of the state's columns": subgroups.binned(scores)}
+        return subgroups.holes(columns | fitted, matches, weight, sliced)
 
     # Each component alone, and then all together, if the log is long enough for that to happen.
     searches = [(x, len(is_number) == 1) for x in (*roughly.T, *closely.T[is_number])]

@@ -7,6 +7,8 @@ from tfagents_lite.logs.transitions import Transitions
 
 LEAST_EPISODES = 10
 _MOST_MISSING = 0.05
+_MOST_UNREWARDED = 0.01
+"""Less, since a reward that was never logged may be unlike any that was."""
 
 
 def check(log: Log, steps: Transitions) -> tuple[float, list[str]]:
@@ -28,6 +30,29 @@ def check(log: Log, steps: Transitions) -> tuple[float, list[str]]:
     if share > _MOST_MISSING:
         problems.append("too many of its episodes are unfinished, or lack their first rows")
     return float(share * np.sqrt(np.mean(np.square(steps.returns())))), problems
+
+
+def dropped_rows(log: Log, steps: Transitions) -> tuple[float, list[str]]:
+    """How far off a return may be if the rows that missing="drop" left out can pay any reward, and the problems."""
+    if (dropped := log._dropped) is None:
+        return 0.0, []
+    problems = []
+    if dropped.uneven:
+        pass  # `Transitions.doubts` names it.
+    elif dropped.unrewarded > _MOST_UNREWARDED:
+        advice = "if empty means that nothing was earned, fill in 0 with missing={column: 0}"
+        problems.append(f"{dropped.unrewarded:.1%} of its rows were dropped for an empty reward: {advice}")
+    elif dropped.share > _MOST_MISSING:
+        advice = "fill those with missing={column: value}"
+        problems.append(f"{dropped.share:.1%} of its rows were dropped for an empty cell: {advice}")
+    least, most = reward_range(log, steps)
+    return max(dropped.share, dropped.unrewarded) * (most - least) * (steps.elapsed[steps.lasts] + 1).mean(), problems
+
+
+def reward_range(log: Log, steps: Transitions) -> tuple[float, float]:
+    """The least and the most that a step is known to pay, dropped rows included."""
+    rewards = np.append(steps.rewards, [log._dropped.least, log._dropped.most] if log._dropped else [])
+    return float(rewards.min()), float(rewards.max())
 
 
 def time_limits(steps: Transitions, generator: np.random.Generator) -> np.ndarray:

@@ -111,14 +111,14 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
             wrong += weighting.wrong_propensities(model, decisions, propensities, times, np.flatnonzero(counted))
     covered = coverage(model, decisions, times, ruled_out)
     results = [(covered.slack, covered.problems), (finding.slack, finding.problems), (0.0, wrong)]
-    results.append(episodes.check(log, steps))
+    results += [episodes.check(log, steps), episodes.dropped_rows(log, steps)]
     results.append((0.0, [doubt.rstrip(".") for doubt in steps.doubts(log)]))
     if times is not None:
         results.append(residuals.drift(model, times, finding, ratios))
     if method == "model":
         results.append(residuals.hidden_state(model, decisions, finding))
 
-    estimate = _judged(finding, results, steps, covered.share, method, in_sample)
+    estimate = _judged(finding, results, steps, episodes.reward_range(log, steps), covered.share, method, in_sample)
     if not estimate.reliable:
         warnings.warn(f"This log cannot tell what the policy would earn: {'; '.join(estimate.problems)}.", stacklevel=2)
     return estimate
@@ -136,6 +136,7 @@ def _judged(
     finding: weighting.Finding,
     results: Sequence[tuple[float, Sequence[str]]],
     steps: Transitions,
+    reward_range: tuple[float, float],
     covered: float,
     method: str,
     in_sample: bool,
@@ -151,6 +152,6 @@ def _judged(
         problems.append("the interval is too wide to be of use")
     low, high = mean - reach, mean + reach
     if steps.is_one_step:  # No policy is known to earn less than the least reward, or more than the most.
-        low, high = max(low, min(returns.min(), mean)), min(high, max(returns.max(), mean))
+        low, high = max(low, min(reward_range[0], mean)), min(high, max(reward_range[1], mean))
     figures = map(float, (mean, low, high, returns.mean(), covered))
     return Estimate(*figures, not problems, method, in_sample, tuple(problems))  # type: ignore[call-arg, arg-type]

@@ -40,7 +40,7 @@ def columns_of(model: LogModel, times: np.ndarray | None, decisions: Decisions, 
         found["the time"] = times[rows]
     # The learnt logging policy finds a border that runs across many columns.
     found["how rarely the log takes that action"] = decisions.log_probs[rows]
-    return {name: _binned(values) for name, values in found.items() if values.min() < values.max()}
+    return {name: binned(values) for name, values in found.items() if values.min() < values.max()}
 
 
 def holes(columns: Columns, matches: np.ndarray, row_weight: float, sliced: bool) -> Iterator[Group]:
@@ -85,7 +85,7 @@ def off_centre(columns: Columns, values: np.ndarray, variances: np.ndarray) -> G
     return None
 
 
-def _binned(values: np.ndarray) -> np.ndarray:
+def binned(values: np.ndarray) -> np.ndarray:
     """Bins by rank, numbered without gaps. A value that many rows share has a bin to itself."""
     edges = np.unique(np.sort(values)[:: max(1, len(values) // _BINS)])
     bins = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
