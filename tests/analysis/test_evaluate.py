@@ -189,6 +189,52 @@ def test_running_statistics_in_a_wrapper_of_ones_own_are_found_on_copies(rate):
     assert env.count == 0
 
 
+class Normalised(gym.Wrapper):
+    def __init__(self, forgets=False):
+        super().__init__(Lottery())
+        self.forgets, self.total, self.count = forgets, 0.0, 0
+
+    def reset(self, **options):
+        if self.forgets:
+            self.total, self.count = 0.0, 0
+        return self.env.reset(**options)
+
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        self.total, self.count = self.total + observation, self.count + 1
+        return observation - self.total / self.count, *rest
+
+
+def test_running_statistics_in_a_plain_wrapper_are_refused_unless_each_reset_clears_them():
+    with pytest.raises(ValueError, match=r"wrapped in Normalised.*by itself"):
+        quick_fit(env := Normalised())
+    assert env.count == 0 and quick_fit(Normalised(forgets=True)).env_steps == 4
+
+
+def test_rewards_on_a_running_scale_are_no_score():
+    agent = quick_fit(env := gym.wrappers.NormalizeReward(Lottery()))
+    for verb in (agent.evaluate, lambda env: agent.fit(Lottery, validation_env=env)):
+        with pytest.raises(ValueError, match=r"NormalizeReward.*without it"):
+            verb(env)
+
+
+class Backtest(Lottery):
+    """Each reset begins the next day, which pays its number."""
+
+    day = -1
+
+    def reset(self, **options):
+        self.day += 1
+        return super().reset(**options)
+
+    def step(self, action):
+        return super().step(action)[0], float(self.day), True, False, {}
+
+
+def test_an_env_that_goes_through_its_days_is_scored_on_each():
+    assert quick_fit(Lottery).evaluate(Backtest, 20).returns.tolist() == list(range(20))
+
+
 @pytest.mark.parametrize(
     "make",
     [

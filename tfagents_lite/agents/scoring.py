@@ -45,5 +45,6 @@ def evaluate(
     has_rule = any(callable(x) and not hasattr(x, "_inference") for x in (policy, opponent))
     count = 1 if has_rule else min(episodes, 10)
     with closing(evaluation.open_envs(networks, env, count, metrics.check(info_metrics), opponent)) as envs:
+        evaluation.check_comparable(envs)
         player = as_player(policy, envs.env_spaces, "policy", deterministic)
         return evaluation.evaluate(player, envs, episodes, seed, max_steps)

@@ -183,6 +183,8 @@ class HostBatch(HostCalls):
         self._seconds.append(time.perf_counter() - started)
         if len(self._seconds) == _TIMED_STEPS:
             self._step_envs = self.stepper.step
+            while checks := self.stepper.checks_after_first_steps:
+                checks.pop()()
         return outcome
 
     def _reset(self, seed: np.ndarray) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """Steps Gymnasium envs in NumPy, giving the same `Outcome` whatever kind of env it is."""
 
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -50,6 +50,7 @@ class Stepper:
         self.tally = Tally(num_envs, self.longest_episode)
         self.needs_masks = True
         """If False, an env that gives no mask allows every action."""
+        self.checks_after_first_steps: list[Callable[[], None]] = []
         self._discrete = isinstance(env_spaces.action, gym.spaces.Discrete)
         self.read_as(None)
 

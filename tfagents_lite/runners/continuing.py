@@ -1,5 +1,6 @@
 """Lets episodes go on from one short `fit` to the next, for as long as the env is the same."""
 
+import functools
 from collections.abc import Callable
 from contextlib import closing
 from multiprocessing.util import Finalize
@@ -14,7 +15,8 @@ from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.graph_env import GraphBatch
 from tfagents_lite.envs.spreading import SpreadEnvs
-from tfagents_lite.envs.steppers import Stepper, layers_of
+from tfagents_lite.envs.steppers import EnvList, Stepper, layers_of
+from tfagents_lite.runners import sharing
 from tfagents_lite.runners.runner import Runner
 
 _LEAST_SHARE = 0.1
@@ -51,6 +53,9 @@ class HeldEnvs:
             self._checksums = self._variables(env).checksums()
             if not isinstance(self._stepper, SpreadEnvs):
                 self._first_attributes = _checksums(_attributes(self._stepper.envs[0]))
+            if isinstance(stepper := self._stepper, EnvList) and stepper.num_envs > 1:
+                check = functools.partial(sharing.check, env, stepper.code(), stepper.masked, self._checksums)
+                stepper.checks_after_first_steps.append(check)
 
     def obstacle(self, env: Any, options: Any) -> str | None:
         """Why the waiting host envs cannot serve a `fit` with these arguments, or None."""

@@ -1,0 +1,72 @@
+"""Finds copies of an env that play in one simulator, such as a global or a class attribute."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+
+from tfagents_lite.copies.fingerprints import Fingerprint
+from tfagents_lite.copies.variables import Variables
+from tfagents_lite.envs.opening import open_one
+from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.runners.players import RandomPlayer
+
+_STEPS = 16
+_PLAIN = (type(None), bool, int, float, str, list, dict, set)
+
+
+def check(env: Any, code: Sequence[Any], masked: bool, checksums: dict[str, list[int]]) -> None:
+    """Call it after the first steps, with the `checksums` from before them. Most envs have changed no variable.
+
+    A tally, such as a curriculum's count, is shared on purpose. It differs from a simulator in that no reset clears it.
+    """
+    variables = Variables(env, code)
+    if not (changed := [name for name in variables.changed_since(checksums) if name in variables.users]):
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            alone, after, beside = (_trial(env, code, masked, changed, x) for x in ("never", "before", "in turns"))
+    except Exception:  # It cannot be copied, or takes no random actions.
+        return
+    if alone == after != beside:
+        raise ValueError(
+            f"The copies of this env share one state, in {' and '.join(changed[:3])}, so each spoils the others' "
+            "episodes. Make that in the env's __init__ and keep it on self, or pass num_envs=1."
+        )
+
+
+def _trial(env: Any, code: Sequence[Any], masked: bool, changed: list[str], other_plays: str) -> list[int]:
+    """Checksums of a new env's seeded steps. It plays on copies of the user's variables, which stay as they were."""
+    with ExitStack() as undo:
+        copies: dict[int, Any] = {}
+        originals = Variables(env, code)
+        for name in originals.users:
+            for value, _, assign in originals.named[name]:
+                if assign and (name in changed or type(value) in _PLAIN):
+                    assign(copy.deepcopy(value, copies) if name in changed else copy.copy(value))
+                    undo.callback(assign, value)
+        env = copy.deepcopy(env, copies)
+        variables = Variables(env, code)
+        undo.enter_context(variables.seeded_alike())
+        steppers = [undo.enter_context(closing(open_one(env, masked))) for _ in range(2)]
+        ours, other = (_steps(envs, variables, seed) for seed, envs in enumerate(steppers))
+        if other_plays == "in turns":
+            return [checksum for checksum, _ in zip(ours, other, strict=True)]
+        if other_plays == "before":
+            list(other)
+        return list(ours)
+
+
+def _steps(envs: Stepper, variables: Variables, seed: int) -> Iterator[int]:
+    player, generator, zeros = RandomPlayer(envs.env_spaces.action), np.random.default_rng(seed), np.zeros(1)
+    variables.seed(int(generator.integers(2**31)))  # Before each call, since to share a generator does no harm.
+    view = envs.reset(seed)
+    yield Fingerprint(view).checksum
+    for _ in range(_STEPS):
+        variables.seed(int(generator.integers(2**31)))
+        outcome = envs.step(player.act(view, zeros, zeros, generator)[0])
+        view = outcome.next
+        yield Fingerprint(outcome).checksum
