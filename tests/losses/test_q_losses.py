@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfagents_lite.losses.categorical import project
-from tfagents_lite.losses.q_learning import double_q_values, squared_loss
+from tfagents_lite.losses.q_learning import double_q_values, noise_weights, squared_loss
 from tfagents_lite.losses.quantile import mean_and_quantile_loss, quantile_loss
 
 
@@ -23,6 +23,20 @@ def test_the_loss_stays_quadratic_and_leaves_the_targets_alone():
     assert losses.numpy().tolist() == [0.125, 4.5, 2]
     assert of_values.numpy().tolist() == [-0.5, -3, 2]
     assert of_targets is None
+
+
+@given(st.integers(0, 1000), st.sampled_from([1, 5, 100]))
+def test_a_steps_weight_comes_from_its_valid_neighbours_and_never_from_its_own_error(seed, count):
+    random = np.random.default_rng(seed)
+    values, targets = np.float32(5 * random.normal(size=(2, count, 2)))
+    valid = np.append(True, random.random(count - 1) < 0.8)
+    expected = np.ones((count, 2))
+    for step, stream in np.ndindex(count, 2):
+        if others := [x for x in range(min(count, 64)) if x != step and valid[x]]:
+            distances = (values[others, stream] - values[step, stream]) / (0.3 * values[valid, stream].std() + 1e-6)
+            noise = np.average(np.abs(targets - values)[others, stream], weights=(1 + distances**2) ** -2)
+            expected[step, stream] = max(1, noise) ** -2
+    assert noise_weights(*map(tf.constant, (values, targets, valid))).numpy() == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_quantile_level_belongs_to_the_prediction():

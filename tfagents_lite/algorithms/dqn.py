@@ -55,6 +55,9 @@ class DQNLearner(QLearner):
         support.make_room(tf.minimum(tf.abs(tf.reduce_sum(shifted * probabilities, axis=-1)), most))
         return {"target": tf.math.log(project(shifted / support.stretch(), probabilities, support.unstretched) + 1e-30)}
 
+    def weighs_by_noise(self) -> bool:
+        return not self.settings.atoms  # A cross-entropy's gradient is bounded already.
+
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if not self.settings.atoms:
             return super().regression_losses(taken, targets)
@@ -72,8 +75,8 @@ class DQN(QAgent):
         # A batch of sequences needs more steps to be as varied.
         sequences = {"batch_size": 128} if self.settings.memory else {}
         scaled = {"normalize_rewards": True} if getattr(self.settings, "atoms", None) else {}
-        # An update teaches only the actions in its batch, so many actions need more updates.
-        many_actions = {"train_every": 2} if getattr(env_spaces.action, "n", 0) > MANY_ACTIONS else {}
+        # An update teaches only the actions in its batch, and a random one of many spoils the returns before it.
+        many_actions = {"train_every": 2, "n_step": 3} if getattr(env_spaces.action, "n", 0) > MANY_ACTIONS else {}
         return super().defaults(env_spaces) | (atari if env_spaces.has_screen else many_actions) | sequences | scaled
 
 

@@ -13,7 +13,7 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.learning.exploration import EpsilonGreedy, Exploration, ParameterNoise
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import StoreSettings
-from tfagents_lite.losses.q_learning import double_q_values, squared_loss, values_of
+from tfagents_lite.losses.q_learning import double_q_values, noise_weights, squared_loss, values_of
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.models.target import TargetNetwork
@@ -90,10 +90,14 @@ class QLearner(Learner):
     def step_losses(self, outputs: tf.Tensor, steps: Batch) -> tf.Tensor:
         """`[N]`, from the network's outputs for folded steps."""
         taken, targets = values_of(self.policy.quantiles(outputs), steps.action), steps.extras["target"]
-        values = self.policy.mean(taken)
-        self.note(td_error=self.streams.mix(tf.abs(self.policy.mean(targets) - values)))
+        values, means = self.policy.mean(taken), self.policy.mean(targets)
+        self.note(td_error=self.streams.mix(tf.abs(means - values)))
         self.log(q_value=tf.reduce_mean(values[:, 0]) * self.policy.value_scale, epsilon=self.policy.epsilon.value)
-        return tf.reduce_sum(self.regression_losses(taken, targets), axis=1)
+        weights = noise_weights(values, means, steps.valid) if self.weighs_by_noise() else 1.0
+        return tf.reduce_sum(weights * self.regression_losses(taken, targets), axis=1)
+
+    def weighs_by_noise(self) -> bool:
+        return True
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """`[N, streams]`, from two `[N, streams, quantiles]`."""
