@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfagents_lite.losses.categorical import project
-from tfagents_lite.losses.q_learning import double_q_values, noise_weights, squared_loss
+from tfagents_lite.losses.q_learning import double_q_values, huber_weights, noise_weights, squared_loss
 from tfagents_lite.losses.quantile import mean_and_quantile_loss, quantile_loss
 
 
@@ -23,6 +23,7 @@ def test_the_loss_stays_quadratic_and_leaves_the_targets_alone():
     assert losses.numpy().tolist() == [0.125, 4.5, 2]
     assert of_values.numpy().tolist() == [-0.5, -3, 2]
     assert of_targets is None
+    assert (of_values * huber_weights(values, targets)).numpy().tolist() == pytest.approx([-0.5, -1, 1])
 
 
 @given(st.integers(0, 1000), st.sampled_from([1, 5, 100]))

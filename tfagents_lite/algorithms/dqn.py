@@ -55,8 +55,9 @@ class DQNLearner(QLearner):
         support.make_room(tf.minimum(tf.abs(tf.reduce_sum(shifted * probabilities, axis=-1)), most))
         return {"target": tf.math.log(project(shifted / support.stretch(), probabilities, support.unstretched) + 1e-30)}
 
-    def weighs_by_noise(self) -> bool:
-        return not self.settings.atoms  # A cross-entropy's gradient is bounded already.
+    def step_weights(self, values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> Any:
+        # A cross-entropy's gradient is bounded already.
+        return 1.0 if self.settings.atoms else super().step_weights(values, targets, valid)
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if not self.settings.atoms:

@@ -13,7 +13,7 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.learning.exploration import EpsilonGreedy, Exploration, ParameterNoise
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import StoreSettings
-from tfagents_lite.losses.q_learning import double_q_values, noise_weights, squared_loss, values_of
+from tfagents_lite.losses.q_learning import double_q_values, huber_weights, noise_weights, squared_loss, values_of
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.models.target import TargetNetwork
@@ -21,6 +21,8 @@ from tfagents_lite.schedules import OverBudget
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
+
+_MOST_BOLD_STEPS = 50_000
 
 
 class QSettings(StoreSettings):
@@ -93,11 +95,13 @@ class QLearner(Learner):
         values, means = self.policy.mean(taken), self.policy.mean(targets)
         self.note(td_error=self.streams.mix(tf.abs(means - values)))
         self.log(q_value=tf.reduce_mean(values[:, 0]) * self.policy.value_scale, epsilon=self.policy.epsilon.value)
-        weights = noise_weights(values, means, steps.valid) if self.weighs_by_noise() else 1.0
+        weights = self.step_weights(values, means, steps.valid)
         return tf.reduce_sum(weights * self.regression_losses(taken, targets), axis=1)
 
-    def weighs_by_noise(self) -> bool:
-        return True
+    def step_weights(self, values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> Any:
+        """At first they discount rare, large errors. An agent that fears a crash from the start never tries to land."""
+        is_bold = self.context.env_steps < tf.minimum(self.context.budget // 2, _MOST_BOLD_STEPS)
+        return tf.where(is_bold, huber_weights(values, targets), noise_weights(values, targets, valid))
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """`[N, streams]`, from two `[N, streams, quantiles]`."""

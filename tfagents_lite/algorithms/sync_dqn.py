@@ -55,8 +55,8 @@ class SyncDQNLearner(QLearner):
         ]
         return batch._replace(extras={"target": tf.stack(returns, axis=2)})
 
-    def weighs_by_noise(self) -> bool:
-        return False  # It keeps the plain squared error of PQN.
+    def step_weights(self, values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> Any:
+        return 1.0  # It keeps the plain squared error of PQN.
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         check_same_shape(taken=taken, targets=targets)

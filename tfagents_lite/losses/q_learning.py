@@ -37,12 +37,17 @@ def double_q_values(selector: tf.Tensor, evaluator: tf.Tensor, mask: Nest = ()) 
 
 
 def squared_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    """Half of each squared error, with no gradient through the targets. Both have the same shape.
-
-    The usual Huber loss learns something near the median, and so takes a gamble whose rare losses outweigh its gains.
-    """
+    """Half of each squared error, with no gradient through the targets. Both have the same shape."""
     check_same_shape(values=values, targets=targets)
     return 0.5 * tf.square(tf.stop_gradient(targets) - values)
+
+
+def huber_weights(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """They give `squared_loss` the gradient of the Huber loss.
+
+    That learns something near the median, and so takes a gamble whose rare losses outweigh its gains.
+    """
+    return tf.stop_gradient(1 / tf.maximum(tf.abs(targets - values), 1.0))
 
 
 def noise_weights(values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
