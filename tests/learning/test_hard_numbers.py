@@ -101,6 +101,7 @@ def test_a_rare_ruin_is_still_avoided():
     assert agent.predict(np.float32([[0], [1]])).tolist() == [0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:The training return is no better")  # A few jackpots decide it.
 @pytest.mark.parametrize(("name", "sign"), [("DQN", 1), ("QRDQN", -1)])
 def test_a_gamble_is_judged_by_its_mean(name, sign):
     """One action pays 1, but -200 once in 50 times, or the same with the signs turned. The other pays nothing."""
