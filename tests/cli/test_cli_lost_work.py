@@ -13,9 +13,16 @@ from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 import tfagents_lite as rl
 from tfagents_lite import stopping
 from tfagents_lite.cli import interruption
+from tfagents_lite.runners import sharing
 
 RUN = Path("run")
 RESUME = ("train", "--resume", "--out", RUN)
+
+
+@pytest.fixture(autouse=True)
+def only_training_steps(monkeypatch):
+    """The env counts its steps on its class, so it would be tried for a shared simulator, and signal in that trial."""
+    monkeypatch.setattr(sharing, "check", lambda *_: None)
 
 
 def contents():

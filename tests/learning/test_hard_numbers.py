@@ -1,5 +1,7 @@
 """Features and rewards as they really come: with heavy tails, sentinels, glitches and large constants."""
 
+import warnings
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -101,11 +103,11 @@ def test_a_rare_ruin_is_still_avoided():
     assert agent.predict(np.float32([[0], [1]])).tolist() == [0, 0]
 
 
-@pytest.mark.filterwarnings("ignore:The training return is no better")  # A few jackpots decide it.
 @pytest.mark.parametrize(("name", "sign"), [("DQN", 1), ("QRDQN", -1)])
 def test_a_gamble_is_judged_by_its_mean(name, sign):
     """One action pays 1, but -200 once in 50 times, or the same with the signs turned. The other pays nothing."""
     random, agent = np.random.default_rng(0), getattr(rl, name)(seed=0, gamma=0.0)
+    warnings.filterwarnings("ignore", "The training return is no better")  # A few jackpots decide that.
     agent.fit(lambda: Cue(pay=lambda _, action, __: sign * action * (-200 if random.random() < 0.02 else 1)), 8000)
     assert agent.predict(np.float32([[0], [1]])).tolist() == [int(sign < 0)] * 2
 
