@@ -54,6 +54,7 @@ def test_a_gpu_that_tensorflow_cannot_use_is_a_warning_unless_it_was_hidden(monk
 def test_training_compiles_under_a_quota_and_leaves_no_cache(tmp_path):
     script = """
 import resource, tfagents_lite as rl
+import matplotlib.font_manager  # Some versions of Keras import it, and it writes a cache of its own.
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 agent = rl.DQN(hidden_units=(), warmup_steps=8, replay_capacity=64)
 agent.fit("CartPole-v1", 64, verbose=0)

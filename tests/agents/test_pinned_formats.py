@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zipfile
 from pathlib import Path
 
 import catalog
@@ -34,7 +35,9 @@ def missing_tensors(agent, record):
 @pytest.mark.filterwarnings("error:Skipping")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parts[-3]}/{path.stem}")
 def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
-    if "-own-" in path.stem and "input_axes" not in keras.initializers.GlorotUniform().get_config():
+    with zipfile.ZipFile(path) as archive:
+        needs_a_later_keras = "-own-" in path.stem and b"input_axes" in archive.read("config.json")
+    if needs_a_later_keras and "input_axes" not in keras.initializers.GlorotUniform().get_config():
         with pytest.raises(ValueError, match="upgrade Keras"):
             rl.load(path)
         return

@@ -74,7 +74,7 @@ def test_a_schedule_is_spread_over_the_budget_and_goes_on_after_a_stop_and_a_loa
     [
         (8, Discrete(4), "rollout_size", 512, 2048),
         (3, Box(-1, 1, (1,)), "rollout_size", 1024, 4096),
-        (24, Box(-1, 1, (4,)), "initial_std", 0.4, 0.6),
+        (24, Box(-1, 1, (4,)), "initial_std", 0.4, 0.8),
         (17, Box(-1, 1, (6,)), "initial_std", 0.4, 0.4),
     ],
 )

@@ -112,7 +112,8 @@ def test_wide_leaves_keep_every_bit(data, dtype, arrangement):
     st.sampled_from([*INTEGERS, bool]),
 )
 def test_a_cast_loses_nothing_unnoticed_on_the_host_or_in_a_graph(data, given_as, dtype):
-    values = data.draw(arrays.arrays(given_as, (3, 1)))
+    elements = {"allow_subnormal": False} if np.dtype(given_as).kind == "f" else None  # TensorFlow takes those for 0.
+    values = data.draw(arrays.arrays(given_as, (3, 1), elements=elements))
     result, lost = numbers.cast(values, np.dtype(dtype))
     in_graph, lost_in_graph = casting.cast(tf.constant(values), Box(0, 1, (1,), dtype))
     lost = np.zeros(3, bool) if lost is None else lost[:, 0]

@@ -123,7 +123,7 @@ NIGHT = [f"2024-10-27 {time}" for time in ("01:45", "02:10", "02:35", "02:00", "
         (NIGHT, "clocks go back"),
         (pd.to_datetime(NIGHT), "clocks go back"),
         (("2024-12-30", "2024-12-31", "1970-01-01", "2025-01-02"), "missing date"),
-        (("2024-12-30", "9999-12-31", "2025-01-01", "2025-01-02"), "missing date"),
+        (("2024-12-30", "2199-12-31", "2025-01-01", "2025-01-02"), "missing date"),
     ],
     ids=lambda x: x if isinstance(x, str) else str(x[0]),
 )

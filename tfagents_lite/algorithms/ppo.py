@@ -100,7 +100,7 @@ def _for_long_runs(env_spaces: EnvSpaces, budget: int) -> dict[str, Any]:
     if env_spaces.is_small:
         return {"rollout_size": 4096}
     # From a narrow policy, a body with few joints settles for the first crawl that it finds.
-    return {"initial_std": 0.6, "batch_size": 256} if flatdim(env_spaces.action) <= FEW_JOINTS else {}
+    return {"initial_std": 0.8, "batch_size": 256} if flatdim(env_spaces.action) <= FEW_JOINTS else {}
 
 
 def for_bodies(env_spaces: EnvSpaces) -> dict[str, Any]:

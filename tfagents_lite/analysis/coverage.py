@@ -108,13 +108,13 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
     ranges = np.ptp(np.quantile(logged, [0.01, 0.99], axis=0), axis=0) * is_number
     roughly, closely = ((np.abs(ours - logged) <= x * ranges) & decisions.known[rows, None] for x in _TOLERANCES)
 
-    def search(matches: np.ndarray, sliced: bool) -> Iterator[subgroups.Group]:
+    def search(matches: np.ndarray, sliced: bool, counted: np.ndarray | bool = True) -> Iterator[subgroups.Group]:
         if not matches.any():
             return iter([subgroups.Group(np.arange(len(rows)), ())])
         weight = _row_weight(matches, decisions.log_probs[rows], model.steps.episodes[rows])
         scores = scorecard.scores(features, matches, model.folds[rows]) if len(is_number) <= _MOST_SCORED else None
         fitted = {} if scores is None else {"a weighted sum of the state's columns": subgroups.binned(scores)}
-        return subgroups.holes(columns | fitted, matches, weight, sliced)
+        return subgroups.holes(columns | fitted, matches, np.broadcast_to(weight * counted, len(rows)), sliced)
 
     # Each component alone, and then all together, if the log is long enough for that to happen.
     searches = [(x, len(is_number) == 1) for x in (*roughly.T, *closely.T[is_number])]
@@ -131,12 +131,26 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
             yield subgroups.Group(np.flatnonzero(in_gap), ())
 
     # A policy that varies within a hole hides it. So each of its usual actions is also looked for in all the rows.
-    for wanted, taken, tolerance in zip(ours.T, logged.T, _TOLERANCES[0] * ranges, strict=True):
+    for place, (wanted, taken, tolerance) in enumerate(zip(ours.T, logged.T, _TOLERANCES[0] * ranges, strict=True)):
         values, counts = np.unique(wanted, return_counts=True)
         for value in values[(counts >= _LEAST_USE * len(rows)) & (counts < len(rows))]:
-            for hole in search(np.abs(taken - value) <= tolerance, len(is_number) == 1):
+            for hole in search(np.abs(taken - value) <= tolerance, len(is_number) == 1, _allowed(model, place, value)):
                 if (enters := wanted[hole.rows] == value).mean() >= _LEAST_ENTERED:
                     yield hole._replace(rows=hole.rows[enters])
+
+
+def _allowed(model: LogModel, place: int, value: float) -> np.ndarray | bool:
+    """In which rows of the sample the masks let the action's component at `place` have that value."""
+    space, masks = model.env_spaces.action, model.steps.masks
+    parts, offsets = iter(spaces.mask_parts(space)), list[int | None]()
+    for leaf in spaces.leaves(space):
+        if spaces.mask_size(leaf.space):
+            offsets += [next(parts).start - start for start in spaces.categories(leaf.space)[1]]
+        else:
+            offsets += [None] * np.prod(leaf.space.shape, dtype=int)
+    if (offset := offsets[place]) is None or not isinstance(masks, np.ndarray):
+        return True
+    return masks[model.sample, offset + int(value)]
 
 
 def _components(actions: Nest) -> np.ndarray:

@@ -16,6 +16,8 @@ Columns = dict[str, np.ndarray]
 _BINS, _FEW_VALUES, _MOST_SLICED, _NEIGHBOURS = 500, 16, 8, 20
 _FALSE_ALARMS = 0.01
 """About the probability that one stage of a search finds a group by chance."""
+_SEARCHES = 3
+"""An estimate makes about so many searches for holes, which share that probability."""
 
 
 class Group(NamedTuple):
@@ -43,20 +45,20 @@ def columns_of(model: LogModel, times: np.ndarray | None, decisions: Decisions, 
     return {name: binned(values) for name, values in found.items() if values.min() < values.max()}
 
 
-def holes(columns: Columns, matches: np.ndarray, row_weight: float, sliced: bool) -> Iterator[Group]:
+def holes(columns: Columns, matches: np.ndarray, row_weights: np.ndarray, sliced: bool) -> Iterator[Group]:
     """Stretches of a column in which no row matches, where the rows beside them match too often for that to be chance.
 
     Args:
-        row_weight: how many independent rows one row is worth.
+        row_weights: how many independent rows each row is worth.
         sliced: whether to search within parts of a second column too.
     """
     for slices in _stages(columns, matches)[: 1 + sliced]:
         for group in slices:
             for name, column in columns.items():
-                bins = column[group.rows]
-                counts, matched = np.bincount(bins), np.bincount(bins, matches[group.rows])
-                chance = _FALSE_ALARMS / len(slices) / len(columns)
-                for first, last in _unlikely_runs(counts * row_weight, matched * row_weight, chance):
+                bins, weights = column[group.rows], row_weights[group.rows]
+                counts, matched = np.bincount(bins, weights), np.bincount(bins, weights * matches[group.rows])
+                chance = _FALSE_ALARMS / _SEARCHES / len(slices) / len(columns)
+                for first, last in _unlikely_runs(counts, matched, chance):
                     yield Group(group.rows[(bins >= first) & (bins <= last)], (*group.names, name))
 
 

@@ -80,7 +80,7 @@ class Layout:
             "next_observations": self.get(records, "next_observation"),
             "rewards": records["reward"].copy(),
             "terminated": records["terminated"].copy(),
-            "times": np.float64(records["ticket"] - records["ticket"].min()),
+            "times": (records["ticket"] - records["ticket"].min()).astype(np.float64),
         }
         # An unnamed step that neither ends nor leads to the next was interleaved with others, in unknown episodes.
         is_loose = ~(goes_on | records["named"] | records["terminated"] | records["truncated"])
