@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
-from gymnasium.spaces import Box, Discrete, flatdim
+from gymnasium.spaces import Box, Discrete
 
 from tfagents_lite import checks, spaces
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
@@ -16,7 +16,7 @@ from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import setting
 from tfagents_lite.spaces import EnvSpaces
 
-LONG_RUN, FEW_JOINTS = 500_000, 4
+LONG_RUN = 500_000
 
 
 class PPOSettings(ActorCriticSettings):
@@ -100,7 +100,7 @@ def _for_long_runs(env_spaces: EnvSpaces, budget: int) -> dict[str, Any]:
     if env_spaces.is_small:
         return {"rollout_size": 4096}
     # From a narrow policy, a body with few joints settles for the first crawl that it finds.
-    return {"initial_std": 0.8, "batch_size": 256} if flatdim(env_spaces.action) <= FEW_JOINTS else {}
+    return {} if env_spaces.has_many_joints else {"initial_std": 0.8, "batch_size": 256}
 
 
 def for_bodies(env_spaces: EnvSpaces) -> dict[str, Any]:

@@ -193,6 +193,8 @@ class SAC(Agent):
         defaults: dict[str, Any] = {"warmup_steps": min(max(self.budget // 12, 1000), 5000)}
         if gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory:
             defaults["replay_capacity"] = 1_000_000
+        if env_spaces.has_many_joints:
+            defaults["correlated_noise"] = False  # Long pushes turn a body on its back, and it learns to crawl there.
         if env_spaces.is_small:
             defaults |= {"hidden_units": (64, 64), "target_update_rate": 0.02}
         return defaults

@@ -53,6 +53,11 @@ class EnvSpaces:
         return gym.spaces.flatdim(self.observation) + gym.spaces.flatdim(self.action) <= 8
 
     @property
+    def has_many_joints(self) -> bool:
+        """Whether an action is more than 4 numbers."""
+        return gym.spaces.flatdim(self.action) > 4
+
+    @property
     def mask_in_observation(self) -> bool:
         return isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
 
