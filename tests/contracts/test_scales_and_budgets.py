@@ -89,6 +89,6 @@ def test_ppos_defaults_follow_the_budget(features, actions, name, short, long):
 
 @pytest.mark.parametrize(("joints", "is_pink"), [(4, True), (5, False)])
 def test_sac_explores_a_body_of_many_joints_with_white_noise(joints, is_pink):
-    agent = rl.SAC(run_eagerly=True, hidden_units=(), replay_capacity=64)
+    agent = rl.SAC(run_eagerly=True, hidden_units=(4,), replay_capacity=2000)
     agent.online(Box(0, 1, (17,)), Box(-1, 1, (joints,))).close()
     assert agent.settings.correlated_noise == is_pink
