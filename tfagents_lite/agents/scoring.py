@@ -5,6 +5,7 @@ from typing import Any
 
 from tfagents_lite import checks, limits
 from tfagents_lite.envs import info_metrics as metrics
+from tfagents_lite.envs.running_statistics import refuse_scaled_rewards
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.runners import evaluation
 from tfagents_lite.runners.players import as_player
@@ -45,6 +46,6 @@ def evaluate(
     has_rule = any(callable(x) and not hasattr(x, "_inference") for x in (policy, opponent))
     count = 1 if has_rule else min(episodes, 10)
     with closing(evaluation.open_envs(networks, env, count, metrics.check(info_metrics), opponent)) as envs:
-        evaluation.check_comparable(envs)
+        refuse_scaled_rewards(envs.layers(), "The env")
         player = as_player(policy, envs.env_spaces, "policy", deterministic)
         return evaluation.evaluate(player, envs, episodes, seed, max_steps)

@@ -76,9 +76,13 @@ class Stepper:
         """The env's own, from behind any wrappers; or None."""
         return None
 
+    def layers(self) -> list[Any]:
+        """The wrappers and the simulators of the first two envs, which stand for the rest."""
+        return [layer for env in self.envs[:2] for layer in layers_of(env)]
+
     def statistics_keeper(self) -> str | None:
         """The name of a wrapper that rescales the observations by statistics that it goes on updating."""
-        return keeper_among([layer for env in self.envs[:2] for layer in layers_of(env)])
+        return keeper_among(self.layers())
 
     @property
     def owned(self) -> list[Any]:
@@ -87,7 +91,7 @@ class Stepper:
 
     def code(self) -> list[Any]:
         """The classes and the specs of the envs, as `Variables` takes them."""
-        layers = [layer for env in self.envs[:2] for layer in layers_of(env)]
+        layers = self.layers()
         return code_of([*layers, *(x.env for x in layers if isinstance(x, GymnasiumView))])
 
     def begin_epoch(self) -> None:

@@ -14,7 +14,7 @@ from tfagents_lite.envs.info_metrics import STRAYED
 from tfagents_lite.envs.opening import cut_short, first_seed, open_stepper
 from tfagents_lite.envs.running_statistics import refuse_scaled_rewards
 from tfagents_lite.envs.seats import Games, OneSeat, Player
-from tfagents_lite.envs.steppers import Stepper, layers_of
+from tfagents_lite.envs.steppers import Stepper
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.players import AgentPlayer, as_player
@@ -91,10 +91,6 @@ def open_envs(
     return envs
 
 
-def check_comparable(envs: Stepper, holder: str = "The env") -> None:
-    refuse_scaled_rewards([layer for env in envs.envs[:2] for layer in layers_of(env)], holder)
-
-
 @contextmanager
 def validation(
     inference: Inference, env: Any, episodes: int, wanted: dict[str, str]
@@ -109,7 +105,7 @@ def validation(
         yield dict
         return
     with closing(open_envs(inference.policy, env, min(episodes, 10), wanted, holder="The validation env")) as envs:
-        check_comparable(envs, "The validation env")
+        refuse_scaled_rewards(envs.layers(), "The validation env")
         yield validate
 
 
