@@ -1,5 +1,6 @@
 """`Agent`: the verbs that all algorithms share."""
 
+import copy
 import dataclasses
 import inspect
 import os
@@ -8,7 +9,7 @@ import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from unittest import mock
 
 import keras
@@ -28,8 +29,10 @@ from tfagents_lite.context import Context
 from tfagents_lite.envs import info_metrics as metrics
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.training import Training
+from tfagents_lite.logs.columns import Columns
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.transitions import fingerprint
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.online.live import Live
 from tfagents_lite.replay import hindsight
@@ -275,6 +278,18 @@ class Agent(Storable):
     def budget(self) -> int:
         """The env steps that `rl.schedules.OverBudget` is spread over."""
         return int(self._state.context.budget.numpy())
+
+    @property
+    def columns(self) -> Columns | None:
+        """Those of the table that it learnt from, if any."""
+        return self._state.columns
+
+    def has_learnt_from(self, log: Log) -> bool:
+        return fingerprint(log) in self._state.log_prints
+
+    def unfitted_copy(self, seed: int) -> Self:
+        """A new agent with the same arguments, but for the seed. It shares no layer with this one."""
+        return type(self)(**copy.deepcopy(self)._state.arguments | {"seed": seed})
 
     @property
     def labels(self) -> dict[str, list[Any]]:
