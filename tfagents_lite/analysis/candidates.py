@@ -1,7 +1,7 @@
 """The policy that is to be judged, as something that acts on a log's observations."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,8 +9,7 @@ from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.distributions import ILLEGAL, ActionCodec, ActionDistribution
-from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.distributions import ActionCodec, ActionDistribution
 from tfagents_lite.logs.columns import decode
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import count_rows, pick_rows
@@ -108,29 +107,3 @@ class Candidate:
         by_name = {column.name: column.encode(cells, strict=False) for column in self._columns.action}
         whole = {x.name: np.rint(by_name[x.name]) for x in self._columns.action if x.whole}
         return self._columns.pack_actions(by_name | whole)
-
-
-class Decisions(NamedTuple):
-    """What the policy does in each logged state."""
-
-    actions: Nest
-    known: np.ndarray
-    """Whether the action is in the log's space, and legal."""
-    matches: np.ndarray
-    """Whether it is the logged action."""
-    log_probs: np.ndarray
-    """Of the action, under the learnt logging policy."""
-
-    @classmethod
-    def of(cls, candidate: Candidate, model: LogModel) -> "Decisions":
-        actions, known = candidate.act(model.steps.observations, model.steps.masks)
-
-        def log_prob(rows: np.ndarray) -> tf.Tensor:
-            situation, action = pick_rows((model.situations, actions), rows)
-            return model.behaviour(situation).log_prob(model.codec.from_env(action))
-
-        pairs = zip(tf.nest.flatten(actions), tf.nest.flatten(model.steps.actions), strict=True)
-        same = np.all([(ours == logged).reshape(len(known), -1).all(axis=1) for ours, logged in pairs], axis=0)
-        return cls(
-            actions, known, same & known, np.where(known, model.held_out(log_prob, np.arange(len(known))), ILLEGAL)
-        )

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
 from tfagents_lite.analysis import scorecard, subgroups
-from tfagents_lite.analysis.candidates import Decisions
+from tfagents_lite.analysis.evidence import Decisions
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.logged_arrays import pick_rows

@@ -11,8 +11,9 @@ from scipy import stats
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.analysis import episodes, residuals, weighting
-from tfagents_lite.analysis.candidates import Candidate, Decisions
+from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.analysis.coverage import coverage
+from tfagents_lite.analysis.evidence import Decisions
 from tfagents_lite.analysis.figures import readable
 from tfagents_lite.analysis.simulated import simulate
 from tfagents_lite.learning.log_model import LogModel

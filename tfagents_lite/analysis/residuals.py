@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from tfagents_lite.analysis.candidates import Decisions
+from tfagents_lite.analysis.evidence import Decisions
 from tfagents_lite.analysis.weighting import Finding, predicted_rewards
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.logs.transitions import Transitions

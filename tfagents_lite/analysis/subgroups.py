@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 
 from tfagents_lite import spaces
-from tfagents_lite.analysis.candidates import Decisions
+from tfagents_lite.analysis.evidence import Decisions
 from tfagents_lite.learning.log_model import LogModel
 
 Columns = dict[str, np.ndarray]

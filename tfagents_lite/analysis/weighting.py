@@ -10,7 +10,8 @@ from gymnasium.spaces import Box, MultiBinary
 
 from tfagents_lite import spaces
 from tfagents_lite.analysis import subgroups
-from tfagents_lite.analysis.candidates import Candidate, Decisions
+from tfagents_lite.analysis.candidates import Candidate
+from tfagents_lite.analysis.evidence import Decisions
 from tfagents_lite.learning.log_model import LogModel, for_each_member
 from tfagents_lite.learning.support import RARE_SHARE
 from tfagents_lite.logs.logged_arrays import pick_rows
