@@ -96,7 +96,7 @@ def calls(delay, shown=False, days=40, episodes=100):
 @pytest.mark.parametrize(("delay", "shown", "found"), [(0, False, 0), (1, False, 1), (15, False, 15), (6, True, 0)])
 def test_a_delay_is_found_unless_the_state_shows_what_is_due(delay, shown, found):
     log = calls(delay, shown)
-    assert hidden_delay(Transitions.of(log, log._env_spaces), 20) == found
+    assert hidden_delay(Transitions.of(log, log.env_spaces), 20) == found
 
 
 @pytest.mark.parametrize("name", ["CQL", catalog.swept("IQL")])

@@ -160,6 +160,6 @@ def test_rewards_that_one_action_lacks_more_often_are_refused(random, action):
     problem = r"empty in [89]\d.\d% of the rows where 'action' is .*missing=\{'reward': 0\}"
     with pytest.raises(ValueError, match=problem):
         rl.IQL().fit(log)
-    assert rl.Log.from_config(log.get_config())._dropped == log._in_columns(log._columns)._dropped == log._dropped
+    assert rl.Log.from_config(log.get_config()).dropped == log.in_columns(log.columns).dropped == log.dropped
     if action == "action":
         assert_doubted(lambda row: 1, log, problem)

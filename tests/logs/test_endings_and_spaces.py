@@ -107,7 +107,7 @@ def data_set(tmp_path, monkeypatch):
 def test_minari_keeps_masks_and_values_outside_the_spaces(data_set):
     masks = np.array([[1, 0], [1, 1], [0, 1]], np.int8)
     log = rl.Log.from_minari(data_set({"infos": {"action_mask": masks}}))
-    steps = Transitions.of(log, log._env_spaces)
+    steps = Transitions.of(log, log.env_spaces)
     assert (steps.masks == masks[:2]).all() and (steps.next_masks == masks[1:]).all() and log.observations[1] == 1.5
 
 
@@ -132,7 +132,7 @@ def test_timestamps_keep_the_digits_that_float32_lacks():
     table = rl.Log.from_frame(pd.DataFrame({"x": times, "a": times}), state="x", action="a")
     arrays = rl.Log.from_arrays(times, times)
     for log, column in ((table, "x"), (arrays, "observation")):
-        steps = Transitions.of(log, log._env_spaces)
+        steps = Transitions.of(log, log.env_spaces)
         seen = steps.observations["x"] if log is table else steps.observations
         assert seen.tolist() == steps.actions.ravel().tolist() == log.to_frame()[column].tolist() == times.tolist()
     assert rl.Log.from_arrays(times - 1.7e9 + 0.1, [0] * 40).observation_space.dtype == np.float32

@@ -171,7 +171,7 @@ def test_marks_of_missing_values_are_empty_cells(mark, column, tmp_path):
         rl.Log.from_csv(path := written(frame, tmp_path / "log.csv"), **ROLES)
     log = rl.Log.from_csv(path, missing="drop", **ROLES)
     assert log.rewards.tolist() == [0, 2, 3, 4] and log.episodes.tolist() == [0, 0, 1, 1]
-    assert log._batch("steps").tolist() == [0, 2, 0, 1] and log.labels["a"] == ["p", "q"]
+    assert log.batch("steps").tolist() == [0, 2, 0, 1] and log.labels["a"] == ["p", "q"]
 
 
 def test_marks_that_are_labels_stay():

@@ -230,5 +230,5 @@ def test_times_rank_the_rows_over_the_whole_table():
     frame = pd.DataFrame({"id": [7, 8, 8, 7], "day": days, "x": [1.5, 2.5, 3.5, 4.5], "a": list("abab")})
     log = rl.Log.from_frame(frame, state="x", action="a", episode="id", order="day")
     assert log.observations["x"].tolist() == [4.5, 1.5, 3.5, 2.5]
-    assert log._times.tolist() == [1, 2, 0, 1]
-    assert rl.Log.from_frame(frame, state="x", action="a")._times is None
+    assert log.times.tolist() == [1, 2, 0, 1]
+    assert rl.Log.from_frame(frame, state="x", action="a").times is None

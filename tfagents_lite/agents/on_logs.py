@@ -21,11 +21,11 @@ def program_for(agent: Any, log: Log, updates: int | None) -> tuple[LogProgram, 
     """The program, and how many updates it is to make. The agent is built for the log if that is its first data."""
     state = agent._state
     _check_options(agent, log)
-    columns = state.columns if agent.built else log._columns
+    columns = state.columns if agent.built else log.columns
     if columns and not agent.built and not agent.supports.takes(log.action_space):
         columns = columns.with_ranked_actions()
-    rows = log._in_columns(columns) if columns and log._columns not in (None, columns) else log
-    env_spaces = agent.policy.env_spaces if agent.built else rows._env_spaces
+    rows = log.in_columns(columns) if columns and log.columns not in (None, columns) else log
+    env_spaces = agent.policy.env_spaces if agent.built else rows.env_spaces
     steps = Transitions.of(rows, env_spaces)
     updates = updates or default_updates(steps)
     _check_masks(agent, steps, env_spaces)

@@ -53,7 +53,7 @@ class GAIL(PPO):
 
     def fit(self, env: Any = None, steps: int | None = None, **options: Any) -> keras.callbacks.History:
         """As `Agent.fit`. With no env, `steps` counts the transitions that the models generate."""
-        self.demonstrations._require_rows()
+        self.demonstrations.require_rows()
         if self.built and self._use.from_log != (env is None):
             first = "from its log alone, by fit()" if self._use.from_log else "in an env, by fit(env)"
             raise ValueError(f"This GAIL has learnt {first}, and can only go on so. Make another for the other use.")
@@ -87,14 +87,14 @@ class GAIL(PPO):
         learner, log, horizon = self._simulation("generate", horizon)
         joint = JointPolicy(learner.policy, learner.transitions)
         batches = generate(joint, log.first_observations, episodes, horizon, seed)
-        return Log._trusted(batches, learner.env_spaces, self.demonstrations._columns)
+        return Log.trusted(batches, learner.env_spaces, self.demonstrations.columns)
 
     @classmethod
     def _arguments_at_load(cls, saved: dict[str, Any]) -> dict[str, Any]:
-        arguments, columns = super()._arguments_at_load(saved), saved["demonstrations"]._columns
+        arguments, columns = super()._arguments_at_load(saved), saved["demonstrations"].columns
         log = arguments["demonstrations"]
-        if columns and isinstance(log, Log) and log._columns not in (None, columns):
-            arguments["demonstrations"] = log._in_columns(columns)  # Its labels keep the numbers that were learnt.
+        if columns and isinstance(log, Log) and log.columns not in (None, columns):
+            arguments["demonstrations"] = log.in_columns(columns)  # Its labels keep the numbers that were learnt.
         return arguments
 
     def get_build_config(self) -> dict[str, Any] | None:
@@ -108,11 +108,11 @@ class GAIL(PPO):
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         if self._state.saves_rows or self._state.saves_replay:
-            self.demonstrations._store(store)
+            self.demonstrations.store(store)
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
-        self.demonstrations._restore(store)
+        self.demonstrations.restore(store)
 
     def _learner_type(self, env_spaces: EnvSpaces) -> Any:
         return SimulatorLearner if self._use.from_log else self.learner
@@ -146,7 +146,7 @@ class GAIL(PPO):
 
     def _build_for(self, env_spaces: EnvSpaces) -> None:
         # Refused before anything is built, so that the agent can still be fitted on the right env.
-        if not self.built and self.demonstrations._has_rows:
+        if not self.built and self.demonstrations.has_rows:
             logged_episodes.pairs(self.demonstrations, env_spaces)
         super()._build_for(env_spaces)
 
@@ -166,6 +166,6 @@ class GAIL(PPO):
         horizon = checks.optional(checks.integer())("horizon", horizon)
         if not self.built or not isinstance(self._learner, SimulatorLearner):
             raise ValueError(f"{verb} needs a transition model, which GAIL learns in fit() with no env.")
-        self.demonstrations._require_rows()
+        self.demonstrations.require_rows()
         log = LoggedEpisodes.of(self.demonstrations, self._learner.env_spaces)
         return self._learner, log, horizon or log.longest

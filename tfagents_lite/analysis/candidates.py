@@ -24,7 +24,7 @@ class Candidate:
     def __init__(self, policy: Any, log: Log, seed: int) -> None:
         # With a second word, since `default_rng(seed)` could repeat the very draws that made the log.
         self.is_random, self._generator = isinstance(policy, str), np.random.default_rng([seed, 2**31])
-        self._spaces, self._columns = spaces.EnvSpaces(log.observation_space, log.action_space), log._columns
+        self._spaces, self._columns = spaces.EnvSpaces(log.observation_space, log.action_space), log.columns
         self._policy, self._codec = policy, ActionCodec(self._spaces.action)
         if isinstance(policy, Agent):
             inference = policy._inference("estimate_value")

@@ -24,8 +24,8 @@ def check(log: Log, steps: Transitions) -> tuple[float, list[str]]:
         problems.append(f"the log has only {len(lengths)} episodes")
     unfinished = _unfinished(log, steps)
     missing = unfinished.sum() * lengths[~unfinished].mean()
-    if log._batch("steps") is not None:  # An episode may have begun before the log did.
-        missing += log._batch("steps")[steps.firsts].sum()
+    if log.batch("steps") is not None:  # An episode may have begun before the log did.
+        missing += log.batch("steps")[steps.firsts].sum()
     share = missing / lengths.sum()
     if share > _MOST_MISSING:
         problems.append("too many of its episodes are unfinished, or lack their first rows")
@@ -34,7 +34,7 @@ def check(log: Log, steps: Transitions) -> tuple[float, list[str]]:
 
 def dropped_rows(log: Log, steps: Transitions) -> tuple[float, list[str]]:
     """How far off a return may be if the rows that missing="drop" left out can pay any reward, and the problems."""
-    if (dropped := log._dropped) is None:
+    if (dropped := log.dropped) is None:
         return 0.0, []
     problems = []
     if dropped.uneven:
@@ -51,7 +51,7 @@ def dropped_rows(log: Log, steps: Transitions) -> tuple[float, list[str]]:
 
 def reward_range(log: Log, steps: Transitions) -> tuple[float, float]:
     """The least and the most that a step is known to pay, dropped rows included."""
-    rewards = np.append(steps.rewards, [log._dropped.least, log._dropped.most] if log._dropped else [])
+    rewards = np.append(steps.rewards, [log.dropped.least, log.dropped.most] if log.dropped else [])
     return float(rewards.min()), float(rewards.max())
 
 
@@ -72,7 +72,7 @@ def time_limits(steps: Transitions, generator: np.random.Generator) -> np.ndarra
 def _unfinished(log: Log, steps: Transitions) -> np.ndarray:
     """The episodes that were still under way, in a log whose others show how an episode finishes."""
     lengths, ended = steps.elapsed[steps.lasts] + 1, steps.terminated[steps.lasts]
-    truncated, longest = log._batch("truncated"), lengths == lengths.max()
+    truncated, longest = log.batch("truncated"), lengths == lengths.max()
     if truncated is not None and (finished := ended | truncated[steps.lasts]).any():
         return ~finished
     if longest.sum() >= LEAST_EPISODES and ended[longest].all():

@@ -85,7 +85,7 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
             'Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.'
         )
 
-    decisions, times = Decisions.of(candidate, model), log._times
+    decisions, times = Decisions.of(candidate, model), log.times
     in_sample = isinstance(policy, Agent) and fingerprint(log) in policy._state.log_prints
     if propensities is None:
         ratios = weighting.estimated_ratios(candidate, decisions, model)

@@ -89,7 +89,7 @@ def usual_updates(log: Any) -> int:
     from tfagents_lite.learning.offline import default_updates
     from tfagents_lite.logs.transitions import Transitions
 
-    return default_updates(Transitions.of(log, log._env_spaces))
+    return default_updates(Transitions.of(log, log.env_spaces))
 
 
 @functools.lru_cache(1)

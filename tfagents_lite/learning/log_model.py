@@ -100,7 +100,7 @@ class LogModel:
         """The latest is kept for as long as the log, so that further policies are judged at little cost."""
         if _fitted.get(log, (None,))[0] != seed:
             env_spaces = spaces.EnvSpaces(log.observation_space, log.action_space)
-            _fitted[log] = seed, cls(Transitions.of(log, env_spaces), log._times, env_spaces, seed)
+            _fitted[log] = seed, cls(Transitions.of(log, env_spaces), log.times, env_spaces, seed)
         return _fitted[log][1]
 
     def derived(self, make: Callable[["LogModel"], _Derived]) -> _Derived:

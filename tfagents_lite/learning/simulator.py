@@ -69,7 +69,7 @@ class Simulator(GraphEnv):
         seed: int,
     ) -> None:
         self.observation_space, self.action_space = transitions.env_spaces.observation, transitions.env_spaces.action
-        self.max_episode_steps, self._log_columns = horizon, log._columns
+        self.max_episode_steps, self._log_columns = horizon, log.columns
         self._transitions, self._reward, self._cautious = transitions, reward, cautious
         if reward is not None:
             self._check_reward()

@@ -30,8 +30,8 @@ class Log:
     def __init__(
         self, batches: dict[str, Nest], known_spaces: dict[str, gym.Space], columns: Columns | None = None
     ) -> None:
-        self._batches, self._known_spaces, self._columns = batches, known_spaces, columns
-        self._dropped: Dropped | None = None
+        self._batches, self._known_spaces, self.columns = batches, known_spaces, columns
+        self.dropped: Dropped | None = None
 
     @classmethod
     def record(
@@ -50,7 +50,7 @@ class Log:
         seed = checks.optional(checks.integer(0))("seed", seed)
         columns = getattr(getattr(agent, "_state", None), "columns", None)
         env_spaces, batches = recording.record(agent, env, episodes, seed, deterministic, max_steps)
-        return cls._trusted(batches, env_spaces, columns or getattr(env, "_log_columns", None))
+        return cls.trusted(batches, env_spaces, columns or getattr(env, "_log_columns", None))
 
     @classmethod
     def from_arrays(
@@ -183,39 +183,39 @@ class Log:
         return logged_arrays.count_rows(self.actions)
 
     def __repr__(self) -> str:
-        if not self._has_rows:
+        if not self.has_rows:
             return "Log(without rows)"
         episodes = "" if self.episodes is None else f" in {self.episodes[-1] + 1:,} episodes"
         return f"Log({len(self):,} steps{episodes})"
 
     @property
     def observations(self) -> Nest:
-        return self._batch("observations")
+        return self.batch("observations")
 
     @property
     def actions(self) -> Nest:
-        return self._batch("actions")
+        return self.batch("actions")
 
     @property
     def rewards(self) -> np.ndarray | None:
-        return self._batch("rewards")
+        return self.batch("rewards")
 
     @property
     def propensities(self) -> np.ndarray | None:
-        return self._batch("propensities")
+        return self.batch("propensities")
 
     @property
     def next_observations(self) -> Nest | None:
-        return self._batch("next_observations")
+        return self.batch("next_observations")
 
     @property
     def episodes(self) -> np.ndarray | None:
         """Each row's episode, numbered from 0 as they first appear."""
-        return self._batch("episodes")
+        return self.batch("episodes")
 
     @property
     def terminated(self) -> np.ndarray | None:
-        return self._batch("terminated")
+        return self.batch("terminated")
 
     @property
     def observation_space(self) -> gym.Space:
@@ -232,7 +232,7 @@ class Log:
     @property
     def labels(self) -> dict[str, list[Any]]:
         """Each category column's labels. Agents see a label as its index in this list."""
-        return self._columns.labels if self._columns else {}
+        return self.columns.labels if self.columns else {}
 
     def encode(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The observation for a state that is written as in the log."""
@@ -247,16 +247,16 @@ class Log:
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each step, in the log's own columns, labels and units if it has such."""
-        self._require_rows()
-        return checks.require("pandas", "csv").DataFrame(writing.cells(self._batches, self._columns))
+        self.require_rows()
+        return checks.require("pandas", "csv").DataFrame(writing.cells(self._batches, self.columns))
 
     def get_config(self) -> dict[str, Any]:
         """All but the rows, which an agent saves beside its weights."""
         return {
             "structure": logged_arrays.structure_to_json(self._batches),
             "spaces": {role: spaces.to_json(space) for role, space in self._known_spaces.items()},
-            "columns": self._columns and self._columns.to_json(),
-            **({"dropped": self._dropped._asdict()} if self._dropped else {}),
+            "columns": self.columns and self.columns.to_json(),
+            **({"dropped": self.dropped._asdict()} if self.dropped else {}),
         }
 
     @classmethod
@@ -264,24 +264,24 @@ class Log:
         known_spaces = {role: spaces.from_json(space) for role, space in config["spaces"].items()}
         columns = Columns.from_json(config["columns"]) if config["columns"] else None
         log = cls(logged_arrays.structure_from_json(config["structure"]), known_spaces, columns)
-        log._dropped = Dropped(**config["dropped"]) if "dropped" in config else None
+        log.dropped = Dropped(**config["dropped"]) if "dropped" in config else None
         return log
 
     @classmethod
-    def _trusted(
+    def trusted(
         cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
     ) -> "Log":
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
         log = cls(logged_arrays.grouped(batches), known_spaces, columns)
-        log._dropped = dropped
+        log.dropped = dropped
         return log
 
     @classmethod
     def _read(cls, open_table: Any, **options: Any) -> "Log":
         columns, batches, dropped = Roles.of(options).read(open_table)
-        return cls._trusted(batches, columns.env_spaces, columns, dropped)
+        return cls.trusted(batches, columns.env_spaces, columns, dropped)
 
-    def _in_columns(self, columns: Columns) -> "Log":
+    def in_columns(self, columns: Columns) -> "Log":
         """The same rows with the labels numbered, and the actions bounded, as in another log."""
         own, batches = self._csv_columns("An agent that learnt from a table"), dict(self._batches)
         for name in {"observations", "next_observations"} & batches.keys():
@@ -289,58 +289,58 @@ class Log:
         cells = own.decode_actions(self.actions)
         actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
         batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions", clips=False)
-        return self._trusted(batches, columns.env_spaces, columns, self._dropped)
+        return self.trusted(batches, columns.env_spaces, columns, self.dropped)
 
     @property
-    def _env_spaces(self) -> spaces.EnvSpaces:
+    def env_spaces(self) -> spaces.EnvSpaces:
         inferred = tuple(role for role in ("observation", "action") if role not in self._known_spaces)
         return spaces.EnvSpaces(self.observation_space, self.action_space, inferred=inferred)
 
     @property
-    def _times(self) -> np.ndarray | None:
+    def times(self) -> np.ndarray | None:
         """Each row's rank by the `order` column over the whole table, as float64; or None if no `order` was given."""
-        return self._batch("times")
+        return self.batch("times")
 
     @property
-    def _has_rows(self) -> bool:
+    def has_rows(self) -> bool:
         return tf.nest.flatten(self._batches)[0] is not None
 
-    def _store(self, store: Any) -> None:
-        for index, array in enumerate(tf.nest.flatten(self._batches) if self._has_rows else []):
+    def store(self, store: Any) -> None:
+        for index, array in enumerate(tf.nest.flatten(self._batches) if self.has_rows else []):
             store[f"demonstrations.{index}"] = array
 
-    def _restore(self, store: Any) -> None:
-        if not self._has_rows and "demonstrations.0" in store.keys():  # noqa: SIM118
+    def restore(self, store: Any) -> None:
+        if not self.has_rows and "demonstrations.0" in store.keys():  # noqa: SIM118
             count = len(tf.nest.flatten(self._batches))
             arrays = [np.array(store[f"demonstrations.{index}"]) for index in range(count)]
             self._batches = tf.nest.pack_sequence_as(self._batches, arrays)
 
-    def _require_rows(self) -> None:
-        if not self._has_rows:
+    def require_rows(self) -> None:
+        if not self.has_rows:
             raise ValueError(
                 "The demonstrations' rows were not saved with this agent: open it with "
                 "rl.load(path, demonstrations=log), or save it with replay=True."
             )
 
-    def _batch(self, name: str) -> Any:
-        self._require_rows()
+    def batch(self, name: str) -> Any:
+        self.require_rows()
         return self._batches.get(name)
 
     def _csv_columns(self, verb: str) -> Columns:
-        if self._columns is None:
+        if self.columns is None:
             raise ValueError(f"{verb} needs a log with columns, and this one is plain arrays.")
-        return self._columns
+        return self.columns
 
-    def _in_space(self, name: str, env_spaces: spaces.EnvSpaces) -> Nest:
+    def in_space(self, name: str, env_spaces: spaces.EnvSpaces) -> Nest:
         """One of the batches, as an env with these spaces has it; or an error that says why it does not fit."""
-        role, batch = name.removeprefix("next_").removesuffix("s"), self._batch(name)
+        role, batch = name.removeprefix("next_").removesuffix("s"), self.batch(name)
         space, known, inferred = getattr(env_spaces, role), self._known_spaces.get(role), role in env_spaces.inferred
         if known is not None and spaces.to_json(known) == spaces.to_json(space):
             return batch
-        if self._columns is not None and role == "action":
-            batch = column_tools.lay_out(self._columns.action, self._columns.unpack_actions(batch), space, role)
-        elif self._columns is not None:
-            batch = column_tools.lay_out(self._columns.state, batch, space, role)
+        if self.columns is not None and role == "action":
+            batch = column_tools.lay_out(self.columns.action, self.columns.unpack_actions(batch), space, role)
+        elif self.columns is not None:
+            batch = column_tools.lay_out(self.columns.state, batch, space, role)
         elif known is not None and not inferred and (found := spaces.difference(role, known, space)):
             raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
         return fit_to(space, batch, name, clips=not inferred)

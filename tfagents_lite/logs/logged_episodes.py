@@ -13,8 +13,8 @@ from tfagents_lite.trajectory import Nest
 
 def pairs(demonstrations: Log, env_spaces: EnvSpaces) -> tuple[Nest, Nest]:
     """Observations and actions as the env has them. It refuses demonstrations that do not fit."""
-    observations = demonstrations._in_space("observations", env_spaces)
-    return observations, demonstrations._in_space("actions", env_spaces)
+    observations = demonstrations.in_space("observations", env_spaces)
+    return observations, demonstrations.in_space("actions", env_spaces)
 
 
 def ending_rate(demonstrations: Log, time_limit: int | None) -> float | None:

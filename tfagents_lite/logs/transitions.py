@@ -36,8 +36,8 @@ class Transitions(NamedTuple):
 
     @classmethod
     def of(cls, log: Log, env_spaces: spaces.EnvSpaces) -> "Transitions":
-        observations, rows = log._in_space("observations", env_spaces), np.arange(len(log))
-        given = None if log.next_observations is None else log._in_space("next_observations", env_spaces)
+        observations, rows = log.in_space("observations", env_spaces), np.arange(len(log))
+        given = None if log.next_observations is None else log.in_space("next_observations", env_spaces)
         if log.episodes is not None:
             same = np.diff(log.episodes) == 0
         else:
@@ -45,17 +45,17 @@ class Transitions(NamedTuple):
         terminated = np.zeros(len(log), bool) if log.terminated is None else log.terminated
         terminated = terminated | (given is None and not same.any())  # Episodes of one step.
         starts = np.append(True, ~same | terminated[:-1])
-        steps = rows if log._batch("steps") is None else log._batch("steps")
+        steps = rows if log.batch("steps") is None else log.batch("steps")
         goes_on = np.append(~starts[1:] & (np.diff(steps) == 1), False)
         successors = pick_rows(observations, rows + goes_on) if given is None else given
-        masks, next_masks = log._batch("masks"), log._batch("next_masks")
+        masks, next_masks = log.batch("masks"), log.batch("next_masks")
         if env_spaces.mask_in_observation:
             masks, next_masks = (_mask_in(x) for x in (observations, successors))
         elif masks is not None and next_masks is None:
             next_masks = masks[rows + goes_on]
         return cls(
             observations,
-            log._in_space("actions", env_spaces),
+            log.in_space("actions", env_spaces),
             np.zeros(len(log)) if log.rewards is None else log.rewards,
             successors,
             terminated,
@@ -85,8 +85,8 @@ class Transitions(NamedTuple):
 
     def doubts(self, log: Log) -> Iterator[str]:
         """Signs that the log misleads: rewards dropped unevenly, or episodes that end though it does not say so."""
-        if log._dropped and log._dropped.uneven:
-            yield log._dropped.uneven
+        if log.dropped and log.dropped.uneven:
+            yield log.dropped.uneven
         last = self.lasts
         # With no ids, rows that seldom lead to the next one are loose transitions, and show no episodes.
         if log.terminated is not None or self.is_one_step or (log.episodes is None and 3 * len(last) > len(log)):
@@ -109,7 +109,7 @@ class Transitions(NamedTuple):
 def fingerprint(log: Log) -> str:
     """The same for the same rows in any order, whether numeric actions were read as choices or as amounts."""
     rewards, actions = np.zeros(0) if log.rewards is None else np.sort(log.rewards), log.actions
-    if (columns := log._columns) and any(column.may_be_amounts for column in columns.action):
+    if (columns := log.columns) and any(column.may_be_amounts for column in columns.action):
         by_name, as_amounts = columns.unpack_actions(actions), []
         for column in columns.action:
             if column.may_be_amounts:

@@ -93,7 +93,7 @@ class Layout:
             batches |= {"masks": self.get(records, "mask"), "next_masks": self.get(records, "next_mask")}
         if with_propensities and not policy.codec.continuous_size:
             batches["propensities"] = np.exp(np.minimum(records["log_propensity"], 0), dtype=np.float64)
-        return Log._trusted(batches, policy.env_spaces, columns)
+        return Log.trusted(batches, policy.env_spaces, columns)
 
     def _goes_on(self, records: np.ndarray) -> np.ndarray:
         """Whether the next row is of the same episode. With no name for that, it must start where this one ended."""
