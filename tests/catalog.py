@@ -8,7 +8,8 @@ from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 
-EVERY_AGENT = list(rl._ALGORITHMS)
+_CLASSES = {name: getattr(rl, name) for name in rl.__all__ if name[0].isupper() and name != "Agent"}
+EVERY_AGENT = [name for name, kind in _CLASSES.items() if issubclass(kind, rl.Agent)]
 AGENTS = [name for name in EVERY_AGENT if getattr(rl, name).supports.learns_from != "log, then env"]
 """Those that can start in an env."""
 FAMILY_HEADS = ("PPO", "DQN", "SAC")
@@ -25,7 +26,7 @@ SMALL = {
 
 
 def swept(name, *values, always=FAMILY_HEADS):
-    return pytest.param(*values or [name], marks=[pytest.mark.exhaustive] * (name not in always))
+    return pytest.param(*values or [name], marks=[] if name in always else [pytest.mark.exhaustive])
 
 
 def takes(name, argument):

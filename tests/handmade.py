@@ -1,5 +1,6 @@
 """Rollouts written out by hand, and the learners that take them."""
 
+import internals
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Discrete
@@ -9,12 +10,13 @@ from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory
 
 
 def training_of(agent, observation_space, action_space=None, time_limit=None):
-    agent.build_from_config(EnvSpaces(observation_space, action_space or Discrete(2), time_limit).to_json())
-    return agent._state.training
+    internals.build(agent, EnvSpaces(observation_space, action_space or Discrete(2), time_limit))
+    return internals.training_of(agent)
 
 
-def learner_of(*arguments):
-    return training_of(*arguments).learner
+def learner_of(agent, *spaces):
+    training_of(agent, *spaces)
+    return internals.learner_of(agent)
 
 
 def rollout_of(observations, rewards=0.0, actions=0, terminated=False, truncated=False):

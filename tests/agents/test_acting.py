@@ -37,8 +37,8 @@ def test_images_get_a_cnn(shape, dtype):
 
 def test_batch_sizes_do_not_retrace():
     agent, calls = fitted("A2C", Counter, run_eagerly=False, hidden_units=()), []
-    step = agent._learner.policy.step
-    agent._learner.policy.step = lambda *arguments: calls.append(1) or step(*arguments)
+    step = agent.policy.step
+    agent.policy.step = lambda *arguments: calls.append(1) or step(*arguments)
     assert [len(agent.predict(np.zeros((size, 2)))) for size in range(1, 30)] == list(range(1, 30))
     assert len(calls) == 1
 
@@ -46,7 +46,7 @@ def test_batch_sizes_do_not_retrace():
 def test_a_dropped_agent_is_freed():
     agent = fitted("A2C", Counter, run_eagerly=False, hidden_units=())
     agent.predict([0, 0])
-    references = [weakref.ref(agent), weakref.ref(agent._learner.policy)]
+    references = [weakref.ref(agent), weakref.ref(agent.policy)]
     del agent
     gc.collect()
     assert [reference() for reference in references] == [None, None]

@@ -42,7 +42,15 @@ def test_arguments_that_only_start_something_start_it_again(tmp_path):
     assert isinstance(loaded.optimizer, keras.optimizers.SGD) and float(loaded.optimizer.learning_rate) == 0.25
     assert np.exp(loaded.policy.log_std.numpy()) == pytest.approx(0.5) and loaded.env_steps == agent.env_steps
     assert loaded.estimates([1.0])["value"] == agent.estimates([1.0])["value"]
-    assert int(loaded._state.context.key) == 7
+
+
+def test_a_new_seed_gives_another_run(tmp_path):
+    _, path = saved(tmp_path, "PPO")
+
+    def loss_with(**arguments):
+        return rl.load(path, **arguments).fit(Cue, 32, num_envs=2, verbose=0).history["loss"]
+
+    assert loss_with(seed=7) == loss_with(seed=7) != loss_with()
 
 
 def test_a_constant_in_the_rewards_follows_a_new_discount(tmp_path):

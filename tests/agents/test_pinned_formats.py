@@ -1,11 +1,11 @@
 """Every tensor of every pinned agent comes back where it was. The fixtures are never written again."""
 
-import dataclasses
 import json
 import zipfile
 from pathlib import Path
 
 import catalog
+import internals
 import keras
 import numpy as np
 import probes
@@ -18,7 +18,7 @@ FILES = sorted((Path(__file__).parents[1] / "fixtures").glob("*/pinned/*.keras")
 
 
 def train_eagerly(agent, name, steps):
-    agent._learner.settings.given = dataclasses.replace(agent.settings, run_eagerly=True)  # Compiling takes longer.
+    internals.run_eagerly(agent)
     train(agent, name, steps)
 
 

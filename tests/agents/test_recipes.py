@@ -31,7 +31,7 @@ def test_every_entry_says_whether_it_was_run():
 
 
 def test_the_command_line_knows_every_agent():
-    assert catalog.EVERY_AGENT == written.AGENTS
+    assert sorted(catalog.EVERY_AGENT) == sorted(written.AGENTS)
     assert written.agent_name("qr-DQN") == "QRDQN"
 
 

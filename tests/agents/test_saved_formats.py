@@ -24,7 +24,7 @@ def test_the_current_format_has_fixtures():
 def test_a_saved_agent_acts_as_it_did_and_trains_on(path):
     agent, expected = rl.load(path), json.loads(path.with_suffix(".json").read_text())
     assert (agent.env_steps, agent.optimizer.iterations.numpy()) == (expected["env_steps"], expected["updates"])
-    newer = ["least_std", "unit"] + ["value_scale"] * (not agent._learner.on_policy)
+    newer = ["least_std", "unit"] + (["value_scale"] if "replay_capacity" in agent.settings.names() else [])
     total = sum(np.abs(x, dtype=float).sum() for x in agent.weights if x.name not in newer)
     assert total == pytest.approx(expected["weight_sum"])
     actor = agent.actor()

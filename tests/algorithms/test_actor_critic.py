@@ -110,7 +110,7 @@ def test_clipping_and_target_kl_hold_an_update_back():
 
 def test_normalisation_learns_the_statistics_after_the_update():
     agent, _ = one_update(update_epochs=1)
-    np.testing.assert_allclose(agent._learner.policy.trunk.preprocessor.moments[0].mean.numpy(), 1000.5, atol=0.2)
+    np.testing.assert_allclose(agent.policy.trunk.preprocessor.moments[0].mean.numpy(), 1000.5, atol=0.2)
 
 
 @pytest.mark.parametrize(("clip_rewards", "value"), [(True, 1), (False, 50)])

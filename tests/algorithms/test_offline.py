@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 
 import catalog
+import internals
 import numpy as np
 import pandas as pd
 import probes
@@ -97,7 +98,7 @@ def test_the_log_fills_the_replay_for_an_env():
     log = rl.Log.record(lambda _: 1, probes.Counter, 10, seed=0)
     agent = fit("IQL", log, 2, run_eagerly=True)
     agent.fit(probes.Counter, 8, num_envs=1, verbose=0)
-    assert int(agent._state.training.experience.buffer.ring.written) == 30 + 8
+    assert int(internals.replay_of(agent).written) == 30 + 8
 
 
 @pytest.mark.parametrize("name", [x for x in catalog.AGENTS if getattr(rl, x).supports.learns_from == "env"])

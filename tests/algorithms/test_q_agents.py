@@ -4,6 +4,7 @@ import functools
 
 import catalog
 import gymnasium as gym
+import internals
 import keras
 import numpy as np
 import probes
@@ -92,7 +93,7 @@ class Corridor(gym.Env):
 
 def set_table(agent, q_values):
     """Gives every state these Q-values, plus the state's number."""
-    policy = agent._learner.policy
+    policy = agent.policy
     kernel = np.zeros(policy.head[0].kernel.shape)
     row = np.repeat(q_values, policy.quantile_count)
     kernel[:, : len(row)] = row + np.arange(len(kernel))[:, None]
@@ -122,9 +123,9 @@ def test_n_step_double_q_targets_on_set_tables(name, double, monkeypatch):
     fixed = {"learning_rate": 0, "target_update_every": 10**6, "warmup_steps": 0, "action_mask": True}
     agent = catalog.fitted(name, Corridor, 8, 1, gamma=0.5, double=double, **fixed, **TABLE, **arguments)
     set_table(agent, [20, 10, 1000])
-    agent._learner.target.update()
+    internals.learner_of(agent).target.update()
     set_table(agent, [1, 2, 1000])
-    calls = spy(monkeypatch, agent._learner, "loss")
+    calls = spy(monkeypatch, internals.learner_of(agent), "loss")
     agent.fit(Corridor, 8, num_envs=1, epochs=1, verbose=0)
 
     def expected(state):
@@ -168,7 +169,7 @@ def test_only_long_fits_on_the_host_group_their_updates(env, steps, train_every,
 def test_the_target_moves_once_for_each_period_that_passed(rate, share):
     settings = {"target_update_every": 6, "target_update_rate": rate, "warmup_steps": 100, "rollout_steps": 1}
     agent = catalog.fitted("DQN", probes.Constant, 4, 4, **settings, **TABLE)
-    learner = agent._learner
+    learner = internals.learner_of(agent)
     learner.policy.head[0].bias.assign([1.0, 1.0])
     agent.fit(probes.Constant, 1, num_envs=1, verbose=0)
     assert lagged_outputs(learner).tolist() == [[0, 0]]
@@ -179,16 +180,16 @@ def test_the_target_moves_once_for_each_period_that_passed(rate, share):
 def test_a_users_encoder_lags_in_the_target_network_too():
     encoder = keras.Sequential([keras.layers.Dense(3), keras.layers.Lambda(lambda x: 2 * x)])
     agent = catalog.fitted("DQN", probes.Counter, 4, encoder=encoder)
-    before = outputs(agent._learner)
+    before = outputs(internals.learner_of(agent))
     encoder.layers[0].bias.assign([1.0, 2.0, 3.0])
-    np.testing.assert_array_equal(lagged_outputs(agent._learner), before)
-    assert not np.allclose(outputs(agent._learner), before)
+    np.testing.assert_array_equal(lagged_outputs(internals.learner_of(agent)), before)
+    assert not np.allclose(outputs(internals.learner_of(agent)), before)
 
 
 def test_pqn_has_layer_norms_and_no_target_network():
     agent = catalog.fitted("SyncDQN", probes.Counter, 32, layer_norm=True, target_update_every=None, replay_capacity=0)
-    assert agent._learner.target is None
-    assert np.abs(agent._learner.policy.norms[0].gain - 1).max() > 0
+    assert internals.learner_of(agent).target is None
+    assert np.abs(agent.policy.norms[0].gain - 1).max() > 0
 
 
 def test_the_default_annealing_scales_the_step_and_leaves_the_rate_to_callbacks():
@@ -206,9 +207,8 @@ def test_the_replay_keeps_raw_rewards_which_are_clipped_only_on_request():
     for clip, learnt in [(False, 7), (True, 1)]:
         options = {"clip_rewards": clip, "normalize_rewards": False}
         agent = catalog.fitted("DQN", lambda: probes.time_limited(2, reward=7.0), 4, **options)
-        experience = agent._state.training.experience
-        assert experience.buffer.ring.read(tf.constant([0], tf.int64)).reward == 7
-        assert (experience.sample(None).extras["rewards"].numpy() == learnt).all()
+        assert internals.replay_of(agent).read(tf.constant([0], tf.int64)).reward == 7
+        assert (internals.replayed_batch(agent).extras["rewards"].numpy() == learnt).all()
         assert agent.history.history["episode_return"] == [14]
 
 
@@ -221,8 +221,8 @@ def test_replay_is_saved_on_request_and_otherwise_refilled_before_learning(tmp_p
         loaded = rl.load(tmp_path / "agent.keras")
         loaded.fit(probes.Counter, 8, num_envs=4, epochs=1, verbose=0)
         assert int(loaded.optimizer.iterations) == updates + more_updates
-        assert int(loaded._state.training.experience.buffer.ring.size) == size
-        assert float(loaded._learner.policy.epsilon) == 0.5
+        assert int(internals.replay_of(loaded).size) == size
+        assert float(loaded.policy.epsilon) == 0.5
 
 
 @pytest.mark.parametrize("name", Q_AGENTS)
@@ -258,10 +258,11 @@ def test_bad_arguments_are_named(make, message):
         make()
 
 
-@pytest.mark.parametrize(
-    ("shape", "game", "expected"),
-    [((4,), None, 5), ((10, 10, 4), None, 2), ((84, 84, 1), None, 3), ((6, 7, 2), "turns", 1)],
-)
-def test_rainbows_returns_are_shorter_on_images_and_shortest_in_board_games(shape, game, expected):
-    env_spaces = EnvSpaces(Box(0, 255, shape, np.uint8), Discrete(2), game=game)
-    assert rl.Rainbow()._settings_for(env_spaces).n_step == expected
+@pytest.mark.parametrize(("shape", "expected"), [((4,), 5), ((10, 10, 4), 2), ((84, 84, 1), 3)])
+def test_rainbows_returns_are_shorter_on_images(shape, expected):
+    env_spaces = EnvSpaces(Box(0, 255, shape, np.uint8), Discrete(2))
+    assert internals.build(rl.Rainbow(replay_capacity=2000), env_spaces).settings.n_step == expected
+
+
+def test_rainbows_returns_are_one_step_long_in_board_games():
+    assert catalog.fitted("Rainbow", "classic/tictactoe-v3", 2, action_mask=True).settings.n_step == 1

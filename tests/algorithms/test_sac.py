@@ -1,3 +1,4 @@
+import internals
 import keras
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ def ready(**arguments):
     rollout = rollout_of(np.float32([[[0.1], [0.5], [-0.9]], [[-0.1], [-0.5], [0.9]]]))
     trajectory = rollout.trajectory._replace(action=tf.constant([[[0.3], [-1.0], [0.0]]]))
     sums = {"reward_sum": tf.constant([[[1.0], [2.0], [3.0]]]), "discount": tf.constant([[[0.9], [0.9], [0.0]]])}
-    return agent._learner, rl.Batch.of(trajectory, **sums)
+    return internals.learner_of(agent), rl.Batch.of(trajectory, **sums)
 
 
 def make_constant(critic, outputs):
@@ -77,7 +78,7 @@ def test_targets_take_the_lower_lagging_twin_and_count_entropy_once():
 
 
 def test_tqc_drops_the_highest_quantiles_of_the_pool_and_climbs_the_mean_of_all():
-    learner = fitted("TQC", lambda: Constant(TORQUE), steps=2, quantiles=3, dropped_quantiles=1)._learner
+    learner = internals.learner_of(fitted("TQC", lambda: Constant(TORQUE), steps=2, quantiles=3, dropped_quantiles=1))
     soft = tf.constant([[[7.0, 8.0, 9.0]], [[1.0, 2.0, 3.0]]])
     assert learner.cautious(soft).numpy().tolist() == [[1, 2, 3, 7]] and learner.climbed(soft).numpy() == [5]
     with pytest.raises(ValueError, match="must be below"):

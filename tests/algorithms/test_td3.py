@@ -1,3 +1,4 @@
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +11,7 @@ WIDE = Box(100, 200, (1,))
 
 def ready(**arguments):
     agent = fitted("TD3", lambda: Constant(WIDE), steps=8, gamma=0.5, normalize_rewards=False, **arguments)
-    return agent._learner, agent._state.training.experience.sample(None)
+    return internals.learner_of(agent), internals.replayed_batch(agent)
 
 
 def test_the_target_is_the_lower_lagging_twin_at_an_action_with_clipped_noise(monkeypatch):

@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import gymnasium as gym
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -211,7 +212,7 @@ def test_a_dropped_agent_is_freed_and_a_lambda_schedule_is_refused_at_once(name)
         small(name, make_env, learning_rate=lambda step: 0.1)
     agent = fitted(name, make_env, steps=32)
     agent.actor()([0.0])
-    parts = [weakref.ref(x) for x in (agent, agent._learner, agent._learner.policy)]
+    parts = [weakref.ref(x) for x in (agent, internals.learner_of(agent), agent.policy)]
     del agent
     gc.collect()
     assert [part() for part in parts] == [None] * 3

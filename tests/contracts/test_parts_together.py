@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import catalog
+import internals
 import numpy as np
 import probes
 import pytest
@@ -49,7 +50,7 @@ def test_a_loaded_agent_has_every_weight_and_trains_on_with_other_envs(agent, tm
 
     def state(agent):
         optimizers = [*agent.optimizer.variables, *agent.settings.intrinsic.optimizer.variables]
-        return [*agent.get_weights(), *(x.numpy() for x in optimizers), *agent._state.training.replay_arrays().values()]
+        return [*agent.get_weights(), *(x.numpy() for x in optimizers), *internals.replay_arrays(agent)]
 
     for ours, theirs in zip(state(agent), state(loaded), strict=True):
         np.testing.assert_array_equal(ours, theirs)
@@ -67,7 +68,7 @@ def test_the_export_acts_as_the_actor_does(agent, tmp_path):
         served = serve(**{name: tf.cast(np.array(given[name])[None], spec.dtype) for name, spec in specs.items()})
         action, state = actor(observation, reward), served["next_state"][0]
         assert served["action"][0] == action
-        np.testing.assert_allclose(state, actor._state[0], atol=1e-6)
+        np.testing.assert_allclose(state, internals.memory_of(actor), atol=1e-6)
         observation, reward, *_ = env.step(action)
 
 

@@ -1,6 +1,7 @@
 """Rewards in any units, and schedules that follow the budget."""
 
 import catalog
+import internals
 import keras
 import numpy as np
 import probes
@@ -38,7 +39,7 @@ def test_learnt_values_stay_the_same_in_the_envs_units_when_larger_rewards_come(
     assert float(agent.policy.value_scale) > 10 * scale
     for key, value in agent.estimates([0.2, 0.9]).items():
         np.testing.assert_allclose(value, before[key], rtol=1e-4, atol=1e-5)
-    for original, lagging in agent._learner.target.pairs():
+    for original, lagging in internals.learner_of(agent).target.pairs():
         np.testing.assert_allclose(lagging, original, rtol=1e-4, atol=1e-7)
 
 

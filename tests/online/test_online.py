@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import catalog
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,9 +12,6 @@ from gymnasium.spaces import Box, Discrete
 from tables import BEST_OFFER, OFFER_ROLES, offers
 
 import tfagents_lite as rl
-from tfagents_lite.learning.minimizer import Minimizer
-from tfagents_lite.learning.training import Training
-from tfagents_lite.online.updating import Updater
 from tfagents_lite.runners.returns import with_advantages
 
 NUMBER = Box(0, 1e6, (1,))
@@ -27,7 +25,7 @@ def eager(name="PPO", action_space=None, online=None, **arguments):
 @pytest.fixture
 def rollouts(monkeypatch):
     seen = []
-    monkeypatch.setattr(Training, "learn", lambda _, rollout: seen.append(rollout))
+    internals.intercept_rollouts(monkeypatch, lambda policy, rollout, learn: seen.append(rollout))
     return seen
 
 
@@ -85,7 +83,8 @@ def test_steps_of_an_older_policy_are_corrected_as_in_v_trace(rollouts):
     for step in range(32):
         live.observe(live.act([step])[1], step % 3, [step + 1])
     live.close()
-    learner, older = agent._learner, np.log(np.float32([[0.9], [0.3], [0.8], [0.6]])) + np.zeros((4, 8), np.float32)
+    learner = internals.learner_of(agent)
+    older = np.log(np.float32([[0.9], [0.3], [0.8], [0.6]])) + np.zeros((4, 8), np.float32)
     batch = learner.receive(rollouts[0]._replace(log_propensity=tf.constant(older)))
     extras = with_advantages(batch, agent.policy, learner.streams, 0.8).extras
     values = agent.estimates(np.arange(5.0)[:, None])["value"]
@@ -118,7 +117,7 @@ def test_a_replayed_step_gets_the_mask_of_the_next_act(rollouts):
         live.observe(ticket, 0.0, [step + 1], next_action_mask=[1, 1, 0] if step and customer % 2 else None)
     with pytest.warns(UserWarning, match="not learnt from.*next_action_mask"):
         live.close()
-    assert live.expired == 150 and len(rollouts) == -(-450 // live._updater.size)
+    assert live.expired == 150 and len(rollouts) == -(-450 // internals.rollout_size(live))
     for rows in (rollout.trajectory for rollout in rollouts):
         np.testing.assert_array_equal(rows.successor.action_mask, rows.next_observation != np.arange(3))
 
@@ -183,7 +182,7 @@ def test_it_learns_through_an_outlier(name, outlier):
 def test_a_loop_shorter_than_a_rollout_is_learnt_from_though_the_replay_was_not_saved(name, tmp_path):
     replay = {"warmup_steps": 800, "replay_capacity": 1024}
     agent, live = eager(name, **replay if catalog.takes(name, "warmup_steps") else {})
-    agent._state.context.env_steps.assign(1000)
+    internals.learner_of(agent).context.env_steps.assign(1000)
     live.close()
     agent.save(tmp_path / "agent.keras")
     agent = rl.load(tmp_path / "agent.keras")
@@ -195,12 +194,21 @@ def test_a_loop_shorter_than_a_rollout_is_learnt_from_though_the_replay_was_not_
     assert any((old != new.numpy()).any() for old, new in zip(before, agent.policy.trainable_weights, strict=True))
 
 
-def test_a_short_rollout_is_filled_up_with_earlier_steps_and_learnt_at_its_share_of_the_rate(monkeypatch):
-    rates, rewards, step, learn = [], [], Minimizer.step, Training.learn
-    monkeypatch.setattr(Minimizer, "step", lambda x, *y: rates.append(float(x.optimizer.learning_rate)) or step(x, *y))
-    monkeypatch.setattr(Training, "learn", lambda x, y: rewards.append(np.ravel(y.trajectory.reward)) or learn(x, y))
-    agent, live = eager(rollout_steps=2, learning_rate=0.5, learning_rate_factor=1.0)
-    with live:
+def test_a_short_rollout_is_filled_up_with_earlier_steps_and_learnt_at_its_share_of_the_rate():
+    rates, rewards = [], []
+
+    class Noting(rl.PPO.learner):
+        def loss(self, batch):
+            rates.append(float(self.optimizer.learning_rate))
+            rewards.append(np.ravel(batch.trajectory.reward))
+            return super().loss(batch)
+
+    class NotingPPO(rl.PPO):
+        learner = Noting
+
+    one_step = {"rollout_steps": 2, "batch_size": 16, "update_epochs": 1}
+    agent = NotingPPO(seed=0, run_eagerly=True, learning_rate=0.5, learning_rate_factor=1.0, **one_step)
+    with agent.online(NUMBER, Discrete(2)) as live:
         for number in range(20):
             live.observe(live.act([0.0])[1], number, terminated=True)
     assert rates == [0.5, 0.125] and sorted(rewards[1]) == list(range(4, 20))
@@ -241,13 +249,12 @@ def test_tickets_are_bounded_and_checked_and_a_refused_answer_can_be_given_again
 def test_act_answers_during_an_update_and_a_failed_one_is_raised(monkeypatch):
     started, may_end = threading.Event(), threading.Event()
 
-    def stall(updater, records):
-        with agent._state.updating:
-            started.set()
-            may_end.wait(60)
-            raise FloatingPointError("diverged")
+    def stall(policy, rollout, learn):
+        started.set()
+        may_end.wait(60)
+        raise FloatingPointError("diverged")
 
-    monkeypatch.setattr(Updater, "learn", stall)
+    internals.intercept_rollouts(monkeypatch, stall)
     agent, live = eager(rollout_steps=1)
     for _ in range(8):
         live.observe(live.act([0.0])[1], 1.0, None, True)
@@ -255,7 +262,7 @@ def test_act_answers_during_an_update_and_a_failed_one_is_raised(monkeypatch):
     may_end.set()
     with pytest.raises(FloatingPointError):
         live.close()
-    assert not agent._state.live
+    agent.online().close()  # It would be refused if the first loop were still open.
 
 
 def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):
@@ -274,7 +281,7 @@ def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):
 def test_other_agents_update_too(name):
     agent, live = eager(name, **{"replay_capacity": 1024, "rollout_steps": 2} if name == "SyncDQN" else {})
     with live:
-        for step in range(live._updater.size * 2):
+        for step in range(internals.rollout_size(live) * 2):
             live.observe(live.act([step % 5], step // 5)[1], 1.0, [step % 5 + 1], truncated=step % 5 == 4)
     assert int(agent.optimizer.iterations) and all(np.isfinite(x).all() for x in agent.get_weights())
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import catalog
 import gymnasium as gym
+import internals
 import numpy as np
 import probes
 import pytest
@@ -30,7 +31,7 @@ def filled(name="DQN", env=wrapped, steps=120, num_envs=3, **arguments):
 
 
 def sampled(agent):
-    return tf.nest.map_structure(np.asarray, agent._state.training.experience.sample(None))
+    return tf.nest.map_structure(np.asarray, internals.replayed_batch(agent))
 
 
 def check_against_a_loop(batch, n_step):
@@ -178,7 +179,7 @@ def test_relabelling_does_not_move_the_live_envs_goal(kind):
     envs = kind([lambda: gym.wrappers.RecordEpisodeStatistics(Restless())] * 2, autoreset_mode="SameStep")
     agent = catalog.fitted("DQN", envs, 600, None, hindsight="future", warmup_steps=10**6, run_eagerly=False)
     envs.close()
-    assert agent.env_steps >= 600 and agent._state.training.experience._tables["number"].numpy().max() > 400
+    assert agent.env_steps >= 600 and internals.last_relabelled_step(agent) > 400
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """What a learner with memory or a bonus gets from a replay."""
 
 import catalog
+import internals
 import numpy as np
 import probes
 import pytest
 import tensorflow as tf
 
 import tfagents_lite as rl
-from tfagents_lite.trajectory import fold_batch
 
 UNITS = 3
 
@@ -21,14 +21,14 @@ def agent():
 
 
 def test_unrolling_a_replayed_sequence_gives_the_states_that_acting_had(agent):
-    batch, torso = agent._state.training.experience.sample(None), agent.policy.torso
+    batch, torso = internals.replayed_batch(agent), agent.policy.torso
     assert batch.weight.shape == (6, 20) and batch.burn_in.reward.shape == (2, 20) and np.all(batch.valid)
-    np.testing.assert_allclose(torso.encode(batch), fold_batch(batch.successor.state), atol=1e-6)
-    np.testing.assert_allclose(torso.encode_successors(batch), torso.step(fold_batch(batch.successor))[0], atol=1e-6)
+    np.testing.assert_allclose(torso.encode(batch), rl.fold_batch(batch.successor.state), atol=1e-6)
+    np.testing.assert_allclose(torso.encode_successors(batch), torso.step(rl.fold_batch(batch.successor))[0], atol=1e-6)
 
 
 def test_the_burn_in_starts_from_the_stored_state_and_takes_no_gradient(agent):
-    batch = agent._state.training.experience.sample(None)
+    batch = internals.replayed_batch(agent)
     state, observation = batch.burn_in.state + 1, batch.burn_in.observation
     with tf.GradientTape() as tape:
         tape.watch(observation)
@@ -39,8 +39,8 @@ def test_the_burn_in_starts_from_the_stored_state_and_takes_no_gradient(agent):
 
 
 def test_each_row_of_a_sequence_gets_its_own_n_step_target(agent):
-    batch = agent._state.training.experience.sample(None)
-    targets = batch.targets(100 * fold_batch(batch.successor.observation)[:, 1:]).numpy().reshape(6, 20)
+    batch = internals.replayed_batch(agent)
+    targets = batch.targets(100 * rl.fold_batch(batch.successor.observation)[:, 1:]).numpy().reshape(6, 20)
     for row, column in np.ndindex(6, 20):
         episode, elapsed = batch.inputs.observation[row, column].numpy()
         steps = int(min(3, 5 - elapsed, 6 - row))
@@ -52,7 +52,7 @@ def test_each_row_of_a_sequence_gets_its_own_n_step_target(agent):
 
 
 def test_a_target_network_remembers_with_its_own_weights(agent):
-    batch, learner = agent._state.training.experience.sample(None), agent._learner
+    batch, learner = internals.replayed_batch(agent), internals.learner_of(agent)
     before, bias = learner.lagged_outputs(batch), learner.torso.memory.cell.bias
     bias.assign(bias + 1)
     after = learner.lagged_outputs(batch)
@@ -74,7 +74,7 @@ class Counting(rl.RewardStream):
 def test_replayed_steps_are_scored_by_the_stream_as_it_is_now_which_scoring_leaves_unchanged():
     agent = catalog.fitted("DQN", probes.Counter, 32, intrinsic=Counting(episodic=False), n_step=1, batch_size=64)
     assert agent.settings.intrinsic.rollouts.numpy() == 4
-    batch = agent._state.training.experience.sample(None).folded()
+    batch = internals.replayed_batch(agent).folded()
     assert set(batch.extras["reward_sum"].numpy()[:, 1]) == {5} and agent.settings.intrinsic.rollouts.numpy() == 4
     ended = batch.trajectory.terminated.numpy()
     np.testing.assert_allclose(batch.extras["discount"][ended], np.tile([0, 0.99], (ended.sum(), 1)))

@@ -3,6 +3,7 @@
 import contextlib
 from types import SimpleNamespace
 
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,7 +11,6 @@ from gymnasium.spaces import Box
 from scripted import Scripted
 
 import tfagents_lite as rl
-from tfagents_lite.learning.training import Training
 from tfagents_lite.runners import cluster
 
 
@@ -28,19 +28,19 @@ def events(monkeypatch):
     def remote(**_):
         return lambda kind: SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda *x: actor(kind, *x)))
 
-    def learn(self, rollout, learn=Training.learn):
-        steps, policy = rl.fold_batch(rollout.trajectory), self.learner.policy
+    def note(policy, rollout, learn):
+        steps = rl.fold_batch(rollout.trajectory)
         if tf.is_tensor(rollout.log_propensity):
             now = policy.distribution(policy.features(steps.inputs), steps.inputs).log_prob(steps.action)
             seen.append(float(np.abs(now - rl.fold_batch(rollout.log_propensity)).max()))
         else:
             seen.append("learn")
-        learn(self, rollout)
+        learn()
 
     ray = SimpleNamespace(remote=remote, get=lambda x: x, wait=lambda x, **_: (x, []), kill=lambda _: None)
     ray.exceptions = SimpleNamespace(RayActorError=SystemError, OutOfMemoryError=MemoryError)
     monkeypatch.setattr(cluster, "connected", lambda _: contextlib.nullcontext(ray))
-    monkeypatch.setattr(Training, "learn", learn)
+    internals.intercept_rollouts(monkeypatch, note)
     return seen
 
 

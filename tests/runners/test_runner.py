@@ -1,6 +1,7 @@
 import threading
 
 import gymnasium as gym
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,21 +10,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from probes import AnySpaces, Counter, Masked
 
 import tfagents_lite as rl
-from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.runners.monitor import WINDOW, EpisodeWindow
-from tfagents_lite.runners.program import make_runner
 
 LENGTHS = (2, 3, 5)
 COUNTERS = [lambda length=length: Counter(length) for length in LENGTHS]
 
 
 def runner_for(env, num_envs=None, agent=None, steps=12):
-    agent = agent or rl.A2C(seed=0)
-    envs = open_batch(env, num_envs, None, agent.settings.action_mask)
-    agent._build_for(envs.env_spaces)
-    runner = make_runner(agent._state.training, envs, EpisodeWindow(), steps)
-    runner.start()
-    return runner
+    return internals.started_runner(agent or rl.A2C(seed=0), env, num_envs, steps)
 
 
 def assert_counts(trajectory, column, length, first=0):
@@ -114,7 +108,7 @@ def test_monte_carlo_gets_whole_episodes_long_and_short(vector):
 def test_each_a2c_return_matches_a_plain_loop(returns):
     gamma, agent = 0.9, rl.A2C(seed=0, gamma=0.9, gae_lambda=0.7, returns=returns, normalize_rewards=False)
     rollout = runner_for(Counter, 2, agent, steps=8).collect()
-    learner, trajectory = agent._learner, rollout.trajectory
+    learner, trajectory = internals.learner_of(agent), rollout.trajectory
     batch = learner.prepare(learner.receive(rollout))
     rewards, terminated, ended = (x[:, 0].numpy() for x in (trajectory.reward, trajectory.terminated, trajectory.ended))
     values = agent.estimates(trajectory.observation[:, 0])["value"]
@@ -161,7 +155,7 @@ def test_compiled_loops_step_envs_on_the_calling_thread_and_pass_on_their_errors
 def test_atari_gives_stacked_frames_and_raw_scores():
     agent = rl.PPO(seed=0, rollout_steps=4, update_epochs=1)
     agent.fit("ALE/Asterix-v5", 8, num_envs=2, verbose=0)
-    assert agent.settings.clip_rewards and agent._learner.policy.env_spaces.observation.shape == (4, 84, 84)
+    assert agent.settings.clip_rewards and agent.policy.env_spaces.observation.shape == (4, 84, 84)
     result = agent.evaluate("ALE/Asterix-v5", 2, seed=0, deterministic=False)
     assert result.mean >= 50 and (result.returns % 50 == 0).all()  # Its smallest reward is 50.
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import internals
 import keras
 import numpy as np
 import psutil
@@ -74,7 +75,7 @@ def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_wor
     with pytest.warns(UserWarning, match="died and is being replaced"):
         logs = agent.fit(Priced, 3200, num_envs=4, epochs=4, workers=2, callbacks=[killer], verbose=0).history
     assert logs["env_steps"][-1] == 3200 and logs["episodes"][-1] == 1600 and logs["episode_return"][-1] > 1.8
-    assert agent._learner.policy.trunk.preprocessor.moments[0].mean.numpy() == pytest.approx(1000.5)
+    assert agent.policy.trunk.preprocessor.moments[0].mean.numpy() == pytest.approx(1000.5)
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
@@ -98,7 +99,7 @@ def test_games_info_metrics_and_hindsight_work_on_workers():
         agent = rl.DQN(run_eagerly=True, hindsight="future", warmup_steps=500, rollout_steps=8)
         logs = agent.fit(make_goals, 520, workers=1, info_metrics={"is_success": "sum"}, verbose=0).history
     assert logs["success_rate"][-1] == logs["is_success"][-1] == 0
-    assert (agent._state.training.experience.sample(None).inputs.observation["desired_goal"].numpy() > 0).any()
+    assert (internals.replayed_batch(agent).inputs.observation["desired_goal"].numpy() > 0).any()
 
 
 @pytest.mark.exhaustive
