@@ -16,8 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
-from tfagents_lite.serving import saved_model
-from tfagents_lite.serving.names import named_leaves
+from tfagents_lite.serving.protocol import named_leaves
 from tfagents_lite.serving.servable import Servable
 from tfagents_lite.spaces import EnvSpaces
 
@@ -51,7 +50,7 @@ def test_a_version_appears_only_when_whole_and_never_replaces_another(agent, tmp
     rename = Path.rename
 
     def lose_the_race_once(draft, target):
-        assert (draft / saved_model.DESCRIPTION_FILE).exists()
+        assert (draft / "assets.extra/policy.json").exists()
         if target.name == "1":
             assert not any(name.isdigit() for name in os.listdir(tmp_path))
             (target / "theirs").mkdir(parents=True)
@@ -100,10 +99,11 @@ def test_sample_follows_the_probabilities_and_does_not_replay_after_a_restart(ag
     np.testing.assert_allclose(np.bincount(first["action"]) / 20_000, first["probabilities"][0], atol=0.025)
 
 
-def test_export_leaves_the_agents_random_numbers_alone(agent, tmp_path):
-    before = agent._state.inference.generator.bit_generator.state
-    agent.export(tmp_path)
-    assert agent._state.inference.generator.bit_generator.state == before
+def test_export_leaves_the_agents_random_numbers_alone(tmp_path):
+    exported, twin = (built_with(keras.layers.Identity()) for _ in range(2))
+    exported.export(tmp_path)
+    rows = np.zeros((64, 3), np.float32)
+    np.testing.assert_array_equal(*(agent.predict(rows, deterministic=False) for agent in (exported, twin)))
 
 
 class Through(keras.Layer):
@@ -119,7 +119,7 @@ compiled = tf.function(tf.tanh, jit_compile=True)
 
 
 def built_with(layer):
-    agent = rl.PPO(hidden_units=(), encoder=keras.Sequential([layer]))
+    agent = rl.PPO(seed=0, hidden_units=(), encoder=keras.Sequential([layer]))
     agent.build_from_config(EnvSpaces(Box(-1, 1, (3,)), Discrete(2)).to_json())
     return agent
 
@@ -215,7 +215,7 @@ def test_litert_keeps_a_float64_action_inside_its_bounds(tmp_path):
     space = Box(0.7, 1.1, (2,), np.float64)  # As float32, both bounds would move outwards.
     agent = rl.PPO(hidden_units=())
     agent.build_from_config(EnvSpaces(Box(-1, 1, (3,)), space).to_json())
-    agent._learner.policy.actor.layers[-1].bias.assign([-9, 9])
+    agent.policy.actor.layers[-1].bias.assign([-9, 9])
     run = Interpreter(model_path=agent.export(tmp_path, format="litert")).get_signature_runner()
     (action,) = run(observation=np.zeros((1, 3), np.float32))["action"]
     assert space.contains(action)

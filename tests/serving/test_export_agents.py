@@ -78,7 +78,7 @@ def played(tmp_path_factory):
         brief = {"rollout_steps": 4} if catalog.takes(name, "rollout_steps") else {}
         agent = catalog.fitted(name, make_env, steps=8, **brief | arguments)
         generator = np.random.default_rng(0)
-        for weight in agent._learner.policy.trainable_weights:  # A barely trained policy always does the same.
+        for weight in agent.policy.trainable_weights:  # A barely trained policy always does the same.
             weight.assign_add(generator.normal(0, np.prod(weight.shape[:-1]) ** -0.5, weight.shape))
         path = Path(agent.export(tmp_path_factory.mktemp("model")))
         description = json.loads((path / "assets.extra/policy.json").read_text())

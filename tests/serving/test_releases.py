@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import tfagents_lite as rl
 from tfagents_lite.cli import main
 from tfagents_lite.serving import Client, Server, compatibility, rollback
+from tfagents_lite.serving.versions import versions_in
 from tfagents_lite.spaces import EnvSpaces
 
 PLACE = Box(-1, 1, (2,))
@@ -69,7 +70,7 @@ def test_what_breaks_a_client_is_named(exports, folder_of, old, new, change):
     base = folder_of("other", old)
     (base / "3").mkdir()  # A server passes over it, so version 2 is live.
     with pytest.raises(ValueError, match=f"version 2 .*{change}"):
-        compatibility.check(exports[new], base, refuse=True)
+        compatibility.check(exports[new], versions_in(base), refuse=True)
 
 
 def test_a_breaking_export_is_refused_unless_asked_for_and_a_harmless_change_is_taken(folder_of):

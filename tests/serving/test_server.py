@@ -165,7 +165,8 @@ def remembering(tmp_path_factory):
 @pytest.mark.parametrize("url", ["url", "grpc_url"])
 def test_each_episode_with_memory_ends_on_the_version_that_began_it(remembering, tmp_path, monkeypatch, url):
     monkeypatch.setattr(server_module, "_POLL_SECONDS", 0.05)
-    monkeypatch.setattr("tfagents_lite.serving.rest.VERSION_HEADER", "X-Other")  # As Serving, which has no such header.
+    # The client looks for a header that is not there, as with Serving.
+    monkeypatch.setattr("tfagents_lite.serving.transports.VERSION_HEADER", "X-Other")
     publish(remembering[1], tmp_path / "1")
     with Server(tmp_path, "model", port=0, grpc_port=0) as server, Client(getattr(server, url), "model") as client:
         rows = np.zeros((3, 2))
@@ -231,7 +232,7 @@ def test_prometheus_reads_requests_by_outcome_and_version(server, base):
 
 
 def test_stalled_uploads_hold_up_nobody_and_can_still_finish(server, monkeypatch):
-    monkeypatch.setattr("tfagents_lite.serving.uploads._MEMORY_BYTES", 2**16)  # So that some go to disk.
+    monkeypatch.setattr("tfagents_lite.serving.rest._MEMORY_BYTES", 2**16)  # So that some go to disk.
     large = json.dumps({"inputs": [[0.5, 0.5]] * 3000}).encode()
     with ExitStack() as stack:
         stalled = {stack.enter_context(closing(connect(server))): sent for sent in [1, len(large) - 1] * 32}
@@ -245,7 +246,7 @@ def test_stalled_uploads_hold_up_nobody_and_can_still_finish(server, monkeypatch
 
 
 def test_an_upload_that_never_ends_is_given_up(server, monkeypatch):
-    monkeypatch.setattr("tfagents_lite.serving.uploads._UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr("tfagents_lite.serving.rest._UPLOAD_SECONDS", 0.05)
     status, reply = send(server, ":predict", b"{", {"Content-Length": "2"})
     assert (status, "did not arrive" in reply["error"]) == (400, True)
 

@@ -53,7 +53,7 @@ def exported(tmp_path_factory):
     result = {}
     for name, (make_env, arguments) in MODELS.items():
         agent = catalog.fitted("PPO", make_env, steps=4, rollout_steps=2, **arguments)
-        agent._learner.policy.actor.layers[-1].kernel.assign(100 * agent._learner.policy.actor.layers[-1].kernel)
+        agent.policy.actor.layers[-1].kernel.assign(100 * agent.policy.actor.layers[-1].kernel)
         result[name] = agent, Path(agent.export(tmp_path_factory.mktemp(name))).parent
     return result
 

@@ -3,7 +3,7 @@
 import argparse
 
 from tfagents_lite.cli.options import add_compatible, whole
-from tfagents_lite.serving.rolling_back import rollback
+from tfagents_lite.serving.versions import rollback
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

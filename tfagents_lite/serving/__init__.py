@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_PUBLIC = {"Client": "client", "Server": "server", "rollback": "rolling_back"}
+_PUBLIC = {"Client": "client", "Server": "server", "rollback": "versions"}
 
 __all__ = [*_PUBLIC]
 

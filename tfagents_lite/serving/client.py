@@ -11,9 +11,8 @@ from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
 from tfagents_lite.masks import flat_mask
-from tfagents_lite.serving import transports
-from tfagents_lite.serving.names import ESTIMATES, GREEDY, SAMPLE, Path, named_columns, named_leaves
-from tfagents_lite.serving.protocol import NotFound, Spec
+from tfagents_lite.serving import protocol, transports
+from tfagents_lite.serving.protocol import Arrays, NotFound, Spec, named_columns, named_leaves
 
 _TRANSPORTS: dict[str, Any] = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
 
@@ -51,7 +50,7 @@ class Client:
         parts = urlsplit(url)
         if parts.scheme not in _TRANSPORTS or not parts.netloc:
             raise ValueError(f"url must be like http://localhost:8501 or grpc://localhost:8500, not {url!r}.")
-        signature_name = GREEDY if checks.flag("deterministic", deterministic) else SAMPLE
+        signature_name = protocol.GREEDY if checks.flag("deterministic", deterministic) else protocol.SAMPLE
         self._version = checks.optional(checks.integer(0))("version", version)
         timeout = checks.positive("timeout", timeout)
         self._action_space = action_space
@@ -93,10 +92,8 @@ class Client:
             outputs = self._predict_with_memory(inputs)
         else:
             outputs, self.last_version = self._transport.predict(self._version, inputs, self._wanted)
-        if self._speaks_columns:
-            return {
-                name: outputs[name].tolist()[0] if single else outputs[name] for name in self._action_names.values()
-            }
+        if self._is_table:
+            return {x: outputs[x].tolist()[0] if single else outputs[x] for x in self._action_names.values()}
         return self._action(self._action_space, (), outputs, single)
 
     def close(self) -> None:
@@ -109,12 +106,12 @@ class Client:
         self.close()
 
     def _look_for_a_new_version(self) -> None:
-        """Episodes start on the newest. Rows share their tensors, so one with other tensors waits for all to end."""
+        """New episodes start on the newest version. If its tensors differ, it must wait until every row has ended."""
         specs, version = self._transport.specs(None)
         if self._state is None or specs == self._specs:
             self._take_signature(specs, version)
 
-    def _predict_with_memory(self, inputs: transports.Arrays) -> transports.Arrays:
+    def _predict_with_memory(self, inputs: Arrays) -> Arrays:
         """One request for each version that has an episode under way, or starts one."""
         versions = [self._starting_version] * len(inputs["state"])
         if self._state is not None:
@@ -138,28 +135,28 @@ class Client:
         self.last_version = max(filter(None, versions), default=None)
         return outputs
 
-    def _take_signature(self, specs: tuple[transports.Specs, transports.Specs], version: int | None) -> None:
+    def _take_signature(self, specs: transports.Signature, version: int | None) -> None:
         self._specs, self._starting_version = specs, version
         self._inputs, outputs = specs
         leaves = named_leaves("action", self._action_space, taken=self._inputs)
         served = sorted(name for name in outputs if name.startswith("action"))
-        self._speaks_columns = not served or not any(name.startswith("observation") for name in self._inputs)
-        if self._speaks_columns:
-            served = [name for name in outputs if name not in ESTIMATES]
+        self._is_table = not served or not any(name.startswith("observation") for name in self._inputs)
+        if self._is_table:
+            served = [name for name in outputs if name not in protocol.ESTIMATES]
             leaves = {name: ((name,), None) for name in served}
         elif sorted(leaves) != served:
             raise ValueError(f"The model's actions are {served}: pass action_space=env.action_space, with those parts.")
         self._action_names = {path: name for name, (path, _) in leaves.items()}
         self._wanted = {name: outputs[name] for name in (*served, "next_state") if name in outputs}
-        has_state = "next_state" in outputs  # A table may have columns with these names too.
-        self._extras = [x for x in ("action_mask", *["state", "reward"] * has_state) if x in self._inputs]
+        # In a model with no memory, "state" and "reward" can only be columns of a table.
+        extras = ("action_mask", "state", "reward") if "next_state" in outputs else ("action_mask",)
+        self._extras = [name for name in extras if name in self._inputs]
 
-    def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[transports.Arrays, bool]:
+    def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[Arrays, bool]:
         """The model's inputs as a batch, and whether there was a single observation."""
-        if self._speaks_columns:
-            given = {
-                name: observation[column] for name, column in named_columns(dict(observation), self._extras).items()
-            }
+        if self._is_table:
+            columns = named_columns(dict(observation), self._extras)
+            given = {name: observation[column] for name, column in columns.items()}
         elif "observation" in self._inputs:
             given = {"observation": observation}
         else:
@@ -180,10 +177,10 @@ class Client:
                 raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
         return inputs | self._memory(count, reward), not batch
 
-    def _memory(self, count: int, reward: Any) -> transports.Arrays:
+    def _memory(self, count: int, reward: Any) -> Arrays:
         """The state and the last reward, where the model takes them. Both are 0 as an episode starts."""
         specs = {name: self._inputs[name] for name in ("state", "reward") if name in self._extras}
-        inputs: transports.Arrays = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
+        inputs: Arrays = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
         if self._state is None:
             return inputs
         if count != len(self._state):
@@ -196,7 +193,7 @@ class Client:
             np.copyto(inputs["reward"], earned, where=self._playing)
         return inputs
 
-    def _action(self, space: Any, path: Path, outputs: transports.Arrays, single: bool) -> Any:
+    def _action(self, space: Any, path: tuple[Any, ...], outputs: Arrays, single: bool) -> Any:
         if isinstance(space, Dict):
             return {key: self._action(part, (*path, key), outputs, single) for key, part in space.items()}
         if isinstance(space, Tuple):
@@ -237,11 +234,7 @@ def _masks(mask: Any, count: int, size: int) -> np.ndarray:
         return np.broadcast_to(flat, (count, size))
     if flat.size != count * size:
         raise ValueError(f"action_mask must have {size} entries for each observation, but has {flat.size} in all.")
-    return _by_rows(mask, count)
-
-
-def _by_rows(mask: Any, count: int) -> np.ndarray:
-    """A dict or a tuple may hold a batch for each part of the action, where anything else holds the rows."""
+    # A dict or a tuple may hold a batch for each part of the action. Anything else holds one mask for each row.
     parts = [part for _, part in named_leaves("", mask).values() if part is not None]
     if all(isinstance(part, np.ndarray | list) and len(part) == count and np.iterable(part[0]) for part in parts):
         return np.concatenate([np.stack([flat_mask(row) for row in part]) for part in parts], axis=1)

@@ -13,21 +13,21 @@ from gymnasium.spaces import Box
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfagents_lite import spaces
-from tfagents_lite.serving.names import named_leaves
-from tfagents_lite.serving.saved_model import DESCRIPTION_FILE
-from tfagents_lite.serving.servable import specs_of
-from tfagents_lite.serving.versions import versions_in
+from tfagents_lite.serving.protocol import Spec, named_leaves
+from tfagents_lite.serving.servable import DESCRIPTION_FILE, specs_of
 
 
-def check(draft: Path, base: Path, refuse: bool) -> None:
+def check(draft: Path, versions: dict[int, Path], refuse: bool) -> None:
     """Refuses, or warns of, a draft that would break the clients of a version that may be live.
 
     That is the newest one that can be read, since a server passes over the others too.
     """
-    for number, last in sorted(versions_in(base).items(), reverse=True):
+    for number, last in sorted(versions.items(), reverse=True):
         if signatures := _signatures(last):
-            changes = [*_signature_changes(signatures, _signatures(draft))] or [*_space_changes(last, draft)]
-            problem = f"the clients of version {number} in {base}: {'; '.join(dict.fromkeys(changes))}"
+            changes = list(_signature_changes(signatures, _signatures(draft)))
+            if not changes:
+                changes = list(_space_changes(_description(last), _description(draft)))
+            problem = f"the clients of version {number} in {last.parent}: {'; '.join(dict.fromkeys(changes))}"
             if changes and refuse:
                 raise ValueError(
                     f"Nothing was published, as it would break {problem}. Use a new folder, or publish it all the "
@@ -52,25 +52,33 @@ def _signature_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str
         if signature not in new:
             yield f"the signature {signature!r} is gone"
             continue
-        for side in ("input", "output"):
-            before, after = (specs_of(getattr(version[signature], f"{side}s")) for version in (old, new))
-            for name in before:
-                if name not in after:
-                    yield f"the {side} {name!r} is gone"
-                elif before[name] != after[name]:
-                    yield f"the {side} {name!r} was {before[name]} and is now {after[name]}"
-            if side == "input":
-                yield from (f"the input {name!r} is new" for name in after if name not in before)
+        before, after = old[signature], new[signature]
+        yield from _tensor_changes("input", specs_of(before.inputs), specs_of(after.inputs))
+        yield from (f"the input {name!r} is new" for name in sorted(after.inputs) if name not in before.inputs)
+        yield from _tensor_changes("output", specs_of(before.outputs), specs_of(after.outputs))
 
 
-def _space_changes(old: Path, new: Path) -> Iterator[str]:
+def _tensor_changes(side: str, old: dict[str, Spec], new: dict[str, Spec]) -> Iterator[str]:
+    for name in old:
+        if name not in new:
+            yield f"the {side} {name!r} is gone"
+        elif old[name] != new[name]:
+            yield f"the {side} {name!r} was {old[name]} and is now {new[name]}"
+
+
+def _description(version: Path) -> dict[str, Any]:
+    """Empty for a SavedModel that something else wrote."""
+    with suppress(OSError, ValueError):
+        return json.loads((version / DESCRIPTION_FILE).read_bytes())
+    return {}
+
+
+def _space_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     """What equal signatures can hide: a choice that is no longer taken, and an action that the env does not know."""
-    for side in ("input", "output"):
-        old_labels, new_labels = _labels(old, side), _labels(new, side)
-        for name in sorted(old_labels.keys() & new_labels.keys()):
-            needed, known = (old_labels[name], new_labels[name])[:: 1 if side == "input" else -1]
-            for label in [label for label in needed if label not in known][:3]:
-                yield f"the {side} {name!r} {'no longer takes' if side == 'input' else 'can now be'} {label!r}"
+    for name, label in _lost_labels(old.get("inputs", {}), new.get("inputs", {})):
+        yield f"the input {name!r} no longer takes {label!r}"
+    for name, label in _lost_labels(new.get("outputs", {}), old.get("outputs", {})):
+        yield f"the output {name!r} can now be {label!r}"
     for role in ("observation", "action"):
         before, after = _leaves(old, role), _leaves(new, role)
         for name in sorted(before.keys() & after.keys()):
@@ -83,20 +91,18 @@ def _space_changes(old: Path, new: Path) -> Iterator[str]:
                 yield f"{name!r} was in {was} and is now in {now}"
 
 
-def _labels(version: Path, side: str) -> dict[str, list[Any]]:
-    with suppress(OSError, ValueError, KeyError):
-        tensors = json.loads((version / DESCRIPTION_FILE).read_bytes())[f"{side}s"]
-        return {name: about["labels"] for name, about in tensors.items() if "labels" in about}
+def _lost_labels(sender: dict[str, Any], receiver: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """For each tensor, the first few labels that one side may send and the other does not know."""
+    for name, tensor in sorted(sender.items()):
+        if known := receiver.get(name, {}).get("labels"):
+            yield from [(name, label) for label in tensor.get("labels", ()) if label not in known][:3]
+
+
+def _leaves(description: dict[str, Any], role: str) -> dict[str, Any]:
+    with suppress(ValueError, KeyError):
+        space = spaces.from_json(description[f"{role}_space"])
+        return {name: leaf for name, (_, leaf) in named_leaves(role, space).items()}
     return {}
-
-
-def _leaves(version: Path, role: str) -> dict[str, Any]:
-    """Empty for a SavedModel that something else wrote."""
-    try:
-        space = spaces.from_json(json.loads((version / DESCRIPTION_FILE).read_bytes())[f"{role}_space"])
-    except (OSError, ValueError, KeyError):
-        return {}
-    return {name: leaf for name, (_, leaf) in named_leaves(role, space).items()}
 
 
 def _contains(outer: Any, inner: Any) -> bool:

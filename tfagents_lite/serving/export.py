@@ -1,16 +1,25 @@
-"""Puts a checked export in place, atomically."""
+"""Writes a policy as a SavedModel, LiteRT or ONNX, checks it, and only then puts it in place."""
 
+import json
 import os
+import shutil
 from pathlib import Path
+from typing import Any
 
+import tensorflow as tf
+from google.protobuf.wrappers_pb2 import BytesValue
+
+import tfagents_lite
 from tfagents_lite import atomic, checks
+from tfagents_lite.compiling import private
 from tfagents_lite.logs.columns import Columns
 from tfagents_lite.runners.inference import Inference
-from tfagents_lite.serving import compatibility, edge, saved_model, versions
-from tfagents_lite.serving.signature import Signature, recurrent_layers_with
-from tfagents_lite.serving.table_signature import TableSignature
+from tfagents_lite.serving import converters, verification, versions
+from tfagents_lite.serving.protocol import GREEDY, SAMPLE, Arrays
+from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
+from tfagents_lite.serving.signature import Signature, TableSignature, recurrent_layers_with
 
-_WRITERS = {"litert": edge.write_litert, "onnx": edge.write_onnx}
+_CONVERTERS = {"litert": converters.write_litert, "onnx": converters.write_onnx}
 
 
 def export(
@@ -27,30 +36,90 @@ def export(
     is refused, unless `compatible` is False. "litert" and "onnx" have no versions: `directory` is the file to write,
     or an existing folder to write it in.
     """
-    checks.one_of("saved_model", *_WRITERS)("format", format)
+    checks.one_of("saved_model", *_CONVERTERS)("format", format)
     checks.flag("compatible", compatible)
     atomic.check_local(directory)
-    # LiteRT and ONNX take a label as its index.
-    in_columns = columns and format == "saved_model"
-    signature = TableSignature(inference.policy, columns) if columns and in_columns else Signature(inference.policy)
-    path = Path(directory)
+    policy, path = inference.policy, Path(directory)
     # Where there is a GPU, Keras would trace an op that no CPU can run.
-    with recurrent_layers_with(inference.policy, use_cudnn=False):
+    with recurrent_layers_with(policy, use_cudnn=False):
         if format == "saved_model":
+            signature = TableSignature(policy, columns) if columns else Signature(policy)
             return str(_export_version(signature, path, compatible))
-        return str(_export_file(signature, versions.single_file(path, format), format))
+        file = versions.single_file(path, format)
+        with atomic.replacing(file) as draft:
+            _CONVERTERS[format](Signature(policy), draft)  # These formats take a table's label as its index.
+        return str(file)
 
 
 def _export_version(signature: Signature, base: Path, compatible: bool) -> Path:
     versions.check_writable(base)
     with atomic.drafts(base) as folder:
         draft = Path(folder, "version")
-        saved_model.write(signature, draft)
-        compatibility.check(draft, base, refuse=compatible)
-        return versions.publish(draft, base)
+        draft.mkdir()
+        with plain_path(draft) as stand_in:
+            _write_saved_model(signature, stand_in)
+            if not stand_in.samefile(draft):
+                shutil.copytree(stand_in, draft, dirs_exist_ok=True)
+        return versions.publish(draft, base, compatible)
 
 
-def _export_file(signature: Signature, path: Path, format: str) -> Path:
-    with atomic.replacing(path) as draft:
-        _WRITERS[format](signature, draft)
-    return path
+def _write_saved_model(signature: Signature, path: Path) -> None:
+    """Writes the model, loads it as a server would, and checks it against the live policy."""
+    functions = {
+        name: signature.trace(signature.guarded(step))
+        for name, step in ((GREEDY, signature.greedy), (SAMPLE, signature.sample))
+    }
+    for function in functions.values():
+        verification.check_portable(function, signature.policy)
+    # A bare module with the variables that the step reads: nothing of Keras, and nothing that only learning needs.
+    module = tf.Module()
+    module.weights = list({id(x): x for function in functions.values() for x in function.variables}.values())
+    module.tables = [x.lookup_table for x in private.layers_in(signature.policy) if hasattr(x, "lookup_table")]
+    module.tables += signature.tables
+    tf.saved_model.save(module, str(path), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+
+    example = signature.examples(1)
+    (path / WARMUP_FILE).parent.mkdir()
+    with tf.io.TFRecordWriter(str(path / WARMUP_FILE)) as writer:
+        for name in functions:
+            writer.write(_prediction_log(name, example))
+    description = _describe(signature, functions[GREEDY].structured_outputs, example)
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in description.items()]
+    (path / DESCRIPTION_FILE).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+    servable = Servable(path, cpu_only=True)
+    verification.check_equal(signature, servable.method(GREEDY))
+    servable.method(SAMPLE)(example)
+
+
+def _describe(signature: Signature, outputs: dict[str, tf.Tensor], example: Arrays) -> dict[str, Any]:
+    def tensors(specs: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: {"dtype": spec.dtype.name, "shape": [-1, *spec.shape[1:]]} | signature.describe(name)
+            for name, spec in specs.items()
+        }
+
+    env_spaces = signature.policy.env_spaces.to_json()
+    return {
+        "format_version": 1,
+        "written_by": f"tfagents-lite {tfagents_lite.__version__}",
+        "observation_space": env_spaces["observation"],
+        "action_space": env_spaces["action"],
+        "signatures": [GREEDY, SAMPLE],
+        "inputs": tensors(signature.specs),
+        "outputs": tensors(outputs),
+        "example_request": {"instances": [{name: array.tolist()[0] for name, array in example.items()}]},
+    }
+
+
+def _prediction_log(signature_name: str, inputs: Arrays) -> bytes:
+    """A serialised `tensorflow.serving.PredictionLog`, so that exporting needs no `tensorflow-serving-api`."""
+    request = _field(1, _field(3, signature_name.encode()))  # model_spec.signature_name
+    for name, array in inputs.items():
+        request += _field(2, _field(1, name.encode()) + _field(2, tf.make_tensor_proto(array).SerializeToString()))
+    return _field(6, _field(1, request))  # predict_log.request
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    """A length-delimited protobuf field. `BytesValue` writes one as field 1; only the tag byte differs."""
+    return bytes([number << 3 | 2]) + BytesValue(value=payload).SerializeToString()[1:]

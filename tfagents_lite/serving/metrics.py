@@ -7,12 +7,9 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.exposition import choose_encoder
 
 from tfagents_lite.serving.protocol import RequestError
 from tfagents_lite.serving.repository import Repository
-
-PATH = "/monitoring/prometheus/metrics"
 
 _MICROSECONDS = [10 * 1.8**power for power in range(33)]
 _API = {"REST": "predict", "GRPC": "Predict"}
@@ -30,7 +27,7 @@ class Metrics:
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         # A gauge that only rises, since the library would end a counter's name with "_total".
         self._count = Gauge(
             ":tensorflow:serving:request_count", "Predict requests.", ["model_name", "status"], registry=registry
@@ -69,6 +66,7 @@ class Metrics:
                 self._by_version.labels(name, prediction.version, status).inc()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """The registry calls this for each page."""
         repository = self._repository
         family = GaugeMetricFamily(
             "tfagents_lite_version_available",
@@ -79,8 +77,3 @@ class Metrics:
         for number, available in (broken | dict.fromkeys(repository.served, 1)).items():
             family.add_metric([repository.name, str(number)], available)
         yield family
-
-    def page(self, accept: str) -> tuple[bytes, str]:
-        """The body and its content type, in the format that an Accept header asks for."""
-        encode, content_type = choose_encoder(accept)
-        return encode(self._registry), content_type

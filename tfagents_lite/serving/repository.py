@@ -4,10 +4,10 @@ import gc
 import logging
 from pathlib import Path
 
+import tensorflow as tf
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse, ModelVersionStatus
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from tfagents_lite.serving import tensor_protos
 from tfagents_lite.serving.protocol import NotFound
 from tfagents_lite.serving.servable import Servable
 from tfagents_lite.serving.versions import versions_in
@@ -15,6 +15,7 @@ from tfagents_lite.serving.versions import versions_in
 log = logging.getLogger("tfagents_lite.serving")
 
 _Stamp = set[tuple[Path, int, int]]
+"""The size and time of each file of a version."""
 
 
 class Repository:
@@ -90,7 +91,10 @@ class Repository:
     def _load(self, number: int, path: Path) -> bool:
         try:
             servable = Servable(path)
-            _warm_up(servable)
+            for record in servable.warmup_records:
+                request = PredictionLog.FromString(record).predict_log.request
+                inputs = {name: tf.make_ndarray(proto) for name, proto in request.inputs.items()}
+                servable.method(request.model_spec.signature_name)(inputs)
         except Exception as error:  # Whatever is wrong with the new files, the old version goes on.
             self.ended = self.ended | {number: f"{type(error).__name__}: {str(error)[:500]}"}
             log.warning("Version %d of %s is broken, and is not served. %s", number, self.name, self.ended[number])
@@ -102,10 +106,3 @@ class Repository:
 
 def _stamp(folder: Path) -> _Stamp:
     return {(path, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
-
-
-def _warm_up(servable: Servable) -> None:
-    for record in servable.warmup_records:
-        request = PredictionLog.FromString(record).predict_log.request
-        method = servable.method(request.model_spec.signature_name)
-        method(tensor_protos.read(request.inputs, method.inputs))

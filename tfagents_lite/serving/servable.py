@@ -1,7 +1,11 @@
 """One version of a SavedModel, run as TensorFlow Serving runs it: in a session of its own."""
 
+import os
 import re
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +15,12 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from tfagents_lite.compiling import private
-from tfagents_lite.serving.names import GREEDY
-from tfagents_lite.serving.paths import plainly_named
-from tfagents_lite.serving.protocol import RequestError, Spec, UnknownSignature
+from tfagents_lite.serving.protocol import GREEDY, Arrays, RequestError, Spec, UnknownSignature
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+DESCRIPTION_FILE = "assets.extra/policy.json"
+
+_MISREAD = re.compile("[*?[\ud800-\udfff]" if os.name == "nt" else "[*?[\\\\\ud800-\udfff]")
 
 
 class Method:
@@ -32,7 +37,7 @@ class Method:
         # `Session.run` looks up every tensor on each call, which costs more than a small policy.
         self._run = private.session_callable(session, options)
 
-    def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def __call__(self, inputs: Arrays) -> Arrays:
         try:
             return dict(zip(self.outputs, self._run(*(inputs[name] for name in self.inputs)), strict=True))
         except tf.errors.InvalidArgumentError as error:
@@ -41,11 +46,11 @@ class Method:
 
 
 class Servable:
-    """Its memory is freed when the last request that holds it ends."""
+    """A loaded version. Its memory is freed when the last request that holds it ends."""
 
     def __init__(self, path: str | Path, cpu_only: bool = False) -> None:
         session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(cpu_only))
-        with plainly_named(Path(path)) as folder:
+        with plain_path(Path(path)) as folder:
             self.signature_defs = dict(private.saved_model_loader(str(folder)).load(session, ["serve"]).signature_def)
             warmup = folder / WARMUP_FILE
             records = tf.data.TFRecordDataset(str(warmup)).as_numpy_iterator() if warmup.exists() else ()
@@ -82,3 +87,23 @@ def _session_config(cpu_only: bool) -> Any:
         config.ClearField("gpu_options")
         config.ClearField("pluggable_device_options")
     return config
+
+
+@contextmanager
+def plain_path(folder: Path) -> Iterator[Path]:
+    """Yields the folder, or else a stand-in with a plain name.
+
+    TensorFlow needs UTF-8, and reads a checkpoint's path as a glob pattern. So under its own name,
+    `lr[0.1]` would not be found, or would get the weights in `lr0`.
+    """
+    folder = folder.absolute()
+    if not _MISREAD.search(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(dir="/tmp" if _MISREAD.search(tempfile.gettempdir()) else None) as place:
+        stand_in = Path(place, "model")
+        try:
+            stand_in.symlink_to(folder, target_is_directory=True)
+        except OSError:  # On Windows, links need a privilege.
+            shutil.copytree(folder, stand_in)
+        yield stand_in

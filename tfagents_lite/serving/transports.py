@@ -12,16 +12,17 @@ from urllib.parse import SplitResult, quote
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.serving.protocol import VERSION_HEADER, NotFound, Spec, from_base64
+from tfagents_lite.serving.protocol import VERSION_HEADER, Arrays, NotFound, Spec, from_base64
 
-Arrays = dict[str, np.ndarray]
 Specs = dict[str, Spec]
+Signature = tuple[Specs, Specs]
+"""A model's inputs and outputs."""
 
 _DTYPES = {"DT_HALF": "float16", "DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_STRING": "object"}
 
 
-def _specs(signatures: dict[str, Any], signature_name: str) -> tuple[Specs, Specs]:
-    """The inputs and outputs of one signature, from the JSON form of the metadata."""
+def _specs(signatures: dict[str, Any], signature_name: str) -> Signature:
+    """Reads the JSON form of the metadata."""
     if signature_name not in signatures:
         raise ValueError(f"The model has no signature {signature_name!r}: it was not written by agent.export.")
 
@@ -40,7 +41,7 @@ class Rest:
         self._path = f"{url.path.rstrip('/')}/v1/models/{quote(name, safe='')}"
         self._signature_name = signature_name
 
-    def specs(self, version: int | None) -> tuple[tuple[Specs, Specs], int | None]:
+    def specs(self, version: int | None) -> tuple[Signature, int | None]:
         reply, _ = self._request("GET", version, "/metadata", None)
         answered = reply.get("model_spec", {}).get("version")
         specs = _specs(reply["metadata"]["signature_def"]["signature_def"], self._signature_name)
@@ -88,10 +89,8 @@ class Grpc:
         self._channel = self._grpc.insecure_channel(url.netloc, options)
         self._url, self._stub, self._timeout = url.geturl(), stubs.PredictionServiceStub(self._channel), timeout
         self._name, self._signature_name = name, signature_name
-        self._request: Any = None
-        self._request_is_for: Any = None
 
-    def specs(self, version: int | None) -> tuple[tuple[Specs, Specs], int | None]:
+    def specs(self, version: int | None) -> tuple[Signature, int | None]:
         from google.protobuf.json_format import MessageToDict
         from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 
@@ -105,30 +104,14 @@ class Grpc:
         import tensorflow as tf
         from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
-        layout = version, [(name, x.dtype, x.shape) for name, x in inputs.items()], list(wanted)
-        if layout != self._request_is_for:  # From step to step, only the values change.
-            protos = {
-                name: {
-                    "dtype": tf.as_dtype(x.dtype).as_datatype_enum,
-                    "tensor_shape": tf.TensorShape(x.shape).as_proto(),
-                }
-                for name, x in inputs.items()
-            }
-            self._request = PredictRequest(model_spec=self._model_spec(version), inputs=protos, output_filter=wanted)
-            self._request_is_for = layout
-        for name, array in inputs.items():
-            if array.dtype == object:
-                self._request.inputs[name].string_val[:] = [label.encode() for label in array]
-            else:
-                self._request.inputs[name].tensor_content = array.tobytes()
-        reply = self._call(self._stub.Predict, self._request)
+        protos = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
+        request = PredictRequest(model_spec=self._model_spec(version), inputs=protos, output_filter=wanted)
+        reply = self._call(self._stub.Predict, request)
         outputs = {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}
-        labels = {
-            name: np.array([x.decode() for x in outputs[name]], object)
-            for name in wanted
-            if outputs[name].dtype == object
-        }
-        return outputs | labels, _version_of(reply, version)
+        for array in outputs.values():
+            if array.dtype == object:
+                array[:] = [label.decode() for label in array]
+        return outputs, _version_of(reply, version)
 
     def close(self) -> None:
         self._channel.close()

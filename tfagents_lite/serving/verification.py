@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import private
-from tfagents_lite.serving.signature import Arrays, Signature
+from tfagents_lite.serving.protocol import Arrays
+from tfagents_lite.serving.signature import Signature
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
@@ -20,9 +21,17 @@ def check_portable(function: Any, policy: keras.Model) -> None:
         if variable.dtype.is_floating and not np.isfinite(variable.numpy()).all():
             raise ValueError(f"The policy cannot be exported: its weight {variable.name} is not finite.")
     for outer, node in nodes_in(function):
-        for problem in _problems(node):
-            culprit = layer_of(outer, policy) or f"the op {outer!r}"
-            raise ValueError(f"The policy cannot be exported: {culprit} {problem}")
+        if node.op in _PYTHON_OPS:
+            problem = "calls Python (tf.numpy_function or tf.py_function), which a server cannot. Use TensorFlow ops."
+        elif node.op.startswith("Xla") or (private.MUST_COMPILE in node.attr and node.attr[private.MUST_COMPILE].b):
+            problem = (
+                "needs XLA, which TensorFlow Serving turns off. Remove jit_compile=True; on a CPU, Keras also "
+                "uses XLA for grouped and channels_first convolutions."
+            )
+        else:
+            continue
+        culprit = layer_of(outer, policy) or f"the op {outer!r}"
+        raise ValueError(f"The policy cannot be exported: {culprit} {problem}")
 
 
 def check_equal(signature: Signature, exported: Callable[[Arrays], Arrays]) -> None:
@@ -78,13 +87,3 @@ def _rows_that_differ(ours: np.ndarray, theirs: np.ndarray) -> int:
     else:
         same = ours == theirs
     return int((~same.reshape(len(ours), -1).all(axis=1)).sum())
-
-
-def _problems(node: Any) -> Iterator[str]:
-    if node.op in _PYTHON_OPS:
-        yield "calls Python (tf.numpy_function or tf.py_function), which a server cannot. Use TensorFlow ops."
-    if node.op.startswith("Xla") or (private.MUST_COMPILE in node.attr and node.attr[private.MUST_COMPILE].b):
-        yield (
-            "needs XLA, which TensorFlow Serving turns off. Remove jit_compile=True; on a CPU, Keras also "
-            "uses XLA for grouped and channels_first convolutions."
-        )

@@ -1,4 +1,7 @@
-"""Where exports go. Nothing here imports TensorFlow, so a path can be checked before any work."""
+"""A folder of numbered versions: publishing the next, and rolling back to an earlier one.
+
+TensorFlow is imported late, so that a path can be checked before any work.
+"""
 
 import errno
 import os
@@ -6,7 +9,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tfagents_lite import atomic
+from tfagents_lite import atomic, checks
+from tfagents_lite.startup import import_tensorflow
 
 LEDGER = ".versions"
 """A folder with a file for each number that was ever given out. A rollback's holds the number that it copied."""
@@ -62,8 +66,11 @@ def check_writable(base: Path) -> None:
         atomic.drafts(folder).cleanup()
 
 
-def publish(draft: Path, base: Path, copy_of: int | None = None) -> Path:
+def publish(draft: Path, base: Path, compatible: bool, copy_of: int | None = None) -> Path:
     """Renames a whole version to a number that `base` has never had."""
+    from tfagents_lite.serving import compatibility
+
+    compatibility.check(draft, versions_in(base), refuse=compatible)
     for file in filter(Path.is_file, draft.rglob("*")):
         atomic.flush(file)
     ledger = base / LEDGER
@@ -87,7 +94,53 @@ def publish(draft: Path, base: Path, copy_of: int | None = None) -> Path:
             return version
 
 
-def original_of(base: Path, number: int) -> int:
+def rollback(directory: str | os.PathLike[str], to: int | None = None, *, compatible: bool = True) -> str:
+    """Publishes a copy of an earlier version under the next number, and returns its path.
+
+    Args:
+        directory: the folder that was given to `agent.export`, or a run folder with `export/` in it.
+        to: the version to go back to. By default it is the one before the newest, and a second rollback goes
+            further back.
+        compatible: False publishes a version even if it breaks the newest one's clients.
+    """
+    to, compatible = checks.optional(checks.integer(0))("to", to), checks.flag("compatible", compatible)
+    base = find_base(Path(directory))
+    found = versions_in(base)
+    number = _earlier_version(base, sorted(found), to)
+    check_writable(base)
+    import_tensorflow()
+    from tfagents_lite.serving.servable import Servable
+
+    with atomic.drafts(base) as folder:
+        draft = Path(shutil.copytree(found[number], Path(folder, "version")))
+        try:
+            Servable(draft, cpu_only=True)
+        except Exception as error:  # A server would pass over it, and go on with the version that was to go.
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            raise ValueError(f"Version {number} in {base} does not load ({cause}): choose another with --to.") from None
+        return str(publish(draft, base, compatible, copy_of=_original_of(base, number)))
+
+
+def _earlier_version(base: Path, numbers: list[int], to: int | None) -> int:
+    listed = f"Its versions are {', '.join(map(str, numbers))}." if numbers else "It has no versions."
+    if to is not None:
+        if to not in numbers[:-1]:
+            raise ValueError(f"{base} has no version {to} before its newest. {listed}")
+        return to
+    if len(numbers) < 2:
+        raise ValueError(f"{base} has no earlier version to go back to. {listed}")
+    # After a rollback, the version before the newest is the very one that was withdrawn.
+    original = _original_of(base, numbers[-1])
+    earlier = [number for number in numbers if number < original]
+    if not earlier:
+        raise ValueError(
+            f"Version {numbers[-1]} in {base} is a rollback to {original}, and there is none before that: "
+            f"choose one with --to. {listed}"
+        )
+    return earlier[-1]
+
+
+def _original_of(base: Path, number: int) -> int:
     """The number under which a version was first published. Only a rollback's differs from its own."""
     try:
         return int((base / LEDGER / str(number)).read_text())

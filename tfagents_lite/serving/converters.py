@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.compiling import private
 from tfagents_lite.serving import verification
-from tfagents_lite.serving.signature import Arrays, Signature, Tensors, recurrent_layers_with
+from tfagents_lite.serving.signature import Signature, Tensors, recurrent_layers_with
 from tfagents_lite.startup import stderr_hidden
 
 _ONNX_OPSET = 18
@@ -51,11 +51,8 @@ def write_onnx(signature: Signature, path: Path) -> None:
         # tf2onnx leaves an op that it does not know in the file, so only loading shows that it failed.
         session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
         session.run(None, signature.examples(1))
-
-    def run(inputs: Arrays) -> Arrays:
-        return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
-
-    verification.check_equal(signature, run)
+    names = [output.name for output in session.get_outputs()]
+    verification.check_equal(signature, lambda inputs: dict(zip(names, session.run(None, inputs), strict=True)))
     path.write_bytes(model)
 
 
@@ -95,7 +92,7 @@ def _converter_logs_hidden() -> Iterator[None]:
 def _frozen(signature: Signature, function: Any, target: str) -> Callable[[Tensors], Tensors]:
     """The traced step with its weights as constants, and without what the target's converter stumbles over."""
     verification.check_portable(function, signature.policy)
-    frozen, float64 = private.with_constant_weights(function), target == "ONNX"
+    frozen, has_float64 = private.with_constant_weights(function), target == "ONNX"
     graph, outputs = frozen.graph.as_graph_def(), function.structured_outputs
     for node in list(graph.node):
         # A custom gradient would make LiteRT's converter drop the signature, silently.
@@ -103,11 +100,11 @@ def _frozen(signature: Signature, function: Any, target: str) -> Callable[[Tenso
             del node.attr[private.CUSTOM_GRADIENT]
         if node.op == "Log1p" or (target == "ONNX" and node.op in ("Erfc", "Expm1")):
             _expand(graph, node)
-    if not float64:
+    if not has_float64:
         _narrow_float64(graph)
 
     def step(inputs: Tensors) -> Tensors:
-        given = [tf.cast(x, tf.float32) if x.dtype == tf.float64 and not float64 else x for x in inputs.values()]
+        given = [tf.cast(x, tf.float32) if x.dtype == tf.float64 and not has_float64 else x for x in inputs.values()]
         feeds = {placeholder.name: x for placeholder, x in zip(frozen.inputs, given, strict=True)}
         results = tf.import_graph_def(graph, feeds, [tensor.name for tensor in frozen.outputs])
         return {name: tf.cast(x, outputs[name].dtype) for name, x in zip(sorted(outputs), results, strict=True)}
