@@ -19,8 +19,8 @@ from PIL import Image, ImageSequence
 
 import tfagents_lite as rl
 from tfagents_lite.cli import plot
-from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.filming import filmed
+from tfagents_lite.cli.play import rendering
+from tfagents_lite.cli.run_folder import Config
 
 
 @pytest.fixture(scope="module")
@@ -255,7 +255,7 @@ def centre(row):
 
 def test_the_colour_copy_of_an_atari_game_stays_in_step():
     frames = []
-    env = filmed("ALE/Breakout-v5", "Breakout", lambda frame, rate: frames.append(frame))
+    env = rendering("ALE/Breakout-v5", "Breakout", lambda frame, rate: frames.append(frame))
     env.reset(seed=0)
     paddles = []
     for action in np.random.default_rng(0).integers(2, 4, 60):

@@ -12,7 +12,6 @@ from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 
 import tfagents_lite as rl
 from tfagents_lite import stopping
-from tfagents_lite.cli import interruption
 from tfagents_lite.runners import sharing
 
 RUN = Path("run")
@@ -90,7 +89,7 @@ def test_a_resumed_run_goes_back_to_a_policy_from_before_its_stop(keep, actions)
 
 
 def test_a_slow_update_is_waited_for_and_a_slow_env_is_not(monkeypatch, capsys):
-    monkeypatch.setattr(interruption, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 0)
     asked, left, answers = threading.Semaphore(0), threading.Event(), []
     monkeypatch.setattr(os, "_exit", lambda code: left.set())
 
@@ -99,7 +98,7 @@ def test_a_slow_update_is_waited_for_and_a_slow_env_is_not(monkeypatch, capsys):
         asked.release()
         return answers[-1]
 
-    with interruption.Interruption(save, lambda: "Goodbye"):
+    with stopping.Interruption(save, lambda: "Goodbye"):
         signal.raise_signal(signal.SIGTERM)
         assert all(asked.acquire(timeout=60) for _ in range(3)) and not left.is_set()
         with pytest.raises(stopping.Stopped):

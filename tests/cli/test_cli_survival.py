@@ -15,8 +15,8 @@ from cli_envs import Guess
 from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 
 import tfagents_lite as rl
-from tfagents_lite.cli.interruption import Interruption
 from tfagents_lite.cli.run_folder import RunFolder
+from tfagents_lite.stopping import Interruption
 
 RUN = Path("run")
 

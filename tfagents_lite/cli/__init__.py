@@ -1,54 +1,59 @@
 """The `tfagents-lite` command.
 
-Each subcommand is a module with `add_arguments(parser)` and `run(options)`. None imports TensorFlow before
-`run`, so that `--help` and mistakes in the command answer at once.
+Nothing here imports TensorFlow before a command needs it, so that `--help` and mistakes answer at once.
 """
 
-import argparse
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
-import tfagents_lite
-from tfagents_lite.cli import check, compare, console, evaluate, export, play, plot, rollback, serve, train
-from tfagents_lite.startup import import_tensorflow
+from tfagents_lite.cli.parser import build_parser
 
 __all__ = ["main"]
 
-_COMMANDS = (check, train, evaluate, compare, play, plot, export, serve, rollback)
+_REFUSALS = (ValueError, TypeError, ImportError, FloatingPointError, MemoryError, RuntimeError)
+_LIBRARIES = {"tfagents_lite", "tensorflow", "keras", "h5py", "filelock", "matplotlib", "PIL", "imageio"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command, and returns its exit code."""
-    options = _parser().parse_args(argv)
+    """Runs a command, and returns its exit code. A refusal is one sentence; only a fault in code has a traceback."""
+    options = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = console.show_warning
-            if options.command == "serve":
-                import_tensorflow()
-            return options.run_command(options) or 0
+            warnings.showwarning = _show_warning
+            return options.command(options) or 0
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except Exception as error:
-        if not console.is_refusal(error):
+        if not _is_refusal(error):
             raise
-        print(f"error: {console.sentence(error)}", file=sys.stderr)
+        print(f"error: {_sentence(error)}", file=sys.stderr)
         return 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tfagents-lite",
-        description="Reinforcement learning for TensorFlow and Keras.",
-        epilog="Start with: tfagents-lite train ppo CartPole-v1",
+def _is_refusal(error: Exception) -> bool:
+    """Whether the error is about the user's input or machine. One that passed through their env is not."""
+    if type(error).__module__ == "gymnasium.error" and type(error).__name__ == "DependencyNotInstalled":
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    if set(packages) - _LIBRARIES - sys.stdlib_module_names:
+        return False
+    on_purpose = (traceback.extract_tb(error.__traceback__)[-1].line or "").startswith("raise")
+    return isinstance(error, OSError) or (
+        isinstance(error, _REFUSALS) and packages[-1] == "tfagents_lite" and on_purpose
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {tfagents_lite.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
-        command.set_defaults(run_command=module.run)
-        module.add_arguments(command)
-    return parser
+
+
+def _sentence(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else f"{error.strerror}."
+    return str(error)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

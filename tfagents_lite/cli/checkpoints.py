@@ -1,8 +1,9 @@
-"""The callback that keeps a run folder up to date. It imports Keras, so `train` loads it late."""
+"""Runs `fit`, and keeps the run folder up to date. It imports Keras, so `train` loads it late."""
 
 import math
+import shlex
+import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 import tfagents_lite as rl
 from tfagents_lite import stopping
-from tfagents_lite.cli.run_folder import Row, RunFolder
+from tfagents_lite.cli.run_folder import Config, Row, RunFolder
 from tfagents_lite.runners.program import diverged
 
 USUAL_SECONDS = 60
@@ -24,24 +25,57 @@ class Checkpoints(keras.callbacks.Callback):
     """Saves after each epoch and by the clock, and lets a signal stop training between compiled calls.
 
     Args:
-        begin: prepares the folder.
+        overwrite: whether to clear the folder once training begins.
         seconds: the longest time between checkpoints, or None for the default.
     """
 
-    def __init__(self, folder: RunFolder, begin: Callable[[], None], seconds: float | None) -> None:
+    def __init__(self, folder: RunFolder, config: Config, overwrite: bool, seconds: float | None) -> None:
         super().__init__()
-        self._folder, self._begin, self._seconds = folder, begin, seconds
+        self._folder, self._config, self._overwrite, self._seconds = folder, config, overwrite, seconds
+        self._interruption = stopping.Interruption(self._save_at_a_stop, self._farewell)
         self._saving = threading.RLock()
         self._logs: Row = {}
         self._saved_steps: int | None = None
-        self.began = False
+        self._began = False
+
+    def run(self, agent: Any, env: Any) -> int:
+        """Fits the agent for the rest of the run's steps. Returns the exit code of a signal that stopped it, or 0."""
+        config, steps = self._config, self._config.steps - agent.env_steps
+        with self._interruption as interruption:
+            try:
+                agent.fit(
+                    env,
+                    steps,
+                    num_envs=config.num_envs,
+                    epochs=math.ceil(config.epochs * steps / config.steps),
+                    validation_env=env if config.validation_episodes else None,
+                    validation_episodes=config.validation_episodes or 1,
+                    callbacks=[self],
+                    workers=config.workers,
+                    processes=config.processes,
+                    keep=config.keep,
+                    info_metrics=config.info_metrics,
+                )
+            except (stopping.Stopped, Exception):
+                # A signal to the process group also ends the envs' own processes, which looks like their failure.
+                if not (interruption.exit_code and stopping.between_updates):
+                    self._after_a_failure()
+                    raise
+                self._save_at_a_stop()
+        if interruption.exit_code:
+            with suppress(OSError):  # The terminal may be gone.
+                print(self._farewell(), file=sys.stderr)
+        return interruption.exit_code
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Not sooner: `fit` has now accepted the env and the arguments, so a mistake in them costs no old run.
         with self._saving:
-            self._begin()
+            self._interruption.take_signals()
+            if self._overwrite:
+                self._folder.clear()
+            self._folder.begin(self._config, self.model)
             self._saved_steps = self.model.env_steps if self._folder.agent.exists() else None
-            self._due, self.began = monotonic() + (self._seconds or USUAL_SECONDS), True
+            self._due, self._began = monotonic() + (self._seconds or USUAL_SECONDS), True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         """A run that collapsed before it was stopped can still go back, as it would have without the stop."""
@@ -66,15 +100,28 @@ class Checkpoints(keras.callbacks.Callback):
         if not self._save(logs) or not math.isfinite(logs["loss"]):
             raise diverged(self.model.env_steps)
 
-    def save_at_a_stop(self) -> bool:
+    def _save_at_a_stop(self) -> bool:
         """Saves what has been learnt, from any thread. False means that it must wait for an update to end."""
         with self._saving:
-            if not (self.began and stopping.between_updates):
+            if not (self._began and stopping.between_updates):
                 return not self._logs  # The first call is one round, and compiles: no update has finished.
             steps = self.model.env_steps
             if steps != self._saved_steps:
                 self._save(self._logs | {"env_steps": steps} if self._logs else None)
             return True
+
+    def _after_a_failure(self) -> None:
+        if self._folder.agent.exists():
+            with suppress(OSError):  # The first error is the one to show.
+                self._save_at_a_stop()
+        elif self._began:  # So that the same command can be tried again.
+            self._folder.clear()
+
+    def _farewell(self) -> str:
+        if not self._folder.agent.exists() or (self._overwrite and not self._began):
+            return "Stopped before the first update, so there is no checkpoint."
+        command = f"tfagents-lite train --resume --out {shlex.quote(str(self._folder.path))}"
+        return f"Stopped. To go on from the last checkpoint: {command}"
 
     def _save(self, row: Row | None) -> bool:
         # An update can overflow the weights one step before any loss shows it.

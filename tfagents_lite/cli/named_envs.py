@@ -16,8 +16,6 @@ from tfagents_lite import checks
 from tfagents_lite.cli.log_files import is_log
 from tfagents_lite.startup import import_tensorflow
 
-ENV_HELP = "a Gymnasium or PettingZoo id, module:EnvId, or module:Class (any class or function that makes an env)"
-
 _OPENED_BY_ID = ("gymnasium.", "ale_py.", "tfagents_lite.")
 """The library may have a faster way to run these packages' envs, and none of them has text to leave out."""
 
@@ -27,9 +25,11 @@ def find_env(name: str) -> Any:
     if is_log(name):
         raise ValueError(f"{name} is a log, and this needs an env: add ENV to the command.")
     import_tensorflow()
+    from tfagents_lite.envs.ids import game_or_same
+
     module_name, colon, attribute = name.partition(":")
     if not colon:
-        _resolve(name)
+        game_or_same(name)  # Refuses an unknown id.
         return name
     made = getattr(_import(module_name), attribute, None)
     if callable(made):
@@ -39,7 +39,7 @@ def find_env(name: str) -> Any:
             raise TypeError(f"{name} must make an env with no arguments, but is {error}.") from None
         return made
     with suppress(ValueError):  # A plugin may be yet to register it.
-        if not isinstance(_resolve(name), str):
+        if not isinstance(game_or_same(name), str):
             return name
     env = RegisteredEnv(name)
     return name if str(env.find_spec().entry_point).startswith(_OPENED_BY_ID) else env
@@ -62,7 +62,7 @@ class RegisteredEnv:
         env = gym.make(self.find_spec(), disable_env_checker=True, **options)
         space = getattr(env, "observation_space", None)
         parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
-        texts = [key for key, part in parts.items() if _is_text(part)]
+        texts = [key for key, part in parts.items() if part.dtype is not None and part.dtype.kind == "U"]
         if not 0 < len(texts) < len(parts):
             return env
         left_out = " and ".join(f"observation[{key!r}]" for key in texts)
@@ -70,31 +70,16 @@ class RegisteredEnv:
         return gym.wrappers.FilterObservation(env, [key for key in parts if key not in texts])
 
     def find_spec(self) -> EnvSpec:
+        from tfagents_lite.envs.ids import find_spec
+
         module_name, _, env_id = self.__name__.partition(":")
         _import(module_name)
-        for register in (lambda _: None, _run_plugins):
-            register(module_name)
-            try:
-                return _find_spec(self.__name__)
-            except ValueError:
-                continue
+        with suppress(ValueError):
+            return find_spec(self.__name__)
+        _run_plugins(module_name)
+        with suppress(ValueError):
+            return find_spec(self.__name__)
         raise ValueError(f"{module_name} has no class, function or registered env named {env_id!r}.")
-
-
-def _is_text(space: gym.Space) -> bool:
-    return space.dtype is not None and space.dtype.kind == "U"
-
-
-def _resolve(env_id: str) -> Any:
-    from tfagents_lite.envs.ids import game_or_same
-
-    return game_or_same(env_id)
-
-
-def _find_spec(env_id: str) -> EnvSpec:
-    from tfagents_lite.envs.opening import find_spec
-
-    return find_spec(env_id)
 
 
 def _run_plugins(module_name: str) -> None:

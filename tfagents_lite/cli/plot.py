@@ -1,4 +1,4 @@
-"""Draw the learning curve of one run, or of several seeds with a band."""
+"""Learning curves, for the `plot` command and for the end of a run."""
 
 import argparse
 from collections import defaultdict
@@ -12,14 +12,8 @@ from tfagents_lite.atomic import replacing
 from tfagents_lite.cli.run_folder import Row, RunFolder, read_log
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("runs", metavar="RUN", nargs="+", type=Path, help="run folders, or CSV files from Keras's CSVLogger")
-    add("--out", metavar="FILE", type=Path, help=".png, .svg or .pdf. Default: curve.png, in the run if there is one")
-    add("--metric", metavar="NAME", help="a column of log.csv. Default: the return, and the run's info metrics")
-
-
-def run(options: argparse.Namespace) -> None:
+def plot(options: argparse.Namespace) -> None:
+    """Draw the learning curve of one run, or of several seeds with a band."""
     first, *others = options.runs
     name = "curve.png" if options.metric in (None, "episode_return") else f"{Path(options.metric).name}.png"
     out = options.out or (first / name if first.is_dir() and not others else Path(name))
@@ -51,8 +45,8 @@ def _panel(axes: Any, runs: list[Path], metric: str) -> None:
     from matplotlib.ticker import EngFormatter
 
     lines, labels = [], []
-    for label, members in groups(runs).items():
-        steps, values = aligned([_curve(member, metric) for member in members])
+    for label, members in _groups(runs).items():
+        steps, values = _aligned([_curve(member, metric) for member in members])
         lines += axes.plot(steps, values.mean(axis=0), marker="." if len(steps) < 3 else "")
         labels.append(f"{label}: mean and range of {len(members)} runs" if len(members) > 1 else label)
         if len(members) > 1:
@@ -69,11 +63,11 @@ def _usual_metrics(runs: list[Path]) -> list[str]:
     return [name for name in ("episode_return", "success_rate", *(asked or ())) if name in shared] or ["loss"]
 
 
-def groups(runs: list[Path]) -> dict[str, list[Path]]:
+def _groups(runs: list[Path]) -> dict[str, list[Path]]:
     """Runs that differ only in their seed or length share a curve. Its label names what sets it apart."""
     configs = {run: RunFolder(run).read_config() for run in runs if RunFolder(run).config.is_file()}
     settings = {
-        run: {name: getattr(config, name) for name in ("num_envs", "demonstrations")} | config.arguments
+        run: {"num_envs": config.num_envs, "demonstrations": config.demonstrations} | config.arguments
         for run, config in configs.items()
     }
     found = defaultdict(list)
@@ -90,7 +84,7 @@ def groups(runs: list[Path]) -> dict[str, list[Path]]:
     return found
 
 
-def aligned(curves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _aligned(curves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Curves `[rows, 2]` on one grid, over the steps that all of them cover."""
     if not all(map(len, curves)):  # No episode has ended.
         return np.empty(0), np.empty((len(curves), 0))
@@ -109,7 +103,6 @@ def _rows(run: Path) -> list[Row]:
 
 def _curve(run: Path, metric: str) -> np.ndarray:
     if metric not in (rows := _rows(run))[0]:
-        path = RunFolder(run).log if run.is_dir() else run
-        raise ValueError(f"{path} has no column {metric!r}.{checks.suggestion(metric, rows[0])}")
+        raise ValueError(f"The log of {run} has no column {metric!r}.{checks.suggestion(metric, rows[0])}")
     curve = np.array([(row["env_steps"], row[metric]) for row in rows])
     return curve[np.isfinite(curve[:, 1])]

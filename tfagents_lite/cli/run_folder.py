@@ -1,24 +1,79 @@
-"""The files of a run, written in an order that a kill at any moment cannot leave inconsistent."""
+"""The files of a run: its config, its log, its checkpoints and its exports."""
 
 import csv
+import dataclasses
 import itertools
+import json
 import math
 import re
 import shutil
 import warnings
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tfagents_lite.atomic import DRAFT_PREFIX, keep_aside, link_or_copy, replacing
-from tfagents_lite.cli.config import Config
+import tfagents_lite as rl
+from tfagents_lite import atomic, checks
+from tfagents_lite.agents import written
 from tfagents_lite.serving import versions
 
 Row = dict[str, float]
 
 
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """`config.json`: all that is needed to repeat the run."""
+
+    agent: str
+    env: str
+    seed: int
+    steps: int = 100_000
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The agent's, from the recipe and `--set`. Parts are kept as text."""
+    num_envs: int | None = None
+    epochs: int = 20
+    validation_episodes: int = 0
+    workers: int = 0
+    demonstrations: str | None = None
+    info_metrics: dict[str, str] | None = None
+    log: dict[str, Any] | None = None
+    """Where `env` is a log file, which column is what."""
+    processes: int = 1
+    keep: str = "best"
+    version: str = rl.__version__
+
+    def __post_init__(self) -> None:
+        text = checks.instance(str, "text")
+        object.__setattr__(self, "agent", written.agent_name(text("agent", self.agent)))
+        text("env", self.env)
+        checks.optional(text)("demonstrations", self.demonstrations)
+        checks.instance(dict, "a JSON object")("arguments", self.arguments)
+        checks.optional(checks.instance(dict, "a JSON object"))("log", self.log)
+        checks.integer(0, 2**32 - 1)("seed", self.seed)
+        checks.optional(checks.integer())("num_envs", self.num_envs)
+        checks.one_of("best", "last")("keep", self.keep)
+        if self.processes is None:  # As in the run folders of version 0.1.
+            object.__setattr__(self, "processes", 1)
+        for name, low in {"steps": 1, "epochs": 1, "validation_episodes": 0, "workers": 0, "processes": 1}.items():
+            checks.integer(low)(name, getattr(self, name))
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        try:
+            return cls(**json.loads(path.read_bytes()))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not a run's config: {str(error).removeprefix('Config.__init__() ')}") from None
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+
+
 class RunFolder:
+    """It writes its files in an order that a kill at any moment cannot leave inconsistent."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.agent, self.best, self.previous = path / "agent.keras", path / "best.keras", path / "previous.keras"
@@ -46,11 +101,16 @@ class RunFolder:
                 break
         return cls(path)
 
+    @classmethod
+    def around(cls, run: Path) -> "RunFolder":
+        """The folder of a saved agent, which is named by its file or by that folder."""
+        return cls(_agent_file(run).parent)
+
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in self._files)
 
     @contextmanager
-    def locked(self) -> Iterator["RunFolder"]:
+    def locked(self) -> Iterator[None]:
         """Proves that the folder can be written, and keeps other runs out. A folder left empty is removed."""
         import filelock
 
@@ -66,9 +126,9 @@ class RunFolder:
             versions.check_writable(self.export)
             for path in filter(Path.is_dir, self._files):
                 raise ValueError(f"{path} is a folder, where the run needs a file.")
-            for draft in self.path.glob(f"{DRAFT_PREFIX}*"):  # Left by a kill.
+            for draft in self.path.glob(f"{atomic.DRAFT_PREFIX}*"):  # Left by a kill.
                 shutil.rmtree(draft)
-            yield self
+            yield
         finally:
             lock.release()
             if not self.holds_a_run():
@@ -79,8 +139,48 @@ class RunFolder:
     def read_config(self) -> Config:
         return Config.read(self.config)
 
+    def env_name(self) -> str:
+        if not self.config.exists():
+            raise ValueError(f"{self.path} has no config.json to name the agent's env: add ENV to the command.")
+        return self.read_config().env
+
     def read_rows(self) -> list[Row]:
         return read_log(self.log) if self.log.exists() else []
+
+    def check_resumable(self) -> None:
+        """Starting afresh is right only for a run that never reached a checkpoint."""
+        if self.agent.exists():
+            return
+        if spares := self._spares():
+            raise ValueError(
+                f"{self.agent} is missing, but the run has trained. To go on, copy {' or '.join(map(str, spares))} to "
+                "that name; to start again, use --overwrite in place of --resume."
+            )
+        if len(self.read_rows()) > 1 or self.agent.is_symlink():  # One row is written before the first checkpoint.
+            raise ValueError(
+                f"The run in {self.path} has trained, but has neither agent.keras nor best.keras to go on from. "
+                "To start again, use --overwrite in place of --resume, or choose another --out."
+            )
+
+    def last_good_agent(self) -> Any:
+        """The checkpoint. If it is damaged, the furthest spare that is whole takes its place."""
+        if _is_whole(self.agent):
+            return load_agent(self.agent)
+        agents = {path: load_agent(path) for path in self._spares() if _is_whole(path)}
+        if not agents:
+            raise ValueError(
+                f"{self.agent} is cut off or damaged, and the run has no whole previous.keras or best.keras to go on "
+                "from. To start again, use --overwrite in place of --resume."
+            )
+        spare = max(agents, key=lambda path: agents[path].env_steps)
+        kept = atomic.keep_aside(self.agent)
+        atomic.copy(spare, self.agent)
+        source = f"{spare}, which holds no replay" if spare == self.best else spare
+        warnings.warn(f"{self.agent} is damaged, and is kept as {kept.name}. Going on from {source}.", stacklevel=2)
+        return agents[spare]
+
+    def _spares(self) -> list[Path]:
+        return [path for path in (self.previous, self.best) if path.exists()]
 
     def begin(self, config: Config, agent: Any) -> None:
         """Makes the folder agree with the agent, by cutting the log back to its step. What that would lose is kept."""
@@ -89,14 +189,14 @@ class RunFolder:
         self._rows = [row for row in rows if row["env_steps"] <= agent.env_steps]
         is_cut, best = len(self._rows) < len(rows), self._best_of(rows)
         at_risk = {self.log: is_cut, self.best: best is None or best["env_steps"] > agent.env_steps}
-        if kept := [keep_aside(path).name for path, risk in at_risk.items() if risk and path.exists()]:
+        if kept := [atomic.keep_aside(path).name for path, risk in at_risk.items() if risk and path.exists()]:
             what = " and ".join(kept)
             warnings.warn(f"The log does not match step {agent.env_steps:,}. The old files are {what}.", stacklevel=2)
         if is_cut:
             self._write_log()
         if best and best["env_steps"] == agent.env_steps:  # A kill may have come before this was written.
             agent.save(self.best)
-        with replacing(self.config) as draft:
+        with atomic.replacing(self.config) as draft:
             draft.write_text(config.to_json(), "utf-8")
 
     def clear(self) -> None:
@@ -114,8 +214,8 @@ class RunFolder:
                 self._write_log()
             if self.agent.exists():
                 self.previous.unlink(missing_ok=True)
-                link_or_copy(self.agent, self.previous)
-            with replacing(self._version_at_checkpoint) as draft:
+                atomic.link_or_copy(self.agent, self.previous)
+            with atomic.replacing(self._version_at_checkpoint) as draft:
                 draft.write_text(str(versions.last_number(self.export)))
             agent.save(self.agent, replay=True)
             if logs and self._best_of(self._rows) is self._rows[-1]:
@@ -143,7 +243,7 @@ class RunFolder:
 
     def _write_log(self) -> None:
         columns = list(dict.fromkeys(itertools.chain(["epoch", "env_steps"], *self._rows)))
-        with replacing(self.log) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        with atomic.replacing(self.log) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, columns, restval=math.nan)
             writer.writeheader()
             for row in self._rows:
@@ -160,3 +260,25 @@ def read_log(path: Path) -> list[Row]:
     if rows and "env_steps" not in rows[0]:
         raise ValueError(f"{path} is not a training log: it has no env_steps column.")
     return rows
+
+
+def load_agent(run: Path) -> Any:
+    path = _agent_file(run)  # First, since `rl.load` takes seconds to import.
+    return rl.load(path)
+
+
+def _agent_file(run: Path) -> Path:
+    path = RunFolder(run).agent if run.is_dir() else run
+    if not path.is_file():
+        raise ValueError(f"There is no saved agent at {path}.")
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    """By its checksums. A whole file that does not load, say for a missing class, is the user's to mend."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return "config.json" in archive.namelist() and archive.testzip() is None
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError):
+            return False

@@ -1,0 +1,122 @@
+"""The short subcommands. `train`, `play` and `plot` have files of their own, and all options are in `parser.py`."""
+
+import argparse
+import dataclasses
+import filecmp
+import gc
+import json
+import logging
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import tfagents_lite as rl
+from tfagents_lite import atomic
+from tfagents_lite.agents import written
+from tfagents_lite.cli import log_files, plot
+from tfagents_lite.cli.named_envs import find_env, find_function
+from tfagents_lite.cli.run_folder import RunFolder, load_agent
+from tfagents_lite.serving.versions import single_file
+from tfagents_lite.startup import import_tensorflow
+
+
+def check(options: argparse.Namespace) -> int:
+    """Play an env at random, and report what would hurt learning."""
+    print(report := rl.check_env(find_env(options.env), seed=options.seed))
+    return int(bool(report.problems))
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    """Score a saved agent on whole episodes, or estimate its score from a log."""
+    folder = RunFolder.around(options.run)
+    name = options.env or folder.env_name()
+    if log_files.is_log(name):
+        if not (roles := folder.config.exists() and folder.read_config().log):
+            raise ValueError(f"{options.run} is not a run on a log, so the columns of {name} are unknown: name an env.")
+        estimate = log_files.estimate(load_agent(options.run), log_files.read(name, roles))
+        print(json.dumps(dataclasses.asdict(estimate)) if options.json else estimate)
+        return
+    info_metrics = options.info_metrics or (None if options.env else folder.read_config().info_metrics)
+    how = {"seed": options.seed, "deterministic": not options.sample, "max_steps": options.max_steps}
+    with redirect_stdout(sys.stderr):  # An env that prints must not spoil the JSON.
+        env, agent = find_env(name), load_agent(options.run)
+        result = agent.evaluate(env, options.episodes, info_metrics=info_metrics, **how)
+    if options.json:
+        about = {"agent": agent.name, "env": name, "env_steps": agent.env_steps, "episodes": options.episodes}
+        episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "capped": result.capped}
+        episodes |= {"info": {name: x.tolist() for name, x in result.info.items()}} if result.info else {}
+        print(json.dumps(about | {"mean": result.mean, "std": result.std} | episodes))
+    else:
+        print(
+            f"{agent.name} on {name} after {agent.env_steps:,} steps: return {result.mean:.2f} +/- {result.std:.2f} "
+            f"over {options.episodes} episode{'s' if options.episodes > 1 else ''}"
+            + "".join(f", {name} {mean:.4g}" for name, mean in result.info_means().items())
+        )
+
+
+def compare(options: argparse.Namespace) -> None:
+    """Train agents on several seeds, and score them beside rules."""
+    if options.out:
+        plot.check_picture(options.out)
+        atomic.check_local(options.out)
+    env, candidates = find_env(options.env), {word: _candidate(word) for word in options.candidates}
+    counts = {"seeds": options.seeds, "episodes": options.episodes}
+    print(result := rl.compare(candidates, env, options.steps, info_metrics=options.info_metrics, **counts))
+    if options.out:
+        result.plot(options.out)
+
+
+def _candidate(word: str) -> Any:
+    if word.lower() == "random":
+        return "random"
+    name, bracket, rest = word.partition("(")
+    if not bracket and ("/" in word or word.endswith(".keras")):
+        return load_agent(Path(word))
+    if ":" in name:
+        return find_function(word)
+    return getattr(rl, written.agent_name(name))(**written.keywords(rest) if bracket else {})
+
+
+def export(options: argparse.Namespace) -> None:
+    """Write a saved agent's policy for deployment."""
+    folder = RunFolder.around(options.run)
+    out = options.out or (folder.export if options.format == "saved_model" else folder.path)
+    atomic.check_local(out)
+    how = {"format": options.format, "compatible": options.compatible}
+    file = None if options.format == "saved_model" else single_file(Path(out), options.format)
+    if file is None or options.overwrite or not file.is_file():
+        print(load_agent(options.run).export(out, **how))
+        return
+    with tempfile.TemporaryDirectory() as place:
+        new = Path(load_agent(options.run).export(place, **how))
+        if not filecmp.cmp(new, file, shallow=False):
+            kept = atomic.keep_aside(file)
+            atomic.copy(new, file)
+            warnings.warn(f"The earlier {file} is kept as {kept.name}. --overwrite keeps no copy.", stacklevel=1)
+    print(file)
+
+
+def serve(options: argparse.Namespace) -> None:
+    """Serve an exported policy over TensorFlow Serving's REST and gRPC protocols."""
+    import_tensorflow()
+    log = logging.getLogger("tfagents_lite.serving")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    gc.freeze()  # Otherwise each full collection walks all of TensorFlow's modules while requests wait.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Like Ctrl-C, it lets the requests under way finish.
+    how = {"host": options.host, "port": options.port, "grpc_port": options.grpc_port, "versions": options.versions}
+    with rl.serving.Server(options.directory, options.name, **how) as server, suppress(KeyboardInterrupt):
+        print(f"REST: {server.url}/v1/models/{server.name}\ngRPC: {server.grpc_url}", flush=True)
+        while True:
+            time.sleep(3600)
+
+
+def rollback(options: argparse.Namespace) -> None:
+    """Publish an earlier exported version again, under the next number."""
+    print(rl.serving.rollback(options.directory, options.to, compatible=options.compatible))
