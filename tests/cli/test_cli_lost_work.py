@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from cli_envs import Guess
 from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
+from internals import learner_of
 
 import tfagents_lite as rl
 from tfagents_lite import stopping
@@ -82,7 +83,7 @@ def test_a_resumed_run_goes_back_to_a_policy_from_before_its_stop(keep, actions)
     collapsed = rl.load(RUN / "agent.keras", learning_rate=1e-9)
     last_layer = collapsed.policy.actor.layers[-1]
     last_layer.set_weights([-10 * x for x in last_layer.get_weights()])
-    collapsed._state.context.env_steps.assign_add(512)  # As if the rollout after the best one had done it.
+    learner_of(collapsed).context.env_steps.assign_add(512)  # As if the rollout after the best one had done it.
     collapsed.save(RUN / "agent.keras")
     assert cli(*RESUME) == 0
     assert rl.load(RUN / "agent.keras").predict([[0], [1]]).tolist() == actions

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
@@ -71,6 +72,18 @@ def test_what_breaks_a_client_is_named(exports, folder_of, old, new, change):
     (base / "3").mkdir()  # A server passes over it, so version 2 is live.
     with pytest.raises(ValueError, match=f"version 2 .*{change}"):
         compatibility.check(exports[new], versions_in(base), refuse=True)
+
+
+def test_a_lost_input_label_and_a_new_output_label_break_clients(tmp_path):
+    def export(regions, plans):
+        table = pd.DataFrame({"region": regions * 8, "plan": plans * 8})
+        agent = rl.BC(seed=0, hidden_units=(), run_eagerly=True)
+        agent.fit(rl.Log.from_frame(table, state=["region"], action="plan"), 1, epochs=1, verbose=0)
+        agent.export(tmp_path)
+
+    export(["north", "south"], ["large", "small"])
+    with pytest.raises(ValueError, match=r": the input 'region' no longer takes 'south'; .*'plan' can now be 'tiny'\."):
+        export(["north", "west"], ["large", "tiny"])
 
 
 def test_a_breaking_export_is_refused_unless_asked_for_and_a_harmless_change_is_taken(folder_of):
