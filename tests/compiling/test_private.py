@@ -124,12 +124,3 @@ def test_no_other_module_imports_a_dependencys_internals():
             if isinstance(node, ast.ImportFrom) and not node.module.startswith(("tfagents_lite", "__future__")):
                 names = [f"{node.module}.{item.name}" for item in node.names]
                 assert not any(part in name for name in names for part in ("._", ".src.", ".python.")), path
-
-
-def test_keras_adam_slots():
-    weights, adam = [keras.Variable(tf.zeros([size])) for size in (1, 2)], keras.optimizers.Adam()
-    adam.build(weights)
-    assert [(x.name[-8:], x.shape) for x in private.adam_slots(adam, weights[1].value)] == [
-        ("momentum", (2,)),
-        ("velocity", (2,)),
-    ]

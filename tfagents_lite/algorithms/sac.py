@@ -11,8 +11,8 @@ from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.batch import Batch
 from tfagents_lite.compiling.private import tfd
-from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.minimizer import Adam
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.models import Critics, Squash, TargetNetwork, mlp, normal
 from tfagents_lite.models.policy import Choice, Policy

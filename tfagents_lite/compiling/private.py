@@ -9,6 +9,7 @@ from unittest import mock
 import gymnasium as gym
 import keras
 import tensorflow as tf
+from tensorflow.python.eager.context import context
 from tensorflow_probability.python import bijectors, distributions
 
 # TensorFlow Probability
@@ -16,7 +17,7 @@ from tensorflow_probability.python import bijectors, distributions
 tfb, tfd = bijectors, distributions
 """Under their public names, the first use imports all of setuptools, which takes a quarter of a second."""
 
-# TensorFlow
+# TensorFlow. A name that only one feature needs is imported late, so that its loss would break only that feature.
 
 MUST_COMPILE = "_XlaMustCompile"
 """The attribute of a call that runs under XLA."""
@@ -27,15 +28,11 @@ _PATCHING = threading.RLock()
 
 
 def has_function(name: str) -> bool:
-    from tensorflow.python.eager.context import context
-
     return context().has_function(name)
 
 
 def add_function(definition: Any) -> None:
     """Gives the runtime a FunctionDef, which can then be called by its name."""
-    from tensorflow.python.eager.context import context
-
     context().add_function_def(definition)
 
 
@@ -60,7 +57,11 @@ def with_constant_weights(function: Any) -> Any:
 @contextmanager
 def accurate_bias_gradients() -> Iterator[None]:
     """Outside XLA, TensorFlow keeps the running sum of a bfloat16 bias's gradient in bfloat16, where it stops growing
-    after a few hundred terms. Gradients that are taken in here use `reduce_sum`, which does not."""
+    after a few hundred terms. Gradients that are taken in here use `reduce_sum`, which does not.
+
+    TensorFlow has no public way to do this: a tape ignores `gradient_override_map`, and `dispatch_for_api` ignores
+    plain tensors. A custom gradient would have to be inside each of a user's layers.
+    """
     from tensorflow.python.ops import gen_nn_ops
 
     def gradient(out_backprop: tf.Tensor, data_format: Any = None) -> tf.Tensor:
@@ -92,15 +93,12 @@ def is_op_determinism_enabled() -> bool:
 def memory_limit(device: str) -> int:
     """The bytes that TensorFlow may use on a device. Listing them with the user's own config claims no others."""
     from tensorflow.python.client.device_lib import list_local_devices
-    from tensorflow.python.eager.context import context
 
     return next(x.memory_limit for x in list_local_devices(context().config) if device.endswith(x.name))
 
 
 def session_config() -> Any:
     """A new ConfigProto with what the user set through `tf.config`: visible devices, memory growth, threads."""
-    from tensorflow.python.eager.context import context
-
     return context().config
 
 
@@ -139,12 +137,6 @@ def own_losses(layer: keras.Layer) -> list[tf.Tensor]:
 def clear_losses(layer: keras.Layer) -> None:
     """Forgets what earlier calls gave to `add_loss`."""
     layer._clear_losses()
-
-
-def adam_slots(adam: keras.optimizers.Adam, weight: Any) -> tuple[keras.Variable, keras.Variable]:
-    """A weight's momentum and velocity."""
-    index = adam._get_variable_index(weight)
-    return adam._momentums[index], adam._velocities[index]
 
 
 def call_back_in_order(callbacks: keras.callbacks.CallbackList) -> None:

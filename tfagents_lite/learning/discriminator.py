@@ -9,9 +9,8 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
-from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.env_reward import ScaledReward
-from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import mlp

@@ -9,10 +9,9 @@ import tensorflow as tf
 from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.context import Context
-from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.auxiliary import AuxiliaryTasks
 from tfagents_lite.learning.env_reward import EnvReward
-from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.settings import Settings, StoreSettings
 from tfagents_lite.learning.streams import RewardStream, Streams
 from tfagents_lite.models.normalization import review_normalizers

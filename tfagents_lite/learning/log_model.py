@@ -12,7 +12,7 @@ from scipy import special
 from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
 from tfagents_lite.distributions import ActionCodec, ActionDistribution, join
-from tfagents_lite.learning.adam import Adam
+from tfagents_lite.learning.minimizer import Adam
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import Rows, pick_rows
 from tfagents_lite.logs.transitions import Transitions

@@ -1,8 +1,9 @@
 """The one way to a gradient step."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -12,6 +13,14 @@ from tfagents_lite.context import Context
 
 Slots = dict[int, tuple[keras.Variable, str]]
 """For the id of an optimiser's variable: the weight that it belongs to, and its kind, such as "momentum"."""
+
+
+@keras.saving.register_keras_serializable("tfagents_lite")
+class Adam(keras.optimizers.Adam):
+    """Keras's Adam under one name. Keras numbers names, and TensorFlow keeps 35 kB for each new variable name."""
+
+    def __init__(self, *arguments: Any, name: str = "adam", **options: Any) -> None:
+        super().__init__(*arguments, name=name, **options)
 
 
 class Minimizer(keras.Layer):
@@ -29,7 +38,7 @@ class Minimizer(keras.Layer):
         weights = list({id(weight): weight for group in groups for weight in group}.values())
         slots = build_optimizer(optimizer, weights)
         self.optimizer, self.context = optimizer, context
-        # Functions, so that Keras does not take these for the weights of this layer.
+        # Held in functions, so that Keras does not take them for the weights of this layer.
         self.learnable, self.slots = lambda: weights, lambda: slots
         self.built = True
 
@@ -67,27 +76,27 @@ class Minimizer(keras.Layer):
 
 
 def build_optimizer(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> Slots:
-    """Builds it, and notes which slot is whose. Keras itself knows that only by position."""
-    inner, slots = getattr(optimizer, "inner_optimizer", optimizer), {}
-    add_slot = inner.add_variable_from_reference
-
-    def add_noted_slot(reference_variable: keras.Variable, name: Any = None, *args: Any, **kwargs: Any) -> Any:
-        slot = add_slot(reference_variable, name, *args, **kwargs)
-        slots[id(slot)] = reference_variable, name or "slot"
-        return slot
-
-    with mock.patch.object(inner, "add_variable_from_reference", add_noted_slot):
-        optimizer.build(weights)
+    """Builds it, and tells which slot is whose: a slot is named `<its weight's path>_<kind>`, and has its shape."""
+    optimizer.build(weights)
+    namesakes = defaultdict(list)
+    for weight in weights:
+        namesakes[weight.path.replace("/", "_") + "_", weight.shape].append(weight)
+    turns: dict[Any, Iterator[keras.Variable]] = {}
+    slots = {}
+    for slot in optimizer.variables:
+        prefixes = [prefix for prefix, shape in namesakes if slot.name.startswith(prefix) and slot.shape == shape]
+        if prefixes:
+            prefix = max(prefixes, key=len)
+            # Weights of one path and shape get their slots in their own order.
+            owners = turns.setdefault((slot.name, slot.shape), itertools.cycle(namesakes[prefix, slot.shape]))
+            slots[id(slot)] = next(owners), slot.name.removeprefix(prefix)
     return slots
-
-
-def optimizers_in(layer: keras.Layer) -> list[keras.Optimizer]:
-    """Those that the layer, or any inside it, holds as attributes."""
-    return [x for part in private.layers_in(layer) for x in vars(part).values() if isinstance(x, keras.Optimizer)]
 
 
 def state_of(layer: keras.Layer) -> list[tf.Variable]:
     """Every variable that training can change in a layer: its weights, its optimisers' and plain `tf.Variable`s."""
-    tracked = [*layer.weights, *(x for optimizer in optimizers_in(layer) for x in optimizer.variables)]
-    plain = [x for part in private.layers_in(layer) for x in vars(part).values() if isinstance(x, tf.Variable)]
+    attributes = [value for part in private.layers_in(layer) for value in vars(part).values()]
+    optimizers = [value for value in attributes if isinstance(value, keras.Optimizer)]
+    tracked = [*layer.weights, *(variable for optimizer in optimizers for variable in optimizer.variables)]
+    plain = [value for value in attributes if isinstance(value, tf.Variable)]
     return list({id(x): x for x in [*(variable.value for variable in tracked), *plain]}.values())

@@ -7,10 +7,9 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.compiling import graph
-from tfagents_lite.learning.adam import Adam
 from tfagents_lite.learning.env_reward import ReturnScale
 from tfagents_lite.learning.first_visits import FirstVisits
-from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.streams import RewardStream
 from tfagents_lite.models.rnd import Distillation
 from tfagents_lite.spaces import EnvSpaces

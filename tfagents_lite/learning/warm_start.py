@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.context import Context
-from tfagents_lite.learning.adam import Adam
-from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.logs.logged_arrays import Rows, random_rows
 from tfagents_lite.trajectory import Nest
 
