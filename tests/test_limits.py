@@ -38,7 +38,7 @@ def test_fit_refuses_before_it_builds(one_gigabyte, env, name, count):
 
 def test_too_many_episodes_are_refused():
     agent = quick_fit(Scripted())
-    for verb in (agent.evaluate, lambda *arguments: rl.Demonstrations.record(agent, *arguments)):
+    for verb in (agent.evaluate, lambda *arguments: rl.Log.record(agent, *arguments)):
         with pytest.raises(ValueError, match=r"^episodes can be at most"):
             verb(Scripted, 10**9)
 

@@ -41,7 +41,6 @@ _PUBLIC = _ALGORITHMS | {
     "EpsilonGreedy": "learning.exploration",
     "ParameterNoise": "learning.exploration",
     "Log": "logs.log",
-    "Demonstrations": "logs.log",
     "estimate_value": "analysis.off_policy",
     "evaluate": "agents.scoring",
     "compare": "analysis.comparing",

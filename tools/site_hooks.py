@@ -12,9 +12,7 @@ SOURCE_LINK = re.compile(r"\]\(\.\./([^)]+\.(py|toml))\)")
 
 
 def on_files(files, config):
-    names = {
-        name: module for name, module in (rl._PUBLIC | {"Live": "online.live"}).items() if name != "Demonstrations"
-    }
+    names = rl._PUBLIC | {"Live": "online.live"}
     entries = "".join(f"::: tfagents_lite.{names[name]}.{name}\n\n" for name in sorted(names, key=str.lower))
     pages = {
         "reference.md": f"# Docstrings\n\nEach name is `rl.NAME`, but for `Live`, which `online` returns.\n\n{entries}"

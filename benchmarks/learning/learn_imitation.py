@@ -19,7 +19,7 @@ def expert_episodes(env):
     expert = rl.PPO(seed=0)
     expert.fit(env, 100_000, verbose=0)
     print(f"The expert's episodes on {env}: {expert.evaluate(env, 20, seed=0)}", flush=True)
-    return rl.Demonstrations.record(expert, env, 20, seed=0)
+    return rl.Log.record(expert, env, 20, seed=0)
 
 
 def imitate(env):
@@ -30,10 +30,10 @@ def imitate(env):
 def thinned_hopper():
     """Every 20th step of 4 episodes, as in GAIL's paper."""
     expert = experts.trained("Hopper-v5")
-    whole = rl.Demonstrations.record(expert, "Hopper-v5", 4, seed=0)
+    whole = rl.Log.record(expert, "Hopper-v5", 4, seed=0)
     print(f"The expert on Hopper: {expert.evaluate('Hopper-v5', 10, seed=10_000)}", flush=True)
     rows = {"terminated": whole.terminated[::20], "action_space": whole.action_space}
-    return rl.Demonstrations.from_arrays(whole.observations[::20], whole.actions[::20], **rows)
+    return rl.Log.from_arrays(whole.observations[::20], whole.actions[::20], **rows)
 
 
 def clone_hopper(seed):
@@ -109,7 +109,7 @@ def total_variations(agent, seed):
 def learn_from_log(seed, warm_start):
     """The total variations before the first adversarial update, and after the last."""
     state, action, after, episodes = true_steps(500, seed)
-    log = rl.Demonstrations.from_arrays(state, action, next_observations=after, episodes=episodes)
+    log = rl.Log.from_arrays(state, action, next_observations=after, episodes=episodes)
     agent, first = rl.GAIL(demonstrations=log, seed=seed, warm_start=warm_start), {}
     before = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: first.update(total_variations(agent, seed)))
     agent.fit(steps=LOG_STEPS, epochs=1, callbacks=[before], verbose=0)

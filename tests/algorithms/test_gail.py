@@ -37,7 +37,7 @@ class Door(rl.envs.GraphEnv):
 @pytest.mark.parametrize(("ends", "worth"), [(True, 1), (False, -1)])
 def test_an_ending_is_sought_or_avoided_as_the_expert_does(ends, worth):
     """The discriminator is held still, so that only the worth of an ending can move the policy."""
-    log = rl.Demonstrations.record(lambda _: int(ends), rl.envs.GymnasiumView(Door()), 2)
+    log = rl.Log.record(lambda _: int(ends), rl.envs.GymnasiumView(Door()), 2)
     agent = rl.GAIL(demonstrations=log, discriminator_learning_rate=0, **TINY | {"learning_rate": 0.1})
     agent._build_for(rl.envs.graph_env.GraphBatch(Door(), 1, False).env_spaces)
     for weight in agent._learner.streams.all[0].network.weights:
@@ -57,7 +57,7 @@ def test_it_imitates_against_the_envs_reward():
     def make_env():
         return AnySpaces(Discrete(2), Discrete(2), reward=float)
 
-    log = rl.Demonstrations.record(lambda observation: 1 - observation, make_env, 20, seed=0)
+    log = rl.Log.record(lambda observation: 1 - observation, make_env, 20, seed=0)
     agent = rl.GAIL(demonstrations=log, seed=0, rollout_steps=32, update_epochs=2, gamma=0.5, batch_size=64)
     agent.fit(make_env, 4000, verbose=0)
     assert (agent.estimates([0, 1])["probabilities"][[0, 1], [1, 0]] > 0.85).all()
@@ -93,7 +93,7 @@ def shop(tmp_path_factory):
         "offer": np.where(gift, "gift", "none").ravel(),
     }
     pd.DataFrame(frame).to_csv(path := tmp_path_factory.mktemp("log") / "generated.csv", index=False)
-    log = rl.Demonstrations.from_csv(path, state=list(frame)[1:5], action="offer", episode="Customer")
+    log = rl.Log.from_csv(path, state=list(frame)[1:5], action="offer", episode="Customer")
     agent = rl.GAIL(demonstrations=log, seed=0, hidden_units=(32,))
     agent.fit(steps=4096, verbose=0)
     return agent
@@ -122,7 +122,7 @@ def test_another_agent_learns_in_the_simulator(shop):
     row = {"tier": "low", "app": 1, "week": 0, "balance": 5000}
     assert log.decode(agent.predict(log.encode(row))) == {"offer": "none"}
     assert log.decode(shop.predict(log.encode(row))) == {"offer": "gift"}
-    assert rl.Demonstrations.record(agent, simulator, 1, seed=0).to_frame()["offer"].tolist() == ["none"] * 4
+    assert rl.Log.record(agent, simulator, 1, seed=0).to_frame()["offer"].tolist() == ["none"] * 4
 
 
 @pytest.mark.exhaustive
@@ -162,7 +162,7 @@ def mixed_agent(**arguments):
     state = Dict(choices=choices, real=Box(-1, 1, (2, 2), np.float64), count=Box(0, 9, (), np.int32))
     env = AnySpaces(state, Tuple([Discrete(2, start=4), MultiBinary(2), Box(100, 200, (1,))]))
     env.action_space.seed(0)
-    log = rl.Demonstrations.record(lambda _: env.action_space.sample(), env, 5, seed=0)
+    log = rl.Log.record(lambda _: env.action_space.sample(), env, 5, seed=0)
     return rl.GAIL(demonstrations=log, warm_start=False, **TINY | arguments)
 
 
@@ -193,7 +193,7 @@ def test_the_warm_start_fits_a_deterministic_log_and_leaves_room_to_explore(monk
     monkeypatch.setattr(warm_start, "FIRST_RATE", 0.5)
     monkeypatch.setattr(warm_start, "UPDATES_PER_ROUND", 15)
     monkeypatch.setattr(warm_start, "MOST_ROUNDS", 1)
-    log = rl.Demonstrations.from_arrays(np.arange(8.0), np.full(8, 3.0), next_observations=np.arange(1.0, 9))
+    log = rl.Log.from_arrays(np.arange(8.0), np.full(8, 3.0), next_observations=np.arange(1.0, 9))
     agent = rl.GAIL(demonstrations=log, **TINY)
     assert np.isfinite(fit_briefly(agent)["loss"]).all()
     assert agent._learner.policy.log_std.numpy().min() > np.log(LEAST_STD) - 0.01
@@ -203,7 +203,7 @@ def test_the_warm_start_fits_a_deterministic_log_and_leaves_room_to_explore(monk
 
 @pytest.mark.exhaustive
 def test_the_discriminator_sees_the_next_state():
-    log = rl.Demonstrations.from_arrays([0] * 8, [0] * 8, next_observations=[1] * 8)
+    log = rl.Log.from_arrays([0] * 8, [0] * 8, next_observations=[1] * 8)
     arguments = {"warm_start": False, "learning_rate": 0.05, "discriminator_learning_rate": 0.05}
     agent = rl.GAIL(demonstrations=log, **TINY | arguments | {"rollout_steps": 1, "discriminator_epochs": 2})
     agent.fit(steps=64 * 10, num_envs=64, epochs=1, verbose=0)
@@ -212,7 +212,7 @@ def test_the_discriminator_sees_the_next_state():
 
 @pytest.mark.parametrize("env", [None, Door()])
 def test_a_loaded_agent_goes_on_exactly_as_the_saved_one(env, tmp_path):
-    log = rl.Demonstrations.from_arrays([[0.0], [0.5], [1.0], [0.2]], [0, 1, 0, 1], episodes=[0, 0, 0, 1])
+    log = rl.Log.from_arrays([[0.0], [0.5], [1.0], [0.2]], [0, 1, 0, 1], episodes=[0, 0, 0, 1])
     agent = rl.GAIL(demonstrations=log, warm_start=False, normalize_rewards=False, **TINY)
     agent.fit(env, 16, num_envs=4, verbose=0)
     agent.save(tmp_path / "agent.keras")
@@ -237,7 +237,7 @@ def test_a_worker_can_collect_without_the_demonstrations():
 
 
 def test_what_cannot_work_is_refused():
-    pairs = rl.Demonstrations.from_arrays([[0.0], [1.0]], [0, 1])
+    pairs = rl.Log.from_arrays([[0.0], [1.0]], [0, 1])
     with pytest.raises(TypeError, match="needs demonstrations"):
         rl.GAIL()
     with pytest.raises(TypeError, match="from_csv"):
@@ -247,7 +247,7 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(ValueError, match="what each step led to"):
         rl.GAIL(demonstrations=pairs).fit()
     with pytest.raises(ValueError, match="only one row"):
-        rl.GAIL(demonstrations=rl.Demonstrations.from_arrays([0, 1], [0, 1], episodes=[0, 1])).fit()
+        rl.GAIL(demonstrations=rl.Log.from_arrays([0, 1], [0, 1], episodes=[0, 1])).fit()
     with pytest.raises(ValueError, match="cannot use memory"):
         rl.GAIL(demonstrations=pairs, memory="lstm").fit()
     with pytest.raises(ValueError, match="leave workers out"):
