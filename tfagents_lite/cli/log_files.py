@@ -9,21 +9,8 @@ from typing import Any
 
 import tfagents_lite as rl
 
-_SUFFIXES = (
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".jsonl",
-    ".ndjson",
-    ".xlsx",
-    ".xlsm",
-    ".parquet",
-    ".pq",
-    ".gz",
-    ".zip",
-    ".bz2",
-    ".xz",
-)
+_TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".parquet", ".pq")
+_ARCHIVES = (".gz", ".zip", ".bz2", ".xz")
 _LISTS = {
     "state": "the columns of the observation",
     "action": "the columns of the action",
@@ -64,7 +51,7 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_log(name: str) -> bool:
-    return Path(name).suffix.lower() in _SUFFIXES and (":" not in name or Path(name).exists())
+    return Path(name).suffix.lower() in _TABLES + _ARCHIVES and (":" not in name or Path(name).exists())
 
 
 def read(name: str, roles: dict[str, Any] | None) -> Any:
@@ -94,4 +81,5 @@ def usual_updates(log: Any) -> int:
 
 @functools.lru_cache(1)
 def _read(path: Path, where: Path, version: int, roles: str) -> Any:
+    """`where` and `version` are only keys of the cache, so that another or a changed file is read anew."""
     return rl.Log.from_csv(path, **json.loads(roles))

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +17,7 @@ from tfagents_lite import checks, spaces
 from tfagents_lite.trajectory import Nest
 
 BOOLEANS = {"false": "0", "true": "1"}
+_ROLES = {"rewards": "reward", "propensities": "propensity", "terminated": "terminated"}
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
@@ -29,6 +30,10 @@ def spelling(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return unicodedata.normalize("NFC", str(value).strip().rstrip("\0"))
+
+
+def as_texts(values: np.ndarray) -> np.ndarray:
+    return values if values.dtype == object else np.array([spelling(value) for value in values], object)
 
 
 def is_blurred_by_float32(values: np.ndarray) -> bool:
@@ -231,6 +236,20 @@ class Columns:
         return not any(x.is_choice for x in self.action) and len({x.whole for x in self.action}) == 1
 
 
+class Dropped(NamedTuple):
+    """What `missing="drop"` left out of a log. Cells are seldom empty by chance, so the other rows may mislead."""
+
+    share: float
+    """Of the table's rows."""
+    unrewarded: float
+    """The share of the rows that have no reward; or that of one action's rows, if it is higher beyond chance."""
+    least: float
+    most: float
+    """The range of the dropped rows' rewards, and of 0, which an empty one often means."""
+    uneven: str
+    """What to tell the user if the reward is empty clearly more often for some actions than for others, or ""."""
+
+
 def _cells(rows: Any, name: str) -> np.ndarray:
     """Names match in any letter case, as they do in a file."""
     keys = [name] if name in rows else [key for key in rows.keys() if fold_name(str(key)) == fold_name(name)]  # noqa: SIM118
@@ -271,4 +290,37 @@ def places_in(space: gym.Space, columns: list[Column], role: str) -> list[tuple[
     for leaf, size in zip(leaves, sizes, strict=True):
         firsts = spaces.categories(leaf.space)[1] if isinstance(leaf.space, Discrete | MultiDiscrete) else [0] * size
         found.append((leaf, [(column, first) for first, column in zip(firsts, remaining, strict=False)]))
+    return found
+
+
+def to_cells(batches: dict[str, Nest], columns: Columns | None) -> dict[str, Any]:
+    """A log's arrays as the columns of a table."""
+    if "ids" in batches:
+        ids = batches["ids"]
+        batches = batches | {"episodes": np.char.decode(ids, "utf-8") if ids.dtype.kind == "S" else ids}
+    if columns is None:
+        parts = {"episode": "episodes", "observation": "observations", "action": "actions"}
+        parts |= {role: name for name, role in _ROLES.items()} | {"next_observation": "next_observations"}
+        return _spread({role: batches[name] for role, name in parts.items() if name in batches})
+    found = {columns.episode: batches["episodes"]} if "episodes" in batches else {}
+    found |= decode(columns.state, batches["observations"]) | columns.decode_actions(batches["actions"])
+    if "reward" not in columns.others or "rewards" not in batches:  # Demonstrations are states and actions alone.
+        return found
+    found |= {columns.others.get(role, role): batches[name] for name, role in _ROLES.items() if name in batches}
+    for column, name in zip(columns.state, columns.others.get("next_state", ()), strict=False):
+        after = column.decode(batches["next_observations"][column.name])
+        found |= {f"{name}_{member}" if column.one_hot else name: values for member, values in after.items()}
+    return found
+
+
+def _spread(batches: dict[str, Nest]) -> dict[str, np.ndarray]:
+    """A column for each number, as in `observation_goal_0`."""
+    found = {}
+    for name, batch in batches.items():
+        if isinstance(batch, np.ndarray) and batch.ndim == 1:
+            found[name] = batch
+        else:
+            parts = batch.reshape(len(batch), -1).T if isinstance(batch, np.ndarray) else batch
+            pairs = parts.items() if isinstance(parts, dict) else enumerate(parts)
+            found |= _spread({f"{name}_{key}": part for key, part in pairs})
     return found

@@ -23,8 +23,9 @@ def hidden_delay(steps: Transitions, longest: int) -> int:
     if len(rows) < 5 * _FEATURES or sum(leaf.shape[1] for leaf in leaves) > _MOST_NUMBERS:
         return 0
     states = _standard_ranks(np.hstack([leaf[at] for leaf in leaves for at in (rows, rows + 1)]))
-    bent = states @ random.normal(size=(states.shape[1], _FEATURES)) / states.shape[1] ** 0.5
-    known = np.hstack([np.ones((len(rows), 1)), states, np.maximum(bent + random.normal(size=_FEATURES), 0)])
+    # Random ReLU features stand for whatever the state and the next state could explain.
+    projected = states @ random.normal(size=(states.shape[1], _FEATURES)) / states.shape[1] ** 0.5
+    known = np.hstack([np.ones((len(rows), 1)), states, np.maximum(projected + random.normal(size=_FEATURES), 0)])
     parts = [part for leaf in tf.nest.flatten(steps.actions) for part in leaf.reshape(count, -1)[rows].T]
     choices = np.hstack([part[:, None] == _commonest(part) for part in parts])
 

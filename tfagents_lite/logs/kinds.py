@@ -1,16 +1,20 @@
 """Whether a column holds labels, booleans, codes or amounts."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.stats
 
-from tfagents_lite.logs.columns import BOOLEANS, Column, fold_name, spelling
+from tfagents_lite.logs.columns import BOOLEANS, Column, as_texts, fold_name, spelling
 from tfagents_lite.logs.logged_arrays import MOST_CATEGORIES
-from tfagents_lite.logs.table import MISSING_MARKS, Cells, Table, as_texts
+
+if TYPE_CHECKING:  # Agents import FEW_CHOICES, and must not need pandas.
+    from tfagents_lite.logs.table import Cells
 
 MOST_UNDECLARED_LABELS = 100
 """A text column with more is likelier to hold ids or misspelt numbers than categories."""
@@ -22,15 +26,9 @@ _PADDED = re.compile(r"0\d+")
 _ODDLY_SPELT = re.compile(r"\+\d+|\d+[eE]\d+")
 
 
-def amounts(cells: Cells) -> tuple[Column, np.ndarray]:
-    """Like the other readers here, it gives the column and what an agent sees for each of `cells.values`."""
-    values = cells.numbers()
-    return Column.of_numbers(cells.names[0], values), values
-
-
 def category(cells: Cells, given: Sequence[Any] | None = None, limit: int = MOST_CATEGORIES) -> tuple[Column, Any]:
-    """Labels are booleans or numbers if they would print back as they are, and otherwise text."""
-    name, texts, pandas = cells.names[0], as_texts(cells.values), cells.table.pandas
+    """The column, and the label's index for each of `cells.values`. Labels that would not print back stay text."""
+    name, texts = cells.names[0], as_texts(cells.values)
     hint = "" if limit == MOST_CATEGORIES else _say_which(name)
     cells.refuse(np.arange(len(texts)) >= limit, f"{{}} makes over {limit:,} labels.", hint)
     if given is not None:
@@ -39,28 +37,27 @@ def category(cells: Cells, given: Sequence[Any] | None = None, limit: int = MOST
         return Column(name, list(given), ordered=True), indices
     if _are_booleans(cells):
         return Column(name, [False, True]), cells.table.parse(cells.values).astype(np.int64)
-    again = pandas.Index([fold_name(text).removesuffix(".0") for text in texts]).duplicated()
+    firsts = np.unique([fold_name(text).removesuffix(".0") for text in texts], return_index=True)[1]
     hint = " Spell them alike, or list all labels in categorical={column: [...]}."
-    cells.refuse(again, "{} is another spelling of a label above it.", hint)
+    cells.refuse(~np.isin(np.arange(len(texts)), firsts), "{} is another spelling of a label above it.", hint)
     plain = [text.removesuffix(".0") for text in texts]
     if all(re.fullmatch(r"0|-?[1-9]\d*", text) and abs(int(text)) < 2**63 for text in plain):
         return _numbered(name, np.array(list(map(int, plain))))
     parsed = _as_written(cells)
     if np.isfinite(parsed).all() and list(map(spelling, parsed)) == plain and _fit_float32(parsed):
         return _numbered(name, parsed)
-    labels = sorted(texts, key=fold_name)
-    return Column(name, labels), pandas.Index(labels).get_indexer(texts).astype(np.int64)
+    order = sorted(range(len(texts)), key=lambda place: fold_name(texts[place]))
+    return Column(name, texts[order].tolist()), np.argsort(order)
 
 
 def infer(cells: Cells, is_action: bool, rewards: np.ndarray | None) -> tuple[Column, np.ndarray]:
-    """For a column that the user has said nothing of."""
+    """A column that the user has said nothing of, and what an agent sees for each of `cells.values`."""
     name, parsed = cells.names[0], cells.table.parse(cells.values)
     hint = f" If the column holds categories, pass categorical=[{name!r}]."
     if cells.values.dtype.kind in "mM":
-        raise cells.table.fault(
-            cells.names, 0, "a time can only be the `order`. Make numbers of it, such as the weekday."
-        )
-    words = _words(cells.values, parsed)
+        problem = "a time can only be the `order`. Make numbers of it, such as the weekday."
+        raise cells.table.fault(cells.names, 0, problem)
+    words = are_words(cells.values, parsed)
     # Among hashes and part numbers, some have no letter by chance.
     are_codes = any(re.search(r"\d", word) for word in cells.values[words][:MOST_UNDECLARED_LABELS])
     if words[cells.codes].mean() > 0.5 or (are_codes and len(set(map(len, cells.values))) == 1):
@@ -75,7 +72,7 @@ def infer(cells: Cells, is_action: bool, rewards: np.ndarray | None) -> tuple[Co
     distinct, places = np.unique(values, return_inverse=True)
     if not is_action:
         return _numbered(name, values) if _are_clustered_codes(distinct, places[cells.codes]) else (column, values)
-    if not are_choices(distinct, places[cells.codes], rewards):
+    if not _are_choices(distinct, places[cells.codes], rewards):
         return column, values
     if len(distinct) > MOST_UNDECLARED_LABELS:
         problem = f"nothing in the log shows whether its {len(distinct):,} numbers are codes or amounts."
@@ -86,7 +83,7 @@ def infer(cells: Cells, is_action: bool, rewards: np.ndarray | None) -> tuple[Co
     return dataclasses.replace(column, may_be_amounts=True), indices
 
 
-def are_choices(distinct: np.ndarray, places: np.ndarray, rewards: np.ndarray | None) -> bool:
+def _are_choices(distinct: np.ndarray, places: np.ndarray, rewards: np.ndarray | None) -> bool:
     """Whether numeric actions are to be chosen among. `places` has each row's index in the sorted `distinct`.
 
     That is right for codes and for amounts, but shares nothing between neighbours. So many numbers are taken for
@@ -108,21 +105,11 @@ def are_choices(distinct: np.ndarray, places: np.ndarray, rewards: np.ndarray | 
     return not (_is_smooth(counts) or (rewards is not None and _is_smooth(np.bincount(places, rewards) / counts)))
 
 
-def marks_that_are_labels(table: Table, name: str, role: str, declared: bool, handled: bool) -> set[str]:
-    """Which of `NULL` and its like do not stand for a missing value. `handled` says that `missing` covers it."""
-    if table.columns[name].dtype != object or role not in ("state", "action", "episode"):
-        return set()
-    texts = table.pandas.unique(table.columns[name][:10_000])
-    texts = texts[[text not in MISSING_MARKS and text != "" for text in texts]]
-    is_text = declared or not len(texts) or _words(texts, table.parse(texts)).mean() > 0.5
-    if role == "action":
-        return {"None"}  # To do nothing is an action.
-    # Beside EU or ZA, NA is North America or Namibia.
-    labels = {"NA"} if len(texts) and all(re.fullmatch("[A-Z]{2,}", text) for text in texts) else set()
-    if role == "episode" or not is_text:
-        return labels
-    # As a state, "unknown" is a category like any other, unless the user asks for something else.
-    return labels | {"None"} if handled else set(MISSING_MARKS)
+def are_words(values: np.ndarray, parsed: np.ndarray) -> np.ndarray:
+    """Which values are neither numbers nor like one. `parsed` is what `Table.parse` makes of them."""
+    words = np.isnan(parsed)
+    words[words] = [not _LIKE_A_NUMBER.fullmatch(text) for text in values[words]]
+    return words
 
 
 def _say_which(name: str) -> str:
@@ -137,17 +124,8 @@ def _numbered(name: str, values: np.ndarray) -> tuple[Column, np.ndarray]:
 
 def _as_written(cells: Cells) -> np.ndarray:
     """float64, by way of text: a float32 of 9.99 would be 9.989999771."""
-    return (
-        cells.values.astype(str).astype(np.float64)
-        if cells.values.dtype.kind == "f"
-        else cells.table.parse(cells.values)
-    )
-
-
-def _words(values: np.ndarray, parsed: np.ndarray) -> np.ndarray:
-    words = np.isnan(parsed)
-    words[words] = [not _LIKE_A_NUMBER.fullmatch(text) for text in values[words]]
-    return words
+    values = cells.values
+    return values.astype(str).astype(np.float64) if values.dtype.kind == "f" else cells.table.parse(values)
 
 
 def _are_booleans(cells: Cells) -> bool:

@@ -1,8 +1,8 @@
 """Logged steps: what agents learn from, and are judged by, when there is no env."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -11,12 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, limits, spaces
-from tfagents_lite.logs import columns as column_tools
-from tfagents_lite.logs import logged_arrays, minari_data, recording, sources, writing
-from tfagents_lite.logs.columns import Columns
-from tfagents_lite.logs.dropped import Dropped
+from tfagents_lite.logs import logged_arrays, recording
+from tfagents_lite.logs.columns import Columns, Dropped, decode, lay_out, to_cells
 from tfagents_lite.logs.logged_arrays import copy_batch, fit_to, infer_space, outline
-from tfagents_lite.logs.roles import Roles
 from tfagents_lite.trajectory import Nest
 
 
@@ -48,9 +45,10 @@ class Log:
         episodes = limits.episodes("episodes", episodes)
         max_steps = checks.optional(checks.integer())("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
-        columns = getattr(getattr(agent, "_state", None), "columns", None)
         env_spaces, batches = recording.record(agent, env, episodes, seed, deterministic, max_steps)
-        return cls.trusted(batches, env_spaces, columns or getattr(env, "_log_columns", None))
+        # A function has no columns, and of envs only a learnt simulator has.
+        columns = getattr(agent, "columns", None) or getattr(env, "_log_columns", None)
+        return cls.trusted(batches, env_spaces, columns)
 
     @classmethod
     def from_arrays(
@@ -101,7 +99,7 @@ class Log:
             if values is not None:
                 batches[name] = logged_arrays.one_number_each(name, values, rows)
         if action_masks is not None:
-            batches["masks"] = copy_batch("action_masks", np.asanyarray(action_masks), rows).reshape(rows, -1) != 0
+            batches["masks"] = logged_arrays.join_masks(copy_batch("action_masks", np.asanyarray(action_masks), rows))
         given = {"observation": observation_space, "action": action_space}
         known_spaces = {role: space for role, space in given.items() if space is not None}
         for role, space in known_spaces.items():
@@ -140,7 +138,7 @@ class Log:
                 earned. "drop" leaves out their rows, and estimates allow for what those may hide.
             decimal: "." or ",". By default ".", unless that could be a mark of thousands.
         """
-        return cls._read(functools.partial(sources.read_frame, frame), state=state, action=action, **options)
+        return cls.trusted(*_sources().read_frame(frame, {"state": state, "action": action, **options}))
 
     @classmethod
     def from_csv(
@@ -156,16 +154,15 @@ class Log:
 
         Text is split by commas, semicolons, tabs or `|`. The file may be packed as .gz, .zip, .bz2 or .xz.
         """
-        opener = functools.partial(sources.read_file, path, encoding=encoding, format=None)
-        return cls._read(opener, state=state, action=action, **options)
+        return cls.trusted(*_sources().read_file(path, {"state": state, "action": action, **options}, encoding))
 
     @classmethod
     def from_parquet(
         cls, path: str | os.PathLike[str], *, state: str | Sequence[str], action: str | Sequence[str], **options: Any
     ) -> "Log":
         """As `from_frame`, from a Parquet file or a folder of them."""
-        opener = functools.partial(sources.read_file, path, encoding="utf-8", format="parquet")
-        return cls._read(opener, state=state, action=action, **options)
+        options |= {"state": state, "action": action}
+        return cls.trusted(*_sources().read_file(path, options, format="parquet"))
 
     @classmethod
     def from_minari(cls, dataset: Any, *, observation_keys: Sequence[str] | None = None) -> "Log":
@@ -173,7 +170,7 @@ class Log:
 
         `observation_keys` are the parts of a Dict observation to keep. By default, all but text that never changes.
         """
-        arrays = minari_data.read(dataset, observation_keys)
+        arrays = logged_arrays.read_minari(dataset, observation_keys)
         next_masks, log = arrays.pop("next_masks", None), cls.from_arrays(**arrays)
         if next_masks is not None:
             log._batches["next_masks"] = next_masks
@@ -236,11 +233,11 @@ class Log:
 
     def encode(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The observation for a state that is written as in the log."""
-        return self._csv_columns("encode").encode_states(row)
+        return self._require_columns("encode").encode_states(row)
 
     def decode(self, action: Any) -> dict[str, Any]:
         """One action, written as in the log."""
-        columns = self._csv_columns("decode")
+        columns = self._require_columns("decode")
         batch = spaces.map_leaves(lambda leaf: np.asarray(leaf.pick(action))[None], self.action_space)
         cells = columns.decode_actions(fit_to(self.action_space, batch, "actions", clips=False))
         return {name: values.tolist()[0] for name, values in cells.items()}
@@ -248,7 +245,7 @@ class Log:
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each step, in the log's own columns, labels and units if it has such."""
         self.require_rows()
-        return checks.require("pandas", "csv").DataFrame(writing.cells(self._batches, self.columns))
+        return checks.require("pandas", "csv").DataFrame(to_cells(self._batches, self.columns))
 
     def get_config(self) -> dict[str, Any]:
         """All but the rows, which an agent saves beside its weights."""
@@ -271,21 +268,17 @@ class Log:
     def trusted(
         cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
     ) -> "Log":
+        """From arrays that are known to fit the spaces, with no copy or check."""
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
         log = cls(logged_arrays.grouped(batches), known_spaces, columns)
         log.dropped = dropped
         return log
 
-    @classmethod
-    def _read(cls, open_table: Any, **options: Any) -> "Log":
-        columns, batches, dropped = Roles.of(options).read(open_table)
-        return cls.trusted(batches, columns.env_spaces, columns, dropped)
-
     def in_columns(self, columns: Columns) -> "Log":
         """The same rows with the labels numbered, and the actions bounded, as in another log."""
-        own, batches = self._csv_columns("An agent that learnt from a table"), dict(self._batches)
+        own, batches = self._require_columns("An agent that learnt from a table"), dict(self._batches)
         for name in {"observations", "next_observations"} & batches.keys():
-            batches[name] = columns.encode_states(column_tools.decode(own.state, batches[name]))
+            batches[name] = columns.encode_states(decode(own.state, batches[name]))
         cells = own.decode_actions(self.actions)
         actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
         batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions", clips=False)
@@ -326,7 +319,7 @@ class Log:
         self.require_rows()
         return self._batches.get(name)
 
-    def _csv_columns(self, verb: str) -> Columns:
+    def _require_columns(self, verb: str) -> Columns:
         if self.columns is None:
             raise ValueError(f"{verb} needs a log with columns, and this one is plain arrays.")
         return self.columns
@@ -338,12 +331,17 @@ class Log:
         if known is not None and spaces.to_json(known) == spaces.to_json(space):
             return batch
         if self.columns is not None and role == "action":
-            batch = column_tools.lay_out(self.columns.action, self.columns.unpack_actions(batch), space, role)
+            batch = lay_out(self.columns.action, self.columns.unpack_actions(batch), space, role)
         elif self.columns is not None:
-            batch = column_tools.lay_out(self.columns.state, batch, space, role)
+            batch = lay_out(self.columns.state, batch, space, role)
         elif known is not None and not inferred and (found := spaces.difference(role, known, space)):
             raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
         return fit_to(space, batch, name, clips=not inferred)
 
 
-Demonstrations = Log
+def _sources() -> ModuleType:
+    """The readers of tables are imported late, since they need pandas."""
+    checks.require("pandas", "csv")
+    from tfagents_lite.logs import sources
+
+    return sources

@@ -1,17 +1,19 @@
 """Nested batches of logged steps, as NumPy arrays: their checks, and the spaces that they fit."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
-from tfagents_lite import spaces
+from tfagents_lite import checks, spaces
 from tfagents_lite.compiling.graph import Carried
 from tfagents_lite.logs.columns import is_blurred_by_float32, spelling
+from tfagents_lite.masks import flat_mask
+from tfagents_lite.reading.numbers import cast
 from tfagents_lite.trajectory import Nest
 
 MOST_CATEGORIES = 10_000
@@ -54,6 +56,12 @@ def one_number_each(name: str, values: Any, rows: int) -> np.ndarray:
     if name == "propensities":
         _refuse(name, array, (array <= 0) | (array > 1), "is not a probability above 0 and at most 1")
     return array.ravel()
+
+
+def join_masks(masks: Nest) -> np.ndarray:
+    """bool `[rows, mask size]`, from one batch of action masks, or one for each part of the action."""
+    joined = np.concatenate([np.reshape(part, (len(part), -1)) for part in tf.nest.flatten(masks)], axis=1)
+    return flat_mask(joined).reshape(joined.shape)
 
 
 def number_episodes(given: Any, rows: int) -> dict[str, np.ndarray]:
@@ -127,24 +135,24 @@ def fit_to(space: gym.Space, batch: Nest, name: str, clips: bool = True) -> Nest
         raise ValueError(f"The log's {name} have shape {outline(batch)}, but {space} has {wanted}.")
 
     def convert(leaf: spaces.Leaf) -> np.ndarray:
-        space, where = leaf.space, leaf.name(f"The log's {name}")
-        array, (low, high) = leaf.pick(batch).reshape(-1, *space.shape), spaces.value_range(space)
-        if array.dtype.kind == "f" and space.dtype.kind != "f":
-            _refuse(where, array, array % 1 != 0, f"is not in {space}")
+        space, where, problem = leaf.space, leaf.name(f"The log's {name}"), f"is not in {leaf.space}"
+        array = leaf.pick(batch).reshape(-1, *space.shape)
         if isinstance(space, Box) and name == "actions":
             low, high = spaces.bounds(space)
             slack = (high - low) * (1 if clips else 0.02) + 1e-5 * np.maximum(abs(low), abs(high))
             far = (array < low - slack) | (array > high + slack)
             if not clips or far.mean(axis=0).max() > 0.5:  # Most would be far outside only if their units were others.
-                _refuse(where, array, far, f"is not in {space}")
+                _refuse(where, array, far, problem)
             array = np.clip(array, space.low, space.high)
-        if isinstance(space, Box) and space.dtype.kind != "b":
-            limits: Any = (
-                np.finfo(min(space.dtype, np.dtype("f4"))) if space.dtype.kind == "f" else np.iinfo(space.dtype)
-            )
-            low, high = limits.min, limits.max
-        _refuse(where, array, (array < low) | (array > high), f"is not in {space}")
-        return array.astype(space.dtype, copy=False)
+        result, lost = (array, None) if array.dtype == space.dtype else cast(array, space.dtype)
+        if lost is not None:
+            _refuse(where, array, lost, problem)
+        if space.dtype.kind == "f":
+            _refuse(where, array, np.abs(result) > np.finfo(np.float32).max, problem)
+        elif not isinstance(space, Box):
+            low, high = spaces.value_range(space)
+            _refuse(where, array, (result < low) | (result > high), problem)
+        return result
 
     return spaces.map_leaves(convert, space)
 
@@ -171,11 +179,60 @@ def infer_space(name: str, *batches: Nest, bounded: bool = False) -> gym.Space:
             f"If they are amounts, pass them as floats, or pass {name}_space=... to from_arrays. "
             "If they are codes, use rl.Log.from_frame."
         )
-    return (
-        Discrete(int(sizes), start=int(start))
-        if first.ndim == 1
-        else MultiDiscrete(sizes.astype(np.int64), start=start)
-    )
+    if first.ndim == 1:
+        return Discrete(int(sizes), start=int(start))
+    return MultiDiscrete(sizes.astype(np.int64), start=start)
+
+
+def read_minari(dataset: Any, observation_keys: Sequence[str] | None) -> dict[str, Any]:
+    """The arguments of `Log.from_arrays`, and `next_masks` if there are masks."""
+    minari = checks.require("minari", "minari")
+    dataset = minari.load_dataset(dataset) if isinstance(dataset, str) else dataset
+    checks.instance(minari.MinariDataset, "a Minari data set, or the id of one")("dataset", dataset)
+    episodes, space = list(dataset.iterate_episodes()), dataset.observation_space
+    if not episodes:
+        raise ValueError(f"The Minari data set {dataset.id!r} has no episodes.")
+    if isinstance(space, Dict):
+        space = Dict({key: space[key] for key in _kept_keys(space, episodes, observation_keys)})
+    elif observation_keys is not None:
+        raise ValueError(f"observation_keys picks parts of a Dict, and the observation space is {space}.")
+    known = spaces.EnvSpaces(space, dataset.action_space)
+    masked = spaces.mask_size(known.action) and all(spaces.MASK_KEY in (episode.infos or {}) for episode in episodes)
+    steps = [_minari_steps(episode, space, bool(masked)) for episode in episodes]
+    joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *steps)
+    if masked and not spaces.are_legal(known.action, joined["actions"], joined["action_masks"]).all():
+        del joined["action_masks"], joined["next_masks"]  # The env took the other actions too, so they were only hints.
+    return joined | {"observation_space": known.observation, "action_space": known.action}
+
+
+def _kept_keys(space: Dict, episodes: list[Any], given: Sequence[str] | None) -> list[str]:
+    if given is not None:
+        return list(checks.sequence(checks.one_of(*space.spaces))("observation_keys", given))
+    keys = [key for key, part in space.items() if not isinstance(part, Text)]
+    for key in space.keys() - keys:
+        if len({text for episode in episodes for text in episode.observations[key]}) > 1:
+            raise ValueError(
+                f"observation[{key!r}] is text that changes, which a network cannot use. "
+                f"To learn without it, pass observation_keys={keys}."
+            )
+    return keys
+
+
+def _minari_steps(episode: Any, space: gym.Space, masked: bool) -> dict[str, Any]:
+    count = len(episode.rewards)
+    seen = spaces.map_leaves(lambda leaf: np.asarray(leaf.pick(episode.observations)), space)
+    steps = {"actions": episode.actions, "rewards": episode.rewards, "terminated": episode.terminations}
+    for name, batch in (steps | {"observations": seen}).items():
+        wanted = count + 1 if name == "observations" else count
+        for length in {len(leaf) for leaf in tf.nest.flatten(batch)} - {wanted}:
+            raise ValueError(f"Minari episode {episode.id} has {count:,} steps and {length:,} {name}, not {wanted:,}.")
+    steps |= {"observations": pick_rows(seen, slice(-1)), "next_observations": pick_rows(seen, slice(1, None))}
+    if masked:
+        masks = join_masks(episode.infos[spaces.MASK_KEY])
+        if len(masks) != count + 1:
+            raise ValueError(f"Minari episode {episode.id} has {len(masks):,} action masks, not {count + 1:,}.")
+        steps |= {"action_masks": masks[:-1], "next_masks": masks[1:]}
+    return steps | {"episodes": np.full(count, episode.id)}
 
 
 def _refuse(name: str, array: np.ndarray, bad: np.ndarray, problem: str) -> None:

@@ -48,11 +48,9 @@ class LoggedEpisodes(NamedTuple):
         steps = Transitions.of(demonstrations, env_spaces)
         if not steps.has_successor.any():
             raise ValueError("Every logged episode has only one row, so the log shows no transition to learn from.")
-        known = pick_rows((steps.observations, steps.actions, steps.next_observations), steps.has_successor)
-        firsts = pick_rows(steps.observations, steps.firsts)
-        return cls(
-            known[0], known[1], known[2], steps.elapsed[steps.has_successor], firsts, int(steps.elapsed.max()) + 1
-        )
+        known = (steps.observations, steps.actions, steps.next_observations, steps.elapsed)
+        firsts, longest = pick_rows(steps.observations, steps.firsts), int(steps.elapsed.max()) + 1
+        return cls._make([*pick_rows(known, steps.has_successor), firsts, longest])
 
     def stretches(self, horizon: int) -> tuple[Nest, np.ndarray]:
         """The first state and the length of each piece, when episodes are cut every `horizon` steps."""

@@ -4,19 +4,23 @@ import dataclasses
 import numbers
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import special
 
-from tfagents_lite import checks
+from tfagents_lite import checks, spaces
 from tfagents_lite.logs import kinds
-from tfagents_lite.logs.columns import Column, Columns, fold_name, spelling
-from tfagents_lite.logs.dropped import Dropped
+from tfagents_lite.logs.columns import Column, Columns, Dropped, fold_name, spelling
 from tfagents_lite.logs.logged_arrays import MOST_CATEGORIES, divide_at_endings, pick_rows, storable_ids
-from tfagents_lite.logs.table import Table
+from tfagents_lite.logs.table import MISSING_MARKS, Table
 from tfagents_lite.logs.times import read_times
 
+Contents = tuple[dict[str, Any], spaces.EnvSpaces, Columns, Dropped | None]
+"""The arguments of `Log.trusted`."""
+_FALSE_ALARMS, _LEAST_GAP, _PARTS = 0.001, 0.01, 5
 _a_name = checks.instance(str, "a column's name")
 
 
@@ -66,100 +70,117 @@ class Roles:
         if self.terminated is True and not self.episode:
             raise ValueError("terminated=True makes each episode's last row an ending, so it needs episode=... too.")
         checks.one_of(None, ".", ",")("decimal", self.decimal)
+        self.names = self._source_columns()
+        self._fillings = self.missing if isinstance(self.missing, Mapping) else {}
+        for name in self._fillings.keys() - self.names:
+            raise ValueError(f"missing names {name!r}, which is not among {self.names}.")
 
-    def read(self, open_table: Callable[..., Table]) -> tuple[Columns, dict[str, Any], Dropped | None]:
-        """The log's columns, arrays and lost rows. `open_table` takes the names of the columns, and `decimal`."""
-        names = self._in_source()
-        table = open_table(names, self.decimal)
-        filled = self.missing if isinstance(self.missing, Mapping) else {}
-        for name in filled.keys() - names:
-            raise ValueError(f"missing names {name!r}, which is not among {names}.")
-        for name in names:
-            self._find_missing(table, name, handled=self.missing == "drop" or name in filled)
+    def read(self, table: Table) -> Contents:
+        """From a table with the columns `names`, which this fills and drops rows from."""
+        for name in self.names:
+            if table.columns[name].dtype == object:
+                table.empty[name] |= pd.Index(table.columns[name], object).isin(self._missing_marks(table, name))
         self._refuse_totals(table)
-        for name, value in filled.items():
+        for name, value in self._fillings.items():
             table.fill(name, value)
-        order, placing = self._placing(table)
-        actions = [x for name in self.action for x in self.one_hot.get(name, [name])]
-        dropped = Dropped.of(table, self.reward, actions) if self.missing == "drop" else None
-        if self.missing == "drop" and not (kept := table.drop_empty()).all():
-            if "episodes" in placing:  # So that the rows either side of a dropped one are not taken for a step.
-                placing["steps"] = _steps(placing["episodes"], order)
-            order, placing = (np.cumsum(kept) - 1)[order[kept[order]]], pick_rows(placing, kept)
+        order, places = self._sort(table)
+        dropped = None
+        if self.missing == "drop" and not (kept := ~table.incomplete).all():
+            if not kept.any():
+                raise ValueError(f'{table.source} has an empty cell in every row, so missing="drop" leaves none.')
+            if "episodes" in places:  # So that the rows either side of a dropped one are not taken for a step.
+                places["steps"] = np.arange(len(kept)) - np.searchsorted(places["episodes"], places["episodes"])
+            dropped = _describe_dropped(table, self.reward, self._members(self.action)) if self.reward else None
+            table.keep(kept)
+            order, places = (np.cumsum(kept) - 1)[order[kept[order]]], pick_rows(places, kept[order])
         columns, batches = self._contents(table)
-        return columns, pick_rows(batches | placing, order), dropped
+        return pick_rows(batches, order) | places, columns.env_spaces, columns, dropped
 
-    def _in_source(self) -> list[str]:
-        names = [x for name in self.state + self.action + self.next_state for x in self.one_hot.get(name, [name])]
-        for role in ("reward", "propensity", "episode", "terminated", "order"):
-            name = getattr(self, role)
-            if name is None or (role == "terminated" and isinstance(name, bool)) or (role == "order" and name in names):
-                continue
-            names.append(_a_name(role, name))
+    def _members(self, names: list[str]) -> list[str]:
+        """With each one-hot group replaced by its columns."""
+        return [member for name in names for member in self.one_hot.get(name, [name])]
+
+    def _source_columns(self) -> list[str]:
+        names = self._members(self.state + self.action + self.next_state)
+        flags = None if isinstance(self.terminated, bool) else self.terminated
+        roles = {"reward": self.reward, "propensity": self.propensity, "episode": self.episode, "terminated": flags}
+        names += [_a_name(role, name) for role, name in roles.items() if name is not None]
+        if self.order is not None and self.order not in names:  # It may be a state too.
+            names.append(_a_name("order", self.order))
         if twice := [name for name, count in Counter(map(fold_name, names)).items() if count > 1]:
             raise ValueError(f"Column {twice[0]!r} is named twice: a column can have only one role.")
         return names
 
-    def _find_missing(self, table: Table, name: str, handled: bool) -> None:
+    def _missing_marks(self, table: Table, name: str) -> frozenset[str]:
+        """Which of `NULL` and its like stand for a missing value in a column of texts. The others are labels."""
         state = dict(zip(self.next_state, self.state, strict=False)).get(name, name)
-        roles = {self.episode: "episode"} | dict.fromkeys(self.state, "state") | dict.fromkeys(self.action, "action")
-        declared = state in self.categorical or name in table.categorical
-        labels = kinds.marks_that_are_labels(table, name, roles.get(state, "other"), declared, handled)
-        table.find_marks(name, but=self.categorical.get(state) or labels)
+        if declared := self.categorical.get(state):
+            return MISSING_MARKS - set(declared)
+        if name in self.action:
+            return MISSING_MARKS - {"None"}  # To do nothing is an action.
+        if state not in self.state and name != self.episode:
+            return MISSING_MARKS
+        texts = pd.unique(table.columns[name][:10_000])
+        texts = texts[[text not in MISSING_MARKS and text != "" for text in texts]]
+        # Beside EU or ZA, NA is North America or Namibia.
+        labels = {"NA"} if len(texts) and all(re.fullmatch("[A-Z]{2,}", text) for text in texts) else set()
+        is_text = not len(texts) or kinds.are_words(texts, table.parse(texts)).mean() > 0.5
+        if name == self.episode or not (is_text or state in self.categorical or name in table.categorical):
+            return MISSING_MARKS - labels
+        # As a state, "unknown" is a category like any other, unless the user asks for something else.
+        return MISSING_MARKS - labels - {"None"} if self.missing == "drop" or name in self._fillings else frozenset()
 
     def _refuse_totals(self, table: Table) -> None:
         for row in (len(table.rows) - 1, 0):
-            will_be_dropped = self.missing == "drop" and any(empty[row] for empty in table.empty.values())
+            will_be_dropped = self.missing == "drop" and table.incomplete[row]
             for name in table.columns:
                 if name not in (self.episode, self.order) and not will_be_dropped:
                     table.refuse_total(name, row)
 
-    def _placing(self, table: Table) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The order of the rows, and what is known of each one's place in an episode."""
-        placing = self._episodes(table, self.episode) if self.episode else {}
-        episodes = placing.get("episodes", np.zeros(len(table.rows), np.int64))
-        flags_divide = isinstance(self.terminated, str) and not (self.episode or self.next_state)
-        order = np.argsort(episodes, kind="stable")
+    def _sort(self, table: Table) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The rows' order by episode and time; and, in that order, what is known of each one's place in its episode."""
+        places = self._episodes(table, self.episode) if self.episode else {}
+        episodes = places.get("episodes", np.zeros(len(table.rows), np.int64))
         if self.order:
-            placing["times"] = read_times(table.cells(self.order, droppable=False), episodes, self.date_format)
-            order = np.lexsort((placing["times"], episodes))
-        if self.episode or flags_divide:
-            self._check_order(table, order, episodes, placing.get("times"))
-        if flags_divide:
-            ends = table.parse_flags(table.columns[str(self.terminated)]) == 1
-            placing["episodes"] = divide_at_endings((ends & ~table.empty[str(self.terminated)])[order])[
-                np.argsort(order)
-            ]
-        elif isinstance(self.terminated, bool):
-            placing["terminated"] = np.zeros(len(order), bool)
-            placing["terminated"][order] = np.append(np.diff(episodes[order]) != 0, True) & self.terminated
-        return order, placing
+            places["times"] = read_times(table.cells(self.order, droppable=False), episodes, self.date_format)
+        order = np.lexsort((places.get("times", episodes), episodes))
+        places, goes_on = pick_rows(places, order), np.diff(episodes[order]) == 0
+        if isinstance(self.terminated, bool):
+            places["terminated"] = np.append(~goes_on, True) & self.terminated
+        elif self.terminated and not (self.episode or self.next_state):
+            ends = table.parse_flags(table.columns[self.terminated]) == 1
+            places["episodes"] = divide_at_endings((ends & ~table.empty[self.terminated])[order])
+        if "episodes" in places:
+            self._refuse_unknown_order(table, order, goes_on, places.get("times"))
+        return order, places
 
     def _episodes(self, table: Table, name: str) -> dict[str, np.ndarray]:
         if self.missing != "drop":
-            table.cells(name)
+            table.cells(name)  # It refuses an empty cell.
         known, episodes = ~table.empty[name], np.full(len(table.rows), np.nan)
-        codes, ids = table.pandas.factorize(table.columns[name][known])
+        codes, ids = pd.factorize(table.columns[name][known])
         if ids.dtype == object and all(re.fullmatch(r"-?\d+(\.0)?", text) for text in ids):  # 101.0 is 101.
-            merged, ids = table.pandas.factorize(np.array([text.removesuffix(".0") for text in ids], object))
+            merged, ids = pd.factorize(np.array([text.removesuffix(".0") for text in ids], object))
             codes = merged[codes]
         episodes[known] = codes
         ids = storable_ids(ids, f"{table.source}, column {name!r}")
         # A row with no id, between two rows of one episode, is a step of it that will be dropped.
-        before, after = table.pandas.Series(episodes).ffill(), table.pandas.Series(episodes).bfill()
+        before, after = pd.Series(episodes).ffill(), pd.Series(episodes).bfill()
         episodes = np.where(before == after, before, len(ids) + np.cumsum(~known)).astype(np.int64)
         return {"episodes": episodes, "ids": ids.take(episodes, mode="clip") if len(ids) else episodes}
 
-    def _check_order(self, table: Table, order: np.ndarray, episodes: np.ndarray, times: np.ndarray | None) -> None:
-        same = np.diff(episodes[order]) == 0
+    def _refuse_unknown_order(
+        self, table: Table, order: np.ndarray, goes_on: np.ndarray, times: np.ndarray | None
+    ) -> None:
+        """`goes_on` says whether each sorted row but the last has the same id as the next."""
         if times is not None:
-            has_id = ~table.empty[self.episode][order] if self.episode else np.ones(len(order), bool)
-            if (repeats := same & (np.diff(times[order]) == 0) & has_id[1:] & has_id[:-1]).any():
-                first, second = order[repeats.argmax() :][:2]
+            has_id = ~table.empty[self.episode][order] if self.episode else np.ones(len(times), bool)
+            for row in np.flatnonzero(goes_on & (np.diff(times) == 0) & has_id[1:] & has_id[:-1]):
+                first, second = order[row : row + 2]
                 problem = f"this time repeats that of row {table.rows[first]}, in the same episode, so their order is "
                 problem += "unknown. Leave `order` out if the rows are in order."
                 raise table.fault([str(self.order)], second, problem)
-        elif table.files is not None and (same & (np.diff(table.files[order]) != 0)).any():
+        elif table.files is not None and (goes_on & (np.diff(table.files[order]) != 0)).any():
             raise ValueError(
                 f"{table.source} has an episode in several files, whose names do not tell their order: pass order=..."
             )
@@ -198,7 +219,8 @@ class Roles:
             return column, np.stack([_hot_places(table, self.one_hot[name]) for name in names])
         cells = table.cells(*names)
         if {*names} & {*self.amounts}:
-            column, values = kinds.amounts(cells)
+            values = cells.numbers()
+            column = Column.of_numbers(names[0], values)
         elif {*names} & {*self.categorical, *table.categorical}:
             column, values = kinds.category(cells, self.categorical.get(names[0]))
         else:
@@ -213,11 +235,40 @@ def _hot_places(table: Table, group: list[str]) -> np.ndarray:
     return bits.argmax(axis=1)
 
 
-def _steps(episodes: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Each row's position in its episode."""
-    steps = np.empty(len(order), np.int64)
-    steps[order] = np.arange(len(order)) - np.searchsorted(episodes[order], episodes[order])
-    return steps
+def _describe_dropped(table: Table, reward: str, actions: Sequence[str]) -> Dropped:
+    """From a table that still has its incomplete rows."""
+    empty = table.empty[reward]
+    rewards = table.parse(table.columns[reward][table.incomplete & ~empty])
+    rewards = np.append(rewards[np.isfinite(rewards)], 0)
+    highest, uneven = float(empty.mean()), ""
+    for rate, others, where in sorted(x for name in actions for x in _unusual_rates(table, name, empty)):
+        highest = max(highest, rate)
+        if abs(rate - others) > _LEAST_GAP:
+            uneven = (
+                f"The reward is empty in {rate:.1%} of the rows where {where}, but in {others:.1%} of the others, "
+                f'so what missing="drop" leaves misjudges the actions. Pass missing={{{reward!r}: 0}} if empty '
+                "means that nothing was earned. If it has nothing to do with the outcome, drop those rows yourself."
+            )
+    return Dropped(float(table.incomplete.mean()), highest, float(rewards.min()), float(rewards.max()), uneven)
+
+
+def _unusual_rates(table: Table, action: str, empty: np.ndarray) -> Iterator[tuple[float, float, str]]:
+    """For each group of actions whose share of `empty` is beyond chance: that share, the others', and its name."""
+    empty = empty[known := ~table.empty[action]]
+    if not empty.any():
+        return
+    codes, values = pd.factorize(table.columns[action][known])
+    groupings = [(codes, "is", values)]
+    if len(values) > _PARTS and np.isfinite(amounts := table.parse(values)[codes]).all():  # Amounts seldom repeat.
+        starts = np.unique(np.quantile(amounts, np.arange(_PARTS) / _PARTS, method="lower"))
+        groupings.append((np.searchsorted(starts, amounts, "right") - 1, "is in a range that starts at", starts))
+    for groups, relation, labels in groupings:
+        rows, hits = np.bincount(groups), np.bincount(groups, empty)
+        # The binomial's two tails: so few empty cells, or so few full ones.
+        tails = special.bdtr(hits, rows, empty.mean()), special.bdtr(rows - hits, rows, 1 - empty.mean())
+        for group in np.flatnonzero(np.minimum(*tails) < _FALSE_ALARMS / 2 / len(rows)):
+            others = (empty.sum() - hits[group]) / (len(empty) - rows[group])
+            yield float(hits[group] / rows[group]), float(others), f"{action!r} {relation} {spelling(labels[group])}"
 
 
 def _names(argument: str, value: Any) -> list[str]:

@@ -1,6 +1,5 @@
-"""The named columns of a file or a DataFrame, as a `Table`."""
+"""The named columns of a file or a DataFrame, read as a log."""
 
-import contextlib
 import csv
 import itertools
 import json
@@ -9,14 +8,17 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from pandas.io.common import get_handle
 
 from tfagents_lite import checks, limits
 from tfagents_lite.logs.columns import fold_name
+from tfagents_lite.logs.roles import Contents, Roles
 from tfagents_lite.logs.table import Table
 
 FORMATS = {".csv": "text", ".tsv": "text", ".txt": "text", ".jsonl": "json", ".ndjson": "json", ".xlsx": "excel"}
@@ -25,30 +27,34 @@ DELIMITERS = ",;\t|"
 HEADER_LINES = 100
 """The header must be among the first so many lines."""
 _LONGEST_HEADER = 100_000
+_UNTYPED = {"header": None, "dtype": object, "na_filter": False}
+"""So that pandas retypes no cell unseen: it would make 107 of 00107."""
 _VERSIONED_TABLES = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 
 
-def format_of(path: str | os.PathLike[str]) -> str | None:
-    """By the last suffix, or the one before it, as in `log.csv.gz`."""
-    suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]]
-    return next((FORMATS[suffix] for suffix in reversed(suffixes) if suffix in FORMATS), None)
+def read_frame(frame: Any, options: dict[str, Any]) -> Contents:
+    roles = Roles.of(options)
+    if not isinstance(frame, pd.DataFrame):
+        raise TypeError(f"frame must be a pandas DataFrame, not a {type(frame).__name__}.")
+    return roles.read(_frame_table("The DataFrame", frame, roles))
 
 
 def read_file(
-    file_path: str | os.PathLike[str], names: Sequence[str], decimal: str | None, encoding: str, format: str | None
-) -> Table:
+    path: str | os.PathLike[str], options: dict[str, Any], encoding: str = "utf-8", format: str | None = None
+) -> Contents:
     """Rows are numbered as a spreadsheet or an editor shows them, and those of Parquet from 0."""
-    checks.require("pandas", "csv")
-    path = os.fspath(file_path)
-    os.stat(path)
-    format = format or format_of(path) or ("parquet" if os.path.isdir(path) else "text")
+    roles, path = Roles.of(options), os.fspath(path)
+    os.stat(path)  # Every format then fails alike on a missing file.
+    # The last suffix, or the one before it, as in log.csv.gz.
+    formats = [FORMATS[x.lower()] for x in Path(path).suffixes[-2:] if x.lower() in FORMATS]
+    format = format or (formats[-1] if formats else "parquet" if os.path.isdir(path) else "text")
     try:
         if format == "parquet":
-            return _read_parquet(path, names, decimal)
+            return roles.read(_parquet_table(path, roles))
         if format == "excel":
-            return _read_excel(path, names, decimal)
+            return roles.read(_excel_table(path, roles))
         _check_room(path)
-        return (_read_json_lines if format == "json" else _read_text)(path, names, decimal, encoding)
+        return roles.read((_json_table if format == "json" else _text_table)(path, roles, encoding))
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Save it as CSV in UTF-8, "
@@ -62,43 +68,28 @@ def read_file(
         raise _too_large(path) from None
 
 
-def read_frame(frame: Any, names: Sequence[str], decimal: str | None, source: str = "The DataFrame") -> Table:
+def _frame_table(source: str, frame: pd.DataFrame, roles: Roles) -> Table:
     """Rows go by their index. A named level of the index counts as a column."""
-    pandas = checks.require("pandas", "csv")
-    if not isinstance(frame, pandas.DataFrame):
-        raise TypeError(f"frame must be a pandas DataFrame, not a {type(frame).__name__}.")
     if not len(frame):
         raise ValueError(f"{source} has no rows.")
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     header, width = [*map(str, frame.columns), *map(str, levels)], len(frame.columns)
     columns = {
         name: frame.iloc[:, place] if place < width else frame.index.get_level_values(levels[place - width])
-        for name, place in _places(source, header, names).items()
+        for name, place in _places(source, header, roles.names).items()
     }
-    return Table(source, frame.index, columns, decimal)
+    return Table(source, frame.index, columns, roles.decimal)
 
 
-@contextlib.contextmanager
-def _open(path: str, encoding: str | None = None) -> Iterator[Any]:
+def _open(path: str, encoding: str | None = None) -> Any:
     """pandas's own opener, which unpacks by the suffix. With no encoding, its `handle` gives bytes."""
-    get_handle, is_text = checks.require("pandas.io.common", "csv").get_handle, encoding is not None
-    with contextlib.ExitStack() as stack:
-        source: Any = os.path.abspath(path)  # An absolute path cannot be taken for a URL.
-        if path.lower().endswith(".zip"):  # pandas would count folders, and what macOS adds, as files.
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            members = [x for x in archive.namelist() if not (x.startswith("__MACOSX/") or x.endswith("/"))]
-            if len(members) != 1:
-                raise ValueError(f"{path} must hold one file, but holds {members[:20]}. Unpack it.")
-            source = stack.enter_context(archive.open(members[0]))
-        mode = "r" if is_text else "rb"
-        yield stack.enter_context(get_handle(source, mode, encoding=encoding, compression="infer", is_text=is_text))
+    mode, path = "r" if encoding else "rb", os.path.abspath(path)  # An absolute path cannot be taken for a URL.
+    return get_handle(path, mode, encoding=encoding, compression="infer", is_text=bool(encoding))
 
 
 def _check_room(path: str) -> None:
     """Counts the unpacked text, since a process that runs out of memory may be killed without a word."""
     free, needed = limits.free_memory(), 0
-    if 3 * os.path.getsize(path) > free:
-        raise _too_large(path)
     with _open(path) as file:
         while block := file.handle.read(2**22):
             # The parser holds a byte three times over, and three pointers for each cell.
@@ -114,9 +105,7 @@ def _too_large(path: str) -> ValueError:
     )
 
 
-def _read_text(path: str, names: Sequence[str], decimal: str | None, encoding: str) -> Table:
-    """Every cell is read as text, so that nothing is retyped unseen."""
-    pandas = checks.require("pandas", "csv")
+def _text_table(path: str, roles: Roles, encoding: str) -> Table:
     with _open(path, encoding) as file:
         lines = [file.handle.readline(_LONGEST_HEADER) for _ in range(HEADER_LINES)]
     headers = (
@@ -124,24 +113,24 @@ def _read_text(path: str, names: Sequence[str], decimal: str | None, encoding: s
         for (above, line), delimiter in itertools.product(enumerate(lines), DELIMITERS)
         for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     )
-    above, delimiter = _find_header(path, headers, names)
+    above, delimiter = _find_header(path, headers, roles.names)
     try:
         with _open(path, encoding) as file:
             for _ in range(above):
                 file.handle.readline(_LONGEST_HEADER)
-            as_it_is = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
-            frame = pandas.read_csv(file.handle, sep=delimiter, skipinitialspace=True, low_memory=False, **as_it_is)
-    except pandas.errors.ParserError as error:
+            options = _UNTYPED | {"skip_blank_lines": False, "skipinitialspace": True, "low_memory": False}
+            grid = pd.read_csv(file.handle, sep=delimiter, **options).to_numpy()
+    except pd.errors.ParserError as error:
         cause = str(error).strip().rpartition("error: ")[2]
         if "out of memory" in cause:
             raise _too_large(path) from None
+        # pandas counts from the header: its lines from 1, and its rows from 0.
         cause = re.sub(r"(line|row) (\d+)", lambda x: f"row {int(x[2]) + above + (x[1] == 'row')}", cause)
         raise ValueError(f"{path}: {cause}. Look for a stray {delimiter!r} or quote there.") from None
-    grid = frame.to_numpy()
     _refuse_swallowed_rows(path, grid, above, delimiter)
     if delimiter == ",":
         _refuse_split_numbers(path, grid, above, lines[above + 1 :])
-    return _below_header(path, grid, above, names, decimal, delimiter)
+    return _below_header(path, grid, above, roles, unsure_of_dots=delimiter != ",")
 
 
 def _refuse_split_numbers(path: str, grid: np.ndarray, above: int, first_lines: list[str]) -> None:
@@ -174,13 +163,11 @@ def _refuse_swallowed_rows(path: str, grid: np.ndarray, above: int, delimiter: s
                 )
 
 
-def _read_excel(path: str, names: Sequence[str], decimal: str | None) -> Table:
-    pandas = checks.require("pandas", "excel")
+def _excel_table(path: str, roles: Roles) -> Table:
     checks.require("openpyxl", "excel")
     with _open(path) as file:
         try:
-            as_it_is = {"header": None, "dtype": object, "na_filter": False}
-            sheets = pandas.read_excel(file.handle, sheet_name=None, engine="openpyxl", **as_it_is)
+            sheets = pd.read_excel(file.handle, sheet_name=None, engine="openpyxl", **_UNTYPED)
         except (KeyError, SyntaxError) as error:  # A part of the archive is missing, or is not XML.
             raise zipfile.BadZipFile(error) from None
     headers = [
@@ -188,17 +175,17 @@ def _read_excel(path: str, names: Sequence[str], decimal: str | None) -> Table:
         for title, sheet in sheets.items()
         for above, cells in enumerate(sheet.to_numpy()[:HEADER_LINES])
     ]
-    title, above = _find_header(path, headers, names)
+    title, above = _find_header(path, headers, roles.names)
     for (other, _), _, cells in headers:
-        if other != title and not _lacking(cells, names):
+        if other != title and not _lacking(cells, roles.names):
             raise ValueError(
                 f"{path} has these columns in both sheet {title!r} and sheet {other!r}. Read the sheets that you "
                 "want with pandas.read_excel, and use rl.Log.from_frame."
             )
-    return _below_header(f"{path}, sheet {title!r}", sheets[title].to_numpy()[above:], above, names, decimal)
+    return _below_header(f"{path}, sheet {title!r}", sheets[title].to_numpy()[above:], above, roles)
 
 
-def _read_json_lines(path: str, names: Sequence[str], decimal: str | None, encoding: str) -> Table:
+def _json_table(path: str, roles: Roles, encoding: str) -> Table:
     """`pandas.read_json` would make floats of whole numbers beside a null, which merges 64-bit ids."""
     records = {}
     with _open(path, encoding) as file:
@@ -208,11 +195,10 @@ def _read_json_lines(path: str, names: Sequence[str], decimal: str | None, encod
                     records[row] = {**json.loads(line)}
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{path}, row {row}: a line must be one JSON object ({error}).") from None
-    frame = checks.require("pandas", "csv").DataFrame(list(records.values()), index=list(records), dtype=object)
-    return read_frame(frame, names, decimal, path)
+    return _frame_table(path, pd.DataFrame(list(records.values()), index=list(records), dtype=object), roles)
 
 
-def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table:
+def _parquet_table(path: str, roles: Roles) -> Table:
     """A file, or a folder of them. Only the named columns are read."""
     arrow, datasets = (checks.require(module, "parquet") for module in ("pyarrow", "pyarrow.dataset"))
     root = os.path.abspath(path)
@@ -228,7 +214,7 @@ def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table
         schemas = [dataset.schema, *(part.physical_schema for part in dataset.get_fragments())]
     except arrow.ArrowInvalid as error:
         raise ValueError(f"{path} is not a Parquet file, or is cut off ({error}).") from None
-    found = [dataset.schema.names[place] for place in _places(path, dataset.schema.names, names).values()]
+    found = [dataset.schema.names[place] for place in _places(path, dataset.schema.names, roles.names).values()]
     try:
         # Left alone, pyarrow would cast every file's columns to the types of the first.
         named = [arrow.schema([field for field in schema if field.name in found]) for schema in schemas]
@@ -239,7 +225,7 @@ def _read_parquet(path: str, names: Sequence[str], decimal: str | None) -> Table
         raise ValueError(f"{path} has a column that cannot be read as one type ({error}).") from None
     described = (dataset.schema.pandas_metadata or {}).get("columns", [])
     categories = {column["field_name"] for column in described if column["pandas_type"] == "categorical"}
-    table = read_frame(frame.astype(dict.fromkeys(categories & {*found}, "category")), names, decimal, path)
+    table = _frame_table(path, frame.astype(dict.fromkeys(categories & {*found}, "category")), roles)
     are_numbered = len({re.sub(r"\d+", "0", file) for file in files}) == 1
     if not are_numbered or {*keys} & {*found}:
         table.files = np.repeat(np.arange(len(files)), [part.count_rows() for part in dataset.get_fragments()])
@@ -256,12 +242,10 @@ def _refuse_versioned_table(root: Path) -> None:
             )
 
 
-def _below_header(
-    source: str, grid: np.ndarray, above: int, names: Sequence[str], decimal: str | None, delimiter: str | None = None
-) -> Table:
+def _below_header(source: str, grid: np.ndarray, above: int, roles: Roles, unsure_of_dots: bool = False) -> Table:
     """From all the cells of a sheet or a text file, whose first row is the header."""
     header, body = list(map(str, grid[0])), grid[1:]
-    places = _places(f"{source}, row {above + 1}", header, names)
+    places = _places(f"{source}, row {above + 1}", header, roles.names)
     blank = np.arange(len(body))
     for cells in body.T:
         blank = blank[np.fromiter((not str(cell).strip() for cell in cells[blank]), bool, len(blank))]
@@ -271,7 +255,7 @@ def _below_header(
     rows, columns = kept + above + 2, {name: body[kept, place] for name, place in places.items()}
     if (echoes := np.logical_and.reduce([columns[name] == header[place] for name, place in places.items()])).any():
         raise ValueError(f"{source}, row {rows[echoes][0]}: the header is repeated here. Remove it.")
-    return Table(source, rows, columns, decimal, unsure_of_dots=delimiter not in (None, ","))
+    return Table(source, rows, columns, roles.decimal, unsure_of_dots)
 
 
 def _find_header(path: str, candidates: Iterable[tuple[Any, str, list[str]]], names: Sequence[str]) -> Any:

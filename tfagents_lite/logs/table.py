@@ -2,13 +2,13 @@
 
 import numbers
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from tfagents_lite import checks
-from tfagents_lite.logs.columns import BOOLEANS, spelling
+from tfagents_lite.logs.columns import BOOLEANS, as_texts, spelling
 
 MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"})
 MISSING_MARKS |= {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"}
@@ -32,39 +32,40 @@ class Table:
     def __init__(
         self, source: str, rows: Any, columns: Mapping[str, Any], decimal: str | None, unsure_of_dots: bool = False
     ) -> None:
-        self.pandas, self.rows = checks.require("pandas", "csv"), rows
-        self.source, self.decimal, self._unsure_of_dots = source, decimal, unsure_of_dots
+        self.source, self.rows, self.decimal, self._unsure_of_dots = source, rows, decimal, unsure_of_dots
         self.categorical = {name for name, cells in columns.items() if cells.dtype.name == "category"}
-        self.zoned = {name for name, cells in columns.items() if getattr(cells.dtype, "tz", None)}
+        self.zoned = {name for name, cells in columns.items() if isinstance(cells.dtype, pd.DatetimeTZDtype)}
         self.files: np.ndarray | None = None
         """Each row's file, if the rows are from several that have no known order."""
         self.empty: dict[str, np.ndarray] = {}
         self.columns: dict[str, np.ndarray] = {}
         for name, cells in columns.items():
             try:
-                codes, values = self.pandas.factorize(cells)
+                codes, values = pd.factorize(cells)
             except TypeError:
                 raise ValueError(
                     f"{source}, column {name!r}: a cell must hold one number or label. Give each part a column, as "
                     "pandas.json_normalize does for nested objects, and use rl.Log.from_frame."
                 ) from None
             values, absent = self._tidied(np.asarray(values))
+            blank = np.full(1, "" if values.dtype == object else 0, values.dtype)
             # A missing cell has the code -1, which picks the last value.
-            values, absent = (
-                np.append(values, np.full(1, "" if values.dtype == object else 0, values.dtype)),
-                np.append(absent, True),
-            )
-            self.columns[name], self.empty[name] = values[codes], absent[codes]
+            self.columns[name], self.empty[name] = np.append(values, blank)[codes], np.append(absent, True)[codes]
 
     def fault(self, names: Sequence[str], place: int, problem: str) -> ValueError:
         """`place` counts through the columns `names`, end to end."""
         column, row = divmod(int(place), len(self.rows))
         return ValueError(f"{self.source}, row {self.rows[row]}, column {names[column]!r}: {problem}")
 
-    def find_marks(self, name: str, but: Collection[Any]) -> None:
-        """Counts `NULL` and its like as empty cells, `but` for those that are labels."""
-        if self.columns[name].dtype == object:
-            self.empty[name] |= self.pandas.Index(self.columns[name], object).isin(MISSING_MARKS - set(but))
+    def keep(self, kept: np.ndarray) -> None:
+        """Drops the rows where `kept` is False."""
+        self.columns = {name: cells[kept] for name, cells in self.columns.items()}
+        self.rows, self.empty = self.rows[kept], {name: empty[kept] for name, empty in self.empty.items()}
+
+    @property
+    def incomplete(self) -> np.ndarray:
+        """Whether each row has an empty cell."""
+        return np.logical_or.reduce(list(self.empty.values()))
 
     def refuse_total(self, name: str, row: int) -> None:
         """Refuses a row that holds the sum of the column's other cells, as the edge of a report does."""
@@ -74,7 +75,7 @@ class Table:
 
         cells, empty = self.columns[name], self.empty[name]
         total, others = 0 if empty[row] else finite(cells[[row]])[0], np.delete(cells, row)[~np.delete(empty, row)]
-        # Small numbers may add up by chance, so a total must stand out. Most columns need no more than a glance.
+        # Small numbers may add up by chance, so a total must stand out. The first rows rule out most columns.
         if abs(total) > np.abs(finite(others[:1000])).max(initial=0):
             values = finite(others)
             stands_out = abs(total) > np.abs(values).max(initial=0) and np.count_nonzero(values) > 2
@@ -90,15 +91,6 @@ class Table:
         elif cells.dtype == object or not isinstance(value, numbers.Real):
             cells, value = as_texts(cells), self._text(value)
         self.columns[name], self.empty[name] = np.where(empty, value, cells), np.zeros_like(empty)
-
-    def drop_empty(self) -> np.ndarray:
-        """Drops each row that has an empty cell. Returns which rows are left."""
-        kept = ~np.logical_or.reduce(list(self.empty.values()))
-        if not kept.any():
-            raise ValueError(f'{self.source} has an empty cell in every row, so missing="drop" leaves none.')
-        self.columns = {name: cells[kept] for name, cells in self.columns.items()}
-        self.rows, self.empty = self.rows[kept], {name: empty[kept] for name, empty in self.empty.items()}
-        return kept
 
     def cells(self, *names: str, droppable: bool = True, is_reward: bool = False) -> "Cells":
         """Some columns that hold one kind of thing, end to end. It refuses an empty cell."""
@@ -116,17 +108,17 @@ class Table:
         columns = [self.columns[name] for name in names]
         if len({cells.dtype.kind in "biuf" for cells in columns}) > 1:
             columns = list(map(as_texts, columns))
-        return Cells(self, names, *self.pandas.factorize(np.concatenate(columns)))
+        return Cells(self, names, *pd.factorize(np.concatenate(columns)))
 
     def parse(self, values: np.ndarray) -> np.ndarray:
-        """float64, with NaN for whatever is not a number."""
+        """float64, with NaN for whatever is not a number. pandas's `thousands="."` would read 10.5 as 105."""
         if values.dtype != object:
             return values.astype(np.float64) if values.dtype.kind in "biuf" else np.full(len(values), np.nan)
         texts = values.copy()
         if self.decimal == ",":
             swap = str.maketrans(",.", ".,")
             texts = np.array([text.translate(swap) for text in texts], object)
-        unread = self.pandas.isna(self.pandas.to_numeric(texts, errors="coerce"))
+        unread = pd.isna(pd.to_numeric(texts, errors="coerce"))
         texts[unread] = [self._plain_number(text) for text in texts[unread]]
         # to_numeric may be off in the last digit, so it only says which texts are numbers.
         return texts.astype(np.float64)
@@ -165,18 +157,17 @@ class Table:
         if values.dtype != object:
             return values, np.zeros(len(values), bool)
         absent = np.array([isinstance(x, str) and (not x.strip() or x in _NEVER_AMONG_NUMBERS) for x in values], bool)
-        typed = self.pandas.Index(values[~absent], tupleize_cols=False).infer_objects()
+        typed = pd.Index(values[~absent], tupleize_cols=False).infer_objects()
         if typed.dtype.kind == "M":
-            typed = self.pandas.to_datetime(typed, utc=True).tz_localize(None)
+            typed = pd.to_datetime(typed, utc=True).tz_localize(None)
         if typed.dtype.kind in "biufmM":
             return typed.to_numpy()[np.maximum(np.cumsum(~absent) - 1, 0)], absent
         texts = np.array([self._text(value) for value in values], object)
         return texts, texts == ""
 
     def _text(self, value: Any) -> str:
-        return (
-            spelling(value).replace(".", ",") if self.decimal == "," and isinstance(value, float) else spelling(value)
-        )
+        """A number among texts is written with the table's decimal mark, so that `parse` reads it back."""
+        return spelling(value).replace(".", self.decimal or ".") if isinstance(value, float) else spelling(value)
 
 
 class Cells(NamedTuple):
@@ -212,7 +203,3 @@ class Cells(NamedTuple):
         parsed = self.table.parse_flags(self.values)
         self.refuse(~np.isin(parsed, (0, 1)), "{} is not 0, 1, true, false, yes or no.")
         return parsed[self.codes] == 1
-
-
-def as_texts(values: np.ndarray) -> np.ndarray:
-    return values if values.dtype == object else np.array([spelling(value) for value in values], object)

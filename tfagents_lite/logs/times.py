@@ -7,18 +7,13 @@ import zoneinfo
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from tfagents_lite.logs.table import Cells, as_texts
+from tfagents_lite.logs.columns import as_texts
+from tfagents_lite.logs.table import Cells
 
-# The shapes of dates that also pass for numbers, and of those whose day and month can be taken for each other.
-_NUMBER_FORMATS = {
-    r"\d\d?\.(19|20)\d\d": ["%m.%Y", "%V.%G"],
-    r"(19|20)\d\d\.\d\d?": ["%Y.%m", "%G.%V"],
-    r"(?!00)\d{4}(19|20)\d\d": ["%d%m%Y", "%m%d%Y"],
-    r"(?!00)\d{6}": ["%m%Y", "%d%m%y", "%m%d%y"],
-    r"\d\d\.\d\d": ["%d.%m"],
-}
-_THREE_NUMBERS = re.compile(r"(\d\d?([./-]) ?\d\d?\2 ?(?:\d{4}|\d\d))\b,?(.*)")
+_DATES_LIKE_NUMBERS = ["%m.%Y", "%Y.%m", "%V.%G", "%G.%V", "%m%Y", "%d%m%Y", "%m%d%Y", "%d%m%y", "%m%d%y"]
+_THREE_NUMBERS = re.compile(r"^(?P<day>\d\d?(?P<mark>[./-]) ?\d\d?(?P=mark) ?(?:\d{4}|\d\d))\b,?(?P<time>.*)")
 _HAS_A_YEAR = re.compile(r".*\d{4}.*|\d\d?[- ][A-Za-z]{3}[- ]\d\d\b.*")
 _CLOCK = re.compile(r"\d\d?:\d\d[\d:.]*( ?[AaPp][Mm])?")
 _HAS_A_ZONE = re.compile(r":\d\d.*(Z|UTC|GMT|[+-]\d\d)")
@@ -28,17 +23,7 @@ _HINT = ' Say how the times are written, as in date_format="%d/%m/%Y"; or date_f
 
 def read_times(cells: Cells, episodes: np.ndarray, date_format: str | None) -> np.ndarray:
     """Each row's rank in time, as float64. It refuses times that can be read in two ways which differ in order."""
-    pandas, values = cells.table.pandas, cells.values
-    if values.dtype.kind in "mM":
-        readings = [pandas.Series(values)]
-    elif date_format == "number":
-        readings = [_numbers(cells)]
-    elif date_format:
-        readings = [_parsed(pandas, _as_dates(values, date_format), date_format)]
-    elif np.isnan(cells.table.parse(values)).mean() < 0.5:
-        readings = [_numbers(cells), *_numbers_as_dates(pandas, values)]
-    else:
-        readings = _dates(pandas, values)
+    readings = _readings(cells, date_format)
     best = min(readings, key=lambda times: times.isna().sum())
     cells.refuse(best.isna().to_numpy(), "{} is not a number or date like the others.", _HINT)
     ranks = [times.rank(method="dense").to_numpy() - 1 for times in readings if times.notna().all()]
@@ -52,68 +37,75 @@ def read_times(cells: Cells, episodes: np.ndarray, date_format: str | None) -> n
     return ranks[0][cells.codes]
 
 
-def _numbers(cells: Cells) -> Any:
-    pandas, parsed = cells.table.pandas, cells.numbers()
-    # Nanoseconds have more digits than a float.
-    return pandas.Series(pandas.to_numeric(cells.values) if parsed.max() > 2**53 else parsed)
+def _readings(cells: Cells, date_format: str | None) -> list[pd.Series]:
+    """`cells.values` under each convention that they may follow, with NaT for a value that does not."""
+    values = cells.values
+    if values.dtype.kind in "mM":
+        return [pd.Series(values)]
+    if date_format and date_format != "number":
+        return [_in_format(values, date_format)]
+    if not date_format and np.isnan(cells.table.parse(values)).mean() >= 0.5:
+        return _text_dates(values)
+    parsed = cells.numbers()
+    numbers = pd.Series(pd.to_numeric(values) if parsed.max() > 2**53 else parsed)  # A float would round nanoseconds.
+    if date_format:
+        return [numbers]
+    formats = [x for x in _DATES_LIKE_NUMBERS if _are_recent(_in_format(values[:1], x))]
+    if values.dtype == object and any(re.fullmatch(r"0\d\.\d\d", text) for text in values):
+        formats.append("%d.%m")  # Only a leading zero tells 01.02 from a number.
+    return [numbers, *filter(_are_recent, (_in_format(values, x) for x in formats))]
 
 
-def _numbers_as_dates(pandas: Any, values: np.ndarray) -> list[Any]:
-    readings = []
-    for shape, formats in _NUMBER_FORMATS.items():
-        if re.fullmatch(shape, _as_dates(values[:1], formats[0])[0]):
-            texts = _as_dates(values, formats[0])
-            # Without its leading zero, 12.05 is only a number.
-            if all(re.fullmatch(shape, x) for x in texts) and ("%d.%m" not in formats or min(texts)[0] == "0"):
-                readings += [_parsed(pandas, texts, date_format) for date_format in formats]
-    return readings
+def _are_recent(times: pd.Series) -> bool:
+    return bool(times.dt.year.between(1900, 2099).all())
 
 
-def _as_dates(values: np.ndarray, date_format: str) -> np.ndarray:
-    """Texts, with the zeros that a date loses when it is read as a number: 01012025, or 10.2020."""
+def _in_format(values: np.ndarray, date_format: str) -> pd.Series:
+    """It first restores the zeros that a date loses when it is saved as a number: 01012025, or 10.2020."""
     if values.dtype.kind == "f" and date_format.endswith((".%Y", ".%G")):
-        return np.array([f"{value:.4f}" for value in values], object)
+        values = np.array([f"{value:.4f}" for value in values], object)
     width = len(datetime.datetime(2000, 1, 1).strftime(date_format))
-    return np.array([x.zfill(width) if x.isdecimal() else x for x in as_texts(values)], object)
-
-
-def _dates(pandas: Any, texts: np.ndarray) -> list[Any]:
-    """The times under each convention that the texts may follow, with NaT for a text that does not."""
-    # JavaScript's GMT+0200 is two hours ahead, and pandas would take it for two behind.
-    texts = pandas.Series(texts, dtype=object).str.replace(r"(GMT|UTC)(?=[+-]\d)| \(.*\)$", "", regex=True)
-    if _CLOCK.fullmatch(texts[0]):
-        return [_parsed(pandas, "1900-01-01 " + texts.where(texts.str.fullmatch(_CLOCK), "?"), "mixed")]
-    parts = texts.str.extract(f"^{_THREE_NUMBERS.pattern}")
-    if parts[0].isna().all():
-        return [_whole_dates(pandas, texts)]
-    days, readings = parts[0].str.replace(r"\D+", "/", regex=True), []
-    orders = ["%d/%m/%Y"] if parts[1].dropna().eq(".").all() else ["%d/%m/%Y", "%m/%d/%Y", "%y/%m/%d"]
-    for order in orders:
-        dates = _parsed(pandas, days, order).fillna(_parsed(pandas, days, order.replace("Y", "y")))
-        iso = dates.dt.strftime("%Y-%m-%d").fillna("?").astype(object) + parts[2].fillna("")
-        readings.append(_whole_dates(pandas, iso.where(days.notna(), texts)))
-    return readings
-
-
-def _whole_dates(pandas: Any, texts: Any) -> Any:
-    times = _parsed(pandas, texts, "ISO8601")
-    # Text by text, which is slow. Without a year, December would follow the next January.
-    others = texts[times.isna() & texts.str.fullmatch(_HAS_A_YEAR) & ~texts.str.fullmatch(r"[\d.]+")]
-    return times.fillna(_parsed(pandas, others, "mixed")) if len(others) else times
-
-
-def _parsed(pandas: Any, texts: Any, date_format: str) -> Any:
-    texts = pandas.Series(texts, dtype=object)
+    texts = pd.Series([x.zfill(width) if x.isdecimal() else x for x in as_texts(values)], dtype=object)
     if "%V" in date_format and not re.search("%[uwaA]", date_format):  # pandas wants a day of the week too.
         texts, date_format = texts + " 1", date_format + " %u"
+    return _to_datetime(texts, date_format)
+
+
+def _text_dates(values: np.ndarray) -> list[pd.Series]:
+    """Left alone, pandas would decide for each text anew whether its day or its month comes first."""
+    # JavaScript's GMT+0200 is two hours ahead, and pandas would take it for two behind.
+    texts = pd.Series(values, dtype=object).str.replace(r"(GMT|UTC)(?=[+-]\d)| \(.*\)$", "", regex=True)
+    if _CLOCK.fullmatch(texts[0]):
+        return [_to_datetime("1900-01-01 " + texts.where(texts.str.fullmatch(_CLOCK), "?"), "mixed")]
+    parts = texts.str.extract(_THREE_NUMBERS)
+    if parts["day"].isna().all():
+        return [_unambiguous_dates(texts)]
+    days, readings = parts["day"].str.replace(r"\D+", "/", regex=True), []
+    orders = ["%d/%m/%Y"] if parts["mark"].dropna().eq(".").all() else ["%d/%m/%Y", "%m/%d/%Y", "%y/%m/%d"]
+    for order in orders:
+        dates = _to_datetime(days, order).fillna(_to_datetime(days, order.replace("Y", "y")))
+        iso = dates.dt.strftime("%Y-%m-%d").fillna("?").astype(object) + parts["time"].fillna("")
+        readings.append(_unambiguous_dates(iso.where(days.notna(), texts)))
+    return readings
+
+
+def _unambiguous_dates(texts: pd.Series) -> pd.Series:
+    times = _to_datetime(texts, "ISO8601")
+    # The rest go text by text, which is slow. Without a year, December would follow the next January.
+    others = texts[times.isna() & texts.str.fullmatch(_HAS_A_YEAR) & ~texts.str.fullmatch(r"[\d.]+")]
+    return times.fillna(_to_datetime(others, "mixed")) if len(others) else times
+
+
+def _to_datetime(texts: pd.Series, date_format: str) -> pd.Series:
     with warnings.catch_warnings(action="ignore"):
-        return pandas.to_datetime(texts, format=date_format, errors="coerce", utc=True)
+        return pd.to_datetime(texts, format=date_format, errors="coerce", utc=True)
 
 
 def _compare_with_the_rows(
-    cells: Cells, times: Any, episodes: np.ndarray, order: np.ndarray, date_format: str | None
+    cells: Cells, times: pd.Series, episodes: np.ndarray, order: np.ndarray, date_format: str | None
 ) -> None:
     """The table's own order is evidence too. Where it disagrees with a column that may mislead, neither is taken."""
+    # A step goes from a row to the next one of its episode, in the table's own order.
     rows, ranks = np.argsort(episodes, kind="stable"), times.rank().to_numpy()[cells.codes]
     is_step = (np.diff(episodes[rows]) == 0) & (np.diff(ranks[rows]) != 0)
     before, after = rows[:-1][is_step], rows[1:][is_step]
@@ -121,6 +113,7 @@ def _compare_with_the_rows(
     direction = -1 if signs.sum() < 0 else 1  # A table may have its newest rows first.
     against, places = signs != direction, np.argsort(order)
     kept = places[after] - places[before] == direction
+    # In a shuffled table, a step back means nothing.
     breaks = against & _is_no_shuffle(signs, kept, firsts=np.diff(episodes[after], prepend=-1) != 0)
 
     def refuse(steps: np.ndarray, cause: str, hint: str = "") -> None:
@@ -148,7 +141,7 @@ def _compare_with_the_rows(
         # The period is known, so a fall of over half of it counts in a shuffled table too.
         refuse(breaks | (start - end > days * _DAY / 2), again, ', or pass date_format="number" for a count')
         return
-    # Whole dates cannot wrap, so late rows and joined files are sorted. Three things can still mislead.
+    # Whole dates cannot wrap, so late rows and joined files are sorted. Placeholders and local clocks can mislead.
     distinct = np.unique(seconds)
     eras = distinct[1:][np.diff(distinct) > 3650 * _DAY]
     leaps = np.searchsorted(eras, start, "right") != np.searchsorted(eras, end, "right")
@@ -163,7 +156,10 @@ def _compare_with_the_rows(
 
 
 def _is_no_shuffle(signs: np.ndarray, kept: np.ndarray, firsts: np.ndarray) -> bool:
-    """Of each step from a row to the next: whether it rises or falls, survives sorting, and opens its episode."""
+    """Whether the rows are too orderly to have been shuffled.
+
+    The arrays say of each step from a row to the next whether it rises or falls, survives sorting, and is a first one.
+    """
     steps, episodes = len(signs), firsts.sum()
     has_runs = kept.sum() >= 2 / 3 * steps and kept.sum() > episodes
     # Shuffled, m rows' signs have a sum of variance (m + 1) / 3. One table in 1,000 is 3.3 deviations out.
@@ -172,7 +168,7 @@ def _is_no_shuffle(signs: np.ndarray, kept: np.ndarray, firsts: np.ndarray) -> b
     return bool(has_runs or leans or start_alike)
 
 
-def _in_a_repeated_hour(times: Any) -> np.ndarray:
+def _in_a_repeated_hour(times: pd.Series) -> np.ndarray:
     """Whether clocks go back over each of these local times in some zone. They only do so at night."""
     hours = times.dt.floor("h")
     nights = [hour.to_pydatetime() for hour in hours[~hours.dt.hour.between(5, 21)].unique()]

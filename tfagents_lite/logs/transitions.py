@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfagents_lite import spaces
 from tfagents_lite.logs.columns import Column
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.logs.logged_arrays import join_masks, pick_rows
 from tfagents_lite.trajectory import Nest
 
 
@@ -50,7 +50,7 @@ class Transitions(NamedTuple):
         successors = pick_rows(observations, rows + goes_on) if given is None else given
         masks, next_masks = log.batch("masks"), log.batch("next_masks")
         if env_spaces.mask_in_observation:
-            masks, next_masks = (_mask_in(x) for x in (observations, successors))
+            masks, next_masks = (join_masks(x[spaces.MASK_KEY]) for x in (observations, successors))
         elif masks is not None and next_masks is None:
             next_masks = masks[rows + goes_on]
         return cls(
@@ -89,15 +89,14 @@ class Transitions(NamedTuple):
             yield log.dropped.uneven
         last = self.lasts
         # With no ids, rows that seldom lead to the next one are loose transitions, and show no episodes.
-        if log.terminated is not None or self.is_one_step or (log.episodes is None and 3 * len(last) > len(log)):
+        are_loose = log.episodes is None and 3 * len(last) > len(log)
+        if log.terminated is not None or len(last) == len(log) or are_loose:
             return
         is_last, sizes, lengths = np.isin(np.arange(len(log)), last), np.abs(self.rewards), self.elapsed[last] + 1
         advice = (
             "but the log does not say whether they end there or were only cut off, and the best policy depends on "
             "it. If they do end, pass terminated=True or a column; if not, terminated=False."
         )
-        if is_last.all():
-            return
         if sizes[last].sum() > 0.25 * sizes.sum() and sizes[last].mean() > 3 * sizes[~is_last].mean():
             yield f"Much of the reward comes in the episodes' last rows, {advice}"
         elif lengths.std() > 0.05 * lengths.mean():
@@ -124,10 +123,6 @@ def _stand_apart(observations: Nest, rows: np.ndarray) -> bool:
     """Whether some number, such as a clock, is higher in all these rows than in any other, or lower."""
     parts = [(leaf[rows], leaf[~rows]) for leaf in tf.nest.flatten(observations)]
     return any(((these.min(0) > rest.max(0)) | (these.max(0) < rest.min(0))).any() for these, rest in parts)
-
-
-def _mask_in(observations: Nest) -> np.ndarray:
-    return np.concatenate([x.reshape(len(x), -1) for x in tf.nest.flatten(observations[spaces.MASK_KEY])], 1) != 0
 
 
 def _chained(observations: Nest, successors: Nest) -> np.ndarray:
