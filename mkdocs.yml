@@ -24,8 +24,11 @@ validation: {anchors: warn, omitted_files: warn}
 not_in_nav: source/
 nav:
   - Start here: index.md
-  - Tutorials: [tutorial.md, tutorial-logs.md]
-  - Guides:
-      [troubleshooting.md, agents.md, envs.md, keras.md, command-line.md, learning-from-logs.md,
-       offline.md, estimates.md, online.md, imitation.md, sparse-rewards.md, q-learning.md, deployment.md, extending.md]
-  - Reference: [api.md, reference.md, results.md, performance.md, architecture.md]
+  - Starting: [installing.md, tutorial.md, tutorial-logs.md, migrating.md, glossary.md, troubleshooting.md]
+  - Agents: [agents.md, q-learning.md, continuous-control.md]
+  - Options: [memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
+  - Envs: [envs.md, games.md, slow-envs.md]
+  - Without a simulator: [learning-from-logs.md, offline.md, estimates.md, imitation.md, online.md]
+  - Running: [command-line.md, deployment.md]
+  - Reference: [api.md, reference.md, results.md, performance.md]
+  - Internals: [architecture.md, extending.md]
