@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+NO_ACTION = "allows no action"
+NOT_A_MASK = "holds other numbers than 1 for a legal action and 0 for an illegal one"
+
 
 def flat_mask(mask: Any) -> np.ndarray:
     """One env's mask as new flat bools. A MultiDiscrete or nested action may have one array for each part."""
@@ -19,8 +22,8 @@ def flat_mask(mask: Any) -> np.ndarray:
     # The first test is the quick one, for the usual bool and int8.
     if allowed.tobytes() != values.tobytes() and not np.array_equal(allowed, values):
         raise ValueError(
-            "An action mask has 1 for a legal action and 0 for an illegal one, but this holds "
-            f"{values[allowed != values][0]}. It is not a list of the legal actions, nor their weights."
+            f"The action mask {NOT_A_MASK}, such as {values[allowed != values][0]}. "
+            "A mask is not a list of the legal actions, nor their weights."
         )
     return allowed
 

@@ -19,9 +19,9 @@ from probes import Counter, Masked
 from scripted import ARRANGEMENTS, Scripted, first_step, quick_agent, quick_fit, stepping
 
 import tfagents_lite as rl
-from tfagents_lite.envs import casting
+from tfagents_lite.envs import graph_env
 from tfagents_lite.reading import numbers
-from tfagents_lite.reading.rounding import RoundingWatch
+from tfagents_lite.reading.observations import RoundingWatch
 
 BYTES = Box(0, 255, (2,), np.uint8)
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint32, np.int32, np.int64]
@@ -108,14 +108,14 @@ def test_wide_leaves_keep_every_bit(data, dtype, arrangement):
 @settings(max_examples=100)
 @given(
     st.data(),
-    st.sampled_from([np.int8, np.uint32, np.int64, np.float32, np.float64]),
-    st.sampled_from([*INTEGERS, bool]),
+    st.sampled_from([np.int8, np.uint32, np.int64, np.uint64, np.float32, np.float64]),
+    st.sampled_from([*INTEGERS, np.uint64, bool]),
 )
 def test_a_cast_loses_nothing_unnoticed_on_the_host_or_in_a_graph(data, given_as, dtype):
     elements = {"allow_subnormal": False} if np.dtype(given_as).kind == "f" else None  # TensorFlow takes those for 0.
     values = data.draw(arrays.arrays(given_as, (3, 1), elements=elements))
     result, lost = numbers.cast(values, np.dtype(dtype))
-    in_graph, lost_in_graph = casting.cast(tf.constant(values), Box(0, 1, (1,), dtype))
+    in_graph, lost_in_graph = graph_env.cast(tf.constant(values), np.dtype(dtype))
     lost = np.zeros(3, bool) if lost is None else lost[:, 0]
     assert lost.tolist() == ([False] * 3 if lost_in_graph is None else lost_in_graph.numpy().tolist())
     assert (in_graph.numpy() == result)[~lost].all()

@@ -7,9 +7,8 @@ from typing import Any
 
 from tfagents_lite import spaces
 from tfagents_lite.copies.parcel import Copy, Parcel, Records
-from tfagents_lite.reading.protocol import Protocol
+from tfagents_lite.reading.protocol import Protocol, Source
 from tfagents_lite.reading.reader import find_mask
-from tfagents_lite.reading.source import Source
 
 
 class Share:

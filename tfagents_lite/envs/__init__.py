@@ -2,8 +2,7 @@
 
 from tfagents_lite.envs.classic_control import Acrobot, CartPole, MountainCar, MountainCarContinuous, Pendulum
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
-from tfagents_lite.envs.maze import Maze
-from tfagents_lite.envs.sparse import Bandit, DeepSea, MemoryChain, PixelGrid
+from tfagents_lite.envs.tasks import Bandit, DeepSea, Maze, MemoryChain, PixelGrid
 
 __all__ = [
     "Acrobot",

@@ -1,7 +1,6 @@
 """Atari ids as ale-py's native vector env."""
 
 from typing import Any
-from unittest import mock
 
 import ale_py
 import gymnasium as gym
@@ -52,7 +51,10 @@ def atari_env(spec: EnvSpec, num_envs: int, **overrides: Any) -> VectorEnv:
     options |= {name: spec.kwargs[name] for name in _PASSED_ON if spec.kwargs.get(name) is not None}
     # Rewards stay raw for the logs; `clip_rewards` clips them in the learner.
     options |= {"autoreset_mode": AutoresetMode.SAME_STEP, "reward_clipping": False}
-    with mock.patch.dict(AtariVectorEnv.metadata):  # ale-py writes its mode into a dict that all vector envs share.
-        env = AtariVectorEnv(num_envs=num_envs, **options | overrides)
-        env.metadata = dict(env.metadata)
-    return env
+    return _AtariGames(num_envs=num_envs, **options | overrides)
+
+
+class _AtariGames(AtariVectorEnv):
+    def __init__(self, **options: Any) -> None:
+        self.metadata = dict(self.metadata)  # ale-py would write its mode into the dict that all vector envs share.
+        super().__init__(**options)

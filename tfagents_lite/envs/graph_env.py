@@ -14,11 +14,12 @@ from tfagents_lite.compiling import sharing
 from tfagents_lite.copies.fingerprints import Fingerprint
 from tfagents_lite.copies.variables import Variables
 from tfagents_lite.envs.batch import Outcome, View
-from tfagents_lite.envs.casting import cast
+from tfagents_lite.reading.numbers import Ops, checked_cast
+from tfagents_lite.reading.protocol import Source
 from tfagents_lite.reading.reader import Reader
-from tfagents_lite.reading.source import Source
 from tfagents_lite.trajectory import Nest, select, take, unfold_batch
 
+GRAPH_OPS = Ops(tf.cast, tf.where, tf.round, tf.math.is_finite)
 _SEED = tf.TensorSpec([2], tf.int32)
 
 
@@ -57,6 +58,14 @@ class GraphEnv:
     def _step_takes(self, action: Nest) -> Nest:
         """The specs of what `step` is given, from those of an action."""
         return action
+
+
+def cast(values: tf.Tensor, dtype: np.dtype) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """A batch `[B, ...]` in `dtype`, and the rows with a value which that cannot hold: None if it holds any."""
+    if values.dtype in (tf.float16, tf.bfloat16):
+        values = tf.cast(values, tf.float32)
+    result, lost = checked_cast(values, np.dtype(values.dtype.as_numpy_dtype), dtype, GRAPH_OPS)
+    return result, None if lost is None else tf.reduce_any(lost, list(range(1, values.shape.rank)))
 
 
 class GraphBatch:
@@ -111,7 +120,7 @@ class GraphBatch:
     def _view(self, state: Nest) -> tuple[View, dict[int, tf.Tensor]]:
         """The view, and its `Outcome.misfits`."""
         space = self.env_spaces.observation
-        pairs = [cast(x, leaf.space) for x, leaf in zip(self.observe(state), spaces.leaves(space), strict=True)]
+        pairs = [cast(x, leaf.space.dtype) for x, leaf in zip(self.observe(state), spaces.leaves(space), strict=True)]
         observation = spaces.pack(space, [value for value, _ in pairs])
         misfits = {index: lost for index, (_, lost) in enumerate(pairs) if lost is not None}
         if not self._masked:

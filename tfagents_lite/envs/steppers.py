@@ -16,9 +16,10 @@ from tfagents_lite.envs.graph_env import GymnasiumView
 from tfagents_lite.envs.info_metrics import Tally
 from tfagents_lite.envs.running_statistics import keeper_among
 from tfagents_lite.envs.watching import Watch
+from tfagents_lite.masks import NO_ACTION
 from tfagents_lite.reading.members import is_ale
+from tfagents_lite.reading.protocol import Source
 from tfagents_lite.reading.reader import NO_MASK, Arrays, Reader, find_mask
-from tfagents_lite.reading.source import NO_ACTION, Source
 
 USUAL_CAP = 27_000
 """The steps after which an episode is taken to be endless, if its env declares no more. It is Atari's half hour."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfagents_lite import spaces
@@ -180,7 +181,7 @@ def _resets_by_mask(env: VectorEnv) -> bool:
     """Whether `reset_mask` is known to cancel a pending autoreset. Wrappers and native envs may ignore it."""
     if isinstance(env, AsyncVectorEnv):
         return env.shared_memory
-    return isinstance(env, SyncVectorEnv) or type(env).__name__ == "AtariVectorEnv"
+    return isinstance(env, SyncVectorEnv | AtariVectorEnv)
 
 
 def _limit_of(env: VectorEnv) -> int | None:

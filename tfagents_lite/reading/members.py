@@ -16,9 +16,8 @@ from gymnasium.vector.utils import create_empty_array
 
 from tfagents_lite import spaces
 from tfagents_lite.reading.observations import LeafReader
-from tfagents_lite.reading.protocol import Protocol, Step
+from tfagents_lite.reading.protocol import Protocol, Source, Step
 from tfagents_lite.reading.reader import find_mask, read_mask
-from tfagents_lite.reading.source import Source
 
 RUN_BESIDE_ENV = "tfagents_lite_run"
 """Names a method that an `AsyncVectorEnv`'s envs have while we use them: see `_Visitor.run_beside_env`."""

@@ -6,15 +6,19 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
-from tfagents_lite.reading.numbers import all_true, as_numbers, cast
-from tfagents_lite.reading.rounding import RoundingWatch
-from tfagents_lite.reading.source import NOT_FINITE, Source
+from tfagents_lite.reading.numbers import Rule, all_true, as_numbers, cast
+from tfagents_lite.reading.protocol import Source
 
 _SCALARS = frozenset({int, float, bool, np.int32, np.int64, np.float32, np.float64, np.bool_})
 _LISTS = frozenset({list, tuple})
+_ROWS = 256
+"""`RoundingWatch` looks at the first so many observations, and gives a verdict after each so many."""
+_EVERY = 251
+"""After those, one batch in so many is. A prime does not keep in step with episodes."""
+_MOST_ERROR = 0.05
+"""The rounding error that is allowed, as a share of the range that the feature has covered."""
 
 
 class LeafReader:
@@ -25,8 +29,7 @@ class LeafReader:
         # NumPy's own object for the dtype, which one that was unpickled is not, so that `is` can compare it.
         self.shape, self.dtype = leaf.space.shape, np.dtype(leaf.space.dtype.type)
         self._path, self._is_float = leaf.path, self.dtype.kind == "f"
-        self._values = None if isinstance(leaf.space, Box) else spaces.value_range(leaf.space)
-        """The lowest and highest value of a leaf that has categories or bits."""
+        self._rule = Rule(leaf.space)
         self._rounding = RoundingWatch(self.dtype) if self._is_float and source.checks_rounding else None
 
     def snapshot(self, observation: Any, env: int) -> Any:
@@ -63,12 +66,11 @@ class LeafReader:
     def read(self, batch: np.ndarray, terminated: Collection[int] = ()) -> np.ndarray:
         """A batch `[B, ...]` in the space's dtype, all finite and among its categories. It may be `batch` itself."""
         result = batch if batch.dtype == self.dtype else self.convert(batch, terminated)
-        if self._is_float:
-            if not all_true(finite := np.isfinite(result)):
-                raise self._misfit(batch, ~finite)
-        elif self._values and not all_true(inside := (result >= self._values[0]) & (result <= self._values[1])):
-            env = _first_row(~inside)
-            raise self._source.error(self.key, env, f"is {result[env]}, outside {self.leaf.space}")
+        if self._rule.allows and not all_true(valid := self._rule.allows(result)):
+            env = int(valid.reshape(len(valid), -1).all(axis=1).argmin())
+            if self._is_float:  # It may have been finite before the cast.
+                raise self._source.error(self.key, env, self._rule.why_lost(batch[~valid][0]))
+            raise self._source.error(self.key, env, self._rule.why_invalid(result[env]))
         return result
 
     def convert(self, batch: np.ndarray, terminated: Collection[int] = (), first_env: int = 0) -> np.ndarray:
@@ -81,7 +83,7 @@ class LeafReader:
         return result
 
     def before_batching(self, value: Any, env: int, terminated: bool) -> Any:
-        """A `snapshot` of which a plain cast, followed by `read`, would miss nothing."""
+        """Checks what Gymnasium's cast of a `snapshot` would hide from `read`."""
         if self._is_float:
             if self._rounding and self._rounding.is_due():
                 self._check_rounding(self.stack([value]))
@@ -95,19 +97,12 @@ class LeafReader:
             # No action follows a terminal observation and its value is 0, but hindsight makes a goal of it.
             is_unused = first_env + row in terminated and self._path[:1] != (spaces.ACHIEVED,)
             if not (is_unused and np.isfinite(batch[row]).all()):
-                raise self._misfit(batch[row : row + 1], lost[row : row + 1], first_env + row)
+                raise self._source.error(self.key, first_env + row, self._rule.why_lost(batch[row][lost[row]][0]))
 
     def _check_rounding(self, batch: np.ndarray) -> None:
         assert self._rounding
         if problem := self._rounding.problem_after(batch):
             raise self._source.error(self.key, None, problem)
-
-    def _misfit(self, batch: np.ndarray, wrong: np.ndarray, first_env: int = 0) -> ValueError:
-        value = batch[wrong][0]
-        problem = f"holds {value!s}, which {self.leaf.space} cannot hold" if np.isfinite(value) else NOT_FINITE
-        if np.isfinite(value) and value != np.rint(value):
-            problem += ": round it, or declare a Box of floats"
-        return self._source.error(self.key, first_env + _first_row(wrong), problem)
 
     def _pick(self, observation: Any, env: int | None) -> Any:
         try:
@@ -121,5 +116,37 @@ class LeafReader:
         return array
 
 
-def _first_row(flags: np.ndarray) -> int:
-    return int(flags.reshape(len(flags), -1).any(axis=1).argmax())
+class RoundingWatch:
+    """Finds a feature whose changes a dtype rounds away. In float32, a timestamp moves in steps of 128."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype, self._batches, self._rows = dtype, 0, 0
+        self._low: Any = np.inf
+        self._high: Any = -np.inf
+        self._error: Any = 0.0
+
+    def is_due(self) -> bool:
+        """Counts a batch, and says whether to look at it."""
+        self._batches += 1
+        return self._rows < _ROWS or self._batches % _EVERY == 0
+
+    def problem_after(self, batch: np.ndarray) -> str | None:
+        rows_before, self._rows = self._rows, self._rows + len(batch)
+        if not batch.size or np.can_cast(batch.dtype, self._dtype):
+            return None
+        with np.errstate(invalid="ignore", over="ignore"):  # What is not finite gets its own refusal.
+            batch = batch.astype(np.float64)
+            self._low, self._high = np.minimum(self._low, batch.min(axis=0)), np.maximum(self._high, batch.max(axis=0))
+            self._error = np.maximum(self._error, np.abs(batch.astype(self._dtype) - batch).max(axis=0))
+            if rows_before // _ROWS == self._rows // _ROWS:
+                return None
+            spread = self._high - self._low
+            noise = np.maximum(1e-4 * np.minimum(np.abs(self._high), 1), 1e-13 * np.abs(self._high))
+            hidden = (self._error > _MOST_ERROR * spread) & (spread > noise)
+        if not hidden.any():
+            return None
+        return (
+            f"has varied by {np.extract(hidden, spread)[0]:.3g} around {np.extract(hidden, self._high)[0]:.3g}, which "
+            f"is lost in {self._dtype}. Declare the space with dtype=np.float64, for a new agent; or, if such changes "
+            f"do not matter, have the env give {self._dtype}"
+        )

@@ -1,15 +1,16 @@
 """Calls an env's `reset` and `step`, and reads the rewards, flags and info that they return."""
 
 import math
+import os
 import reprlib
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from tfagents_lite.reading.numbers import all_true, as_number, as_numbers
-from tfagents_lite.reading.source import NOT_FINITE, Source
+from tfagents_lite.reading.numbers import NOT_FINITE, all_true, as_number, as_numbers, not_bits
 
 _STEP = "(observation, reward, terminated, truncated, info)"
 _BOOLS = frozenset({bool, np.bool_})
@@ -19,6 +20,42 @@ _FEW = 64
 """Python checks this many numbers sooner than NumPy does."""
 
 Step = tuple[Any, Any, Any, Any, Mapping[str, Any]]
+
+
+class Source:
+    """Names a value in messages, by its key, its env and the step. `env` is None for a whole batch."""
+
+    checks_rounding = True
+    """Whether to refuse a feature whose changes are lost in its space's dtype."""
+
+    def __init__(self, step: int = 0) -> None:
+        self.step = step
+
+    def name(self, key: str, env: int | None) -> str:
+        return f"The {key} of {'the envs' if env is None else f'env {env}'} at step {self.step}"
+
+    def error(self, key: str, env: int | None, problem: str) -> ValueError:
+        return ValueError(f"{self.name(key, env)} {problem}. Nothing was learnt from it.")
+
+    def wrong_shape(self, key: str, env: int | None, found: tuple[int, ...], wanted: tuple[int, ...]) -> ValueError:
+        subject = f"the envs' {key}" if env is None else f"the {key} of env {env}"
+        return ValueError(f"At step {self.step} {subject} has shape {found}, but its observation_space says {wanted}.")
+
+
+class Caller(Source):
+    """The arguments of `predict`, `estimates` or an actor, which belong to no env or step."""
+
+    checks_rounding = False
+    """The policy learnt from rounded values, and a few calls say nothing of how far a feature varied then."""
+
+    def name(self, key: str, env: int | None) -> str:
+        return f"{key} (row {env})" if env else key
+
+    def error(self, key: str, env: int | None, problem: str) -> ValueError:
+        return ValueError(f"{self.name(key, env)} {problem}.")
+
+    def wrong_shape(self, key: str, env: int | None, found: tuple[int, ...], wanted: tuple[int, ...]) -> ValueError:
+        return self.error(key, None, f"has shape {found}, but must have {wanted}, with or without a leading batch axis")
 
 
 class Protocol:
@@ -101,7 +138,7 @@ class Protocol:
         if array is None or array.size != count:
             return np.full(count, self.flag(key, values, None))
         array = array.ravel()
-        for env in np.flatnonzero((array != 0) & (array != 1)).tolist():
+        for env in np.flatnonzero(not_bits(array)).tolist():
             self.flag(key, array[env], env)
         return array != 0
 
@@ -131,8 +168,8 @@ def _five_values(result: Any) -> tuple[Any, ...]:
 
 def _explain(error: Exception, method: str, returns: str) -> None:
     """Raises a sentence if one of Gymnasium's wrappers met the fault first. An env's own errors are left alone."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if error.__cause__ or frame.f_globals.get("__name__", "").partition(".")[0] not in ("gymnasium", "tfagents_lite"):
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    if error.__cause__ or not raised_in.startswith((os.path.dirname(gym.__file__) + os.sep, __file__)):
         return
     if "unpack" in str(error):
         raise ValueError(f"The env's {method} must return {returns}, but Gymnasium found: {error}.") from error

@@ -7,11 +7,10 @@ import gymnasium as gym
 import numpy as np
 
 from tfagents_lite import spaces
-from tfagents_lite.masks import allows_an_action, flat_mask, flat_masks
+from tfagents_lite.masks import NO_ACTION, allows_an_action, flat_mask, flat_masks
 from tfagents_lite.reading.numbers import all_true
 from tfagents_lite.reading.observations import LeafReader
-from tfagents_lite.reading.protocol import Protocol
-from tfagents_lite.reading.source import NO_ACTION, Caller, Source
+from tfagents_lite.reading.protocol import Caller, Protocol, Source
 
 Arrays = list[np.ndarray]
 """A batch of observations, as one array for each leaf."""
@@ -56,8 +55,16 @@ class Reader:
         flat = read_mask(self.source, given, env, count, self.mask_size)
         if flat.size != count * self.mask_size:
             problem = f"has {flat.size} entries, but {self.env_spaces.action} needs {self.mask_size}"
-            raise self.source.error("action_mask", env, problem + " for each env" * (count > 1))
+            raise self.source.error("action_mask", env, f"{problem} for each env" if count > 1 else problem)
         return flat
+
+    def mask_or_all(self, given: Any, env: int, needed: bool) -> np.ndarray:
+        """`mask` for one env. If it gave none and none is `needed`, every action is legal."""
+        if given is not None:
+            return self.mask(given, env)
+        if needed:
+            raise ValueError(NO_MASK)
+        return np.ones(self.mask_size, bool)
 
     def legal_actions(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> np.ndarray:
         """New bool `[B, mask_size]`. Envs whose episode is `over` take no action, so their masks may be empty."""
@@ -123,11 +130,16 @@ class ArgumentReader(Reader):
         return " Unpack `observation, info = env.reset()`." if from_reset else ""
 
 
+def find_method(env: gym.Env, name: str) -> Any:
+    """From behind any wrappers; or None."""
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+
+
 def find_mask(env: gym.Env, info: Mapping[str, Any]) -> Any:
     """One env's mask, from its info or else from its method. None if it has neither."""
     if (given := info.get(spaces.MASK_KEY)) is not None:
         return given
-    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else None
+    return method() if (method := find_method(env, "action_masks")) else None
 
 
 def read_mask(source: Source, given: Any, env: int | None, count: int = 1, size: int = 0) -> np.ndarray:

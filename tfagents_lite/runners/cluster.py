@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import psutil
 
@@ -55,12 +54,25 @@ def connected(workers: int) -> Iterator[ModuleType]:
             _warn_of_too_few_cpus(ray, workers)
             yield ray
     else:
-        with mock.patch.dict(os.environ, _PRIVATE), private.ray_on_loopback() as loopback:
+        with _environment(_PRIVATE), private.ray_on_loopback() as loopback:
             _start(ray, workers, loopback)
             try:
                 yield ray
             finally:
                 ray.shutdown()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Ray's processes inherit these. Afterwards all is as before, which also undoes what Ray itself has set."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _start(ray: ModuleType, workers: int, loopback: dict[str, Any]) -> None:

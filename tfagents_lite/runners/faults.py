@@ -1,18 +1,20 @@
-"""The first bad value of an in-graph env."""
+"""Applies the rules of `reading` to an in-graph env's rollout."""
 
 from typing import Any
 
 import tensorflow as tf
-from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import leaves_a_choice
-from tfagents_lite.reading.source import NO_ACTION, NOT_A_MASK, NOT_FINITE, bad_value
+from tfagents_lite.envs.graph_env import GRAPH_OPS
+from tfagents_lite.masks import NO_ACTION, NOT_A_MASK
+from tfagents_lite.reading.numbers import NOT_FINITE, Rule, not_bits
+from tfagents_lite.reading.protocol import Source
 from tfagents_lite.trajectory import Trajectory, shape_of
 
 
 class FaultFinder:
-    """Finds what must not be learnt from in an in-graph rollout, where nothing can raise."""
+    """Nothing can raise inside XLA, so it keeps the first bad value in a variable, for `raise_fault`."""
 
     def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
         self._leaves = spaces.leaves(env_spaces.observation)
@@ -27,21 +29,21 @@ class FaultFinder:
         def anywhere(flags: tf.Tensor) -> tf.Tensor:
             return tf.reduce_any(tf.reshape(flags, [steps, envs, -1]), axis=-1)
 
-        bad = {}
+        bad, mask = {}, trajectory.inputs.action_mask
         for index, leaf in enumerate(self._leaves):
-            key = leaf.name("observation")
+            key, rule = leaf.name("observation"), Rule(leaf.space, GRAPH_OPS)
             before, after = leaf.pick(trajectory.observation), leaf.pick(trajectory.next_observation)
             if index in misfits:
-                bad[key, f"has a value that {leaf.space} cannot hold"] = misfits[index]
-            if leaf.space.dtype.kind == "f":
-                bad[key, NOT_FINITE] = anywhere(~tf.math.is_finite(before)) | anywhere(~tf.math.is_finite(after))
-            elif not isinstance(leaf.space, Box):
-                used_after = anywhere(_outside(leaf.space, after)) & ~trajectory.terminated
-                bad[key, f"is outside {leaf.space}"] = anywhere(_outside(leaf.space, before)) | used_after
-            if tf.is_tensor(trajectory.inputs.action_mask) and leaf.path[:1] == (spaces.MASK_KEY,):
-                bad[key, NOT_A_MASK] = anywhere(tf.cast(tf.cast(before, tf.bool), before.dtype) != before)
+                bad[key, rule.why_lost()] = misfits[index]
+            if rule.allows:
+                bad_after = anywhere(~rule.allows(after))
+                if not after.dtype.is_floating:  # Nothing is predicted from a terminal observation, but NaN spreads.
+                    bad_after &= ~trajectory.terminated
+                bad[key, rule.why_invalid()] = anywhere(~rule.allows(before)) | bad_after
+            if tf.is_tensor(mask) and leaf.path[:1] == (spaces.MASK_KEY,) and before.dtype != tf.bool:
+                bad[key, NOT_A_MASK] = anywhere(not_bits(before))
         bad["reward", NOT_FINITE] = ~tf.math.is_finite(trajectory.reward)
-        if tf.is_tensor(mask := trajectory.inputs.action_mask):
+        if tf.is_tensor(mask):
             bad["action_mask", NO_ACTION] = ~leaves_a_choice(self._action_space, mask)
         self._problems = list(bad)
         flat = tf.reshape(tf.stack(list(bad.values()), axis=-1), [-1])
@@ -58,9 +60,4 @@ class FaultFinder:
         if index >= 0:
             self.fault.assign([-1, 0, 0])
             key, problem = self._problems[index]
-            raise bad_value(key, env, step, problem)
-
-
-def _outside(space: Any, value: tf.Tensor) -> tf.Tensor:
-    (low, high), value = spaces.value_range(space), tf.cast(value, tf.int64)
-    return (value < low) | (value > high)
+            raise Source(step).error(key, env, problem)
