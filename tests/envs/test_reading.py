@@ -3,7 +3,10 @@
 import array
 import collections
 import functools
+import inspect
+import time
 import warnings
+from contextlib import closing
 from fractions import Fraction
 
 import gymnasium as gym
@@ -20,6 +23,7 @@ from scripted import ARRANGEMENTS, Scripted, first_step, quick_agent, quick_fit,
 
 import tfagents_lite as rl
 from tfagents_lite.envs import graph_env
+from tfagents_lite.envs.opening import open_stepper
 from tfagents_lite.reading import numbers
 from tfagents_lite.reading.observations import RoundingWatch
 
@@ -284,6 +288,40 @@ def test_a_vector_env_is_left_as_it_was_found(kind):
     assert ([set(x) for x in env.call("__dir__")], set(vars(env))) == attributes
     assert env.reset()[1] == {} and env.copy
     env.close()
+
+
+def test_an_async_envs_subclass_and_wrappers_still_run_and_its_members_are_still_checked():
+    class Doubling(AsyncVectorEnv):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, 2 * rewards, *rest
+
+    env = gym.wrappers.vector.RecordEpisodeStatistics(Doubling([lambda: Scripted(BYTES, [1.0, 2.0])] * 2))
+    with closing(env):
+        assert rl.evaluate("random", env, 4).mean == 6 and list(env.return_queue) == [6] * 4
+        assert env.reset(seed=0)[0].shape == (2, 2) and env.step([0, 0])[0].tolist() == [[1, 2]] * 2
+    env = gym.vector.VectorWrapper(Doubling([lambda: Scripted(BYTES, [0.9, 2.0])]))
+    with closing(env), warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match=r"holds 0\.9"):
+        rl.evaluate("random", env, 1)
+
+
+@pytest.mark.skipif("max_concurrency" not in inspect.signature(AsyncVectorEnv).parameters, reason="Gymnasium 1.3")
+def test_an_async_envs_limit_on_concurrency_is_kept():
+    def timed(*result):
+        started = time.monotonic()
+        time.sleep(0.02)
+        return [started, time.monotonic()], *result[1:]
+
+    env = AsyncVectorEnv([lambda: Scripted(Box(0, 1, (2,), np.float64), reshape=timed)] * 3, max_concurrency=1)
+    with closing(env), closing(open_stepper(env, None, None, masked=False)) as envs:
+        envs.reset(0)
+        assert (np.diff(envs.step(np.zeros(3, np.int64)).next.observation.ravel()) > 0).all()
+
+
+def test_an_async_env_with_a_worker_of_its_own_is_refused():
+    env = AsyncVectorEnv([Scripted], worker=gym.vector.async_vector_env._async_worker)
+    with closing(env), pytest.raises(ValueError, match="a worker function of its own"):
+        rl.evaluate("random", env, 1)
 
 
 def test_a_mask_of_logits_actions_or_weights_is_refused():

@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import threading
+import time
+import types
 
 import gymnasium as gym
 import keras
@@ -30,6 +33,35 @@ class Simulator(gym.Env):
         return np.float32([self.drawn, self.elapsed]), 1.0, self.elapsed == 5, False, {}
 
 
+class Nested(gym.Env):
+    """All its state is in one large object, which it changes in place."""
+
+    observation_space, action_space = Simulator.observation_space, Simulator.action_space
+
+    def __init__(self):
+        self.inner = Simulator()
+        self.inner.table = np.zeros(100_000)
+
+    def reset(self, **options):
+        return self.inner.reset(**options)
+
+    def step(self, action):
+        return self.inner.step(action)
+
+
+class OnClass(Nested):
+    """Its simulator is a class attribute."""
+
+    inner = Simulator()
+
+    def __init__(self):
+        pass
+
+
+def step_by_hand(agent, env):
+    env.step(env.action_space.sample())
+
+
 def play_by_hand(agent, env):
     (observation, _), over = env.reset(seed=0), False
     while not over:
@@ -46,6 +78,12 @@ def evaluate(agent, env):
         (Simulator, None),
         (Simulator, evaluate),
         (Simulator, play_by_hand),
+        (Simulator, step_by_hand),
+        (Nested, step_by_hand),
+        (OnClass, step_by_hand),
+        (lambda: gym.wrappers.TimeLimit(Simulator(), 9), lambda agent, env: step_by_hand(agent, env.unwrapped)),
+        (lambda: SyncVectorEnv([Simulator]), step_by_hand),
+        (lambda: AsyncVectorEnv([Simulator]), step_by_hand),
         (lambda: gym.Wrapper(Simulator()), lambda agent, env: evaluate(agent, gym.Wrapper(env.unwrapped))),
         (lambda: SyncVectorEnv([Simulator]), lambda agent, env: evaluate(agent, env.envs[0])),
         (lambda: AsyncVectorEnv([Simulator]), None),
@@ -87,3 +125,53 @@ def test_a_callback_may_play_on_copies_and_cuts_nothing():
     callback = keras.callbacks.LambdaCallback(on_epoch_end=play_on_copies)
     assert agent.fit(env, 12, epochs=3, callbacks=[callback], verbose=0).history["episodes"] == [0, 1, 2]
     assert not {"reset", "step"} & set(vars(env))
+
+
+def episodes_with(env, **options):
+    """Four steps in each epoch. No episode ends if they are cut in between."""
+    return quick_agent().fit(env, 12, epochs=3, num_envs=1, verbose=0, **options).history["episodes"]
+
+
+@pytest.mark.filterwarnings("ignore:No episode")
+@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_begin"])
+def test_no_method_is_replaced_and_any_hook_may_play(hook):
+    def play(*_, **__):
+        assert not {"reset", "step"} & set(vars(env))
+        env.reset()
+
+    env = Simulator()
+    assert episodes_with(env, callbacks=[keras.callbacks.LambdaCallback(**{hook: play})]) == [0, 0, 0]
+
+
+class Logged(Simulator):
+    def __init__(self, stats):
+        self.stats, self.log, self.difficulty = stats, [], 0
+
+    def step(self, action):
+        self.stats.steps += 1
+        self.log.append(action)
+        return super().step(action)
+
+
+def test_a_changed_setting_an_emptied_log_and_what_the_validation_env_shares_cut_nothing():
+    def tend(*_):
+        env.difficulty += 1
+        env.log.clear()
+
+    env = Logged(stats := types.SimpleNamespace(steps=0))
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=tend)
+    assert episodes_with(env, callbacks=[callback], validation_env=Logged(stats), validation_episodes=1) == [0, 1, 2]
+
+
+def test_a_reading_that_a_thread_keeps_writing_cuts_nothing():
+    def read_sensor():
+        while not done.wait(0.001):
+            env.reading = time.perf_counter()
+
+    env, done = Simulator(), threading.Event()
+    threading.Thread(target=read_sensor).start()
+    try:
+        pause = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(0.01))
+        assert episodes_with(env, callbacks=[pause]) == [0, 1, 2]
+    finally:
+        done.set()

@@ -71,6 +71,12 @@ class Ten(gym.Env):
         return np.float32([self.elapsed]), self.pay, self.elapsed == 10, False, {}
 
 
+class Twelve(Ten):
+    def step(self, action):
+        self.elapsed += 1
+        return np.float32([0]), 1.0, self.elapsed == 12, False, {}
+
+
 class GraphTen(rl.envs.GraphEnv):
     observation_space, action_space, max_episode_steps, factor = Box(0, 10, (1,)), Discrete(2), 10, 1.0
 
@@ -120,6 +126,13 @@ def test_episodes_go_on_in(kind, monkeypatch):
     assert [four_steps(agent, get_env()) for _ in range(5)] == [0, 0, 2, 2, 4] and returns_of(agent) == [10] * 4
     if isinstance(env := get_env(), gym.vector.VectorEnv):
         env.close()
+
+
+def test_an_autoreset_that_is_pending_between_two_fits_is_made():
+    agent, env = quick_agent(rollout_steps=5), gym.vector.VectorWrapper(AsyncVectorEnv([Ten, Twelve]))
+    logs = [agent.fit(env, 10, verbose=0).history for _ in range(5)]
+    env.close()
+    assert logs[-1]["episodes"] == [4] and logs[-1]["episode_return"] == [11]
 
 
 def test_a_game_goes_on_too():

@@ -28,6 +28,7 @@ class Fingerprint:
     """Of one value. Functions, classes and modules count by name, and sockets and the like by their type.
 
     Attributes:
+        size: the bytes that were summed.
         code: the functions, classes and modules that it holds.
         generators: the random generators that it holds. Their states count only `with_randomness`.
         has_iterator: whether it holds one, such as a generator expression.
@@ -35,6 +36,7 @@ class Fingerprint:
 
     def __init__(self, value: Any, with_randomness: bool = False) -> None:
         self.checksum, self.has_iterator, self._with_randomness = 0, False, with_randomness
+        self.size = 0
         self.code: list[Any] = []
         self.generators: list[Any] = []
         try:
@@ -43,7 +45,8 @@ class Fingerprint:
             self.checksum = -1
 
     def write(self, data: Any) -> None:
-        self.checksum = zlib.crc32(data.raw() if isinstance(data, pickle.PickleBuffer) else data, self.checksum)
+        data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        self.checksum, self.size = zlib.crc32(data, self.checksum), self.size + len(data)
 
     def parts_of(self, value: Any) -> Any:
         kind = type(value)

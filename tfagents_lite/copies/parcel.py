@@ -6,16 +6,19 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from tfagents_lite import spaces
 from tfagents_lite.copies.fingerprints import CACHED_FUNCTION, mapped_from_file
 from tfagents_lite.copies.variables import Variables, is_users
+from tfagents_lite.reading.protocol import Protocol, Source
+from tfagents_lite.reading.reader import find_mask
 
 _MAKE_IT_THERE = "Make it in the env's __init__, or in a function with functools.cache."
 Records = dict[str, list[Any]]
@@ -146,6 +149,73 @@ class Copy:
                         variable.assign(value)
         for function in variables.caches:
             function.cache_clear()
+
+
+class Share:
+    """The envs that one of `fit`'s other processes steps.
+
+    Each result is pickled at once, since an env may reuse its arrays. Of an info, only `keys` keep their values.
+    """
+
+    def __init__(self) -> None:
+        self._envs: dict[int, Any] = {}
+        self._source, self._trial = Source(), ExitStack()
+        self._protocol = Protocol(self._source)
+
+    def unpack(self, parcel: Parcel, keys: Collection[str], masked: bool) -> None:
+        self._copy, self._keys, self._masked = Copy(parcel), keys, masked
+
+    def seed(self, seed: int | None) -> None:
+        """Of the generators outside the envs. With None they are as in the script's own replay."""
+        self._source.step = 0
+        if seed is None:
+            self._trial.enter_context(self._copy.variables().seeded_alike())
+        else:
+            self._trial.close()
+            self._copy.variables().seed(seed)
+
+    def make(self, index: int) -> tuple[Any, Any]:
+        env = self._envs[index] = self._copy.env()
+        return env.observation_space, env.action_space
+
+    def reset(self, seed: int | None) -> dict[int, list[bytes]]:
+        return {index: [self._reset(index, None if seed is None else seed + index)] for index in self._envs}
+
+    def step(self, actions: dict[int, Any], hold_after_end: bool) -> dict[int, list[bytes]]:
+        """For each env the result of its step, and of the reset that follows an ending."""
+        self._source.step += 1
+        results = {}
+        for index, action in actions.items():
+            result = self._protocol.step(self._envs[index].step, action, index)
+            results[index] = [self._packed(index, result)]
+            if (result[2] or result[3]) and not hold_after_end:
+                results[index].append(self._reset(index, None))
+        return results
+
+    def run_on_first(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self._envs[min(self._envs)], *arguments)
+
+    def changes(self) -> Records:
+        return self._copy.changes()
+
+    def close_one(self, index: int) -> None:
+        if index in self._envs:
+            self._envs.pop(index).close()
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for index in self._envs:
+                closing.callback(self.close_one, index)
+
+    def _reset(self, index: int, seed: int | None) -> bytes:
+        return self._packed(index, self._protocol.reset(self._envs[index].reset, index, seed=seed))
+
+    def _packed(self, index: int, result: tuple[Any, ...]) -> bytes:
+        *values, info = result
+        kept = {key: value if key in self._keys else None for key, value in info.items()}
+        if self._masked:
+            kept[spaces.MASK_KEY] = find_mask(self._envs[index], info)
+        return pickle.dumps((*values, kept))
 
 
 def _keras_settings() -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """What the runner sees of any env: a batch that resets its finished episodes by itself."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -37,33 +37,40 @@ class Outcome(NamedTuple):
         return cls(zero, no, no, view, view, no)
 
 
-class EnvBatch(Protocol):
+class EnvBatch:
+    """The base of `GraphBatch` and `HostBatch`."""
+
     num_envs: int
     env_spaces: EnvSpaces
     in_graph: bool
     supports_xla: bool
-    lags: bool
+    lags = False
     """Whether some steps only reset an env, so that envs fall out of step."""
-    stepper: Any
-    """The `Stepper` of host envs, or None."""
-    key: Any
+    stepper: Any = None
+    """The `Stepper` of host envs."""
+    key: Any = None
     """Batches with equal keys can share a compiled program, through `take_over`."""
 
     @property
     def disturbed(self) -> bool:
         """Whether something else has stepped or reset the envs, so that they need a `reset`."""
+        return False
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         """The randomness of `steps` steps, one row for each."""
+        return ()
 
     def reset(self, seed: tf.Tensor) -> tuple[Nest, Nest]:
         """Starts a new episode in every env. Returns as `step` does, with an outcome that is not `real`."""
+        raise NotImplementedError
 
     def step(self, state: Nest, action: Nest, drawn: Nest, hold_after_end: Any = None) -> tuple[Nest, Nest]:
         """The next state and the packed outcome. With `hold_after_end`, an env that ends may wait for `reset`."""
+        raise NotImplementedError
 
     def unpack(self, packed: Nest) -> Outcome:
         """Takes one packed outcome, or a stack of them."""
+        return packed
 
     def method(self, name: str) -> Any:
         """The env's own, from behind any wrappers; or None."""
@@ -73,12 +80,15 @@ class EnvBatch(Protocol):
 
     def begin_epoch(self) -> bool:
         """Looks for what a callback has changed in the env. Returns whether the program must be traced again."""
+        raise NotImplementedError
 
     def in_use(self) -> AbstractContextManager[None]:
         """Surrounds training's own resets and steps."""
+        return nullcontext()
 
     def serve(self, run_graph: Callable[[], Nest]) -> Nest:
         """Runs a graph that steps these envs from TensorFlow's own threads."""
+        return run_graph()
 
     def raise_failure(self) -> None:
         """Raises the exception, if any, that an env raised inside a compiled call."""

@@ -19,6 +19,10 @@ class Seen(NamedTuple):
     terminated: bool = False
     truncated: bool = False
 
+    @property
+    def is_over(self) -> bool:
+        return self.terminated or self.truncated
+
 
 def is_game(env: Any) -> bool:
     pettingzoo = sys.modules.get("pettingzoo")  # Whoever has made such an env has imported it.
@@ -39,7 +43,8 @@ def as_game(env: Any) -> "Game":
 
 
 class Game:
-    """
+    """One PettingZoo env, and where its players stand.
+
     Attributes:
         to_move: what each player that must now move sees. It is empty once the game is over.
         ended: what each player saw as its episode ended. The caller takes them out.

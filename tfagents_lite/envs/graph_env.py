@@ -1,7 +1,5 @@
 """Envs written in TensorFlow ops, which train inside one XLA program with the agent."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +11,7 @@ from tfagents_lite import spaces
 from tfagents_lite.compiling import sharing
 from tfagents_lite.copies.fingerprints import Fingerprint
 from tfagents_lite.copies.variables import Variables
-from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.envs.batch import EnvBatch, Outcome, View
 from tfagents_lite.reading.numbers import Ops, checked_cast
 from tfagents_lite.reading.protocol import Source
 from tfagents_lite.reading.reader import Reader
@@ -68,10 +66,10 @@ def cast(values: tf.Tensor, dtype: np.dtype) -> tuple[tf.Tensor, tf.Tensor | Non
     return result, None if lost is None else tf.reduce_any(lost, list(range(1, values.shape.rank)))
 
 
-class GraphBatch:
+class GraphBatch(EnvBatch):
     """A `GraphEnv` as an `EnvBatch`."""
 
-    in_graph, lags, disturbed, stepper = True, False, False, None
+    in_graph = True
 
     def __init__(self, env: GraphEnv, num_envs: int, masked: bool, built_for: spaces.EnvSpaces | None = None) -> None:
         self.env, self.num_envs, self._masked = env, num_envs, masked
@@ -79,7 +77,6 @@ class GraphBatch:
         own_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
         self.env_spaces = own_spaces.read_as(built_for)
         self._converts_actions = spaces.to_json(self.env_spaces.action) != spaces.to_json(own_spaces.action)
-        self.key: Any = None
         self._checksums: dict[str, list[int]] = {}
 
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
@@ -109,9 +106,6 @@ class GraphBatch:
         outcome = Outcome(reward, terminated, truncated, final, following, tf.ones_like(ended), misfits)
         return (state, tf.where(ended, 0, elapsed + 1), next_misfits), outcome
 
-    def unpack(self, packed: Outcome) -> Outcome:
-        return packed
-
     def observe(self, state: Nest) -> list[tf.Tensor]:
         """Each leaf, in the dtype that the env gave it."""
         raw, leaves = self.env.observe(state), spaces.leaves(self.env_spaces.observation)
@@ -137,9 +131,6 @@ class GraphBatch:
             env = type(self.env).__name__
             raise ValueError(f"The {name} of {env} has shape {value.shape}, but must have {expected}.")
         return tf.ensure_shape(value, expected)
-
-    def in_use(self) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def method(self, name: str) -> Any:
         return getattr(self.env, name, None)
@@ -172,15 +163,6 @@ class GraphBatch:
         key = self.key
         self.identify(self._is_traced)
         return self.key != key
-
-    def serve(self, run_graph: Callable[[], Nest]) -> Nest:
-        return run_graph()
-
-    def raise_failure(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 class GymnasiumView(gym.Env):
@@ -236,10 +218,10 @@ class GymnasiumView(gym.Env):
         return tf.function(step, autograph=False).get_concrete_function(state, action, _SEED)
 
     def _view(self, state: Nest) -> Nest:
-        mask = self.env.action_mask(state)
-        return self._batch.observe(state), self.env._info(state) | (
-            {} if mask is None else {"action_mask": tf.cast(mask, tf.int8)}
-        )
+        info = self.env._info(state)
+        if (mask := self.env.action_mask(state)) is not None:
+            info = info | {spaces.MASK_KEY: tf.cast(mask, tf.int8)}
+        return self._batch.observe(state), info
 
     def _seed(self) -> np.ndarray:
         return self.np_random.integers(2**31, size=2, dtype=np.int32)

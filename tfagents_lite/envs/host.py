@@ -17,14 +17,14 @@ import tensorflow as tf
 from tfagents_lite import spaces, stopping
 from tfagents_lite.compiling import devices, private
 from tfagents_lite.compiling.packing import Packing, Tables
-from tfagents_lite.envs.batch import Outcome, View
+from tfagents_lite.copies.watching import FIRST_STEPS
+from tfagents_lite.envs.batch import EnvBatch, Outcome, View
 from tfagents_lite.envs.steppers import Stepper
 from tfagents_lite.joining import Joiner
 from tfagents_lite.trajectory import Nest
 
 TRAINING_SEEDS = 2**30
 """Training seeds its first env below this."""
-_TIMED_STEPS = 16
 
 _CALLEES: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 _FIRST_NUMBERS = itertools.count(0, 2**20)
@@ -103,7 +103,7 @@ class HostCalls:
         raise self._failure
 
 
-class HostBatch(HostCalls):
+class HostBatch(HostCalls, EnvBatch):
     """A `Stepper` as an `EnvBatch`."""
 
     in_graph = supports_xla = False
@@ -132,9 +132,6 @@ class HostBatch(HostCalls):
         self._packing = Packing(outcome, {"bool": "float32"}, largest_shared=1024)
         self._specs = self._packing.table_specs(self.num_envs)
 
-    def draw(self, steps: int, seed: tf.Tensor) -> Nest:
-        return ()
-
     def reset(self, seed: tf.Tensor) -> tuple[Nest, Tables]:
         return (), self.call(self._reset, [seed], self._specs)
 
@@ -160,14 +157,14 @@ class HostBatch(HostCalls):
     @property
     def seconds_per_step(self) -> float:
         """Of one env, by the clock. It is 0 until enough steps have been timed."""
-        return statistics.median(self._seconds) / self.num_envs if len(self._seconds) == _TIMED_STEPS else 0.0
+        return statistics.median(self._seconds) / self.num_envs if len(self._seconds) == FIRST_STEPS else 0.0
 
     @property
     def disturbed(self) -> bool:
-        return self.stepper.watch.noticed
+        return self.stepper.watch.has_been_used()
 
     def in_use(self) -> AbstractContextManager[None]:
-        return self.stepper.watch.paused()
+        return self.stepper.watch.in_use()
 
     def close(self) -> None:
         self.stepper.close()
@@ -175,13 +172,15 @@ class HostBatch(HostCalls):
     def _use(self, stepper: Stepper) -> None:
         self.stepper, self._seeded = stepper, False
         self._seconds: list[float] = []
-        self._step_envs: Callable[[Any, bool], Outcome] = self._timed_step
+        self._step_envs: Callable[[Any, bool], Outcome] = self._first_step
 
-    def _timed_step(self, action: Any, hold_after_end: bool) -> Outcome:
+    def _first_step(self, action: Any, hold_after_end: bool) -> Outcome:
+        """The first steps are timed and watched. Later ones go straight to the stepper."""
         started = time.perf_counter()
         outcome = self.stepper.step(action, hold_after_end)
         self._seconds.append(time.perf_counter() - started)
-        if len(self._seconds) == _TIMED_STEPS:
+        self.stepper.watch.after_step()
+        if len(self._seconds) == FIRST_STEPS:
             self._step_envs = self.stepper.step
             while checks := self.stepper.checks_after_first_steps:
                 checks.pop()()
@@ -190,7 +189,7 @@ class HostBatch(HostCalls):
     def _reset(self, seed: np.ndarray) -> list[np.ndarray]:
         # Gymnasium envs are seeded once, and then follow their own generator. But validation seeds them alike each
         # time, and training would repeat its episodes if it went on from there.
-        fresh = self.disturbed or not self._seeded
+        fresh = self.stepper.watch.noticed or not self._seeded
         first_seed = int(np.random.default_rng(seed.view(np.uint32)).integers(TRAINING_SEEDS)) if fresh else None
         self._seeded, self.stepper.watch.noticed = True, False
         no, zero = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, np.float32)

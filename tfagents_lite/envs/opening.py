@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from tfagents_lite import limits, spaces
@@ -41,9 +42,9 @@ def open_batch(
     """
     if isinstance(env := game_or_same(env), str):
         env = env if info_metrics else twin_of(find_spec(env)) or env
-    elif _is_factory(env):
-        env = _Factory(env)
-        env = env.first if isinstance(env.first, GraphEnv) else env
+    else:
+        copies = _Copies(env)
+        env = copies.first if isinstance(copies.first, GraphEnv) else copies
     if not isinstance(env, GraphEnv):
         return HostBatch(open_stepper(env, num_envs, default_count, masked, built_for), info_metrics)
     if info_metrics:
@@ -70,16 +71,14 @@ def open_stepper(
     With `one_seat`, a parallel game has one column too, as a turn-based one always has.
     `for_scoring` makes copies only of an env whose episodes are known to depend on their seed alone.
     """
-    env = game_or_same(env)
-    if isinstance(env, str) and not atari.is_stock_game(spec := find_spec(env)):
-        env = functools.partial(gym.make, spec, disable_env_checker=True)
-    env = _Factory(env) if _is_factory(env) else env
-    if for_scoring and isinstance(env, _Factory) and not _follows_its_seed(env.first):
+    if isinstance(env := game_or_same(env), str):
+        env = _maker(find_spec(env), num_envs, default_count)
+    copies = env if isinstance(env, _Copies) else _Copies(env)
+    if for_scoring and not _follows_its_seed(copies.first):
         default_count = _one
-    if games.is_game(env.first if isinstance(env, _Factory) else env):
-        stepper = _open_games(env, num_envs, default_count, masked, one_seat)
-    else:
-        stepper = _open_on_host(env, num_envs, default_count, bool(masked))
+    with copies.on_failure:
+        stepper = _stepper_for(copies, num_envs, default_count, masked, one_seat)
+        copies.on_failure.pop_all()
     with ExitStack() as on_failure:
         on_failure.callback(stepper.close)
         if for_agent and (keeper := stepper.statistics_keeper()):
@@ -129,11 +128,69 @@ def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
     return f"{name} ({place}, {num_envs} {'env' if num_envs == 1 else 'envs'})"
 
 
-class _Factory:
-    """A factory and its first product, which shows what kind of env it makes."""
+class _Copies:
+    """The user's one env object, or the envs that a function makes. The `first` shows what kind they are."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make, self.first = make, make()
+    def __init__(self, env: Any) -> None:
+        self.owned = callable(env) and is_remade(env) and not isinstance(env, GraphEnv)
+        self._make, self.first = env, env() if self.owned else env
+        self.on_failure = ExitStack()
+        if self.owned and not is_remade(self.first):
+            self.on_failure.callback(self.first.close)
+
+    def make(self, count: int, env_spaces: EnvSpaces) -> list[Any]:
+        """`count` envs, from the first on."""
+        limits.check_copies(count, _bytes_per_env(env_spaces))
+        envs, simulators = [self.first], {id(self.first.unwrapped)}
+        for _ in limits.while_they_fit("num_envs", count):
+            envs.append(made := self._make())
+            if id(made.unwrapped) in simulators:
+                raise ValueError("The env factory returned the same env twice: it must make a new one.")
+            simulators.add(id(made.unwrapped))
+            self.on_failure.callback(made.close)
+        return envs
+
+
+def _maker(spec: EnvSpec, num_envs: int | None, default_count: Count) -> Callable[[], Any]:
+    if not atari.is_stock_game(spec):
+        return functools.partial(gym.make, spec, disable_env_checker=True)
+    num_envs = num_envs or default_count(atari.ATARI_SPACES)
+    limits.check_copies(num_envs, atari.BYTES_PER_GAME + _bytes_per_env(atari.ATARI_SPACES))
+    return functools.partial(atari.atari_env, spec, num_envs)
+
+
+def _stepper_for(copies: _Copies, count: int | None, default: Count, masked: bool | None, one_seat: bool) -> Stepper:
+    first, owned = copies.first, copies.owned
+    if is_remade(first) and not isinstance(first, GraphEnv):
+        raise TypeError(
+            "env must be a Gymnasium id, a gymnasium.Env, a VectorEnv, an rl.envs.GraphEnv, a PettingZoo env, "
+            f"or a function that makes one, not {first!r}."
+        )
+    if not owned or isinstance(first, VectorEnv | GraphEnv):
+        held = first.num_envs if isinstance(first, VectorEnv) else 1
+        if count not in (None, held):
+            raise ValueError(
+                f"num_envs={count}, but this env object holds {held}: leave num_envs out, "
+                "or pass an id or a function that makes one env."
+            )
+        count = held
+    if isinstance(first, VectorEnv):
+        return VectorStepper(first, bool(masked), owned)
+    if isinstance(first, GraphEnv):
+        return EnvList([GymnasiumView(first)], bool(masked), owned)
+    if games.is_game(first):
+        game = games.as_game(first)
+        env_spaces = game.env_spaces()
+        one_seat = one_seat or env_spaces.game == "turns"
+        count = count or math.ceil(default(env_spaces) / (1 if one_seat else len(game.players)))
+        all_games = [game, *map(games.as_game, copies.make(count, env_spaces)[1:])]
+        masked = env_spaces.offers_mask if masked is None else masked
+        return (OneSeat if one_seat else EverySeat)(all_games, env_spaces, masked, owned)
+    env_spaces = spaces_of(first)
+    envs = copies.make(count or default(env_spaces), env_spaces)
+    for index, env in enumerate(envs[1:], 1):
+        env_spaces.check_matches(spaces_of(env), f"Env {index}", "env 0 has")
+    return EnvList(envs, bool(masked), owned)
 
 
 def _one(_: EnvSpaces) -> int:
@@ -147,83 +204,6 @@ def _follows_its_seed(env: Any) -> bool:
     return all(type(layer).__module__.partition(".")[0] in _SEEDED_PACKAGES for layer in layers)
 
 
-def _is_factory(env: Any) -> bool:
-    return callable(env) and not isinstance(env, gym.Env | VectorEnv | GraphEnv) and not games.is_game(env)
-
-
 def _bytes_per_env(env_spaces: EnvSpaces) -> int:
     """The least that a step takes: the observation before and after, in the rollout and in the update."""
     return 1000 + 4 * spaces.bytes_of(env_spaces.observation)
-
-
-def _open_games(env: Any, count: int | None, default_count: Count, masked: bool | None, one_seat: bool) -> Stepper:
-    owned = isinstance(env, _Factory)
-    with ExitStack() as on_failure:
-        envs = [env.first if owned else env]
-        if owned:
-            on_failure.callback(envs[0].close)
-        elif count not in (None, 1):
-            raise ValueError(f"num_envs={count}, but this is one game: pass the function that makes it.")
-        all_games = [games.as_game(envs[0])]
-        env_spaces = all_games[0].env_spaces()
-        one_seat = one_seat or env_spaces.game == "turns"
-        count = count or math.ceil(default_count(env_spaces) / (1 if one_seat else len(all_games[0].players)))
-        for _ in limits.while_they_fit("num_envs", count if owned else 1):
-            envs.append(made := env.make())
-            if any(made.unwrapped is other.unwrapped for other in envs[:-1]):
-                raise ValueError("The env factory returned the same env twice: it must make a new one.")
-            on_failure.callback(made.close)
-            all_games.append(games.as_game(made))
-        masked = env_spaces.offers_mask if masked is None else masked
-        stepper = (OneSeat if one_seat else EverySeat)(all_games, env_spaces, masked, owned)
-        on_failure.pop_all()
-    return stepper
-
-
-def _open_on_host(env: Any, num_envs: int | None, default_count: Count, masked: bool) -> Stepper:
-    if isinstance(env, str):
-        num_envs = num_envs or default_count(atari.ATARI_SPACES)
-        limits.check_copies(num_envs, atari.BYTES_PER_GAME + _bytes_per_env(atari.ATARI_SPACES))
-        return VectorStepper(atari.atari_env(find_spec(env), num_envs), masked, owned=True)
-    if not isinstance(env, _Factory):
-        return _adopt(env, num_envs, masked, owned=False)
-    with ExitStack() as on_failure:
-        if isinstance(env.first, gym.Env | VectorEnv):
-            on_failure.callback(env.first.close)
-        if isinstance(env.first, gym.Env):
-            count = num_envs or default_count(spaces_of(env.first))
-            stepper: Stepper = EnvList(_copies(env, count, on_failure), masked, owned=True)
-        else:
-            stepper = _adopt(env.first, num_envs, masked, owned=True)
-        on_failure.pop_all()
-    return stepper
-
-
-def _adopt(env: Any, num_envs: int | None, masked: bool, owned: bool) -> Stepper:
-    env = GymnasiumView(env) if isinstance(env, GraphEnv) else env
-    if not isinstance(env, gym.Env | VectorEnv):
-        raise TypeError(
-            "env must be a Gymnasium id, a gymnasium.Env, a VectorEnv, an rl.envs.GraphEnv, a PettingZoo env, "
-            f"or a function that makes one, not {env!r}."
-        )
-    count = env.num_envs if isinstance(env, VectorEnv) else 1
-    if num_envs not in (None, count):
-        raise ValueError(
-            f"num_envs={num_envs}, but this env object holds {count}: leave num_envs out, "
-            "or pass an id or a function that makes one env."
-        )
-    return VectorStepper(env, masked, owned) if isinstance(env, VectorEnv) else EnvList([env], masked, owned)
-
-
-def _copies(factory: _Factory, count: int, on_failure: ExitStack) -> list[gym.Env]:
-    envs, first_spaces = [factory.first], spaces_of(factory.first)
-    simulators = {id(factory.first.unwrapped)}
-    limits.check_copies(count, _bytes_per_env(first_spaces))
-    for index in limits.while_they_fit("num_envs", count):
-        envs.append(made := factory.make())
-        if id(made.unwrapped) in simulators:
-            raise ValueError("The env factory returned the same env twice: it must make a new one.")
-        simulators.add(id(made.unwrapped))
-        on_failure.callback(made.close)
-        first_spaces.check_matches(spaces_of(made), f"Env {index}", "env 0 has")
-    return envs

@@ -12,7 +12,6 @@ from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.games import Game, Seen
 from tfagents_lite.envs.info_metrics import VERSUS_RANDOM
 from tfagents_lite.envs.steppers import Stepper
-from tfagents_lite.reading.reader import NO_MASK
 from tfagents_lite.trajectory import Nest
 
 _MOST_EMPTY_GAMES = 1000
@@ -30,6 +29,8 @@ class Player(Protocol):
 
 
 class Games(Stepper):
+    """What `EverySeat` and `OneSeat` share."""
+
     def __init__(self, games: Sequence[Game], columns: int, env_spaces: Any, masked: bool, owned: bool) -> None:
         envs = [game.env for game in games]
         super().__init__(len(games) * columns, env_spaces, masked, envs, envs if owned else [])
@@ -51,12 +52,8 @@ class Games(Stepper):
         """A copy of the observation's leaves, and the mask if that is not among them."""
         reader, mask = self._reader, None
         if reader.asks_for_masks:
-            if (given := seen.info.get(spaces.MASK_KEY)) is not None:
-                mask = reader.mask(given, index)
-            elif self.needs_masks and not (seen.terminated or seen.truncated):
-                raise ValueError(NO_MASK)
-            else:
-                mask = np.ones(reader.mask_size, bool)
+            needed = self.needs_masks and not seen.is_over
+            mask = reader.mask_or_all(seen.info.get(spaces.MASK_KEY), index, needed)
         observation = self._blank() if seen.observation is None and seen.terminated else seen.observation
         return [leaf.snapshot(observation, index) for leaf in reader.leaves], mask
 
@@ -75,7 +72,7 @@ class Games(Stepper):
     def _count(self, index: int, seen: Seen, **more: float) -> None:
         if self.tally.watching:
             self.tally.see(index, seen.info)
-        if seen.terminated or seen.truncated:
+        if seen.is_over:
             self.tally.end(index, {**seen.info, **more})
 
 
@@ -99,8 +96,7 @@ class EverySeat(Games):
     def unclaimed(self) -> np.ndarray:
         return np.array([game.earned.get(player, 0.0) for game, player in self._seats])
 
-    def reset(self, seed: int | None) -> View:
-        self.tally.restart()
+    def _reset(self, seed: int | None) -> View:
         self._leavers = {}
         for index, game in enumerate(self._games):
             self._start(game, None if seed is None else seed + index)
@@ -150,7 +146,7 @@ class EverySeat(Games):
         return rows, {index for index, seen in enumerate(shown) if not seen}
 
 
-class _Table:
+class _Match:
     """One episode of a game, from one seat."""
 
     def __init__(self, game: Game, seat: Any, opponent: Player, most_moves: int) -> None:
@@ -158,6 +154,11 @@ class _Table:
         self.moves_left = most_moves
         """Of those that are played out after the seat has left, since the game may still pay it."""
         self.states: dict[Any, np.ndarray] = {}
+
+    def last_reward(self, player: Any) -> float:
+        """Takes what an opponent has earned since its last move. As for any policy, its first move sees 0."""
+        earned = self.game.earned.pop(player, 0.0)
+        return earned if player in self.states else 0.0
 
     @property
     def waits(self) -> bool:
@@ -176,7 +177,7 @@ class OneSeat(Games):
     def __init__(self, games: Sequence[Game], env_spaces: spaces.EnvSpaces, masked: bool, owned: bool) -> None:
         super().__init__(games, 1, env_spaces, masked, owned)
         self._generator, self._episodes = np.random.default_rng(), itertools.count()
-        self._tables: dict[int, _Table] = {}
+        self._matches: dict[int, _Match] = {}
         self._is_scoring = False
 
     def score_from(self, episode: int) -> None:
@@ -188,10 +189,9 @@ class OneSeat(Games):
         return np.array([index in self._over for index in range(self.num_envs)])
 
     def unclaimed(self) -> np.ndarray:
-        return np.array([table.game.earned.get(table.seat, 0.0) for table in self._tables.values()])
+        return np.array([match.game.earned.get(match.seat, 0.0) for match in self._matches.values()])
 
-    def reset(self, seed: int | None) -> View:
-        self.tally.restart()
+    def _reset(self, seed: int | None) -> View:
         if seed is not None:
             self._generator = np.random.default_rng([seed, 1])
             self._episodes = self._episodes if self._is_scoring else itertools.count(seed)
@@ -208,13 +208,13 @@ class OneSeat(Games):
         self._move(playing, actions)
         self._let_others_move(playing)
         for index in playing:
-            table = self._tables[index]
-            rewards[index] = table.game.earned.pop(table.seat, 0.0)
-            table.score += rewards[index]
+            match = self._matches[index]
+            rewards[index] = match.game.earned.pop(match.seat, 0.0)
+            match.score += rewards[index]
             gone = Seen(None, {}, terminated=True)
-            seen = table.game.ended.get(table.seat) or table.game.to_move.get(table.seat, gone)
+            seen = match.game.ended.get(match.seat) or match.game.to_move.get(match.seat, gone)
             self._rows[index], flags[:, index] = self._read(seen, index), seen[2:]
-            self._count(index, seen, **{VERSUS_RANDOM: table.score} if table.opponent.is_yardstick else {})
+            self._count(index, seen, **{VERSUS_RANDOM: match.score} if match.opponent.is_yardstick else {})
         self._over.update(ended := np.flatnonzero(flags.any(axis=0)).tolist())
         final = following = self._stacked(self._rows, self._over)
         if ended and not hold_after_end:
@@ -230,16 +230,16 @@ class OneSeat(Games):
                 game = self._games[index]
                 game.reset(None if seed is None or attempt else seed + index)
                 seat = game.players[next(self._episodes) % len(game.players)]
-                self._tables[index] = _Table(game, seat, self.opponents(self._generator), self.longest_episode)
+                self._matches[index] = _Match(game, seat, self.opponents(self._generator), self.longest_episode)
             self._let_others_move(indices)
-            if not (indices := [index for index in indices if not self._sit_down(index)]):
+            if not (indices := [index for index in indices if not self._show_first_turn(index)]):
                 return
         raise ValueError(f"In {_MOST_EMPTY_GAMES:,} games in a row, the agent's seat never had a turn.")
 
-    def _sit_down(self, index: int) -> bool:
+    def _show_first_turn(self, index: int) -> bool:
         """Shows the seat its first observation. Returns False if it needs another game."""
-        table = self._tables[index]
-        game, seat = table.game, table.seat
+        match = self._matches[index]
+        game, seat = match.game, match.seat
         if seen := game.to_move.get(seat):
             self._rows[index] = self._read(seen, index)
             return True
@@ -249,12 +249,12 @@ class OneSeat(Games):
         if self._is_scoring:
             self._rows[index] = self._read(Seen(None, {}, terminated=True), index)
             self._over.add(index)
-        elif table.opponent.is_yardstick:
+        elif match.opponent.is_yardstick:
             self.tally.add({VERSUS_RANDOM: score})
         return self._is_scoring
 
     def _let_others_move(self, indices: list[int]) -> None:
-        while indices := [index for index in indices if self._tables[index].waits]:
+        while indices := [index for index in indices if self._matches[index].waits]:
             self._move(indices, None)
 
     def _move(self, indices: list[int], own_actions: Any) -> None:
@@ -262,21 +262,21 @@ class OneSeat(Games):
         moves: dict[int, dict[Any, Any]] = {index: {} for index in indices}
         asked = defaultdict(list)
         for index in indices:
-            table = self._tables[index]
-            if table.seat in table.game.ended:
-                table.moves_left -= 1
-            for player in table.game.to_move:
-                if player == table.seat:
+            match = self._matches[index]
+            if match.seat in match.game.ended:
+                match.moves_left -= 1
+            for player in match.game.to_move:
+                if player == match.seat:
                     moves[index][player] = own_actions[index]
                 else:
-                    asked[table.opponent].append((index, table, player))
+                    asked[match.opponent].append((index, match, player))
         for opponent, seats in asked.items():
-            view = self._stacked([self._read(table.game.to_move[player], index) for index, table, player in seats])
+            view = self._stacked([self._read(match.game.to_move[player], index) for index, match, player in seats])
             first = np.zeros(opponent.state_size, np.float32)
-            states = np.array([table.states.get(player, first) for _, table, player in seats])
-            rewards = [table.game.earned.pop(player, 0.0) * (player in table.states) for _, table, player in seats]
+            states = np.array([match.states.get(player, first) for _, match, player in seats])
+            rewards = [match.last_reward(player) for _, match, player in seats]
             actions, states = opponent.act(view, states, np.array(rewards, np.float32), self._generator)
-            for (index, table, player), action, state in zip(seats, self._unbatch(actions), states, strict=True):
-                moves[index][player], table.states[player] = action, state
+            for (index, match, player), action, state in zip(seats, self._unbatch(actions), states, strict=True):
+                moves[index][player], match.states[player] = action, state
         for index in indices:
             self._games[index].play(moves[index])

@@ -1,5 +1,6 @@
 """Envs in other processes, which give the outcomes that they would give in this one."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -13,10 +14,10 @@ import numpy as np
 
 from tfagents_lite import spaces
 from tfagents_lite.copies.child import Child
-from tfagents_lite.copies.parcel import NotTheSameError, Original
-from tfagents_lite.copies.share import Share
+from tfagents_lite.copies.parcel import NotTheSameError, Original, Share
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.steppers import EnvList
+from tfagents_lite.reading.members import remote_method
 
 
 def start_children(count: int, slowest: float, cleanup: ExitStack) -> list[Child]:
@@ -36,7 +37,7 @@ class SpreadEnvs(EnvList):
 
     def __init__(self, sample: gym.Env, count: int, masked: bool, original: Original, children: list[Child]) -> None:
         super().__init__([sample] * count, masked, owned=False)
-        self._sample, self._original = sample, original
+        self._original = original
         shares = np.array_split(np.arange(count), len(children))
         self._shares = {child: share.tolist() for child, share in zip(children, shares, strict=True)}
         self._results = [_Results() for _ in range(count)]
@@ -54,10 +55,6 @@ class SpreadEnvs(EnvList):
             except ValueError as error:
                 raise NotTheSameError(f"it is another env in a new process. {error}") from None
 
-    def reset(self, seed: int | None) -> View:
-        self._take(self._ask("reset", {child: [seed] for child in self._shares}))
-        return super().reset(seed)
-
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         actions = self._unbatch(action)
         own = {child: {i: actions[i] for i in share if i not in self._over} for child, share in self._shares.items()}
@@ -65,9 +62,7 @@ class SpreadEnvs(EnvList):
         return super().step(action, hold_after_end)
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        if not self._sample.has_wrapper_attr(name):
-            return None
-        return lambda *arguments: next(iter(self._shares)).call("call", name, arguments)
+        return remote_method(functools.partial(next(iter(self._shares)).call, "run_on_first"), name)
 
     def begin_epoch(self) -> None:
         self._original.check_unchanged()
@@ -77,7 +72,6 @@ class SpreadEnvs(EnvList):
             self._original.take(records)
 
     def pause(self) -> None:
-        super().pause()
         self.end_epoch()
 
     @property
@@ -92,6 +86,10 @@ class SpreadEnvs(EnvList):
                 self._one_by_one("close_one")
                 self.end_epoch()
             self._shares = {}
+
+    def _reset(self, seed: int | None) -> View:
+        self._take(self._ask("reset", {child: [seed] for child in self._shares}))
+        return super()._reset(seed)
 
     def _one_by_one(self, method: str) -> list[Any]:
         """A call for each env, so that each has the whole of a process's time to answer."""

@@ -1,6 +1,5 @@
 """Steps Gymnasium envs in NumPy, giving the same `Outcome` whatever kind of env it is."""
 
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,21 +10,19 @@ import numpy as np
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 from tfagents_lite.copies.parcel import code_of
+from tfagents_lite.copies.watching import Watch
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.graph_env import GymnasiumView
 from tfagents_lite.envs.info_metrics import Tally
 from tfagents_lite.envs.running_statistics import keeper_among
-from tfagents_lite.envs.watching import Watch
 from tfagents_lite.masks import NO_ACTION
-from tfagents_lite.reading.members import is_ale
+from tfagents_lite.reading.members import is_ale, layers_of
 from tfagents_lite.reading.protocol import Source
-from tfagents_lite.reading.reader import NO_MASK, Arrays, Reader, find_mask
+from tfagents_lite.reading.reader import Arrays, Reader, find_mask, find_method
 
 USUAL_CAP = 27_000
 """The steps after which an episode is taken to be endless, if its env declares no more. It is Atari's half hour."""
 _LIMIT_NAMES = (private.TIME_LIMIT, "max_episode_steps", "max_steps", "max_cycles")
-_PAUSED: "weakref.WeakValueDictionary[int, Stepper]" = weakref.WeakValueDictionary()
-"""The steppers that wait for their next `fit`, by the id of each simulator."""
 
 
 class Stepper:
@@ -39,10 +36,8 @@ class Stepper:
         self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, envs: Sequence[Any], owned: Sequence[Any]
     ) -> None:
         """`envs` are the objects in this process through which the simulators can be stepped."""
-        self.num_envs, self.envs, self.watch = num_envs, list(envs), Watch(envs)
+        self.num_envs, self.envs, self.watch = num_envs, list(envs), Watch(list(envs))
         for simulator in (env.unwrapped for env in envs):
-            if other := _PAUSED.pop(id(simulator), None):
-                other.watch.noticed = True
             if isinstance(simulator, GymnasiumView):
                 simulator.forget_traces()
         self._own_spaces, self._masked, self._owned = env_spaces, masked, list(owned)
@@ -52,6 +47,8 @@ class Stepper:
         self.needs_masks = True
         """If False, an env that gives no mask allows every action."""
         self.checks_after_first_steps: list[Callable[[], None]] = []
+        self._none, self._all = np.zeros(num_envs, bool), np.ones(num_envs, bool)
+        self._none.flags.writeable = self._all.flags.writeable = False
         self._discrete = isinstance(env_spaces.action, gym.spaces.Discrete)
         self.read_as(None)
 
@@ -63,7 +60,9 @@ class Stepper:
 
     def reset(self, seed: int | None) -> View:
         """Env i gets `seed + i`."""
-        raise NotImplementedError
+        self.watch.claim()
+        self.tally.restart()
+        return self._reset(seed)
 
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         """With `hold_after_end`, an env whose episode ends waits for the next `reset`, if it can."""
@@ -96,26 +95,21 @@ class Stepper:
         return code_of([*layers, *(x.env for x in layers if isinstance(x, GymnasiumView))])
 
     def begin_epoch(self) -> None:
-        """Like `end_epoch`, it keeps envs in other processes in touch with the script."""
+        """With `end_epoch`, it checks that envs in other processes still agree with the script's variables."""
 
     def end_epoch(self) -> None:
         pass
 
     def pause(self) -> None:
-        """Leaves the envs as they were found, but in mid-episode. `go_on` or `close` follows."""
-        self.watch.stop()
-        _PAUSED.update({id(env.unwrapped): self for env in self.envs})
-
-    def go_on(self) -> None:
-        self.watch.noticed = False
-        for env in self.envs:
-            _PAUSED.pop(id(env.unwrapped), None)
+        """Leaves the envs as they were found, but in mid-episode. Another `fit` or `close` follows."""
 
     def close(self) -> None:
-        self.watch.stop()
         with ExitStack() as closing:
             while self._owned:
                 closing.callback(self._owned.pop().close)
+
+    def _reset(self, seed: int | None) -> View:
+        raise NotImplementedError
 
     def _view(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> View:
         reader = self._reader
@@ -150,14 +144,6 @@ def time_limit(env: Any) -> int | None:
     return min(limits, default=getattr(env, "max_episode_steps", None))
 
 
-def layers_of(env: Any) -> list[Any]:
-    """An env's wrappers from the outside in, and then the env itself."""
-    layers = [env]
-    while layers[-1] is not env.unwrapped and (inner := vars(layers[-1]).get("env")) is not None:
-        layers.append(inner)
-    return layers if layers[-1] is env.unwrapped else [*layers, env.unwrapped]
-
-
 def _declared_steps(env: Any) -> int:
     values = [getattr(layer, name, None) for layer in layers_of(env) for name in _LIMIT_NAMES]
     return max((int(x) for x in values if isinstance(x, int | np.integer)), default=0)
@@ -172,10 +158,6 @@ def with_remedy(error: ValueError) -> ValueError:
         "wrapper if the env is not yours. If the agent is only to wait, give it an action for that. "
         "Pass a game of turns as its AEC env, not converted to a parallel one."
     )
-
-
-def method_of(env: gym.Env, name: str) -> Any:
-    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
 def spaces_of(env: gym.Env) -> spaces.EnvSpaces:
@@ -195,11 +177,8 @@ class EnvList(Stepper):
         self._over: set[int] = set()
         self._terminated: set[int] = set()
         """The envs that wait for a reset, and those of them whose episode was not merely cut."""
-        self._none, self._all = np.zeros(count, bool), np.ones(count, bool)
-        self._none.flags.writeable = self._all.flags.writeable = False
 
-    def reset(self, seed: int | None) -> View:
-        self.tally.restart()
+    def _reset(self, seed: int | None) -> View:
         self._keepers = [(leaf.snapshot, rows) for leaf, rows in zip(self._reader.leaves, self._snapshots, strict=True)]
         for index in range(self.num_envs):
             self._reset_one(index, None if seed is None else seed + index)
@@ -243,7 +222,7 @@ class EnvList(Stepper):
         return Outcome(reward, terminated, truncated, final, following, real)
 
     def method(self, name: str) -> Any:
-        return method_of(self._envs[0], name)
+        return find_method(self._envs[0], name)
 
     def _reset_one(self, index: int, seed: int | None) -> None:
         observation, info = self._reader.protocol.reset(self._envs[index].reset, index, seed=seed)
@@ -256,9 +235,8 @@ class EnvList(Stepper):
 
     def _keep_mask(self, index: int, info: Mapping[str, Any], over: bool) -> None:
         assert self._masks is not None
-        if (given := find_mask(self._envs[index], info)) is None and not over and self.needs_masks:
-            raise ValueError(NO_MASK)
-        self._masks[index] = np.ones(self._reader.mask_size, bool) if given is None else self._reader.mask(given, index)
+        given = find_mask(self._envs[index], info)
+        self._masks[index] = self._reader.mask_or_all(given, index, self.needs_masks and not over)
 
     def _current_view(self) -> View:
         return self._view(self._reader.stack(self._snapshots, self._terminated), self._masks, self._over)

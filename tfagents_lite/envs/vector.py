@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
 from tfagents_lite.envs.batch import Outcome, View
-from tfagents_lite.envs.steppers import Stepper, method_of, time_limit
+from tfagents_lite.envs.steppers import Stepper, time_limit
 from tfagents_lite.reading.members import is_ale, members_of
 from tfagents_lite.reading.reader import NO_MASK, Arrays
 
@@ -28,22 +28,18 @@ class VectorStepper(Stepper):
         env_spaces = spaces.EnvSpaces(observation, action, _limit_of(env))
         envs = [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]
         super().__init__(env.num_envs, env_spaces, masked, envs, [env] if owned else [])
-        self._env, self._is_paused = env, False
+        self._env = env
         # ale-py writes its mode into metadata that all vector envs share, so the attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
-        self.lags = self._mode is AutoresetMode.NEXT_STEP and not _resets_by_mask(env)
-        self._none, self._all = np.zeros(env.num_envs, bool), np.ones(env.num_envs, bool)
+        # For these, `reset_mask` cancels a pending autoreset. Wrappers and other native envs may ignore it.
+        resets_by_mask = isinstance(env, SyncVectorEnv | AsyncVectorEnv | AtariVectorEnv)
+        self.lags = self._mode is AutoresetMode.NEXT_STEP and not resets_by_mask
         self._real = self._all
         self._members = members_of(env, self._reader.asks_for_masks, self._source)
-        self._own_spaces = dataclasses.replace(env_spaces, is_atari=self._members.is_atari)
+        self.watch.run = self._members.run
+        self._own_spaces = dataclasses.replace(env_spaces, is_atari=all(self._members.run(None, is_ale)))
         self.read_as(None)
-
-    def reset(self, seed: int | None) -> View:
-        self._real = self._all
-        self.tally.restart()
-        batch, info = self._reader.protocol.reset(self._members.reset, None, seed=seed)
-        return self._view(self._reader.batch(batch, self.num_envs), self._masks(info, self._all))
 
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
         reader, protocol, count, real = self._reader, self._reader.protocol, self.num_envs, self._real
@@ -71,12 +67,7 @@ class VectorStepper(Stepper):
         return Outcome(reward, terminated, truncated, final, following, real)
 
     def method(self, name: str) -> Any:
-        inner: Any = self._env.unwrapped
-        if isinstance(inner, SyncVectorEnv):
-            return method_of(inner.envs[0], name)
-        if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", name)[0]:
-            return lambda *arguments: inner.call(name, *arguments)[0]
-        return getattr(inner, name, None)
+        return self._members.method(name)
 
     def statistics_keeper(self) -> str | None:
         inner: Any = self._env.unwrapped
@@ -87,20 +78,18 @@ class VectorStepper(Stepper):
         return super().statistics_keeper()
 
     def pause(self) -> None:
-        super().pause()
         self._members.release()
-        self._is_paused = True
-
-    def go_on(self) -> None:
-        super().go_on()
-        self._members, self._is_paused = members_of(self._env, self._reader.asks_for_masks, self._source), False
 
     def close(self) -> None:
         try:
-            if not self._is_paused:
-                self._members.release()
+            self._members.release()
         finally:
             super().close()
+
+    def _reset(self, seed: int | None) -> View:
+        self._real = self._all
+        batch, info = self._reader.protocol.reset(self._members.reset, None, seed=seed)
+        return self._view(self._reader.batch(batch, self.num_envs), self._masks(info, self._all))
 
     def _tally(self, info: Mapping[str, Any], real: np.ndarray, ended: np.ndarray) -> None:
         for env in _indices(real if self.tally.watching else ended):
@@ -175,13 +164,6 @@ def _ask_for_masks(env: Any) -> Any:
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "action_masks")):
         return inner.call("action_masks")
     return next((x.action_masks() for x in (inner, env) if hasattr(x, "action_masks")), None)
-
-
-def _resets_by_mask(env: VectorEnv) -> bool:
-    """Whether `reset_mask` is known to cancel a pending autoreset. Wrappers and native envs may ignore it."""
-    if isinstance(env, AsyncVectorEnv):
-        return env.shared_memory
-    return isinstance(env, SyncVectorEnv | AtariVectorEnv)
 
 
 def _limit_of(env: VectorEnv) -> int | None:

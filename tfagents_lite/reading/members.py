@@ -1,31 +1,65 @@
-"""Reads the envs inside a `SyncVectorEnv` or an `AsyncVectorEnv` before Gymnasium does.
+"""Reads the members of a `SyncVectorEnv` or an `AsyncVectorEnv` before Gymnasium does.
 
 Gymnasium batches what they return without copying or checking it: it casts 0.9 to 0, takes a dict for True, and
 lets a reset overwrite the final observation of an env that reuses its array. Afterwards that cannot be seen.
 """
 
-import inspect
-from collections.abc import Callable, Mapping
+import functools
+import gc
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import create_empty_array
 
 from tfagents_lite import spaces
 from tfagents_lite.reading.observations import LeafReader
 from tfagents_lite.reading.protocol import Protocol, Source, Step
-from tfagents_lite.reading.reader import find_mask, read_mask
+from tfagents_lite.reading.reader import find_mask, find_method, read_mask
 
 RUN_BESIDE_ENV = "tfagents_lite_run"
-"""Names a method that an `AsyncVectorEnv`'s envs have while we use them: see `_Visitor.run_beside_env`."""
+"""Envs in other processes offer this `method`. It calls `function(find, *arguments)` in the first env's process, where
+`find` gives that env's own methods by name."""
+MEMBER_PREFIX = "tfagents_lite_member"
+"""Of the attribute that an `AsyncVectorEnv`'s envs have while we use them."""
 
 
 def is_ale(env: Any) -> bool:
     """Whether a plain or a vector env is one of ALE's own, under any wrappers."""
     return any(kind.__module__.startswith("ale_py.") for kind in type(env.unwrapped).__mro__)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    layers = [env]
+    while layers[-1] is not env.unwrapped and (inner := vars(layers[-1]).get("env")) is not None:
+        layers.append(inner)
+    return layers if layers[-1] is env.unwrapped else [*layers, env.unwrapped]
+
+
+def run_on(envs: Sequence[Any], count: int | None, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """`function(env, *arguments)` for the first `count` envs, or for all."""
+    return [function(env, *arguments) for env in envs[:count]]
+
+
+def remote_method(run_on_first: Callable[..., Any], name: str) -> Callable[..., Any] | None:
+    """`find_method` for an env in another process, where `run_on_first` calls a function with it."""
+    if name == RUN_BESIDE_ENV:
+        return functools.partial(run_on_first, _call_with_find)
+    if run_on_first(operator.methodcaller("has_wrapper_attr", name)):
+        return functools.partial(run_on_first, _call_method, name)
+    return None
+
+
+def _call_with_find(env: gym.Env, function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(functools.partial(find_method, env), *arguments)
+
+
+def _call_method(env: gym.Env, name: str, *arguments: Any) -> Any:
+    return env.get_wrapper_attr(name)(*arguments)
 
 
 class CheckedEnv:
@@ -80,45 +114,12 @@ class CheckedEnv:
         return {**info, spaces.MASK_KEY: given.copy() if plain else read_mask(self._source, given, self._index)}
 
 
-class _StandIn:
-    """A member as its vector env sees it: checked in `reset` and `step`, and otherwise itself."""
-
-    def __init__(self, checked: CheckedEnv) -> None:
-        vars(self).update(checked_member=checked.env, reset=checked.reset, step=checked.step)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "checked_member"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.checked_member, name, value)
-
-
 class Members:
-    """The envs inside a vector env. This base is for a native one, which has none to look at."""
+    """The envs inside a vector env. This base is for a native one, which is its own only member."""
 
     def __init__(self, env: VectorEnv, masked: bool, source: Source) -> None:
         self._env, self._masked, self._source = env, masked, source
         self._inner: Any = env.unwrapped
-        self.is_atari = is_ale(env)
-
-    def reset(self, **options: Any) -> Any:
-        return self._env.reset(**options)
-
-    def step(self, action: Any) -> Any:
-        return self._env.step(action)
-
-    def release(self) -> None:
-        """Leaves the vector env as it was found."""
-
-
-class SyncMembers(Members):
-    """The stand-ins are in the vector env's list only during our own calls."""
-
-    def __init__(self, env: VectorEnv, masked: bool, source: Source) -> None:
-        super().__init__(env, masked, source)
-        self.is_atari = all(map(is_ale, self._inner.envs))
-        self._originals: list[gym.Env] = []
-        self._stand_ins: list[_StandIn] = []
 
     def reset(self, **options: Any) -> Any:
         return self._call(lambda _: self._env.reset(**options), None)
@@ -126,109 +127,178 @@ class SyncMembers(Members):
     def step(self, action: Any) -> Any:
         return self._call(self._env.step, action)
 
+    def run(self, count: int | None, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """As `run_on`, in whichever process holds each member."""
+        return [function(self._env, *arguments)]
+
+    def method(self, name: str) -> Any:
+        return getattr(self._inner, name, None)
+
+    def release(self) -> None:
+        """Leaves the vector env as it was found. It can still be used afterwards."""
+
     def _call(self, method: Callable[[Any], Any], argument: Any) -> Any:
-        inner = self._inner
-        envs, copies = inner.envs, inner.copy
-        if envs != self._originals:  # A callback may have replaced one.
-            self._originals = list(envs)
-            self._stand_ins = [_StandIn(CheckedEnv(x, self._source, i, self._masked)) for i, x in enumerate(envs)]
-        try:
-            # The reader copies the batch itself, so only a wrapper or a subclass could need Gymnasium's copy.
-            inner.envs, inner.copy = list(self._stand_ins), copies and type(self._env) is not SyncVectorEnv
-            return method(argument)
-        finally:
-            if inner.envs != self._stand_ins:  # So may a vector wrapper, during the call.
-                envs[:] = [getattr(x, "checked_member", x) for x in inner.envs]
-            inner.envs, inner.copy = envs, copies
+        return method(argument)
 
 
-class AsyncMembers(Members):
-    """Sends each process a `_Visitor`, through the vector env's `set_attr` and `call`."""
+class _StandIn:
+    """Takes an object's place in a list. It has some methods of its own, and passes all else on."""
+
+    def __init__(self, original: Any, **methods: Any) -> None:
+        vars(self).update(methods, stands_for=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "stands_for"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.stands_for, name, value)
+
+
+class _ListedMembers(Members):
+    """Gymnasium reaches its members through a list. Only during our own calls, that list holds stand-ins."""
+
+    list_name: str
 
     def __init__(self, env: VectorEnv, masked: bool, source: Source) -> None:
         super().__init__(env, masked, source)
-        inner, self._name = self._inner, f"tfagents_lite_visitor_{id(self)}"
-        visitors = [_Visitor(self._name, index, masked) for index in range(inner.num_envs)]
-        inner.set_attr(self._name, visitors)
-        self.is_atari = all(inner.call(self._name, "arrive"))
+        self._originals: list[Any] = []
+        self._stand_ins: list[_StandIn] = []
+        # The reader copies the batch itself, so only a wrapper or a subclass could need Gymnasium's copy.
+        self._settings = {"copy": False} if type(env) in (SyncVectorEnv, AsyncVectorEnv) else {}
 
-    def reset(self, **options: Any) -> Any:
-        inner = self._inner
-        if not inner.shared_memory and inner.autoreset_mode is AutoresetMode.NEXT_STEP:
-            # Here a reset leaves an autoreset pending, which would replace the first step. An idle step uses it up.
-            inner.call(self._name, "idle")
-            inner.step(create_empty_array(inner.single_action_space, inner.num_envs))
-        return self._env.reset(**options)
+    def _call(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        attributes, name = vars(self._inner), self.list_name
+        found = {key: attributes[key] for key in (name, *self._settings)}
+        if found[name] != self._originals:  # A callback may have replaced a member.
+            self._originals = list(found[name])
+            self._stand_ins = [self._stand_in(index, x) for index, x in enumerate(self._originals)]
+        try:
+            attributes.update(self._settings)
+            attributes[name] = list(self._stand_ins)
+            return method(argument)
+        finally:
+            if attributes[name] != self._stand_ins:  # So may a vector wrapper, and Gymnasium drops one that has failed.
+                found[name][:] = [x.stands_for if isinstance(x, _StandIn) else x for x in attributes[name]]
+            attributes.update(found)
+
+    def _stand_in(self, index: int, original: Any) -> _StandIn:
+        raise NotImplementedError
+
+
+class SyncMembers(_ListedMembers):
+    list_name = "envs"
+
+    def run(self, count: int | None, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return run_on(self._inner.envs, count, function, *arguments)
+
+    def method(self, name: str) -> Any:
+        return find_method(self._inner.envs[0], name)
+
+    def _stand_in(self, index: int, original: Any) -> _StandIn:
+        checked = CheckedEnv(original, self._source, index, self._masked)
+        return _StandIn(original, reset=checked.reset, step=checked.step)
+
+
+class AsyncMembers(_ListedMembers):
+    """Gives each process's env a `_RemoteMember`, to which the stand-ins for the pipes send Gymnasium's commands."""
+
+    list_name = "parent_pipes"
+
+    def __init__(self, env: VectorEnv, masked: bool, source: Source) -> None:
+        super().__init__(env, masked, source)
+        if self._inner.worker is not None:
+            raise ValueError(
+                "This AsyncVectorEnv has a worker function of its own, whose steps cannot be checked. Leave worker "
+                "out, and move what it does into a wrapper, or into the function that makes each env."
+            )
+        self._settings["shared_memory"] = False  # Only Gymnasium's own commands can write to it.
+        self._name, mode = f"{MEMBER_PREFIX}_{id(self)}", self._inner.autoreset_mode
+        self._unsent = [_RemoteMember(self._name, index, masked, mode) for index in range(self._inner.num_envs)]
+
+    def _call(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        self._send_members()
+        return super()._call(method, argument)
+
+    def run(self, count: int | None, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        self._send_members()
+        return list(self._inner.call(self._name, "run", (count, function, arguments))[:count])
+
+    def method(self, name: str) -> Any:
+        return remote_method(lambda *call: self.run(1, *call)[0], name)
 
     def release(self) -> None:
         # After an env's exception its pipe is gone, and after an interruption a call is still pending.
-        if all(self._inner.parent_pipes):
+        if not self._unsent and all(self._inner.parent_pipes):
             with suppress(gym.error.Error, OSError, EOFError):
-                self._inner.call(self._name, "leave")
+                self._unsent = list(self._inner.call(self._name, "leave", None))
+
+    def _send_members(self) -> None:
+        if self._unsent:
+            self._inner.set_attr(self._name, self._unsent)
+            self._unsent = []
+
+    def _stand_in(self, index: int, original: Any) -> _StandIn:
+        at_once = vars(self._inner).get("max_concurrency")  # Gymnasium 1.3 has no such limit.
+        waits_for = self._originals[index - at_once] if at_once and index >= at_once else None
+        name = self._name
+
+        def send(message: tuple[str, Any]) -> None:
+            if message[0] in ("reset", "reset-noop", "step"):
+                message = "_call", (name, message, {})  # What the vector env's own `call` sends.
+                if waits_for:
+                    waits_for.poll(None)
+            original.send(message)
+
+        return _StandIn(original, send=send, recv=original.recv)
 
 
-_COVERED = ("reset", "step", RUN_BESIDE_ENV)
+class _RemoteMember:
+    """Obeys a command as the worker of an `AsyncVectorEnv` does, but steps the env through a `CheckedEnv`."""
 
+    def __init__(self, name: str, index: int, masked: bool, mode: AutoresetMode) -> None:
+        self._name, self._index, self._masked, self._mode = name, index, masked, mode
+        self._source, self._has_ended = Source(), False
+        self._observation: Any = None
 
-class _Visitor:
-    """Lives on an env in an `AsyncVectorEnv`'s process, and routes its `reset` and `step` through a `CheckedEnv`."""
+    def __call__(self, command: str, data: Any) -> Any:
+        if command == "step":
+            return self._step(data)
+        if command == "reset":
+            return self._reset(**data)
+        if command == "reset-noop":
+            return self._observation, {}
+        if command == "run":
+            count, function, arguments = data
+            return function(self._checked.env, *arguments) if count is None or self._index < count else None
+        # It leaves, and returns itself without the env, so that a later `fit` knows of a pending autoreset.
+        delattr(self._checked.env, self._name)
+        del self._checked
+        return self
 
-    def __init__(self, name: str, index: int, masked: bool) -> None:
-        self._name, self._index, self._masked, self._idle = name, index, masked, False
+    @functools.cached_property
+    def _checked(self) -> CheckedEnv:
+        """Gymnasium passes no env to an attribute that it calls, so this looks up the env that holds it."""
+        holders = gc.get_referrers(self)
+        if dicts := [x for x in holders if type(x) is dict]:  # Python keeps attributes inline, or in a dict.
+            holders += gc.get_referrers(*dicts)
+        env = next(x for x in holders if isinstance(x, gym.Env) and vars(x).get(self._name) is self)
+        return CheckedEnv(env, self._source, self._index, self._masked)
 
-    def __call__(self, command: str) -> bool:
-        """Obeys "arrive", "idle" or "leave", and says whether the env is ALE's."""
-        if command == "arrive":
-            # Gymnasium passes no env to what it calls, so the env is taken from the worker function that called.
-            caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-            self._env = next(x for x in caller.f_locals.values() if isinstance(x, gym.Env))
-            self._source = Source()
-            self._checked = CheckedEnv(self._env, self._source, self._index, self._masked)
-            self._own = {name: value for name, value in vars(self._env).items() if name in _COVERED}
-            self._cover()
-        elif command == "leave":
-            self._uncover()
-            vars(self._env).pop(self._name, None)
-        self._idle = command == "idle"
-        return is_ale(self._env)
+    def _reset(self, **options: Any) -> tuple[Any, Mapping[str, Any]]:
+        self._observation, info = self._checked.reset(**options)
+        self._has_ended = False
+        return self._observation, info
 
-    def run_beside_env(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `function(find, *arguments)` in the first env's process, where `find` gives a method by its name."""
-
-        def find(name: str) -> Any:
-            return self._env.get_wrapper_attr(name) if self._env.has_wrapper_attr(name) else None
-
-        return function(find, *arguments) if self._index == 0 else None
-
-    def _reset(self, **options: Any) -> Any:
-        return (self._placeholder(), {}) if self._idle else self._run(self._checked.reset, **options)
-
-    def _step(self, action: Any) -> Any:
-        if self._idle:
-            return self._placeholder(), 0.0, False, False, {}
+    def _step(self, action: Any) -> Step:
         self._source.step += 1
-        return self._run(self._checked.step, action)
-
-    def _placeholder(self) -> Any:
-        self._idle = False
-        batch = create_empty_array(self._env.observation_space, 1)
-        return spaces.map_leaves(lambda leaf: leaf.pick(batch)[0], self._env.observation_space)
-
-    def _run(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self._uncover()  # While the env runs it has its own methods, which may call each other.
-        try:
-            return method(*arguments, **options)
-        finally:
-            self._cover()
-
-    def _cover(self) -> None:
-        vars(self._env).update({"reset": self._reset, "step": self._step, RUN_BESIDE_ENV: self.run_beside_env})
-
-    def _uncover(self) -> None:
-        attributes = vars(self._env)
-        for name in _COVERED:
-            del attributes[name]
-        attributes.update(self._own)
+        if self._has_ended and self._mode is AutoresetMode.NEXT_STEP:
+            observation, info = self._reset()
+            return observation, 0.0, False, False, info
+        observation, reward, terminated, truncated, info = self._checked.step(action)
+        self._observation, self._has_ended = observation, terminated or truncated
+        if self._has_ended and self._mode is AutoresetMode.SAME_STEP:
+            info = {"final_info": info, "final_obs": observation, **self._reset()[1]}
+        return self._observation, reward, terminated, truncated, info
 
 
 def members_of(env: VectorEnv, masked: bool, source: Source) -> Members:

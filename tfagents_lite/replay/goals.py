@@ -1,18 +1,28 @@
-"""What an env with Gymnasium-Robotics' goal interface says of goals that it never set, and whether that can be used."""
+"""What an env with Gymnasium-Robotics' goal interface says of goals that it never set, and whether that can be used.
 
+The functions at the end run in the process that holds the env, so nothing here imports TensorFlow.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from tfagents_lite import spaces
-from tfagents_lite.reading import goal_methods
-from tfagents_lite.reading.members import RUN_BESIDE_ENV
+from tfagents_lite.reading.members import RUN_BESIDE_ENV, layers_of
+from tfagents_lite.reading.numbers import as_number
 from tfagents_lite.spaces import ACHIEVED, DESIRED
 
 _ENOUGH_STEPS, _ENOUGH_NEAR_THE_GOAL = 200, 16
 """How many real steps a check needs for its verdict."""
 _KEPT_STEPS = 10_000
 _ROUNDING = 1e-4
+_TRANSFORMS = (gym.RewardWrapper, gym.ObservationWrapper, gym.wrappers.NormalizeReward)
+
+Find = Callable[[str], Any]
+"""Finds one of the env's methods by its name, from behind any wrappers; or None."""
 
 
 class Unexplained(NamedTuple):
@@ -25,7 +35,7 @@ class Unexplained(NamedTuple):
 
 
 class Goals:
-    def __init__(self, env_spaces: spaces.EnvSpaces, method: goal_methods.Find) -> None:
+    def __init__(self, env_spaces: spaces.EnvSpaces, method: Find) -> None:
         keys = getattr(env_spaces.observation, "spaces", ())
         missing = [
             f"observation[{key!r}]" for key in (ACHIEVED, DESIRED) if not isinstance(keys, dict) or key not in keys
@@ -40,18 +50,18 @@ class Goals:
         if spaces.is_screen(achieved):
             raise ValueError("hindsight cannot take goals that are screens: describe them in a few numbers.")
         self._run: Any = method(RUN_BESIDE_ENV) or (lambda function, *arguments: function(method, *arguments))
-        self._wrapper = self._run(goal_methods.transforming_wrapper)
+        self._wrapper = self._run(_transforming_wrapper)
         self._unproven = {"achieved_goal": 0, "desired_goal": 0}
         """The arguments that have never changed `compute_reward`'s answer, and in how many steps they might have."""
 
     def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        if (rewards := self._run(goal_methods.ask, "compute_reward", achieved, desired)) is None:
+        if (rewards := self._run(_ask, "compute_reward", achieved, desired)) is None:
             raise ValueError("hindsight needs the env's compute_reward, which is not implemented.")
         return rewards
 
     def endings(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """All False for an env that does not say."""
-        endings = self._run(goal_methods.ask, "compute_terminated", achieved, desired)
+        endings = self._run(_ask, "compute_terminated", achieved, desired)
         return np.zeros(len(achieved), bool) if endings is None else endings != 0
 
     def unexplained(self, achieved: np.ndarray, desired: np.ndarray, reward: Any, terminated: Any) -> Unexplained:
@@ -123,3 +133,56 @@ class RestCheck:
                 "depends on the goal, with any bonus and at the same scale."
             )
         self._steps = None
+
+
+def _ask(find: Find, name: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray | None:
+    """The answer for each pair of goals, or None if the env has no such method.
+
+    One pair at a time, as the env's own `step` asks. Given a batch, some envs are wrong in only a few rows.
+    """
+    if (method := find(name)) is None:
+        return None
+    try:
+        with _left_as_found(getattr(method, "__self__", None), achieved.shape[1:]):
+            answers = [method(*pair, {}) for pair in zip(achieved.copy(), desired.copy(), strict=True)]
+    except NotImplementedError:  # As Gymnasium-Robotics' base class has it.
+        return None
+    except KeyError as error:
+        raise ValueError(
+            f"The env's {name} needs info[{error}], which a replay does not keep. Compute it from the two goals, and "
+            "leave to step what does not depend on them."
+        ) from error
+    numbers = np.array([x if np.isscalar(x) else as_number(x) for x in answers], np.float64)
+    if not np.isfinite(numbers).all():
+        wrong = answers[np.isfinite(numbers).argmin()]
+        raise ValueError(f"The env's {name} must give one finite number, given an empty info, not {wrong!r}.")
+    return numbers
+
+
+def _transforming_wrapper(find: Find) -> str | None:
+    """The name of a wrapper that may change the rewards or the goals without `compute_reward` knowing."""
+    env, owner = (getattr(find(name), "__self__", None) for name in ("get_wrapper_attr", "compute_reward"))
+    while isinstance(env, gym.Wrapper) and env is not owner:
+        if isinstance(env, _TRANSFORMS):
+            return type(env).__name__
+        env = env.env
+    return None
+
+
+@contextmanager
+def _left_as_found(env: Any, goal_shape: tuple[int, ...]) -> Iterator[None]:
+    """The env is in mid-episode, and some draw a new goal whenever they are told that one was reached."""
+    layers = layers_of(env) if isinstance(env, gym.Env) else [env]
+    attributes = [(vars(x), name, value) for x in layers for name, value in getattr(x, "__dict__", {}).items()]
+    goals = [(x, x.copy()) for *_, x in attributes if isinstance(x, np.ndarray) and x.shape == goal_shape]
+    generators = [(x.bit_generator, x.bit_generator.state) for *_, x in attributes if type(x) is np.random.Generator]
+    try:
+        yield
+    finally:
+        for holder, name, value in attributes:
+            holder[name] = value
+        for generator, state in generators:
+            generator.state = state
+        for goal, before in goals:
+            if goal.flags.writeable:
+                goal[...] = before

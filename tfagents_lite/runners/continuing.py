@@ -11,11 +11,12 @@ import gymnasium as gym
 
 from tfagents_lite.copies.fingerprints import Fingerprint
 from tfagents_lite.copies.variables import Variables
+from tfagents_lite.copies.watching import attributes_of, fingerprint_attributes
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.graph_env import GraphBatch
 from tfagents_lite.envs.spreading import SpreadEnvs
-from tfagents_lite.envs.steppers import EnvList, Stepper, layers_of
+from tfagents_lite.envs.steppers import EnvList, layers_of
 from tfagents_lite.runners import sharing
 from tfagents_lite.runners.runner import Runner
 
@@ -48,11 +49,13 @@ class HeldEnvs:
         self._left_at = 0
         self._first_attributes: dict[str, int] = {}
         self._checksums: dict[str, list[int]] = {}
-        self._state: dict[str, int] = {}
+        self._state: dict[str, Any] = {}
+        if self._stepper:
+            self._stepper.watch.is_on = not isinstance(self._stepper, SpreadEnvs)
         if self._stepper and opening.is_remade(env):
             self._checksums = self._variables(env).checksums()
             if not isinstance(self._stepper, SpreadEnvs):
-                self._first_attributes = _checksums(_attributes(self._stepper.envs[0]))
+                self._first_attributes = _checksums(attributes_of(self._stepper.envs[0]))
             if isinstance(stepper := self._stepper, EnvList) and stepper.num_envs > 1:
                 check = functools.partial(sharing.check, env, stepper.code(), stepper.masked, self._checksums)
                 stepper.checks_after_first_steps.append(check)
@@ -62,7 +65,7 @@ class HeldEnvs:
         is_remade = opening.is_remade(env)
         if options != self._options or not (env is self._env or (is_remade and opening.is_remade(self._env))):
             return "it has another env, num_envs, processes or info_metrics"
-        if self._stepper.watch.noticed:
+        if self._stepper.watch.has_been_used():
             return "the env has been used since the last one"
         now = self._present_state()
         changed = [name for name, checksum in now.items() if self._state.get(name) != checksum]
@@ -71,7 +74,8 @@ class HeldEnvs:
         return f"{changed[0]} has changed" if changed else None
 
     def go_on(self) -> None:
-        self._stepper.go_on()
+        """The waiting envs serve another `fit`."""
+        self._is_repeated = True
 
     def begin_fit(self, runner: Runner) -> Runner | None:
         """The runner whose episodes go on, if any. Loading weights may have turned the agent's clock back."""
@@ -86,7 +90,7 @@ class HeldEnvs:
         self.left_by, self._left_at = earlier.left_by, earlier._left_at
 
     def end_fit(self, failure: Any, *_: Any) -> None:
-        """It is an `__exit__`."""
+        """Keeps the envs for the next `fit`, or closes them. It takes the arguments of an `__exit__`."""
         try:
             if not failure and self._should_wait():
                 self._pause()
@@ -126,7 +130,7 @@ class HeldEnvs:
             self._left_variables = self._variables(self._env)
             if isinstance(stepper, SpreadEnvs) and not self._went_on:
                 self._first_attributes = self._checksums_of_new_env(self._env, {})
-        self.left_by, self._left_at, self._is_repeated = self._runner, int(self._runner.context.env_steps), True
+        self.left_by, self._left_at = self._runner, int(self._runner.context.env_steps)
 
     def _variables(self, env: Any) -> Variables:
         return Variables(env, self._stepper.code())
@@ -145,19 +149,15 @@ class HeldEnvs:
         names = [name for name in now.checksums() if name in left.named]
         return [name for name in names if matters(name, left.named[name][0].value, now.named[name][0].value)]
 
-    def _present_state(self) -> dict[str, int]:
-        """Of an env that the user can reach, and so may step or reset. A list that has been emptied does not count."""
-        stepper: Stepper = self._stepper
-        if len(stepper.owned) > 1:
-            return {}
-        attributes = {name: x for name, x in _attributes(stepper.envs[0]).items() if not (type(x) is list and not x)}
-        return _checksums(attributes, with_randomness=True)
+    def _present_state(self) -> dict[str, Any]:
+        """All attributes, settings too, of an env that the user can reach and so may change."""
+        return {} if len(self._stepper.owned) > 1 else fingerprint_attributes(self._stepper.envs[0])
 
     def _changes_in_new_envs(self, env: Any) -> list[str]:
         """The attributes in which a new env differs from the first, as it may after a file has changed."""
         if len(self._stepper.owned) == 1 and self._must_be_closed():
             return []  # It may hold something that a second one must not touch.
-        kept, first, suspects = _attributes(self._stepper.envs[0]), self._first_attributes, None
+        kept, first, suspects = attributes_of(self._stepper.envs[0]), self._first_attributes, None
         for _ in range(_MOST_NEW_ENVS):
             try:
                 found = self._checksums_of_new_env(env, kept)
@@ -175,18 +175,9 @@ class HeldEnvs:
     def _checksums_of_new_env(self, env: Any, kept: dict[str, Any]) -> dict[str, int]:
         """Of its attributes, but for the objects that it shares with the `kept` one."""
         with closing(opening.open_one(env, self._stepper.masked)) as new:
-            pairs = _attributes(new.envs[0]).items()
+            pairs = attributes_of(new.envs[0]).items()
             return _checksums({name: x for name, x in pairs if name not in kept or x is not kept[name]})
 
 
-def _attributes(env: Any) -> dict[str, Any]:
-    """Of an env and its wrappers, apart from the links between them."""
-    layers = layers_of(env)
-    pairs = [
-        (f"{type(x).__name__}.{name}", value) for x in layers for name, value in getattr(x, "__dict__", {}).items()
-    ]
-    return {name: value for name, value in pairs if not any(value is layer for layer in layers)}
-
-
-def _checksums(attributes: dict[str, Any], with_randomness: bool = False) -> dict[str, int]:
-    return {name: Fingerprint(value, with_randomness).checksum for name, value in attributes.items()}
+def _checksums(attributes: dict[str, Any]) -> dict[str, int]:
+    return {name: Fingerprint(value).checksum for name, value in attributes.items()}

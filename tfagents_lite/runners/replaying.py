@@ -1,9 +1,10 @@
 """Checks that an env is the same in another process, by playing the same seeded episode here and there."""
 
 import functools
+import itertools
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ _ROUNDS = 12
 """An env that ignores its seed is played until chance explains the differences. One number of it is the same 12
 times here, and another 12 times there, once in 8 million tries at worst."""
 _BYTES_PER_PROCESS = 50_000_000
+_SET_IT_THERE = "If the script sets something that the env depends on, set it in the function that makes the env."
 
 
 class Replay(NamedTuple):
@@ -54,19 +56,27 @@ def replay(env: Any, variables: Variables, masked: bool, steps: int | None = Non
         return _play(envs, steps)
 
 
-def _play(envs: Stepper, steps: int | None) -> Replay:
-    player, generator = RandomPlayer(envs.env_spaces.action), np.random.default_rng(0)
+def play_at_random(envs: Stepper, seed: int) -> Iterator[list[float]]:
+    """The rows of a `Replay`, without end. Each is played only when it is asked for, and the first is the reset."""
+    player, generator = RandomPlayer(envs.env_spaces.action), np.random.default_rng(seed)
     envs.needs_masks = False
     if isinstance(envs, OneSeat):
         envs.opponents = lambda _: player
-    view, nothing = envs.reset(0), np.zeros(envs.num_envs)
-    rows, has_ended, deadline = [[0.0, 0.0, _sum_of(view)]], False, time.perf_counter() + _SECONDS
-    for step in range(1, (steps or _MOST_STEPS) + 1):
+    view, nothing = envs.reset(seed), np.zeros(envs.num_envs)
+    yield [0.0, 0.0, _sum_of(view)]
+    while True:
         outcome = envs.step(player.act(view, nothing, nothing, generator)[0])
-        view, ending = outcome.next, (outcome.terminated + 2 * outcome.truncated).sum()
-        rows.append([outcome.reward.sum(), ending, _sum_of(view)])
-        has_ended = has_ended or bool(ending)
-        if steps is None and ((has_ended and step >= _LEAST_STEPS) or time.perf_counter() > deadline):
+        view, ending = outcome.next, outcome.terminated + 2 * outcome.truncated
+        yield [outcome.reward.sum(), ending.sum(), _sum_of(outcome.final) + _sum_of(view)]
+
+
+def _play(envs: Stepper, steps: int | None) -> Replay:
+    play = play_at_random(envs, 0)
+    rows, has_ended, deadline = [next(play)], False, time.perf_counter() + _SECONDS
+    for row in itertools.islice(play, steps or _MOST_STEPS):
+        rows.append(row)
+        has_ended = has_ended or bool(row[1])
+        if steps is None and ((has_ended and len(rows) > _LEAST_STEPS) or time.perf_counter() > deadline):
             break
     return Replay(np.array(rows, np.float64), envs.env_spaces.to_json())
 
@@ -101,9 +111,6 @@ def check_replays(first: Replay, here: Callable[[], Replay], there: Sequence[Cal
         "its episodes follow something that its copies share, such as a place in a list of scenarios, so each process "
         "would play the same ones. Choose them with self.np_random instead."
     )
-
-
-_SET_IT_THERE = "If the script sets something that the env depends on, set it in the function that makes the env."
 
 
 def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[str], seed: list[int]) -> SpreadEnvs:

@@ -6,13 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-import numpy as np
-
-from tfagents_lite.copies.fingerprints import Fingerprint
 from tfagents_lite.copies.variables import Variables
 from tfagents_lite.envs.opening import open_one
 from tfagents_lite.envs.steppers import Stepper
-from tfagents_lite.runners.players import RandomPlayer
+from tfagents_lite.runners.replaying import play_at_random
 
 _STEPS = 16
 _PLAIN = (type(None), bool, int, float, str, list, dict, set)
@@ -38,8 +35,8 @@ def check(env: Any, code: Sequence[Any], masked: bool, checksums: dict[str, list
         )
 
 
-def _trial(env: Any, code: Sequence[Any], masked: bool, changed: list[str], other_plays: str) -> list[int]:
-    """Checksums of a new env's seeded steps. It plays on copies of the user's variables, which stay as they were."""
+def _trial(env: Any, code: Sequence[Any], masked: bool, changed: list[str], other_plays: str) -> list[Any]:
+    """The rows of a new env's seeded steps. It plays on copies of the user's variables, which stay as they were."""
     with ExitStack() as undo:
         copies: dict[int, Any] = {}
         originals = Variables(env, code)
@@ -54,19 +51,14 @@ def _trial(env: Any, code: Sequence[Any], masked: bool, changed: list[str], othe
         steppers = [undo.enter_context(closing(open_one(env, masked))) for _ in range(2)]
         ours, other = (_steps(envs, variables, seed) for seed, envs in enumerate(steppers))
         if other_plays == "in turns":
-            return [checksum for checksum, _ in zip(ours, other, strict=True)]
+            return [row for row, _ in zip(ours, other, strict=True)]
         if other_plays == "before":
             list(other)
         return list(ours)
 
 
-def _steps(envs: Stepper, variables: Variables, seed: int) -> Iterator[int]:
-    player, generator, zeros = RandomPlayer(envs.env_spaces.action), np.random.default_rng(seed), np.zeros(1)
-    variables.seed(int(generator.integers(2**31)))  # Before each call, since to share a generator does no harm.
-    view = envs.reset(seed)
-    yield Fingerprint(view).checksum
-    for _ in range(_STEPS):
-        variables.seed(int(generator.integers(2**31)))
-        outcome = envs.step(player.act(view, zeros, zeros, generator)[0])
-        view = outcome.next
-        yield Fingerprint(outcome).checksum
+def _steps(envs: Stepper, variables: Variables, seed: int) -> Iterator[list[float]]:
+    play = play_at_random(envs, seed)
+    for step in range(1 + _STEPS):
+        variables.seed(1000 * seed + step)  # Before each call, since to share a generator does no harm.
+        yield next(play)
