@@ -16,6 +16,7 @@ PRICE = UNNAMED = 1.0
 CONFIG = {"discount": 0.0}
 LOCK = threading.Lock()
 EVENTS = []
+DRAWN = []
 TABLE = None
 PORT = None
 GENERATOR = np.random.default_rng(0)
@@ -122,7 +123,8 @@ class Unseeded(Shop):
         return PRICE * self.own.integers(2)
 
     def info(self):
-        return {"drawn": GENERATOR.random(), "global": np.random.random()}
+        DRAWN.append((GENERATOR.random(), np.random.random()))
+        return {}
 
 
 class Hidden(Unseeded):

@@ -100,12 +100,10 @@ def test_a_memmap_is_opened_again_and_not_copied(monkeypatch, tmp_path):
 
 def test_an_env_that_ignores_its_seed_runs_and_its_processes_draw_other_numbers(monkeypatch):
     monkeypatch.setattr(simulators, "PRICE", 1000.0)
-    agent = quick_agent(rollout_steps=32)
-    logs = fit(simulators.Unseeded, num_envs=2, agent=agent, info_metrics=["drawn", "global"])
-    assert logs["episode_return"][0] > 100
-    for name in ("drawn", "global"):
-        drawn = agent._state.episodes._infos[name]
-        assert len(set(drawn)) == len(drawn) > 6
+    monkeypatch.setattr(simulators, "DRAWN", [])
+    assert fit(simulators.Unseeded, 64, num_envs=2)["episode_return"][0] > 100
+    for drawn in zip(*simulators.DRAWN[-64:], strict=True):
+        assert len(set(drawn)) == 64
 
 
 @pytest.mark.parametrize(

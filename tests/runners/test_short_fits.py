@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import os
+import zipfile
 
 import gymnasium as gym
 import keras
@@ -100,8 +101,14 @@ def four_steps(agent, env, **options):
     return agent.fit(env, 4 * count, num_envs=count, verbose=0, **options).history["episodes"][-1]
 
 
-def returns_of(agent):
-    return agent._state.episodes.scored()[1]
+def mean_return(agent):
+    return agent.history.history["episode_return"][-1]
+
+
+def saved_replay(agent, path):
+    agent.save(path, replay=True)
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if name.endswith(".npy")}
 
 
 def same(env):
@@ -123,7 +130,7 @@ KINDS = {
 def test_episodes_go_on_in(kind, monkeypatch):
     monkeypatch.setitem(gym.registry, "Ten-v0", gym.envs.registration.EnvSpec("Ten-v0", Ten))
     agent, get_env = quick_agent(), KINDS[kind]()
-    assert [four_steps(agent, get_env()) for _ in range(5)] == [0, 0, 2, 2, 4] and returns_of(agent) == [10] * 4
+    assert [four_steps(agent, get_env()) for _ in range(5)] == [0, 0, 2, 2, 4] and mean_return(agent) == 10
     if isinstance(env := get_env(), gym.vector.VectorEnv):
         env.close()
 
@@ -152,10 +159,7 @@ def test_short_fits_fill_a_replay_as_one_long_fit_does_and_the_agent_is_saved_an
         short.save(tmp_path / "agent.keras")
         short.evaluate(Ten, 1)
     long.fit(Ten(), 12, verbose=0)
-    tf.nest.map_structure(
-        np.testing.assert_array_equal,
-        *({k: np.asarray(x) for k, x in y._state.training.replay_arrays().items()} for y in (short, long)),
-    )
+    assert saved_replay(short, tmp_path / "short.keras") == saved_replay(long, tmp_path / "long.keras") != {}
     for other in (copy.deepcopy(short), rl.load(tmp_path / "agent.keras")):
         assert four_steps(other, Ten()) == 1
 
@@ -171,7 +175,7 @@ def test_a_changed_env_is_made_anew(change, monkeypatch, tmp_path):
             path.write_text("5" if change == "file" else "0")
             pay = 5.0 if change == "argument" else None
         four_steps(agent, lambda pay=pay: Ten(pay or float(path.read_text())))
-    assert returns_of(agent) == [50] * 2
+    assert agent.history.history["episodes"] == [2] and mean_return(agent) == 50
 
 
 def test_a_list_that_the_envs_write_to_may_be_emptied_but_a_new_one_gets_new_envs():
@@ -212,15 +216,22 @@ def test_fits_that_keep_starting_again_and_can_never_reach_the_time_limit_are_re
 
 
 def test_an_in_graph_env_is_traced_again_when_it_has_changed_and_only_then(monkeypatch):
-    agent, env = quick_agent(run_eagerly=False, rollout_steps=10), GraphTen()
+    class Traced(GraphTen):
+        def step(self, *arguments):
+            traces.append(1)
+            return super().step(*arguments)
+
+    agent, env, traces, totals = quick_agent(run_eagerly=False, rollout_steps=10), Traced(), [], [0]
 
     def fit(**options):
-        agent.fit(env, 20, num_envs=1, epochs=2, verbose=0, **options)
-        return returns_of(agent)[-2:]
+        """The return of each epoch's one episode."""
+        logs = agent.fit(env, 20, num_envs=1, epochs=2, verbose=0, **options).history
+        totals.extend(np.round(np.multiply(logs["episode_return"], logs["episodes"])))
+        return np.diff(totals)[-2:].tolist()
 
     assert fit() == [10, 10]
-    program = agent._state.program
-    assert fit() == [10, 10] and agent._state.program is program
+    traces.clear()
+    assert fit() == [10, 10] and len(traces) == 1, "One step is traced to compare it, and the program is kept."
     env.config["payouts"][:] = 2
     assert fit() == [20, 20]
     monkeypatch.setattr(GraphTen, "factor", 3.0)

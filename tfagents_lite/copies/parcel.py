@@ -15,8 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tfagents_lite import spaces
-from tfagents_lite.copies.fingerprints import CACHED_FUNCTION, mapped_from_file
-from tfagents_lite.copies.variables import Variables, is_users
+from tfagents_lite.copies.variables import CACHED_FUNCTION, Variables, is_users, mapped_from_file
 from tfagents_lite.reading.protocol import Protocol, Source
 from tfagents_lite.reading.reader import find_mask
 
@@ -118,7 +117,7 @@ class Copy:
         return Variables(self.env, self._code)
 
     def settle(self) -> None:
-        """Call it after the env's first use, in which it may load things."""
+        """Takes the checksums that `changes` compares with. Call it after the env's first use, which may load data."""
         variables = self.variables()
         self._checksums = variables.checksums()
         for name in variables.users.intersection(variables.changed_since(self._unsent)):

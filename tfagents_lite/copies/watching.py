@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.copies.fingerprints import Fingerprint
-from tfagents_lite.copies.variables import Variables
+from tfagents_lite.copies.variables import Fingerprint, Variables
 from tfagents_lite.reading.members import MEMBER_PREFIX, layers_of, run_on
 
 FIRST_STEPS = 16

@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import sharing
-from tfagents_lite.copies.fingerprints import Fingerprint
-from tfagents_lite.copies.variables import Variables
+from tfagents_lite.copies.variables import Fingerprint, Variables
 from tfagents_lite.envs.batch import EnvBatch, Outcome, View
 from tfagents_lite.reading.numbers import Ops, checked_cast
 from tfagents_lite.reading.protocol import Source

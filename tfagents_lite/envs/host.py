@@ -187,8 +187,8 @@ class HostBatch(HostCalls, EnvBatch):
         return outcome
 
     def _reset(self, seed: np.ndarray) -> list[np.ndarray]:
-        # Gymnasium envs are seeded once, and then follow their own generator. But validation seeds them alike each
-        # time, and training would repeat its episodes if it went on from there.
+        # Gymnasium envs are seeded once, and then follow their own generator. They get a new seed after other use,
+        # since validation always gives them the same one, and training would then repeat its episodes.
         fresh = self.stepper.watch.noticed or not self._seeded
         first_seed = int(np.random.default_rng(seed.view(np.uint32)).integers(TRAINING_SEEDS)) if fresh else None
         self._seeded, self.stepper.watch.noticed = True, False

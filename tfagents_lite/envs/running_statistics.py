@@ -10,15 +10,15 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.copies.fingerprints import Fingerprint
+from tfagents_lite.copies.variables import Fingerprint
 
 _SAMPLES, _REPEATS = 16, 16
-"""A wrapper that forgets within their product of steps is a filter, and gives the same numbers wherever it runs."""
+"""A wrapper that forgets within `_SAMPLES * _REPEATS` steps is a filter, which gives the same numbers anywhere."""
 _STATISTICS = re.compile("norm|standardi|whiten|mean|rms", re.IGNORECASE)
 
 
 def keeper_among(layers: Sequence[Any]) -> str | None:
-    """The name of the first such wrapper."""
+    """The name of the first wrapper that keeps running statistics of the observations."""
     return next((type(x).__name__ for x in layers if _updates_obs_rms(x) or _never_forgets(x)), None)
 
 

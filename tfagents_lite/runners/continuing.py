@@ -9,15 +9,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from tfagents_lite.copies.fingerprints import Fingerprint
-from tfagents_lite.copies.variables import Variables
+from tfagents_lite.copies.variables import Fingerprint, Variables
 from tfagents_lite.copies.watching import attributes_of, fingerprint_attributes
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.graph_env import GraphBatch
-from tfagents_lite.envs.spreading import SpreadEnvs
 from tfagents_lite.envs.steppers import EnvList, layers_of
 from tfagents_lite.runners import sharing
+from tfagents_lite.runners.replaying import SpreadEnvs
 from tfagents_lite.runners.runner import Runner
 
 _LEAST_SHARE = 0.1
@@ -78,7 +77,7 @@ class HeldEnvs:
         self._is_repeated = True
 
     def begin_fit(self, runner: Runner) -> Runner | None:
-        """The runner whose episodes go on, if any. Loading weights may have turned the agent's clock back."""
+        """The runner whose episodes go on. There is none if loading weights has changed the agent's step count."""
         self._runner = runner
         self._first_step, self._first_episode = int(runner.context.env_steps), int(runner.episodes.count)
         earlier, self.left_by = self.left_by, None
@@ -86,7 +85,7 @@ class HeldEnvs:
         return earlier if self._went_on else None
 
     def follow(self, earlier: "HeldEnvs") -> None:
-        """For in-graph envs, whose episodes are all in the runner."""
+        """Takes over the waiting episodes of in-graph envs, which are all in the runner."""
         self.left_by, self._left_at = earlier.left_by, earlier._left_at
 
     def end_fit(self, failure: Any, *_: Any) -> None:
@@ -103,7 +102,7 @@ class HeldEnvs:
         self._close()
 
     def _should_wait(self) -> bool:
-        """One `fit` alone closes its envs, since `close` may write files that the script reads next."""
+        """Whether to keep the envs open. A lone `fit` closes them: `close` may write files that the script reads."""
         runner = self._runner
         under_way, taken = runner.steps_under_way(), int(runner.context.env_steps) - self._first_step
         if runner.envs.disturbed or not under_way.any():
@@ -136,8 +135,10 @@ class HeldEnvs:
         return Variables(env, self._stepper.code())
 
     def _changed_variables(self, env: Any) -> list[str]:
-        """A tally, which the env changes itself, may also change between fits. But a waiting env would go on writing
-        to a list that has been replaced."""
+        """The variables whose change since the last `fit` calls for new envs.
+
+        A tally, which the env itself changes, does not. A new empty list does: the env would write to the old one.
+        """
         left, now = self._left_variables, self._variables(env)
         changed, tallies = now.changed_since(left.checksums()), left.changed_since(self._checksums)
 

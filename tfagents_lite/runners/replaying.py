@@ -1,26 +1,30 @@
-"""Checks that an env is the same in another process, by playing the same seeded episode here and there."""
+"""Envs in other processes, and the proof that they are the same there: both sides play one seeded episode."""
 
 import functools
 import itertools
+import os
+import pickle
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import limits, spaces
 from tfagents_lite.copies.child import Child
-from tfagents_lite.copies.parcel import NotTheSameError, Original
+from tfagents_lite.copies.parcel import NotTheSameError, Original, Share
 from tfagents_lite.copies.variables import Variables
 from tfagents_lite.envs import opening
-from tfagents_lite.envs.batch import View
+from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.info_metrics import UNASKED
 from tfagents_lite.envs.seats import OneSeat
-from tfagents_lite.envs.spreading import SpreadEnvs, start_children
 from tfagents_lite.envs.steppers import EnvList, Stepper
+from tfagents_lite.reading.members import remote_method
 from tfagents_lite.runners.players import RandomPlayer
 
 _LEAST_STEPS, _MOST_STEPS, _SECONDS = 100, 2000, 1.0
@@ -42,7 +46,7 @@ class Replay(NamedTuple):
         return len(self.rows) - 1
 
     def matches(self, other: "Replay") -> np.ndarray:
-        """For each number. Rounding may depend on the number of threads."""
+        """Which numbers agree, allowing for rounding, which may depend on the number of threads."""
         return np.isclose(self.rows, other.rows, rtol=1e-5, atol=1e-6)
 
     def is_like(self, other: "Replay") -> bool:
@@ -88,7 +92,9 @@ def _sum_of(view: View) -> float:
 
 def check_replays(first: Replay, here: Callable[[], Replay], there: Sequence[Callable[[], Replay]]) -> None:
     """Each function plays a new env: `here` as for `first`, and those of `there` in one or two other processes."""
+    # The numbers that have always been as in `first` here, and never there. Chance soon clears those that are random.
     differs, earlier = np.ones(first.rows.shape, bool), None
+    # If the episodes vary from round to round, and yet two processes agree, each goes through the same list.
     in_step, varies = len(there) > 1, False
     for index in range(_ROUNDS):
         played, *twins = (play() for play in there)
@@ -113,7 +119,7 @@ def check_replays(first: Replay, here: Callable[[], Replay], there: Sequence[Cal
     )
 
 
-def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[str], seed: list[int]) -> SpreadEnvs:
+def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[str], seed: list[int]) -> "SpreadEnvs":
     """`count` envs in other processes, which have proved to be like those made here. `sample` is closed."""
     code, masked, processes = sample.code(), sample.masked, min(processes, count)
     limits.check_copies(count, spaces.bytes_of(sample.env_spaces.observation))
@@ -128,8 +134,13 @@ def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[
             return _play(trial, first.steps)
 
     with ExitStack() as cleanup:
-        children = start_children(processes, slowest, cleanup)
+        # Each process has a core, so a library's threads would only be in each other's way.
+        variables, children = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}, []
+        for _ in range(processes):
+            children.append(Child(Share, variables, slowest))
+            cleanup.callback(children[-1].close)
         for child in children:
+            cleanup.callback(child.hang_up)  # It runs before any `close`, so that all end at the same time.
             child.send("unpack", original.parcel, {*wanted, *UNASKED}, masked)
         for child in children:
             child.receive(is_start=True)
@@ -139,3 +150,98 @@ def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[
         envs.make(np.random.default_rng(seed).integers(2**32, size=processes).tolist())
         envs.cleanup = cleanup.pop_all()
     return envs
+
+
+class SpreadEnvs(EnvList):
+    """`count` envs like `sample`, shared among `children` that have unpacked the original's parcel."""
+
+    def __init__(self, sample: gym.Env, count: int, masked: bool, original: Original, children: list[Child]) -> None:
+        super().__init__([sample] * count, masked, owned=False)
+        self._original = original
+        shares = np.array_split(np.arange(count), len(children))
+        self._shares = {child: share.tolist() for child, share in zip(children, shares, strict=True)}
+        self._results = [_Results() for _ in range(count)]
+        self._envs = self._results  # type: ignore[assignment]
+        self._has_failed = False
+        self.cleanup = ExitStack()
+        """Runs once the envs are closed."""
+
+    def make(self, seeds: Sequence[int | None]) -> None:
+        """`seeds` has one for each process, as `Share.seed` takes it."""
+        self._ask("seed", {child: [seed] for child, seed in zip(self._shares, seeds, strict=True)})
+        for made in self._one_by_one("make"):
+            try:
+                self._own_spaces.check_matches(spaces.EnvSpaces(*made), "There it", "here it is")
+            except ValueError as error:
+                raise NotTheSameError(f"it is another env in a new process. {error}") from None
+
+    def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
+        actions = self._unbatch(action)
+        own = {child: {i: actions[i] for i in share if i not in self._over} for child, share in self._shares.items()}
+        self._take(self._ask("step", {child: [x, hold_after_end] for child, x in own.items()}))
+        return super().step(action, hold_after_end)
+
+    def method(self, name: str) -> Callable[..., Any] | None:
+        return remote_method(functools.partial(next(iter(self._shares)).call, "run_on_first"), name)
+
+    def begin_epoch(self) -> None:
+        self._original.check_unchanged()
+
+    def end_epoch(self) -> None:
+        for records in self._ask("changes", {child: [] for child in self._shares}):
+            self._original.take(records)
+
+    def pause(self) -> None:
+        self.end_epoch()
+
+    @property
+    def owned(self) -> list[Any]:
+        return self._results
+
+    def close(self) -> None:
+        with self.cleanup:
+            super().close()
+            # After a failure, the envs are closed as their processes end.
+            if not self._has_failed:
+                self._one_by_one("close_one")
+                self.end_epoch()
+            self._shares = {}
+
+    def _reset(self, seed: int | None) -> View:
+        self._take(self._ask("reset", {child: [seed] for child in self._shares}))
+        return super()._reset(seed)
+
+    def _one_by_one(self, method: str) -> list[Any]:
+        """A call for each env, so that each has the whole of a process's time to answer."""
+        answers = []
+        for indices in itertools.zip_longest(*self._shares.values()):
+            pairs = zip(self._shares, indices, strict=True)
+            answers += self._ask(method, {child: [index] for child, index in pairs if index is not None})
+        return answers
+
+    def _ask(self, method: str, arguments: dict[Child, list[Any]]) -> list[Any]:
+        self._has_failed = True
+        for child, own in arguments.items():
+            child.send(method, *own)
+        answers = [child.receive() for child in arguments]
+        self._has_failed = False
+        return answers
+
+    def _take(self, answers: list[dict[int, list[bytes]]]) -> None:
+        for answer in answers:
+            for index, results in answer.items():
+                self._results[index].waiting = deque(results)
+
+
+class _Results:
+    """Stands in for one env, whose process has already made the calls."""
+
+    waiting: deque[bytes]
+
+    def step(self, *_: Any, **__: Any) -> Any:
+        return pickle.loads(self.waiting.popleft())
+
+    reset = step
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return False

@@ -28,7 +28,7 @@ def check(env: Any, code: Sequence[Any], masked: bool, checksums: dict[str, list
             alone, after, beside = (_trial(env, code, masked, changed, x) for x in ("never", "before", "in turns"))
     except Exception:  # It cannot be copied, or takes no random actions.
         return
-    if alone == after != beside:
+    if alone == after != beside:  # Another copy matters only while it plays: a reset clears what it left.
         raise ValueError(
             f"The copies of this env share one state, in {' and '.join(changed[:3])}, so each spoils the others' "
             "episodes. Make that in the env's __init__ and keep it on self, or pass num_envs=1."
