@@ -131,7 +131,7 @@ class Hidden(Unseeded):
     """Its first observation depends on a global that its code does not name."""
 
     def observe(self):
-        return super().observe() + (self.elapsed == 0) * globals()["UNNAMED"]
+        return super().observe() if self.elapsed else np.float32([0, globals()["UNNAMED"]])
 
     def pay(self, action):
         return 0.0
