@@ -24,16 +24,22 @@ _CGROUP_FILES = {
 """For versions 2 and 1: the limit, the usage, and the part of it that is cache which can be dropped."""
 
 
+def at_most(most: int, name: str, count: int) -> int:
+    if count > most:
+        raise ValueError(f"{name} can be at most {most:,}, not {count:,}.")
+    return count
+
+
 def num_envs(name: str, value: Any) -> int:
-    return _at_most(MOST_ENVS, name, checks.integer()(name, value))
+    return at_most(MOST_ENVS, name, checks.integer()(name, value))
 
 
 def episodes(name: str, value: Any) -> int:
-    return _at_most(MOST_EPISODES, name, checks.integer()(name, value))
+    return at_most(MOST_EPISODES, name, checks.integer()(name, value))
 
 
 def workers(name: str, value: Any) -> int:
-    return _at_most(MOST_WORKERS, name, checks.integer(0)(name, value))
+    return at_most(MOST_WORKERS, name, checks.integer(0)(name, value))
 
 
 def check_room(name: str, count: int, bytes_each: float, made: int = 0) -> None:
@@ -56,7 +62,7 @@ def check_copies(count: int, bytes_each: float) -> None:
 
 
 def while_they_fit(name: str, count: int) -> Iterator[int]:
-    """Counts from 1 as the caller makes all things but the first, and foresees from their memory that all fit."""
+    """`range(1, count)` for a loop that makes copies. It refuses once the first few show that not all will fit."""
     process, earlier = psutil.Process(), 0.0
     used = process.memory_info().rss
     for index in range(1, count):
@@ -93,9 +99,3 @@ def _rooms_in_cgroups() -> Iterator[int]:
                     room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                     statistics = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                     yield room + int(statistics.get(cache, 0))
-
-
-def _at_most(most: int, name: str, count: int) -> int:
-    if count > most:
-        raise ValueError(f"{name} can be at most {most:,}, not {count:,}.")
-    return count

@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import catalog
+import internals
 import keras
 import numpy as np
 import pytest
@@ -89,7 +90,7 @@ def test_batch_normalisation_learns_its_statistics(name):
 
 def test_a_target_network_lags_in_batch_statistics_too():
     agent = fitted("DQN", norm := layers.BatchNormalization(), normalize_observations=False, target_update_every=40)
-    lagging = next(x for original, x in agent._learner.target.pairs() if original is norm.moving_mean)
+    lagging = next(x for original, x in internals.learner_of(agent).target.pairs() if original is norm.moving_mean)
     assert not np.any(lagging) and np.all(norm.moving_mean)
     fit_again(agent, 8)
     np.testing.assert_array_equal(lagging, norm.moving_mean)
@@ -122,6 +123,29 @@ def test_an_embedding_gets_raw_ids_on_request_and_is_named_otherwise(name, tmp_p
     agent = fitted(name, observations=space, encoder=encoder(), raw_inputs=["sku"])
     features = agent.policy.trunk.encode({"sku": np.int32([[37]]), "stock": np.float32([[0.5]])})
     np.testing.assert_array_equal(features[0, :2], agent.settings.encoder.get_layer("skus").embeddings[37])
+
+
+class Positions(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = layers.Embedding(3, 1, name="places")
+
+    def call(self, inputs):
+        return inputs + self.table(tf.range(3))[:, 0]
+
+
+def test_an_embedding_inside_a_layer_may_have_ids_of_its_own_so_it_is_only_warned_of():
+    with pytest.warns(UserWarning, match="'places' needs ids.*raw_inputs=True"):
+        fitted("A2C", Positions(), observations=Discrete(3))
+
+
+def test_an_embedding_is_warned_of_when_only_another_leaf_is_raw():
+    inputs = {"sku": keras.Input((1,), name="sku"), "stock": keras.Input((1,), name="stock")}
+    embedded = layers.Flatten()(layers.Embedding(50, 2, name="skus")(keras.ops.abs(inputs["sku"])))
+    encoder = keras.Model(inputs, layers.Concatenate()([embedded, inputs["stock"]]))
+    space = Dict(sku=Box(0, 49, (1,), np.int32), stock=Box(0, 1, (1,)))
+    with pytest.warns(UserWarning, match=r"'skus' needs ids.*raw_inputs=\['sku'\]"):
+        fitted("A2C", observations=space, encoder=encoder, raw_inputs=["stock"])
 
 
 def test_a_vocabulary_is_saved(tmp_path):
@@ -243,7 +267,7 @@ def test_any_keras_cell_is_a_memory(name, tmp_path):
 def test_a_deep_copy_is_whole_and_apart():
     agent = fitted("DQN", encoder=Scaled(), prioritized=True)
     twin = copy.deepcopy(agent)
-    ours, theirs = (x._state.training.replay_arrays() for x in (agent, twin))
-    assert ours and same([*ours.values(), *agent.get_weights()], [*theirs.values(), *twin.get_weights()])
+    ours, theirs = map(internals.replay_arrays, (agent, twin))
+    assert ours and same([*ours, *agent.get_weights()], [*theirs, *twin.get_weights()])
     fit_again(twin, 8)
     assert (agent.env_steps, twin.env_steps) == (32, 40) and twin.optimizer.iterations > agent.optimizer.iterations

@@ -1,11 +1,14 @@
 """Sizes that cannot fit are refused by name, and an agent stays on the device that it was built on."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import probes
 import pytest
+from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 
@@ -26,7 +29,15 @@ def test_a_size_that_cannot_fit_is_named_before_the_first_step(name, arguments):
     env = probes.Constant()
     with pytest.raises(ValueError, match=next(iter(arguments))) as raised:
         getattr(rl, name)(**arguments).fit(env, 10)
-    assert "GB is free" in str(raised.value) and env.steps == 0
+    assert re.search("can be at most|GB is free", str(raised.value)) and env.steps == 0
+
+
+@pytest.mark.parametrize(("name", "argument"), [("PPO", "rollout_steps"), ("DQN", "batch_size")])
+def test_the_observations_of_a_rollout_or_a_batch_must_fit(name, argument, monkeypatch):
+    monkeypatch.setattr("tfagents_lite.limits.free_memory", lambda: 10**9)
+    env = probes.AnySpaces(Box(0, 255, (84, 84, 4), np.uint8), Discrete(2))
+    with pytest.raises(ValueError, match=f"^{argument}.* needs at least 5.6 GB"):
+        getattr(rl, name)(**{argument: 100_000}).fit(env, 10)
 
 
 def test_a_replay_is_checked_against_what_a_container_leaves(monkeypatch):
