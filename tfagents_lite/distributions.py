@@ -4,6 +4,7 @@ A *sample* is an action as the policy sees it: a nest like the action space, hol
 float bits, and Box values for which -1 and 1 are the bounds. `ActionCodec.to_env` makes it an env action.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
 
 from tfagents_lite import spaces
-from tfagents_lite.compiling.private import tfd
+from tfagents_lite.compiling.private import tfb, tfd
 from tfagents_lite.trajectory import Nest, shape_of
 
 ILLEGAL = -1e9
@@ -110,9 +111,14 @@ class _Gaussian:
         return tf.minimum(tf.maximum(sample, self._low), self._high)
 
 
+def _choices(sizes: np.ndarray) -> list[_Choices]:
+    """One part for each run of components with equally many values."""
+    return [_Choices(len(list(run)), int(size)) for size, run in itertools.groupby(sizes)]
+
+
 def one_hot(sizes: np.ndarray, indices: tf.Tensor) -> tf.Tensor:
     """`[..., len(sizes)]` as `[..., sum(sizes)]`."""
-    parts = [_Choices(*run) for run in spaces.equal_runs(sizes)]
+    parts = _choices(sizes)
     return join([part.features(x) for part, x in zip(parts, _split(indices, [x.size for x in parts]), strict=True)])
 
 
@@ -128,12 +134,12 @@ def _parts_of(space: Any) -> list[Any]:
         return [_Gaussian(space)]
     if isinstance(space, MultiBinary):
         return [_Bits(math.prod(space.shape))]
-    return [_Choices(*run) for run in spaces.equal_runs(spaces.categories(space)[0])]
+    return _choices(spaces.categories(space)[0])
 
 
 def _box_frame(space: Box) -> tuple[np.ndarray, np.ndarray]:
     """The centre and half-width that take -1 and 1 to the bounds. An open side gets a half-width of 1."""
-    # Widening gives a whole number at an end as large a share as the others.
+    # Integer bounds move out by 0.5, so that rounding gives the end values as wide an interval as the others.
     low, high = spaces.finite_bounds(space, 0.0 if space.dtype.kind == "f" else 0.5)
     return (low + high) / 2, (high - low) / 2
 
@@ -265,3 +271,33 @@ class ActionDistribution:
 
     def _distributions(self) -> list[Any]:
         return [part.distribution(output, log_std) for part, output, log_std in self.parts]
+
+
+class Squash:
+    """Takes the real line onto the range of each dimension of a sample: by tanh between two bounds, by softplus
+    away from one, and unchanged where there is none."""
+
+    def __init__(self, action_space: Any) -> None:
+        sides = [np.reshape(spaces.bounds(leaf.space), (2, -1)) for leaf in spaces.leaves(action_space)]
+        has_low, has_high = np.isfinite(np.concatenate(sides, axis=1))
+        above = tfb.Chain([tfb.Shift(-1.0), tfb.Softplus()])
+        kinds = [
+            (has_low & has_high, tfb.Tanh()),
+            (has_low & ~has_high, above),
+            (~has_low & has_high, tfb.Chain([tfb.Scale(-1.0), above, tfb.Scale(-1.0)])),
+            (~has_low & ~has_high, tfb.Identity()),
+        ]
+        self._kinds = [(where, bijector) for where, bijector in kinds if where.any()]
+
+    def forward(self, raw: tf.Tensor) -> tf.Tensor:
+        return self._by_dimension([bijector.forward(raw) for _, bijector in self._kinds])
+
+    def log_slopes(self, raw: tf.Tensor) -> tf.Tensor:
+        """From the value before squashing, so that it stays finite where tanh has rounded to 1."""
+        return self._by_dimension([bijector.forward_log_det_jacobian(raw, 0) for _, bijector in self._kinds])
+
+    def _by_dimension(self, values: list[tf.Tensor]) -> tf.Tensor:
+        chosen = values[0]
+        for (where, _), value in zip(self._kinds[1:], values[1:], strict=True):
+            chosen = tf.where(where, value, chosen)
+        return chosen

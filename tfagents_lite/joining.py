@@ -1,14 +1,13 @@
 """Many small leaves of an observation as a few wide tensors. Tracing and compiling cost by the number of tensors."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
-from tfagents_lite.trajectory import Nest, shape_of
+from tfagents_lite.compiling.packing import Packing
+from tfagents_lite.trajectory import Nest
 
 MANY_LEAVES = 5
 
@@ -23,35 +22,23 @@ class Joiner:
 
     def __init__(self, leaves: Sequence[spaces.Leaf]) -> None:
         self.leaves = list(leaves)
-        self.members: dict[str, list[spaces.Leaf]] = {}
-        for leaf in leaves:
-            self.members.setdefault("int64" if leaf.space.dtype == np.int32 else leaf.space.dtype.name, []).append(leaf)
+        specs = [tf.TensorSpec(leaf.space.shape, leaf.space.dtype) for leaf in leaves]
+        self._packing = Packing(specs, {"int32": "int64"})
+        self.members = {dtype: [leaves[i] for i in indices] for dtype, indices in self._packing.members.items()}
 
     def specs(self, batch: Sequence[int | None] = ()) -> Joined:
-        widths = {dtype: sum(map(size_of, leaves)) for dtype, leaves in self.members.items()}
-        return Joined({dtype: tf.TensorSpec([*batch, width], dtype) for dtype, width in widths.items()})
+        return Joined(self._packing.table_specs(*batch))
 
     def join(self, observation: Nest) -> Joined:
         """Takes any leading axes, and what is joined already."""
         if isinstance(observation, Joined):
             return observation
-
-        def flat(leaf: spaces.Leaf, dtype: str) -> tf.Tensor:
-            value, rank = tf.cast(leaf.pick(observation), dtype), len(leaf.space.shape)
-            if rank < 2:
-                return value if rank else tf.expand_dims(value, -1)
-            return tf.reshape(value, [*shape_of(value)[:-rank], size_of(leaf)])
-
-        return Joined({dtype: tf.concat([flat(x, dtype) for x in own], -1) for dtype, own in self.members.items()})
+        return Joined(self._packing.pack([leaf.pick(observation) for leaf in self.leaves]))
 
     def join_arrays(self, observation: Nest) -> Joined:
         """The same in NumPy, for a batch `[N, ...]`."""
-
-        def table(dtype: str) -> np.ndarray:
-            flat = [leaf.pick(observation).reshape(-1, size_of(leaf)) for leaf in self.members[dtype]]
-            return np.concatenate(flat, axis=1, dtype=dtype)
-
-        return Joined({dtype: table(dtype) for dtype in self.members})
+        tables = self._packing.pack_arrays([leaf.pick(observation) for leaf in self.leaves])
+        return Joined(dict(zip(sorted(self.members), tables, strict=True)))
 
     def within(self, record: Any) -> Any:
         """A rollout, a trajectory or a policy's input, with its observations joined."""
@@ -59,7 +46,3 @@ class Joiner:
             return record._replace(observation=self.join(record.observation))
         parts = {"trajectory", "following", "inputs", "successor"}.intersection(record._fields)
         return record._replace(**{name: self.within(getattr(record, name)) for name in sorted(parts)})
-
-
-def size_of(leaf: spaces.Leaf) -> int:
-    return math.prod(leaf.space.shape)

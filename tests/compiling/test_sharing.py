@@ -1,5 +1,6 @@
 import sys
 
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -79,8 +80,8 @@ def test_agents_on_host_envs_share_their_whole_graph_and_each_steps_its_own_env(
 def test_a_second_agent_gives_its_variables_no_new_names_which_tensorflow_would_keep():
     def names():
         agent = rl.DQN(memory="lstm", intrinsic=rl.RND())
-        agent._build_for(EnvSpaces(Box(-1, 1, (3,)), Discrete(2)))
-        return [variable.name for variable in state_of(agent._learner)]
+        internals.build(agent, EnvSpaces(Box(-1, 1, (3,)), Discrete(2)))
+        return [variable.name for variable in state_of(internals.learner_of(agent))]
 
     first = names()
     assert any("momentum" in name for name in first) and names() == first

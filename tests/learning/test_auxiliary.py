@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import tfagents_lite as rl
 from tfagents_lite.learning.training import Training
-from tfagents_lite.losses.auxiliary import pixel_change, reward_sign_loss
-from tfagents_lite.models.auxiliary_heads import CellQValues
-from tfagents_lite.replay.recent import RecentSteps
+from tfagents_lite.learning.unreal_tasks import CellQValues, pixel_change, reward_sign_loss
+from tfagents_lite.replay.ring import RecentSteps
 from tfagents_lite.trajectory import fold_batch
 
 VECTOR, IMAGE = Box(-np.inf, np.inf, (2,)), Box(0, 255, (5, 5, 1), np.uint8)

@@ -1,6 +1,7 @@
 """Epsilon-greedy, the warm-up, parameter noise and QUOTA's options."""
 
 import catalog
+import internals
 import numpy as np
 import probes
 import pytest
@@ -37,17 +38,20 @@ def test_each_env_tosses_its_own_coin_for_a_uniform_legal_action():
     assert shares(epsilon_greedy(scores, mask, None, 0.3), 4).tolist() == [0, 1, 0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:.*were a warm-up")
 def test_the_warm_up_is_uniform_whatever_epsilon_is_and_then_ends():
-    agent = unlearnt("DQN", exploration=rl.EpsilonGreedy(0), warmup_steps=12, learning_rate=0, dueling=False)
-    agent._learner.policy.head[-1].bias.assign([0.0, 1.0, 0.0])
-    policy = agent._state.program.runner.policy
+    taken = []
 
-    def actions():
-        return shares(policy.step(policy.zero_inputs(MANY), uniform(MANY, policy.noise_size)).action, 3)
+    def make_env():
+        return probes.AnySpaces(Box(0, 1, (1,)), Discrete(3), reward=lambda action: taken.append(action) or 0.0)
 
-    assert actions() == pytest.approx([1 / 3] * 3, abs=0.03)
-    agent.fit(probes.Constant(Discrete(3)), 8, verbose=0)
-    assert actions().tolist() == [0, 1, 0]
+    options = {"exploration": rl.EpsilonGreedy(0), "learning_rate": 0, "train_every": 1000, "replay_capacity": MANY}
+    agent = catalog.fitted("DQN", make_env, MANY, 200, warmup_steps=MANY, dueling=False, **options)
+    assert shares(taken, 3) == pytest.approx([1 / 3] * 3, abs=0.03)
+    agent.policy.head[-1].bias.assign([0.0, 1000.0, 0.0])
+    taken.clear()
+    agent.fit(make_env, 200, num_envs=200, verbose=0)
+    assert shares(taken, 3).tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("name", ["DQN", "QUOTA", "SyncDQN"])
@@ -70,7 +74,7 @@ def test_noisy_layers_perturb_each_row_by_their_learnt_scale_and_never_the_greed
 
 def test_correlated_noise_is_uniform_in_each_step_drifts_and_starts_anew_with_an_episode():
     agent = catalog.fitted("TD3", lambda: probes.Constant(Box(-1, 1, (1,))), 1, 1)
-    policy = agent._state.training.start(MANY, 1)  # Still warming up, so an action shows the noise.
+    policy = internals.training_of(agent).start(MANY, 1)  # Still warming up, so an action shows the noise.
 
     def act(step, elapsed):
         inputs = policy.zero_inputs(MANY)._replace(elapsed=tf.fill([MANY], elapsed))
@@ -83,7 +87,7 @@ def test_correlated_noise_is_uniform_in_each_step_drifts_and_starts_anew_with_an
 
 def test_parameter_noise_is_drawn_for_each_env_and_episode_and_spares_the_clean_weights():
     agent = unlearnt("DQN", exploration=rl.ParameterNoise(initial_scale=1.0))
-    clean, policy = agent.get_weights(), agent._learner.collector(60)
+    clean, policy = agent.get_weights(), internals.learner_of(agent).collector(60)
 
     def act(elapsed, seed):
         inputs = policy.zero_inputs(60)._replace(elapsed=tf.constant(elapsed, tf.int32))
@@ -103,7 +107,7 @@ def test_parameter_noise_is_drawn_for_each_env_and_episode_and_spares_the_clean_
 
 @pytest.mark.parametrize(("scale", "epsilon", "adapted"), [(0.001, 0.1, 0.00105), (5, 1e-4, 5 / 1.05), (10, 1, 10)])
 def test_the_noise_scale_moves_towards_the_kl_of_epsilon_within_bounds(scale, epsilon, adapted):
-    learner = unlearnt("DQN", exploration=rl.ParameterNoise(epsilon, scale), action_mask=False)._learner
+    learner = internals.learner_of(unlearnt("DQN", exploration=rl.ParameterNoise(epsilon, scale), action_mask=False))
     # With one legal action the KL is 0 however large the noise.
     mask = tf.constant([[True, False, False]]) if scale == 10 else ()
     inputs = learner.policy.zero_inputs(1)._replace(action_mask=mask)
@@ -117,13 +121,13 @@ def quota():
     """Action 0 is safe, action 1 risky and action 2 poor. The optimistic option has the higher value."""
     table = {"hidden_units": (), "dueling": False, "quantiles": 4, "options": 2, "termination_probability": 0.25}
     agent = unlearnt("QUOTA", exploration=rl.EpsilonGreedy(0), option_epsilon=0.4, **table)
-    agent._learner.policy.head[0].bias.assign([0, 0, 0, 0, -9, -3, -1, 5, -5, -5, -5, -5, 1, 3])
+    agent.policy.head[0].bias.assign([0, 0, 0, 0, -9, -3, -1, 5, -5, -5, -5, -5, 1, 3])
     return agent
 
 
 @pytest.mark.parametrize(("held", "optimistic"), [(0, 0.8), (1, 0.25 * 0.8), (2, 0.75 + 0.25 * 0.8)])
 def test_an_option_is_drawn_at_the_start_and_then_with_the_termination_probability(quota, held, optimistic):
-    policy = quota._learner.policy
+    policy = quota.policy
     inputs = policy.zero_inputs(MANY)._replace(state=tf.tile([[float(held), 1.0]], [MANY, 1]))
     decision = policy.step(inputs, uniform(MANY, policy.noise_size))
     assert shares(decision.action, 3) == pytest.approx([1 - optimistic, optimistic, 0], abs=0.025)
@@ -131,7 +135,7 @@ def test_an_option_is_drawn_at_the_start_and_then_with_the_termination_probabili
 
 
 def test_a_greedy_actor_keeps_its_option_for_the_mean_duration_or_until_a_reset(quota):
-    bias, actor = quota._learner.policy.head[0].bias, quota.actor()
+    bias, actor = quota.policy.head[0].bias, quota.actor()
     original = bias.numpy()
     assert actor([0.0]) == 1
     bias.assign([*original[:-2], 3, 1])
@@ -142,7 +146,7 @@ def test_a_greedy_actor_keeps_its_option_for_the_mean_duration_or_until_a_reset(
 
 
 def test_the_option_target_mixes_going_on_with_the_best_option(quota):
-    learner = quota._learner
+    learner = internals.learner_of(quota)
     inputs = learner.policy.zero_inputs(2)._replace(state=tf.constant([[1.0, 1.0], [2.0, 1.0]]))
     batch = batch_of(inputs, state=inputs.state, reward_sum=tf.ones([2, 1]), discount=tf.constant([[0.5], [0.0]]))
     outputs = learner.policy.outputs(learner.policy.features(inputs))

@@ -7,8 +7,8 @@ from gymnasium.spaces import Box
 from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
-from tfagents_lite.learning.first_visits import FirstVisits
-from tfagents_lite.models.rnd import Distillation, newest_frame
+from tfagents_lite.learning.rnd import Distillation, FirstVisits
+from tfagents_lite.models.encoders import newest_frame
 from tfagents_lite.runners.returns import with_advantages
 from tfagents_lite.trajectory import PolicyInput, fold_batch
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest import mock
 
 import gymnasium as gym
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -57,7 +58,7 @@ def draws(space, count):
 
 
 def saved_tensors(agent):
-    return {name: x.numpy() for name, x in Names(agent._learner).variables.items()}
+    return {name: x.numpy() for name, x in Names(internals.learner_of(agent)).variables.items()}
 
 
 def assert_alike(ours, theirs):

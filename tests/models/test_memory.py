@@ -1,15 +1,13 @@
+import internals
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box
-from handmade import learner_of, rollout_of, training_of
+from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
 from tfagents_lite.context import Context
-from tfagents_lite.envs.graph_env import GraphBatch
 from tfagents_lite.learning.minibatches import for_each_minibatch
-from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.program import make_runner
 from tfagents_lite.trajectory import fold_batch
 
 UNITS = 4
@@ -20,9 +18,7 @@ def acted():
     """A policy and its second rollout, whose episodes have unequal lengths and cross the rollout's start."""
     env = rl.envs.PixelGrid(2, 3)
     agent = rl.PPO(seed=0, memory="lstm", memory_units=UNITS, previous_action_reward=True, rollout_steps=6)
-    training = training_of(agent, env.observation_space, env.action_space)
-    runner = make_runner(training, GraphBatch(env, 8, False), EpisodeWindow(), 6)
-    runner.start()
+    runner = internals.started_runner(agent, env, 8, 6)
     runner.collect()
     trajectory = runner.collect().trajectory
     starts = trajectory.inputs.elapsed.numpy() == 0

@@ -1,7 +1,6 @@
 """A nest as one table for each dtype. Moving small tensors costs by their number, not by their size."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,28 +25,39 @@ class Packing:
     def __init__(self, specs: Nest, stored_as: Mapping[str, str], largest_shared: float = math.inf) -> None:
         self._specs, self._leaves = specs, tf.nest.flatten(specs)
         self._sizes = [math.prod(leaf.shape) for leaf in self._leaves]
-        members = defaultdict(list)
+        self.members: dict[str, list[int]] = {}
+        """The leaves in each table, by their indices."""
+        dtypes = {}
         for index, (leaf, size) in enumerate(zip(self._leaves, self._sizes, strict=True)):
-            dtype = stored_as.get(leaf.dtype.name, leaf.dtype.name)
-            members[(dtype, dtype) if size <= largest_shared else (f"leaf{index}", leaf.dtype.name)].append(index)
-        self._tables = [(name, dtype, indices) for (name, dtype), indices in sorted(members.items())]
-        self._layouts = [self._layout(dtype, indices) for _, dtype, indices in self._tables]
+            if size <= largest_shared:
+                name = dtype = stored_as.get(leaf.dtype.name, leaf.dtype.name)
+            else:
+                name, dtype = f"leaf{index}", leaf.dtype.name
+            dtypes[name] = dtype
+            self.members.setdefault(name, []).append(index)
+        self._layouts = {name: self._layout(dtypes[name], self.members[name]) for name in sorted(dtypes)}
 
-    def table_specs(self, rows: int) -> dict[str, tf.TensorSpec]:
-        return {
-            name: tf.TensorSpec([rows, sum(self._sizes[i] for i in indices)], dtype)
-            for name, dtype, indices in self._tables
-        }
+    def table_specs(self, *batch: int | None) -> dict[str, tf.TensorSpec]:
+        return {name: tf.TensorSpec([*batch, width], dtype) for name, (dtype, width, _) in self._layouts.items()}
 
     def pack(self, nest: Nest) -> Tables:
-        """Takes a batch `[N, ...]` of tensors."""
-        flat = [tf.reshape(x, [-1, size]) for x, size in zip(tf.nest.flatten(nest), self._sizes, strict=True)]
-        return {name: tf.concat([tf.cast(flat[i], dtype) for i in indices], 1) for name, dtype, indices in self._tables}
+        """The tensors can have any leading axes."""
+        leaves = tf.nest.flatten(nest)
+        batch = shape_of(leaves[0])[: len(leaves[0].shape) - len(self._leaves[0].shape)]
+
+        def columns(index: int, dtype: np.dtype) -> tf.Tensor:
+            leaf = tf.cast(leaves[index], dtype)
+            return leaf if len(self._leaves[index].shape) == 1 else tf.reshape(leaf, [*batch, self._sizes[index]])
+
+        return {
+            name: tf.concat([columns(index, dtype) for index in self.members[name]], -1)
+            for name, (dtype, _, _) in self._layouts.items()
+        }
 
     def pack_arrays(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The same in NumPy, from flat leaves to the tables in the order of their names."""
+        """The same in NumPy, from flat leaves `[N, ...]` to the tables in the order of their names."""
         tables, rows = [], len(leaves[0])
-        for dtype, width, places in self._layouts:
+        for dtype, width, places in self._layouts.values():
             tables.append(table := np.empty((rows, width), dtype))
             for index, place, flat in places:
                 table[place] = leaves[index] if flat else leaves[index].reshape(rows, -1)
@@ -64,7 +74,7 @@ class Packing:
     def unpack(self, tables: Tables) -> Nest:
         """The tables can have any leading axes."""
         leaves = list(self._leaves)
-        for name, _, indices in self._tables:
+        for name, indices in self.members.items():
             batch, columns = shape_of(tables[name])[:-1], tf.split(tables[name], [self._sizes[i] for i in indices], -1)
             for index, column in zip(indices, columns, strict=True):
                 leaves[index] = tf.cast(tf.reshape(column, [*batch, *leaves[index].shape]), leaves[index].dtype)

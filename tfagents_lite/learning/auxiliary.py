@@ -11,7 +11,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling import private
 from tfagents_lite.context import Context
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.recent import RecentSteps
+from tfagents_lite.replay.ring import RecentSteps
 from tfagents_lite.trajectory import Trajectory
 
 _SEQUENCE_STEPS = 20

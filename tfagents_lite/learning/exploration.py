@@ -19,7 +19,7 @@ from tfagents_lite.trajectory import PolicyInput
 
 _EPSILON = OverBudget(1.0, 0.02, share=0.15)
 _ADAPT_EVERY = 8
-"""In gradient steps. Drawing the noise costs more than one of those."""
+"""In gradient steps. Drawing the noise takes longer than a gradient step."""
 _SCALE_BOUNDS = (1e-5, 10.0)
 """Nearly flat Q-values give a small KL however large the noise, which would drive its scale up for ever."""
 

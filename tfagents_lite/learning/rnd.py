@@ -2,20 +2,25 @@
 
 from typing import Any
 
+import gymnasium as gym
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks
+from tfagents_lite import checks, spaces
 from tfagents_lite.compiling import graph
+from tfagents_lite.distributions import join
 from tfagents_lite.learning.env_reward import ReturnScale
-from tfagents_lite.learning.first_visits import FirstVisits
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.streams import RewardStream
-from tfagents_lite.models.rnd import Distillation
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Trajectory, fold_batch, shape_of, unfold_batch
+from tfagents_lite.models.encoders import newest_frame
+from tfagents_lite.models.layers import HIDDEN_GAIN, convolutions, dense_stack, flatten
+from tfagents_lite.models.normalization import Normalizer, WideNormalizer
+from tfagents_lite.models.preprocessing import as_floats
+from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, shape_of, take, unfold_batch, zeros
 
 _BATCH_SIZE = 256
+_REMEMBERED_STEPS = 512
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -54,7 +59,7 @@ class RND(RewardStream):
         names = ("weight", "gamma", "episodic", "learning_rate", "update_share", "warmup_steps", "first_visits")
         return {name: getattr(self, name) for name in names}
 
-    def setup(self, env_spaces: EnvSpaces) -> None:
+    def setup(self, env_spaces: spaces.EnvSpaces) -> None:
         self.networks = Distillation(env_spaces.observation, name="networks")
         self.return_scale = ReturnScale()
         optimizer = Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
@@ -104,6 +109,107 @@ class RND(RewardStream):
 
         def step(_: tf.Tensor) -> None:
             rows = tf.random.stateless_uniform([size], self.context.seed(), 0, count, tf.int32)
-            self._minimizer.step(lambda: tf.reduce_mean(self.networks.errors(whitened, targets, rows)))
+            self._minimizer.step(lambda: tf.reduce_mean(self.networks.errors(*take((whitened, targets), rows))))
 
         graph.repeat(tf.where(warm, tf.maximum(tf.round(samples / size), 1), 0), step)
+
+
+class Embedding(keras.Layer):
+    """Convolutions for each screen, beside the other leaves, then dense layers. The last one is linear."""
+
+    def __init__(self, leaves: list[spaces.Leaf], units: list[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        screens = [leaf.space for leaf in leaves if spaces.is_screen(leaf.space)]
+        self.cnns = [keras.Sequential(convolutions(x, "leaky_relu"), name=f"image_{i}") for i, x in enumerate(screens)]
+        self.head = keras.Sequential(dense_stack(units[:-1], "leaky_relu", units[-1], HIDDEN_GAIN), name="head")
+        self.built = True
+
+    def embed(self, whitened: list[tf.Tensor]) -> tf.Tensor:
+        cnns = iter(self.cnns)
+        parts = [flatten(tf.cast(next(cnns)(x), tf.float32)) if len(x.shape) == 4 else x for x in whitened]
+        return self.head(join(parts))
+
+
+# Keras saves the parts of a user's subclass of RND under the names of their classes, so these two must keep theirs.
+class RunningMoments(Normalizer): ...
+
+
+class WideMoments(WideNormalizer): ...
+
+
+def _normalizer_of(batch: np.ndarray, name: str) -> Normalizer:
+    kind = RunningMoments if np.can_cast(batch.dtype, np.float32) else WideMoments
+    return kind(batch.shape[1:], batch.dtype, name=name)
+
+
+class Distillation(keras.Layer):
+    """A frozen random target, a predictor of it, and the whitening of what both see."""
+
+    def __init__(self, space: gym.Space, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        leaves = spaces.leaves(space)
+        self.space = space
+        example = self.select(zeros(spaces.tensor_specs(space, 1)))
+        self.moments = [_normalizer_of(leaf.numpy(), f"leaf_{index}") for index, leaf in enumerate(example)]
+        has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
+        self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")
+        self.predictor = Embedding(leaves, [512, 512, 512] if has_screen else [64, 64, 64], name="predictor")
+        self.errors(self.whiten(example), self.target.embed(self.whiten(example)))  # Builds both networks.
+        self.target.trainable = False
+        self.built = True
+
+    def select(self, observation: Nest) -> list[tf.Tensor]:
+        """What the networks look at in a batch `[N, ...]`: each screen's newest frame, and other leaves flat."""
+
+        def selected(space: Any, values: tf.Tensor) -> tf.Tensor:
+            if spaces.is_screen(space):
+                return newest_frame(space, values)
+            # Numbers keep their dtype until they are whitened.
+            is_numbers = isinstance(space, gym.spaces.Box) and not spaces.image_axes(space)
+            return flatten(tf.convert_to_tensor(values) if is_numbers else as_floats(space, values))
+
+        return [selected(leaf.space, leaf.pick(observation)) for leaf in spaces.leaves(self.space)]
+
+    def update_moments(self, selected: list[tf.Tensor]) -> None:
+        for moments, leaf in zip(self.moments, selected, strict=True):
+            moments.update(leaf)
+
+    def whiten(self, selected: list[tf.Tensor]) -> list[tf.Tensor]:
+        pairs = zip(self.moments, selected, strict=True)
+        return [tf.clip_by_value(moments.standardize(x), -5.0, 5.0) for moments, x in pairs]
+
+    def errors(self, whitened: list[tf.Tensor], targets: tf.Tensor) -> tf.Tensor:
+        """The predictor's mean squared error on each observation."""
+        return tf.reduce_mean(tf.square(self.predictor.embed(whitened) - targets), axis=-1)
+
+
+class FirstVisits:
+    """Finds the steps that lead to an observation which is new in its episode, by fingerprints of the latest ones.
+
+    Those are not saved, as a new `fit` starts new episodes.
+    """
+
+    def __init__(self, num_envs: int) -> None:
+        self._recent = tf.Variable(tf.zeros([_REMEMBERED_STEPS - 1, num_envs], tf.int64), trainable=False)
+
+    def update(self, trajectory: Trajectory) -> tf.Tensor:
+        """bool `[T, B]`, for a rollout that follows on from the last one."""
+        steps, envs = shape_of(trajectory.reward)
+        before, after = (
+            unfold_batch(_fingerprints(fold_batch(x)), steps, envs)
+            for x in (trajectory.observation, trajectory.next_observation)
+        )
+        history, ages = tf.concat([self._recent, before], axis=0), tf.range(_REMEMBERED_STEPS)
+        self._recent.assign(history[1 - _REMEMBERED_STEPS :], read_value=False)
+        earlier = tf.gather(history, tf.range(steps)[:, None] + _REMEMBERED_STEPS - 1 - ages)
+        in_episode = ages[:, None] <= trajectory.inputs.elapsed[:, None]
+        return ~tf.reduce_any(tf.equal(earlier, after[:, None]) & in_episode, axis=1)
+
+
+def _fingerprints(observation: Nest) -> tf.Tensor:
+    """int64 `[N]`: a weighted sum of the bits. Whole numbers, since a sum of floats can depend on the row's place."""
+    generator, total = np.random.default_rng(0), 0
+    for leaf in map(flatten, tf.nest.flatten(observation)):
+        bits = flatten(tf.bitcast(leaf, tf.int16)) if leaf.dtype.is_floating else leaf
+        total += tf.reduce_sum(tf.cast(bits, tf.int64) * generator.integers(2**30, size=bits.shape[1]), axis=1)
+    return total

@@ -10,14 +10,37 @@ from gymnasium.spaces import Box, Discrete
 from tfagents_lite import checks, spaces
 from tfagents_lite.distributions import ILLEGAL, join
 from tfagents_lite.learning.auxiliary import AuxiliaryTask
-from tfagents_lite.losses.auxiliary import pixel_change, reward_sign_loss
 from tfagents_lite.losses.returns import lambda_returns
+from tfagents_lite.losses.shapes import check_same_shape
 from tfagents_lite.losses.value import value_loss
-from tfagents_lite.models.auxiliary_heads import CellQValues
-from tfagents_lite.models.layers import flatten, mlp
+from tfagents_lite.models.encoders import newest_frame
+from tfagents_lite.models.layers import dense, dense_stack, flatten, mlp
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.models.rnd import newest_frame
+from tfagents_lite.models.q_networks import dueling
 from tfagents_lite.trajectory import Nest, Trajectory, fold_batch, shape_of, unfold_batch
+
+_DENSE_CELLS = 64
+"""Up to this many cells, a dense layer is smaller and quicker than a transposed convolution."""
+
+
+def pixel_change(frames: tf.Tensor, next_frames: tf.Tensor, cell_size: int) -> tf.Tensor:
+    """`|next frame - frame|`, averaged over the channels and over square cells of the centre of the frame.
+
+    Takes `[N, height, width, channels]` and returns `[N, height // cell_size, width // cell_size]`.
+    """
+    check_same_shape(frames=frames, next_frames=next_frames)
+    _, height, width, channels = frames.shape
+    rows, columns = height // cell_size, width // cell_size
+    top, left = height % cell_size // 2, width % cell_size // 2
+    change = tf.abs(next_frames - frames)[:, top : top + rows * cell_size, left : left + columns * cell_size]
+    return tf.reduce_mean(tf.reshape(change, [-1, rows, cell_size, columns, cell_size * channels]), axis=[2, 4])
+
+
+def reward_sign_loss(logits: tf.Tensor, rewards: tf.Tensor) -> tf.Tensor:
+    """The mean cross-entropy of `[N, 3]` logits for a negative, zero or positive reward `[N]`."""
+    check_same_shape(logits=logits[:, 0], rewards=rewards)
+    classes = tf.one_hot(tf.cast(tf.sign(rewards), tf.int32) + 1, 3)
+    return -tf.reduce_mean(tf.reduce_sum(classes * tf.nn.log_softmax(logits), axis=-1))
 
 
 class _Task(AuxiliaryTask):
@@ -41,6 +64,34 @@ def _changing_leaves(env_spaces: spaces.EnvSpaces) -> list[spaces.Leaf]:
     boxes = [leaf for leaf in spaces.leaves(env_spaces.observation) if isinstance(leaf.space, Box)]
     boxes = [leaf for leaf in boxes if (leaf.space.low < leaf.space.high).any() and leaf.path != (spaces.MASK_KEY,)]
     return [leaf for leaf in boxes if spaces.image_axes(leaf.space)] or boxes
+
+
+class CellQValues(keras.Layer):
+    """A duelling Q head for each cell of a grid `(rows, columns)`, or of a flat `(count,)`."""
+
+    def __init__(self, feature_size: int, grid: tuple[int, ...], actions: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cells, self.actions = math.prod(grid), actions
+        if len(grid) == 1 or self.cells <= _DENSE_CELLS:
+            layers = dense_stack([128], "relu", self.cells * (actions + 1), gain=0.1)
+        else:
+            coarse = [math.ceil(side / 3) for side in grid]
+            layers = [
+                dense(math.prod(coarse) * 32, "relu", name="layer_0"),
+                keras.layers.Reshape((*coarse, 32)),
+                keras.layers.Conv2DTranspose(actions + 1, 4, 3, data_format="channels_last", name="upsampling"),
+                keras.layers.Cropping2D(
+                    tuple((0, 3 * few + 1 - side) for few, side in zip(coarse, grid, strict=True)), "channels_last"
+                ),
+            ]
+        self.network = keras.Sequential(layers, name="network")
+        self.network.build((None, feature_size))
+        self.built = True
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        """`[N, cells, actions]`."""
+        outputs = tf.reshape(tf.cast(self.network(features), tf.float32), [-1, self.cells, self.actions + 1])
+        return dueling(outputs, axis=2)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -106,7 +157,7 @@ class PixelControl(_Task):
         return join([flatten(change(leaf)) for leaf in _changing_leaves(policy.env_spaces)])
 
     def _cell_side(self, space: Box) -> int:
-        side = min(space.shape[axis] for axis in spaces.image_axes(space) or ())
+        side = spaces.image_side(space)
         if self.cell_size and self.cell_size > side:
             raise ValueError(f"PixelControl has nothing to control: no cell of {self.cell_size} fits in {space}.")
         return self.cell_size or (4 if side >= 16 else 1)
@@ -147,7 +198,7 @@ class RewardPrediction(_Task):
     def logits(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         """`[B, 3]`: whether the last reward of each sequence is negative, zero or positive."""
         steps = trajectory.reward.shape[0]
-        # The encoder without the LSTM, which would learn the skewed odds.
+        # The memory is left out, since it would learn that rewards are as common as in these skewed samples.
         features = unfold_batch(policy.trunk.encode(fold_batch(trajectory.observation)), *shape_of(trajectory.reward))
         same_episode = tf.range(steps)[::-1, None] <= trajectory.inputs.elapsed[-1]
         features = tf.unstack(features * tf.cast(same_episode, tf.float32)[..., None], steps)
@@ -168,9 +219,8 @@ class ValueReplay(_Task):
         next_values = policy.values(after, flat.successor)[:, 0]
         # A critic of actions learns the greedy policy's value, so its return stops at an action that is worse.
         next_actions = fold_batch(tf.nest.map_structure(lambda x: tf.roll(x, -1, axis=0), trajectory.action))
-        as_good = policy.action_values(after, flat.successor, next_actions)[:, 0] >= next_values - 1e-5 * tf.abs(
-            next_values
-        )
+        values_of_next_actions = policy.action_values(after, flat.successor, next_actions)[:, 0]
+        as_good = values_of_next_actions >= next_values - 1e-5 * tf.abs(next_values)
         traces = unfold_batch(tf.cast(as_good, tf.float32), *shape_of(trajectory.reward))
         gamma = self.context.now(self.agent_gamma, "gamma")
         return _n_step_loss(values, flat.reward / policy.value_scale, next_values, trajectory, gamma, traces)

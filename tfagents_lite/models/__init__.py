@@ -1,8 +1,7 @@
 """Keras models: encoders, and the parts of policies."""
 
-from tfagents_lite.distributions import normal
-from tfagents_lite.models.continuous import Critics, Squash
-from tfagents_lite.models.layers import mlp
+from tfagents_lite.distributions import Squash, normal
+from tfagents_lite.models.layers import Critics, mlp
 from tfagents_lite.models.modes import ActionModes
 from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.models.value_iteration import ValueIteration

@@ -6,13 +6,14 @@ from typing import Any
 
 import gymnasium as gym
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.distributions import join
 from tfagents_lite.models.layers import convolutions, dense, flatten
-from tfagents_lite.models.preprocessing import Preprocessor
+from tfagents_lite.models.preprocessing import Preprocessor, as_floats
 from tfagents_lite.trajectory import Nest, zeros
 
 
@@ -23,6 +24,19 @@ def channels_last(space: Any, images: tf.Tensor) -> tf.Tensor:
     images = tf.transpose(images, [0, *(axis + 1 for axis in (*axes, *others))])
     sides, channels = [space.shape[axis] for axis in axes], math.prod(space.shape[axis] for axis in others)
     return tf.reshape(images, [-1, *sides, channels])
+
+
+def newest_frame(space: Any, images: tf.Tensor) -> tf.Tensor:
+    """A batch of images as floats `[N, height, width, channels]`, without the older frames of a stack.
+
+    Gymnasium and ale-py stack along the first axis. Whatever else could be channels is kept.
+    """
+    grey_stack = spaces.is_screen(space) and spaces.image_axes(space) == (1, 2) and space.shape[0] == 4
+    if len(space.shape) == 4:
+        return as_floats(space, images[:, -1])
+    if grey_stack and space.dtype == np.uint8:
+        return as_floats(space, images[:, -1, :, :, None])
+    return channels_last(space, as_floats(space, images))
 
 
 class DefaultEncoder(keras.Layer):

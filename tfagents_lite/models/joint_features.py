@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiDiscrete, flatdim
 
 from tfagents_lite import spaces
 from tfagents_lite.distributions import join
-from tfagents_lite.joining import Joiner, size_of
+from tfagents_lite.joining import Joiner
 from tfagents_lite.models.normalization import Normalizer, NormalizerPart, normalizer_for
 from tfagents_lite.trajectory import Nest
 
@@ -27,7 +27,10 @@ class _Block(NamedTuple):
 
 
 class JointFeatures:
-    """`tracked` holds the paths of the leaves that are standardised."""
+    """Converts leaves block by block, to the features that each would give alone.
+
+    `tracked` holds the paths of the leaves that are standardised.
+    """
 
     def __init__(self, joiner: Joiner, tracked: Collection[Any]) -> None:
         def kind_of(leaf: spaces.Leaf) -> str:
@@ -35,7 +38,7 @@ class JointFeatures:
 
         self.joiner, self._blocks = joiner, []
         for dtype, leaves in joiner.members.items():
-            kinds = np.repeat([kind_of(x) for x in leaves], [size_of(x) for x in leaves])
+            kinds = np.repeat([kind_of(x) for x in leaves], [leaf.size for leaf in leaves])
             for kind in dict.fromkeys(map(kind_of, leaves)):
                 alike = [x for x in leaves if kind_of(x) == kind]
                 self._blocks.append(_Block(dtype, kind, alike, np.flatnonzero(kinds == kind)))
@@ -43,17 +46,18 @@ class JointFeatures:
         self.parts: dict[Any, NormalizerPart] = {}
         for dtype, _, leaves, columns in filter(lambda block: block.kind == "tracked", self._blocks):
             self.moments[dtype] = whole = normalizer_for(columns.shape, dtype, JOINT + dtype)
-            for leaf, span in zip(leaves, _spans(map(size_of, leaves)), strict=True):
+            for leaf, span in zip(leaves, spaces.spans(leaf.size for leaf in leaves), strict=True):
                 self.parts[leaf.path] = NormalizerPart(whole, span, leaf.space.shape)
         self._leaves = [leaf for block in self._blocks for leaf in block.leaves]
+        self._widths = [flatdim(leaf.space) for leaf in self._leaves]
 
     def vector(self, observation: Nest) -> tf.Tensor:
         """`[N, features]`, in the order of the leaves."""
-        spans = dict(zip((x.path for x in self._leaves), _spans(map(_width, self._leaves)), strict=True))
+        spans = dict(zip((x.path for x in self._leaves), spaces.spans(self._widths), strict=True))
         return _columns(self._features(observation), np.r_[*(spans[x.path] for x in self.joiner.leaves)])
 
     def by_leaf(self, observation: Nest) -> dict[Any, tf.Tensor]:
-        pieces = tf.split(self._features(observation), list(map(_width, self._leaves)), axis=1)
+        pieces = tf.split(self._features(observation), self._widths, axis=1)
         return {
             leaf.path: x if _has_categories(leaf) else tf.reshape(x, [-1, *leaf.space.shape])
             for leaf, x in zip(self._leaves, pieces, strict=True)
@@ -81,15 +85,6 @@ class JointFeatures:
 
 def _has_categories(leaf: spaces.Leaf) -> bool:
     return isinstance(leaf.space, Discrete | MultiDiscrete)
-
-
-def _width(leaf: spaces.Leaf) -> int:
-    return int(spaces.categories(leaf.space)[0].sum()) if _has_categories(leaf) else size_of(leaf)
-
-
-def _spans(widths: Any) -> list[slice]:
-    ends = np.cumsum([0, *widths]).tolist()
-    return list(map(slice, ends, ends[1:]))
 
 
 def _columns(table: tf.Tensor, columns: np.ndarray) -> tf.Tensor:

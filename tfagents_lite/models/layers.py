@@ -1,5 +1,6 @@
 """The dense and convolutional layers of our own networks. Each has a name, under which it is saved."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +8,12 @@ from typing import Any
 
 import gymnasium as gym
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import spaces
 from tfagents_lite.compiling import private
+from tfagents_lite.distributions import join
 
 HIDDEN_GAIN = math.sqrt(2)
 _SMALL_GRID = 1024
@@ -36,13 +39,39 @@ def mlp(
     return network
 
 
+class Critics(keras.Layer):
+    """Independent networks, each from `inputs` features and action values to `outputs` numbers."""
+
+    def __init__(self, inputs: int, hidden_units: Sequence[int], activation: str, outputs: int, count: int = 2) -> None:
+        super().__init__(name="critics")
+        if not hidden_units:
+            raise ValueError("A critic with no hidden_units is linear in the action: give it some.")
+        self.networks = [mlp(inputs, hidden_units, activation, outputs, name=f"critic_{i}") for i in range(count)]
+        self.built = True
+
+    def values(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
+        """Each network's `[N, outputs]`, for flat actions."""
+        both = join([features, action])
+        return [network(both) for network in self.networks]
+
+    def last_layers(self, values: int = 1) -> list[tuple[keras.layers.Dense, np.ndarray]]:
+        """As `Policy.value_outputs` gives them, where the first `values` outputs are values of the env's rewards."""
+        return [(x.layers[-1], np.arange(x.layers[-1].units) < values) for x in self.networks]
+
+    def least(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """`[N, outputs]`: the minimum, against the bias of maximising over a noisy critic."""
+        return functools.reduce(tf.minimum, self.values(features, action))
+
+
 def convolutions(space: gym.Space, activation: Any = "relu") -> list[keras.Layer]:
     """The Nature CNN's convolutions for a screen, and a lighter stack for a smaller image."""
-    side = min(space.shape[axis] for axis in spaces.image_axes(space))  # type: ignore[index, union-attr]
-    if side >= spaces.SCREEN_SIDE:
-        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    side = spaces.image_side(space)
+    if spaces.is_screen(space):
+        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Filters, kernel size, stride.
+    elif side >= 16:
+        shapes = [(16, 4, 2), (32, 3, 2)]
     else:
-        shapes = [(16, 4, 2), (32, 3, 2)] if side >= 16 else [(16, 3, 1)]
+        shapes = [(16, 3, 1)]
     kind = GridConvolution if side < 16 and math.prod(space.shape or ()) <= _SMALL_GRID else keras.layers.Conv2D
     return [
         kind(

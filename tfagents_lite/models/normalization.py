@@ -77,7 +77,7 @@ class Normalizer(RunningMoments):
         super().__init__(shape, **kwargs)
         self.heavy_tailed = self._add("heavy_tailed", shape, dtype="float32")
         self.squashes = self._add("squashes", (), "ones", "float32")
-        sample_dtype = tf.float32 if np.can_cast(dtype, np.float32) else _wide(np.dtype(dtype))
+        sample_dtype = tf.float32 if np.can_cast(dtype, np.float32) else _wide(dtype)
         is_small = np.prod(shape) <= _MOST_REVIEWED
         self._sample = outliers.Reservoir(_SAMPLE_SIZE, shape, sample_dtype) if is_small else None
         self._count_at_review = 0.0
@@ -104,16 +104,13 @@ class Normalizer(RunningMoments):
     def std(self) -> np.ndarray:
         return np.sqrt(self.variance.numpy())
 
-    def tails(self) -> np.ndarray:
-        return self.heavy_tailed.numpy()
-
     @np.errstate(over="ignore", invalid="ignore")
     def review(self) -> None:
-        """Call it eagerly, now and then."""
+        """Decides anew which features are heavy-tailed, and where those lie. Call it eagerly, now and then."""
         count = float(self.count)
         if not (self._sample and self._sample.seen and self.trainable and self.squashes > 0 and count < FROZEN_COUNT):
             return
-        # The sample of an agent that was loaded holds only what came since.
+        # After a load, the sample holds only the values seen since, which may not be typical of all.
         is_typical = self._sample.seen >= count / 2
         is_early = is_typical and self._count_at_review < _EARLY_COUNT
         self._count_at_review = count
@@ -124,18 +121,18 @@ class Normalizer(RunningMoments):
         rough = rows.astype(float) - np.asarray(medians, float)
         rows = np.where(np.abs(rough) < 2**53, rows - medians, rough) if rows.dtype.kind == "i" else rough
         centres, stds, heavy = self.centre() - medians, self.std(), np.array(self.heavy_tailed.numpy())
-        for index in map(tuple, np.argwhere((heavy > 0) | _may_be_swamped(rows, stds))):
+        for index in map(tuple, np.argwhere((heavy > 0) | outliers.may_be_swamped(rows, stds))):
             values, std = rows[(..., *index)], stds[index]
             if values[0] == values[-1]:
                 continue
-            centre, scale = _robust_centre_and_scale(values)
+            centre, scale = outliers.robust_centre_and_scale(values)
             share = np.clip(scale / values.std(), 1e-30, 1)
             if heavy[index] and not is_early:  # A policy has learnt on these, so only a gross change moves them.
                 moved = abs(centre - centres[index]) > 8 * max(scale, std) or not std / 8 < scale < 8 * std
                 if moved and is_typical:
                     heavy[index] = share
                     self._place(index, medians[index], centre, scale)
-            elif _is_swamped(values, 0.0 if heavy[index] else std, is_early, is_typical):
+            elif outliers.is_swamped(values, 0.0 if heavy[index] else std, is_early, is_typical):
                 heavy[index] = share
                 self._place(index, medians[index], centre, scale)
             elif heavy[index]:
@@ -171,7 +168,7 @@ class WideNormalizer(Normalizer):
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, **kwargs: Any) -> None:
         super().__init__(shape, dtype, **kwargs)
-        self.origin = self._add("origin", shape, dtype=_wide(np.dtype(dtype)).name)
+        self.origin = self._add("origin", shape, dtype=_wide(dtype).name)
         self.unit = self._add("unit", shape, "ones")
 
     def centre(self) -> np.ndarray:
@@ -219,69 +216,16 @@ def review_normalizers(layer: keras.Layer) -> None:
             part.review()
 
 
-def _wide(dtype: np.dtype) -> tf.DType:
-    return tf.float64 if dtype.kind == "f" else tf.int64
-
-
-def _may_be_swamped(ordered: np.ndarray, stds: np.ndarray) -> np.ndarray:
-    """A quick test of all features at once, which no swamped one fails."""
-    quarter, gaps = max(1, len(ordered) // 4), np.diff(ordered, axis=0)
-    densest = (ordered[quarter:] - ordered[:-quarter]).min(axis=0, initial=np.inf)
-    finest = np.maximum(densest, np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf))
-    return np.maximum((ordered[-1] - ordered[0]) / 20, stds / 4) > finest
-
-
-def _is_swamped(values: np.ndarray, std: float, is_early: bool, is_typical: bool) -> bool:
-    """Whether dividing by the standard deviation would make most values look alike."""
-    std, kept = max(std, values.std()), values[outliers.inliers(values)]
-    if len(kept) < len(values) and std > 2 * kept.std():
-        return True
-    # Later on, values also bunch up because a policy has learnt to hold them steady.
-    if is_early:
-        return _has_heavy_tail(kept, std) and not _is_often_far(kept, std)
-    return is_typical and np.ptp(values) < 0.3 * std
-
-
-def _has_heavy_tail(values: np.ndarray, std: float) -> bool:
-    """The middle half of a Normal spans 1.35 standard deviations."""
-    lower, upper = np.quantile(outliers.without_repeats(values), [0.25, 0.75])
-    return bool(0 < upper - lower < 0.3 * std)
-
-
-def _is_often_far(values: np.ndarray, std: float) -> bool:
-    """As an angle is, which an expert mostly holds still. Its standard deviation is then a fair scale."""
-    common, rare = np.quantile(np.abs(values - np.median(values)), [0.94, 0.995])
-    return bool(max(rare, std) < 3 * common)
-
-
-def _robust_centre_and_scale(values: np.ndarray) -> tuple[float, float]:
-    kept = values[outliers.inliers(values)]
-    if not _has_heavy_tail(kept, 2 * kept.std()):
-        return kept.mean(), kept.std() / 2  # Half, since squashing shrinks them.
-    counted = outliers.without_repeats(kept)
-    low, high = outliers.densest_quarter(counted)
-    # The floor keeps mere rounding noise at a point of rest from taking up the whole range.
-    return (low + high) / 2, max(high - low, 5e-4 * np.ptp(np.quantile(counted, [0.1, 0.9])))
+def _wide(dtype: Any) -> tf.DType:
+    return tf.float64 if np.dtype(dtype).kind == "f" else tf.int64
 
 
 class NormalizerPart:
-    """One leaf's columns of a normaliser that several leaves share. It reads and saves as if it were the leaf's own."""
+    """One leaf's columns of a normaliser that several leaves share. It is saved as if it were the leaf's own."""
 
     def __init__(self, whole: Normalizer, columns: slice, shape: tuple[int, ...]) -> None:
-        self.whole, self._columns, self._shape = whole, columns, shape
+        self.whole, self.columns = whole, columns
         self.weights = {x.name: _WeightPart(x, columns, shape) if x.ndim else x for x in whole.weights}
-
-    def centre(self) -> np.ndarray:
-        return self._of(self.whole.centre())
-
-    def std(self) -> np.ndarray:
-        return self._of(self.whole.std())
-
-    def tails(self) -> np.ndarray:
-        return self._of(self.whole.tails())
-
-    def _of(self, array: np.ndarray) -> np.ndarray:
-        return array[self._columns].reshape(self._shape)
 
 
 class _WeightPart:

@@ -46,7 +46,7 @@ class Preprocessor(keras.Layer):
             if x.path not in parts
         }
         self.moments = [*own.values(), *(self.joint.moments.values() if self.joint else ())]
-        # Functions, so that Keras does not search these for layers.
+        # Held in functions, so that Keras does not search them for layers.
         self.tracked = lambda: [(x, own.get(x.path) or parts[x.path]) for x in tracked]
         self._own = lambda: [(x, own[x.path]) for x in tracked if x.path in own]
         self._narrowed: Callable[[spaces.Leaf, tf.Tensor], tf.Tensor] | None = None
@@ -102,15 +102,16 @@ class Preprocessor(keras.Layer):
         """Inside it, the statistics are float32 constants. Refuses a leaf that float32 would blur."""
         constants = {}
         for leaf, moments in self.tracked():
-            whole = moments.whole if isinstance(moments, NormalizerPart) else moments
-            centre, std = moments.centre(), np.hypot(moments.std(), whole.least_std.numpy())
+            whole, columns = (moments.whole, moments.columns) if isinstance(moments, NormalizerPart) else (moments, ...)
+            statistics = whole.centre(), np.hypot(whole.std(), whole.least_std.numpy()), whole.heavy_tailed.numpy()
+            centre, std, heavy_tailed = (x[columns].reshape(leaf.space.shape) for x in map(np.asarray, statistics))
             resolved = (std == 0) | ((np.abs(centre) * 1e-4 < std) & (np.abs(np.log10(std + TINY)) < 30))
             if isinstance(whole, WideNormalizer) and not resolved.all():
                 raise ValueError(
                     f"{leaf.name('observation')} needs 64-bit arithmetic, which {runtime} lacks: export another "
                     "format, or bring its values near 0 in the env."
                 )
-            squashing = moments.tails(), whole.squashes.numpy()
+            squashing = heavy_tailed, whole.squashes.numpy()
             constants[leaf.path] = np.float32(centre), np.float32(1 / np.maximum(std, 1e-38)), *squashing
 
         def standardize(leaf: spaces.Leaf, values: tf.Tensor) -> tf.Tensor:

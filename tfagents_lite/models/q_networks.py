@@ -1,6 +1,7 @@
 """The policies of the Q-learning agents."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +18,8 @@ from tfagents_lite.trajectory import Nest, PolicyInput
 
 
 def epsilon_greedy(scores: tf.Tensor, mask: Nest, noise: tf.Tensor | None, epsilon: Any) -> tf.Tensor:
-    """The best legal choice of each row of `[N, A]`. With noise `[N, A + 1]`, each row tosses its own coin
-    for a uniform legal choice instead, and ties are broken at random."""
+    """The best legal choice of each row of `[N, A]`. With noise `[N, A + 1]`, each row instead makes
+    a uniform legal choice with probability `epsilon`, and ties are broken at random."""
     scores = legal_only(scores, mask)
     if noise is not None:
         passed_over = (scores < tf.reduce_max(scores, axis=1, keepdims=True)) & (noise[:, :1] >= epsilon)
@@ -32,6 +33,12 @@ def epsilon_greedy_chances(scores: tf.Tensor, mask: Nest, epsilon: Any) -> tf.Te
     scores = legal_only(scores, mask)
     best = tf.cast(scores >= tf.reduce_max(scores, axis=1, keepdims=True), tf.float32)
     return sum(share * x / tf.reduce_sum(x, 1, keepdims=True) for share, x in [(epsilon, legal), (1 - epsilon, best)])
+
+
+def dueling(outputs: tf.Tensor, axis: int) -> tf.Tensor:
+    """Q-values from a state's value, which comes first along `axis`, and each action's advantage (Wang et al. 2016)."""
+    value, advantages = tf.split(outputs, [1, outputs.shape[axis] - 1], axis=axis)
+    return value + advantages - tf.reduce_mean(advantages, axis=axis, keepdims=True)
 
 
 class QNetwork(Policy):
@@ -49,7 +56,7 @@ class QNetwork(Policy):
         self.actions, self.noise_size = self.codec.width, self.codec.width + 1
         self._activation, units = keras.activations.get(settings.activation), torso.head_units
         self._table_shape = (self.actions + self.dueling, len(stream_weights), quantiles)
-        self._table_size = (self.actions + self.dueling) * len(stream_weights) * quantiles
+        self._table_size = math.prod(self._table_shape)
         self.head = dense_stack(units, None, self._table_size + extra_outputs, gain=1.0)
         for layer, size in zip(self.head, [torso.size, *units], strict=True):
             layer.build((None, size))
@@ -77,22 +84,19 @@ class QNetwork(Policy):
         return [functools.partial(x.perturbed, *rest) for x, *rest in zip(self.sigmas, self.head, noises, strict=True)]
 
     def outputs(self, features: tf.Tensor, head: Sequence[Callable[[tf.Tensor], tf.Tensor]] = ()) -> tf.Tensor:
-        """The last layer's. `head` stands in for the dense layers."""
+        """The last layer's outputs. `head`, if given, replaces the dense layers with perturbed ones."""
         *hidden, last = head or self.head
-        norms: list[Any] = list(self.norms) or [lambda x: x] * len(self.head)
-        if not hidden:
-            features = norms[0](features)
-        for layer, norm in zip(hidden, norms, strict=False):
-            features = self._activation(norm(layer(features)))
+        if self.norms and not hidden:
+            features = self.norms[0](features)
+        for index, layer in enumerate(hidden):
+            features = layer(features)
+            features = self._activation(self.norms[index](features) if self.norms else features)
         return last(features)
 
     def quantiles(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, actions, streams, quantiles]`."""
         table = tf.reshape(outputs[:, : self._table_size], [-1, *self._table_shape])
-        if not self.dueling:
-            return table
-        value, advantages = tf.split(table, [1, self.actions], axis=1)
-        return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True)
+        return dueling(table, axis=1) if self.dueling else table
 
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, actions, streams]`."""
@@ -134,17 +138,17 @@ class QNetwork(Policy):
         return self.noisy_head(noise[:, : self.layer_noise_size]), noise[:, self.layer_noise_size :]
 
     def _estimates(self, outputs: tf.Tensor, inputs: PolicyInput) -> dict[str, tf.Tensor]:
-        """Of the env's rewards alone."""
+        """The values of the env's rewards alone, in the env's units."""
         q_values = self.q_values(outputs)[:, :, 0] * self.value_scale
         value = values_of(q_values, epsilon_greedy(self.scores(outputs), inputs.action_mask, None, 0.0))
         estimates = {"value": value, "q_values": legal_only(q_values, inputs.action_mask)}
-        return estimates | self._spread(self.quantiles(outputs)[:, :, 0])
+        return estimates | self._quantile_estimates(self.quantiles(outputs)[:, :, 0])
 
-    def _spread(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _quantile_estimates(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"quantiles": quantiles * self.value_scale} if self.quantile_count > 1 else {}
 
 
-class Support(keras.Layer):
+class Atoms(keras.Layer):
     """C51's atoms, in units of a typical reward.
 
     They are closer together near 0, so that one support suits both rare rewards and steady ones.
@@ -164,7 +168,7 @@ class Support(keras.Layer):
         return self.unstretched * self.stretch()
 
     def make_room(self, values: tf.Tensor) -> None:
-        """Stretches if any value is near an end: only a little, so that the network can follow."""
+        """Widens the support if any value is near an end, by so little at a time that the network can follow."""
         is_cramped = tf.reduce_max(tf.abs(values)) > 0.7 * self.atoms()[-1]
         self.log_stretch.assign_add(tf.where(is_cramped, 0.005, 0.0))
 
@@ -174,7 +178,7 @@ class CategoricalNetwork(QNetwork):
 
     def __init__(self, torso: Torso, settings: Any, stream_weights: Sequence[float]) -> None:
         super().__init__(torso, settings, stream_weights, settings.atoms)
-        self.support = Support(settings.atoms, settings.gamma)
+        self.support = Atoms(settings.atoms, settings.gamma)
 
     def mean(self, quantiles: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.nn.softmax(quantiles) * self.support.atoms(), axis=-1)
@@ -185,7 +189,7 @@ class CategoricalNetwork(QNetwork):
     def value_outputs(self) -> Any:
         return []
 
-    def _spread(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _quantile_estimates(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
         return {}
 
 
@@ -216,7 +220,7 @@ class OptionNetwork(QNetwork):
     def decide(self, outputs: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None, epsilon: Any) -> Choice:
         option, age = self.option_in(inputs.state), inputs.state[:, -1]
         if noise is None:
-            # Without a coin, an option lasts exactly as long as it would on average.
+            # When acting greedily, an option lasts exactly as long as it would on average.
             ends, option_noise = age * self.termination_probability >= 1 - 1e-6, None
         else:
             coin, option_noise, noise = tf.split(noise, [1, self.options + 1, self.actions + 1], axis=1)

@@ -11,10 +11,10 @@ from tfagents_lite.models.normalization import RunningMoments
 
 
 class TargetNetwork(keras.Layer):
-    """Lagging copies of some layers' weights. Inside `with target.applied():` the layers compute with the copies.
+    """Delayed copies of some layers' weights. Inside `with target.applied():` the layers compute with the copies.
 
-    The layers themselves are not cloned, so any encoder works, with or without a config. Batch statistics lag
-    with the weights. The observation normaliser does not: it belongs to the data, not to the network.
+    The layers themselves are not cloned, so any encoder works, with or without a config. Batch statistics are
+    copied with the weights. The observation normaliser is not: it belongs to the data, not to the network.
     """
 
     def __init__(self, layers: Sequence[keras.Layer], name: str = "target") -> None:

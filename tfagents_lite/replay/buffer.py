@@ -45,8 +45,8 @@ class ReplayBuffer:
         pools_frames: bool = True,
     ) -> None:
         self.capacity, self._space, self._exponent = capacity, space, priority_exponent
-        screens = [leaf for leaf in spaces.leaves(space) if pools_frames and spaces.is_screen(leaf.space)]
-        self._layouts = {leaf.path: FrameLayout(leaf.space) for leaf in screens}
+        self._screens = [leaf for leaf in spaces.leaves(space) if pools_frames and spaces.is_screen(leaf.space)]
+        self._layouts = {leaf.path: FrameLayout(leaf.space) for leaf in self._screens}
         ids = {path: tf.TensorSpec([layout.depth], tf.int64) for path, layout in self._layouts.items()}
         self._specs = specs._replace(inputs=self._swap(specs.inputs, ids), successor=self._swap(specs.successor, ids))
         self._parts: dict[str, Any] = {}
@@ -55,7 +55,9 @@ class ReplayBuffer:
 
     @property
     def bytes_needed(self) -> int:
-        per_step = Ring.step_bytes(self._specs) + (0 if self._exponent is None else 5)  # A leaf, and its share of sums.
+        per_step = Ring.step_bytes(self._specs)
+        if self._exponent is not None:
+            per_step += 5  # A float32 priority, and about one more byte for the sums above it in the tree.
         return self.capacity * per_step + sum(layout.pool_bytes(self.capacity) for layout in self._layouts.values())
 
     def check_fits(self) -> None:
@@ -83,10 +85,9 @@ class ReplayBuffer:
 
     def add(self, trajectory: Trajectory) -> None:
         before, after = {}, {}
-        for leaf in spaces.leaves(self._space):
-            if leaf.path in self._pools:
-                screens = leaf.pick(trajectory.observation), leaf.pick(trajectory.next_observation)
-                before[leaf.path], after[leaf.path] = self._pools[leaf.path].store(*screens)
+        for leaf in self._screens:
+            screens = leaf.pick(trajectory.observation), leaf.pick(trajectory.next_observation)
+            before[leaf.path], after[leaf.path] = self._pools[leaf.path].store(*screens)
         inputs, successor = self._swap(trajectory.inputs, before), self._swap(trajectory.successor, after)
         numbers = self.ring.add(trajectory._replace(inputs=inputs, successor=successor))
         for path, pool in self._pools.items():
@@ -99,9 +100,8 @@ class ReplayBuffer:
         if not self._priorities:
             return Draw(self.ring.draw(count, seed, length), tf.ones([count]))
         slots, priorities = self._priorities.draw(count, seed)
-        newest = self.ring.written - 1
         # The maximum matters only while a frame pool that is too small has dropped steps early.
-        numbers = tf.maximum(newest - (newest - slots) % self.capacity, self.ring.oldest)
+        numbers = tf.maximum(self.ring.numbers_in(slots), self.ring.oldest)
         return Draw(numbers, (tf.reduce_min(priorities) / priorities) ** correction)
 
     def prioritize(self, numbers: tf.Tensor, errors: tf.Tensor) -> None:
@@ -117,8 +117,8 @@ class ReplayBuffer:
         return rows, row_numbers > tf.concat([row_numbers[:1] - 1, row_numbers[:-1]], axis=0)
 
     def with_screens(self, inputs: PolicyInput) -> PolicyInput:
-        screens = [leaf for leaf in spaces.leaves(self._space) if leaf.path in self._pools]
-        return self._swap(inputs, {x.path: self._pools[x.path].load(x.pick(inputs.observation)) for x in screens})
+        screens = {leaf.path: self._pools[leaf.path].load(leaf.pick(inputs.observation)) for leaf in self._screens}
+        return self._swap(inputs, screens)
 
     def arrays(self) -> dict[str, Any]:
         return {f"{name}.{key}": x for name, part in self._parts.items() for key, x in part.arrays().items()}

@@ -146,7 +146,7 @@ class FramePool:
         put(self._frames, ids % size, frames)
 
     def _resize(self, size: int) -> None:
-        check_fits(2 * size * self._layout.frame_bytes, self._ring.capacity)  # Assigning makes a passing copy.
+        check_fits(2 * size * self._layout.frame_bytes, self._ring.capacity)  # Assigning briefly needs a copy.
         self._size.assign(size)
         self._frames.assign(self._blank(), read_value=False)
 
