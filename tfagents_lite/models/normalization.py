@@ -224,8 +224,11 @@ class NormalizerPart:
     """One leaf's columns of a normaliser that several leaves share. It is saved as if it were the leaf's own."""
 
     def __init__(self, whole: Normalizer, columns: slice, shape: tuple[int, ...]) -> None:
-        self.whole, self.columns = whole, columns
+        self.whole, self._columns, self._shape = whole, columns, shape
         self.weights = {x.name: _WeightPart(x, columns, shape) if x.ndim else x for x in whole.weights}
+
+    def own_columns(self, array: np.ndarray) -> np.ndarray:
+        return array[self._columns].reshape(self._shape)
 
 
 class _WeightPart:

@@ -102,9 +102,11 @@ class Preprocessor(keras.Layer):
         """Inside it, the statistics are float32 constants. Refuses a leaf that float32 would blur."""
         constants = {}
         for leaf, moments in self.tracked():
-            whole, columns = (moments.whole, moments.columns) if isinstance(moments, NormalizerPart) else (moments, ...)
-            statistics = whole.centre(), np.hypot(whole.std(), whole.least_std.numpy()), whole.heavy_tailed.numpy()
-            centre, std, heavy_tailed = (x[columns].reshape(leaf.space.shape) for x in map(np.asarray, statistics))
+            whole = moments.whole if isinstance(moments, NormalizerPart) else moments
+            centre, std = whole.centre(), np.hypot(whole.std(), whole.least_std.numpy())
+            heavy_tailed = whole.heavy_tailed.numpy()
+            if isinstance(moments, NormalizerPart):
+                centre, std, heavy_tailed = map(moments.own_columns, (centre, std, heavy_tailed))
             resolved = (std == 0) | ((np.abs(centre) * 1e-4 < std) & (np.abs(np.log10(std + TINY)) < 30))
             if isinstance(whole, WideNormalizer) and not resolved.all():
                 raise ValueError(
