@@ -11,9 +11,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from probes import AnySpaces, Constant, Masked, time_limited
 
 import tfagents_lite as rl
+from tfagents_lite.algorithms.gail_learners import RARE, Endings
 from tfagents_lite.learning import warm_start
-from tfagents_lite.learning.discriminator import RARE, Endings
-from tfagents_lite.models.transition import LEAST_STD
+from tfagents_lite.models.modes import LEAST_STD
 
 TINY = {"seed": 0, "run_eagerly": True, "hidden_units": (8,), "discriminator_units": (8,), "update_epochs": 1}
 TINY |= {"rollout_steps": 4, "discriminator_epochs": 1}

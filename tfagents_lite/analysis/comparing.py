@@ -1,6 +1,5 @@
 """`compare`: agents and rules on the same episodes, over several seeds."""
 
-import copy
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +31,11 @@ class _Run(NamedTuple):
     info: Mapping[str, float] = {}
     curve: np.ndarray | None = None
     warned: Sequence[str] = ()
-    failure: str | None = None
+    failure: str = ""
+
+    @classmethod
+    def failed(cls, error: Exception) -> "_Run":
+        return cls(warned=[f"It failed with {_sentence(error)}"], failure=_sentence(error))
 
 
 class _Plan(NamedTuple):
@@ -88,13 +91,20 @@ def compare(
 
     jobs = [(name, seed) for seed in numbers for name in candidates]
     runs = dict(tqdm(_finished(env, plan, jobs, verbose), "compare", len(jobs), unit="run", disable=not verbose))
-    failures = {key: str(runs[key].failure) for key in jobs if runs[key].failure}
+    failures = {key: runs[key].failure for key in jobs if runs[key].failure}
     if len(failures) == len(jobs):
         raise RuntimeError(f"Every run failed. The first: {next(iter(failures.values()))}")
-    for (name, seed), done in ((key, runs[key]) for key in jobs):
-        for text in [f"It failed with {done.failure}"] if done.failure else done.warned:
+    for name, seed in jobs:
+        for text in runs[name, seed].warned:
             warnings.warn(f"{name}, seed {seed}: {text}", stacklevel=2)
-    return _gathered({name: [runs[name, seed] for seed in numbers] for name in candidates}, failures)
+    returns, info, curves = {}, {}, {}
+    for name in candidates:
+        own = [runs[name, seed] for seed in numbers]
+        returns[name] = np.array([run.score for run in own])
+        info[name] = {key: np.array([x.info.get(key, np.nan) for x in own]) for run in own for key in run.info}
+        if trained := [run.curve for run in own if run.curve is not None]:
+            curves[name] = trained
+    return Comparison(returns, info, curves, failures)
 
 
 def _is_untrained(candidate: Any) -> bool:
@@ -128,7 +138,7 @@ def _run_apart(env: Any, plan: _Plan, jobs: list[_Job]) -> Iterator[tuple[_Job, 
         again = replay(env, Variables(env, code), masked=True, steps=first.steps)
     except NotTheSameError:
         raise
-    except Exception as error:  # The candidates may fare better.
+    except Exception as error:  # The candidates may avoid what random play ran into.
         raise NotTheSameError(f"random play failed with {_sentence(error)}") from None
     if not first.is_like(again):
         raise NotTheSameError("the env ignores its seed, so nothing can show that it is the same in another.")
@@ -137,7 +147,7 @@ def _run_apart(env: Any, plan: _Plan, jobs: list[_Job]) -> Iterator[tuple[_Job, 
         for index, result in results:
             if isinstance(result, NotTheSameError):
                 raise result
-            run, records = (_Run(failure=_sentence(result)), {}) if isinstance(result, Exception) else result
+            run, records = (_Run.failed(result), {}) if isinstance(result, Exception) else result
             original.take(records)
             yield jobs[index], run
 
@@ -175,26 +185,15 @@ def _run(env: Any, plan: _Plan, job: _Job) -> _Run:
         try:
             curve = None
             if _is_untrained(candidate):
-                candidate = type(candidate)(**copy.deepcopy(candidate)._state.arguments | {"seed": seed})
+                candidate = candidate.unfitted_copy(seed=seed)
                 logs = candidate.fit(env, steps, verbose=0).history
                 curve = np.column_stack([logs["env_steps"], logs["episode_return"]])
             result = evaluate(candidate, env, episodes, seed=_FIRST_SCORING_SEED + seed, info_metrics=wanted)
         except Exception as error:
-            return _Run(failure=_sentence(error))
+            return _Run.failed(error)
     warned = dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning)
     return _Run(result.mean, result.info_means(), curve, list(warned))
 
 
 def _sentence(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-
-
-def _gathered(runs: dict[str, list[_Run]], failures: dict[tuple[str, int], str]) -> Comparison:
-    def info(own: list[_Run]) -> dict[str, np.ndarray]:
-        return {key: np.array([x.info.get(key, np.nan) for x in own]) for done in own for key in done.info}
-
-    curves = {name: [x.curve for x in own if x.curve is not None] for name, own in runs.items()}
-    returns = {name: np.array([x.score for x in own]) for name, own in runs.items()}
-    return Comparison(
-        returns, {name: info(own) for name, own in runs.items()}, {k: x for k, x in curves.items() if x}, failures
-    )
+    return f"{type(error).__name__}: {error}".partition("\n")[0]

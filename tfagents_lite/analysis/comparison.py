@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from tfagents_lite import checks
-from tfagents_lite.analysis.figures import readable
+from tfagents_lite.analysis import readable
 from tfagents_lite.atomic import replacing
 
 
@@ -45,7 +45,7 @@ class Comparison:
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each candidate."""
-        frame = checks.require("pandas", "csv").DataFrame(list(self._rows().values()), index=list(self.returns))
+        frame = checks.require("pandas", "csv").DataFrame(list(map(self._row, self.returns)), index=list(self.returns))
         return frame.rename_axis("candidate")
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -63,7 +63,7 @@ class Comparison:
                     continue
                 steps = curves[0][:, 0]
                 values = np.array([np.interp(steps, *curve.T) for curve in curves])
-                lines += axes.plot(steps, np.median(values, axis=0), color=colour, marker="." * (len(steps) < 3))
+                lines += axes.plot(steps, np.median(values, axis=0), color=colour, marker="." if len(steps) < 3 else "")
                 axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.2, lw=0)
             axes.grid(alpha=0.3)
             axes.legend(lines, list(self.returns))
@@ -71,28 +71,22 @@ class Comparison:
                 figure.savefig(draft, dpi=100)
 
     def __repr__(self) -> str:
-        rows = self._rows()
+        rows = {name: self._row(name) for name in self.returns}
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-        cells = [
-            ["", *columns],
-            *([name, *(_written(row.get(x, np.nan)) for x in columns)] for name, row in rows.items()),
-        ]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip() for name, *rest in cells
-        ]
+        cells = [["", *columns]]
+        for name, row in rows.items():
+            cells.append([name, *("" if np.isnan(row.get(x, np.nan)) else readable(row[x]) for x in columns)])
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in cells]
         return "\n".join(lines + [f"{name}, seed {seed}, failed: {why}" for (name, seed), why in self.failures.items()])
 
-    def _rows(self) -> dict[str, dict[str, float]]:
-        def row(name: str) -> dict[str, float]:
-            if not len(scores := self._scores(name)):
-                return {"seeds": 0}
-            figures = dict(zip(("iqm", "low", "high"), self.interval(name), strict=True))
-            figures |= {"mean": float(scores.mean()), "seeds": len(scores)}
-            figures |= {key: float(np.ma.masked_invalid(x).mean()) for key, x in self.info[name].items()}
-            return figures | {f"beats {x}": np.nan if x == name else self.chance(name, x) for x in self.returns}
-
-        return {name: row(name) for name in self.returns}
+    def _row(self, name: str) -> dict[str, float]:
+        if not len(scores := self._scores(name)):
+            return {"seeds": 0}
+        figures = dict(zip(("iqm", "low", "high"), self.interval(name), strict=True))
+        figures |= {"mean": float(scores.mean()), "seeds": len(scores)}
+        figures |= {key: float(np.ma.masked_invalid(x).mean()) for key, x in self.info[name].items()}
+        return figures | {f"beats {x}": np.nan if x == name else self.chance(name, x) for x in self.returns}
 
     def _scores(self, name: str) -> np.ndarray:
         return self.returns[name][~np.isnan(self.returns[name])]
@@ -100,7 +94,3 @@ class Comparison:
 
 def _interquartile_mean(scores: np.ndarray, axis: int = -1) -> Any:
     return stats.trim_mean(scores, 0.25, axis=axis)
-
-
-def _written(number: float) -> str:
-    return "" if np.isnan(number) else readable(number)

@@ -1,107 +1,64 @@
 """Whether the log shows what the policy's actions do. Where it does not, any harm may hide."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
-from tfagents_lite.analysis import scorecard, subgroups
-from tfagents_lite.analysis.evidence import Decisions
+from tfagents_lite.analysis import subgroups
+from tfagents_lite.analysis.estimators import Decisions, Doubt
 from tfagents_lite.learning.log_model import LogModel
-from tfagents_lite.learning.support import Support
+from tfagents_lite.learning.support import FAR, Shortfall, Support
 from tfagents_lite.logs.logged_arrays import pick_rows
-from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.trajectory import Nest
 
-FAR = 1.4
-"""A step with more strangeness is outside the log. From 1 to here, it is at the log's edge."""
-MOST_OUTSIDE, _MOST_AT_THE_EDGE = 0.003, 0.05
-"""The shares of steps that only widen the interval."""
 _MOST_IN_HOLES = 0.001
-"""The same for episodes that enter a hole. It is less, since a rule's exception was probably made for a reason."""
+"""A *hole* is a group of rows that never shows an action. This share of episodes may enter one. It is small, since a
+rule's exception was probably made for a reason."""
 _TOLERANCES = (0.08, 0.015)
 """A logged number matches the policy's if it is this near, as a share of the range. The finer one finds narrow gaps."""
 _LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
 """An action gets a search of its own if the policy takes it this often, and a hole counts if it takes it there."""
 _MOST_SCORED = 4
 """An action with more components is searched for without a fitted score, which would take too long for each."""
-_ROWS_FOR_GAPS, _ROWS_FOR_STRANGENESS, _CHUNK = 1000, 20_000, 4096
+_ROWS_FOR_GAPS = 1000
 
 
-class Shortfall(NamedTuple):
-    """The shares of some steps that are outside the log, and that are at its edge or beyond."""
+def coverage(model: LogModel, decisions: Decisions, ruled_out: np.ndarray) -> tuple[float, Doubt]:
+    """The share of logged states in which the log supports the policy's action, and the doubt that the rest leave.
 
-    outside: float
-    at_the_edge: float
-
-    def beyond(self, logged: "Shortfall") -> "Shortfall":
-        """The logging policy has its own share of strange steps, which is no fault of the policy."""
-        return Shortfall(max(self.outside - logged.outside, 0), max(self.at_the_edge - logged.at_the_edge, 0))
-
-    @property
-    def is_too_large(self) -> bool:
-        return self.outside > MOST_OUTSIDE or self.at_the_edge > _MOST_AT_THE_EDGE
-
-    def slack(self, steps: Transitions) -> float:
-        """How far a return may be off, if a step outside can pay any logged reward, and one at the edge a usual one."""
-        error = self.outside * np.ptp(steps.rewards) + self.at_the_edge * steps.rewards.std()
-        return float(error * len(steps.rewards) / len(steps.firsts))
-
-
-class Coverage(NamedTuple):
-    share: float
-    """Of the logged states, those in which the log supports the policy's action."""
-    slack: float
-    problems: tuple[str, ...]
-
-
-def coverage(model: LogModel, decisions: Decisions, times: np.ndarray | None, ruled_out: np.ndarray) -> Coverage:
-    """Asks both the learnt logging policy and the rows themselves, since a model smooths over a small exception.
+    It asks both the learnt logging policy and the rows themselves, since a model smooths over a small exception.
 
     Args:
         ruled_out: the rows whose propensity says that the policy's action had no chance.
     """
-    steps, rows = model.steps, model.sample
+    steps, rows, support = model.steps, model.sample, model.derived(Support)
     never, names = ruled_out[rows], []
-    for hole in _holes(model, decisions, times):
+    for hole in _holes(model, decisions):
         never[hole.rows] = True
         names.append(hole.names)
 
-    some = rows[:_ROWS_FOR_STRANGENESS]
-    ours, logged = _strangeness(model, decisions.actions), model.derived(_logged_strangeness)
-    is_unknown = ~decisions.known[some] | never[: len(some)]
+    ours, logged = support.in_logged_states(decisions.actions), support.of_logged_steps
+    is_unknown = ~decisions.known[support.rows] | never[: len(support.rows)]
     # Where the logged step is far from the others too, it is the state that is rare, and the log has that state.
     outside, is_strange = np.mean(is_unknown | ((ours > FAR) & (logged <= FAR))), is_unknown | (ours > 1)
     shortfall = Shortfall(outside, is_strange.mean()).beyond(Shortfall(0, float(np.mean(logged > 1))))
-    share, problems = float(1 - is_strange.mean()), []
+    share, problem = float(1 - is_strange.mean()), ""
     # One such step in an episode is enough to make its return unknown.
     touched = len(np.unique(steps.episodes[rows[never]])) / len(np.unique(steps.episodes[rows]))
     if shortfall.is_too_large or touched > _MOST_IN_HOLES:
         problem = f"the log supports its action in only {np.floor(share * 1000) / 10:g}% of the logged states"
         if names and names[0]:
             problem += f", and never shows it in a group of rows that is marked by {' and '.join(names[0])}"
-        problems.append(problem)
-    return Coverage(share, shortfall.slack(steps), tuple(problems))
+    return share, Doubt(problem, shortfall.slack(steps))
 
 
-def _logged_strangeness(model: LogModel) -> np.ndarray:
-    return _strangeness(model, model.steps.actions)
-
-
-def _strangeness(model: LogModel, actions: Nest) -> np.ndarray:
-    support, rows = model.derived(Support), model.sample[:_ROWS_FOR_STRANGENESS]
-    chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
-    return np.concatenate([support.strangeness(*pick_rows((model.situations, actions), x)) for x in chunks])
-
-
-def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> Iterator[subgroups.Group]:
+def _holes(model: LogModel, decisions: Decisions) -> Iterator[subgroups.Group]:
     """Groups of the model's sample in which no logged action is like the policy's."""
     rows = model.sample
-    columns = subgroups.columns_of(model, times, decisions, rows)
-    features = scorecard.features_of(model, rows)
+    columns, features = subgroups.columns_of(model, decisions, rows), subgroups.features_of(model, rows)
     ours, logged = (_components(pick_rows(x, rows)) for x in (decisions.actions, model.steps.actions))
     leaves = spaces.leaves(model.env_spaces.action)
     is_number = np.concatenate([np.full(np.prod(x.space.shape, dtype=int), isinstance(x.space, Box)) for x in leaves])
@@ -112,16 +69,14 @@ def _holes(model: LogModel, decisions: Decisions, times: np.ndarray | None) -> I
         if not matches.any():
             return iter([subgroups.Group(np.arange(len(rows)), ())])
         weight = _row_weight(matches, decisions.log_probs[rows], model.steps.episodes[rows])
-        scores = scorecard.scores(features, matches, model.folds[rows]) if len(is_number) <= _MOST_SCORED else None
-        fitted = {} if scores is None else {"a weighted sum of the state's columns": subgroups.binned(scores)}
+        fitted = subgroups.scorecard(features, matches, model.folds[rows]) if len(is_number) <= _MOST_SCORED else {}
         return subgroups.holes(columns | fitted, matches, np.broadcast_to(weight * counted, len(rows)), sliced)
 
     # Each component alone, and then all together, if the log is long enough for that to happen.
-    searches = [(x, len(is_number) == 1) for x in (*roughly.T, *closely.T[is_number])]
+    for matches in (*roughly.T, *closely.T[is_number]):
+        yield from search(matches, sliced=len(is_number) == 1)
     if len(is_number) > 1 and roughly.mean(axis=0).prod() * len(rows) > 5:
-        searches.append((roughly.all(axis=1), True))
-    for matches, sliced in searches:
-        yield from search(matches, sliced)
+        yield from search(roughly.all(axis=1), sliced=True)
 
     # Too few rows may ask for a number to show a hole among them, though the whole log has a gap there.
     for wanted, taken, tolerance in zip(ours.T, np.sort(logged.T), _TOLERANCES[1] * ranges, strict=True):

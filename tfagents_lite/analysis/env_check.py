@@ -1,9 +1,9 @@
 """`check_env`: what would hurt learning, found by random play."""
 
+import copy
 import dataclasses
 import functools
-import itertools
-import re
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -11,21 +11,27 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import tensorflow as tf
 from gymnasium.spaces import Box, Discrete
 from gymnasium.utils import env_checker
 
 from tfagents_lite import checks, spaces
-from tfagents_lite.analysis.figures import readable
-from tfagents_lite.analysis.random_play import RandomPlay
+from tfagents_lite.analysis import readable
+from tfagents_lite.envs.batch import Outcome
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
 from tfagents_lite.envs.ids import find_spec
 from tfagents_lite.envs.running_statistics import keeper_among
 from tfagents_lite.envs.steppers import EnvList, layers_of
+from tfagents_lite.runners.players import RandomPlayer
+from tfagents_lite.trajectory import Nest
 
 STEPS, SECONDS, MOST_ROUNDS = 5000, 5.0, 12
 """Of one round of play. Further rounds are played only while something has never been seen to happen."""
 _FEW_FEATURES, _MOST_PARTS, _PROBES, _SLOW = 20, 32, 12, 500
 _FIT_STEPS = 100_000
+_HOLDS = (1, 4, 1, 32)
+"""In turn, an episode's actions last for about so many steps. New noise at every step would never build up speed."""
+_PROBE_STEPS, _PROBE_SECONDS = 300, 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +71,7 @@ def check_env(env: Any, *, seed: int = 0) -> EnvReport:
             try:
                 with closing(EnvList([made], masked=True, owned=False)) as envs:
                     envs.needs_masks = False
-                    report = _report(RandomPlay(envs, seed), seed)
+                    report = _report(_RandomPlay(envs, seed), seed)
             except Exception as error:
                 report = EnvReport([f"The env cannot be played. {type(error).__name__}: {error}"])
     if keeper := keeper_among(layers_of(made)):
@@ -85,14 +91,14 @@ def _made(env: Any, cleanup: ExitStack) -> gym.Env:
 
 
 def _gymnasiums_complaints(env: gym.Env) -> Iterator[str]:
-    """Its warnings are of style, or of what random play finds too."""
+    """Only its errors: its warnings are about style, or about what random play finds too."""
     try:
         with warnings.catch_warnings(action="ignore"):
             env_checker.check_env(env, skip_render_check=True, skip_close_check=True)
     except Exception as error:
         # Its random actions know nothing of masks.
         if not (env.has_wrapper_attr("action_masks") or _shows_a_mask(env)):
-            yield f"Gymnasium's checker says: {re.sub(r'[.]*$', '', str(error).strip() or repr(error), count=1)}."
+            yield f"Gymnasium's checker says: {(str(error).strip() or repr(error)).rstrip('.')}."
 
 
 def _shows_a_mask(env: gym.Env) -> bool:
@@ -102,9 +108,70 @@ def _shows_a_mask(env: gym.Env) -> bool:
         return False
 
 
-def _report(play: RandomPlay, seed: int) -> EnvReport:
+class _RandomPlay:
+    """Plays one env, and keeps running figures.
+
+    Attributes:
+        lowest: with `highest`, the extremes of each leaf of the observation.
+        episodes: the return, the length and `terminated` of each.
+    """
+
+    def __init__(self, envs: EnvList, seed: int) -> None:
+        self.envs, self._generator = envs, np.random.default_rng([seed, 1])
+        self._player, self.leaves = RandomPlayer(envs.env_spaces.action), spaces.leaves(envs.env_spaces.observation)
+        self.rewards: list[float] = []
+        self.episodes: list[tuple[float, int, bool]] = []
+        self.seconds, self.uses_masks, self._first = 0.0, False, 0
+        self._view = envs.reset(seed)
+        self.lowest = self.highest = [np.array(leaf.pick(self._view.observation)[0], float) for leaf in self.leaves]
+
+    def play_a_round(self) -> None:
+        deadline, action = time.perf_counter() + SECONDS, None
+        for _ in range(STEPS):
+            if time.perf_counter() >= deadline:
+                break
+            is_masked = not np.all(self._view.action_mask)
+            if action is None or is_masked or self._generator.random() * _HOLDS[len(self.episodes) % len(_HOLDS)] < 1:
+                action = self._draw(self._view, self._generator)
+            given, started = copy.deepcopy(action), time.perf_counter()
+            outcome = self.envs.step(given)
+            self.seconds, self.uses_masks = self.seconds + time.perf_counter() - started, self.uses_masks or is_masked
+            self._note(outcome)
+
+    def probe(self, seed: int, changed: tuple[Any, int] | None = None) -> list[Any]:
+        """The start of one episode, under seeded actions. The component `changed` gets other values."""
+        view, generators = self.envs.reset(seed), [np.random.default_rng([seed, x]) for x in range(2)]
+        seen, affordable = [view.observation], int(_PROBE_SECONDS * len(self.rewards) / self.seconds)
+        for _ in range(min(max(affordable, 5), _PROBE_STEPS)):
+            action, other = (self._draw(view, generator) for generator in generators)
+            if changed:
+                changed[0].pick(action).flat[changed[1]] = changed[0].pick(other).flat[changed[1]]
+            outcome = self.envs.step(action, hold_after_end=True)
+            view = outcome.next
+            seen += [view.observation, outcome.reward]
+            if outcome.terminated[0] or outcome.truncated[0]:
+                break
+        return [array.tobytes() for array in tf.nest.flatten(seen)]
+
+    def _draw(self, view: Any, generator: np.random.Generator) -> Nest:
+        return self._player.act(view, np.zeros((1, 0)), np.zeros(1), generator)[0]
+
+    def _note(self, outcome: Outcome) -> None:
+        self._view = outcome.next
+        self.rewards.append(float(outcome.reward[0]))
+        # No action follows an ending, so its observation may be anything.
+        shown = (outcome.next if outcome.terminated[0] else outcome.final).observation
+        values = [leaf.pick(shown)[0] for leaf in self.leaves]
+        self.lowest = list(map(np.minimum, self.lowest, values))
+        self.highest = list(map(np.maximum, self.highest, values))
+        if outcome.terminated[0] or outcome.truncated[0]:
+            own, self._first = self.rewards[self._first :], len(self.rewards)
+            self.episodes.append((sum(own), len(own), bool(outcome.terminated[0])))
+
+
+def _report(play: _RandomPlay, seed: int) -> EnvReport:
     for _ in range(MOST_ROUNDS):
-        play.play(STEPS, SECONDS)
+        play.play_a_round()
         if not (unseen := [*_of_rewards(play), *_of_constants(play)]):
             break
     speed = len(play.rewards) / play.seconds
@@ -112,7 +179,7 @@ def _report(play: RandomPlay, seed: int) -> EnvReport:
     return EnvReport(problems, list(_notes(play, speed)), speed, _suggestion(play, speed))
 
 
-def _of_rewards(play: RandomPlay) -> Iterator[str]:
+def _of_rewards(play: _RandomPlay) -> Iterator[str]:
     rewards, played = np.array(play.rewards), f"in {len(play.rewards):,} random steps"
     if not play.episodes:
         yield f"No episode ended {played}, so there is no return to log or score: add a gymnasium.wrappers.TimeLimit."
@@ -125,8 +192,8 @@ def _of_rewards(play: RandomPlay) -> Iterator[str]:
         yield f"Rewards vary by only {rewards.std():.3g} around {rewards.mean():.6g}: subtract the constant."
 
 
-def _of_constants(play: RandomPlay) -> Iterator[str]:
-    """A picture or a long vector usually has some, and a bandit needs no observation at all."""
+def _of_constants(play: _RandomPlay) -> Iterator[str]:
+    """Features that never change. A picture or a long vector usually has some, and a bandit needs no observation."""
     if {length for _, length, _ in play.episodes} == {1} and len(play.leaves) == 1 == play.lowest[0].size:
         return
     for leaf, lowest, highest in zip(play.leaves, play.lowest, play.highest, strict=True):
@@ -138,7 +205,7 @@ def _of_constants(play: RandomPlay) -> Iterator[str]:
             yield f"{name}{where} is constant, so it tells the agent nothing: is it ever updated?"
 
 
-def _of_bounds(play: RandomPlay) -> Iterator[str]:
+def _of_bounds(play: _RandomPlay) -> Iterator[str]:
     for leaf, lowest, highest in zip(play.leaves, play.lowest, play.highest, strict=True):
         if isinstance(space := leaf.space, Box) and (outside := (lowest < space.low) | (highest > space.high)).any():
             index = np.unravel_index(np.argmax(outside), space.shape)
@@ -148,23 +215,27 @@ def _of_bounds(play: RandomPlay) -> Iterator[str]:
             )
 
 
-def _of_cause_and_effect(play: RandomPlay, seed: int) -> Iterator[str]:
+def _of_cause_and_effect(play: _RandomPlay, seed: int) -> Iterator[str]:
     seeds = range(seed, seed + _PROBES)
-    if any(play.probe(x, x) != play.probe(x, x) for x in seeds[:3]):
+    if any(play.probe(x) != play.probe(x) for x in seeds[:3]):
         yield (
             "The env ignores its seed: the same seed and actions gave other steps, so no two policies can be scored on "
             "the same episodes. Call super().reset(seed=seed), draw only from self.np_random, and reset all state."
         )
         return
-    parts, usual = list(itertools.islice(play.action_parts(), _MOST_PARTS)), functools.cache(play.probe)
-    idle = [part for part in parts if all(play.probe(x, x, part) == usual(x, x) for x in seeds)]
+    parts = []
+    for leaf in spaces.leaves(play.envs.env_spaces.action):
+        low, high = spaces.value_range(leaf.space)
+        parts += [(leaf, index) for index in np.flatnonzero(high > low).tolist()]
+    parts, usual = parts[:_MOST_PARTS], functools.cache(play.probe)
+    idle = [part for part in parts if all(play.probe(x, part) == usual(x) for x in seeds)]
     if idle:
-        names = [leaf.name("action") + f"[{index}]" * int(np.prod(leaf.space.shape) > 1) for leaf, index in idle]
+        names = [leaf.name("action") + (f"[{index}]" if np.prod(leaf.space.shape) > 1 else "") for leaf, index in idle]
         subject = "The actions have" if len(idle) == len(parts) else f"{', '.join(names)} has"
         yield f"{subject} no effect on the observations or the rewards."
 
 
-def _notes(play: RandomPlay, speed: float) -> Iterator[str]:
+def _notes(play: _RandomPlay, speed: float) -> Iterator[str]:
     if play.episodes:
         returns, lengths, endings = np.array(play.episodes).T
         yield f"Random play earns about {readable(returns.mean())} in episodes of {lengths.mean():,.0f} steps."
@@ -179,12 +250,13 @@ def _notes(play: RandomPlay, speed: float) -> Iterator[str]:
     yield f"The env takes {speed:,.0f} steps a second, so a fit of {_FIT_STEPS:,} steps spends {taken} in it."
 
 
-def _suggestion(play: RandomPlay, speed: float) -> str:
-    env_spaces, options = play.envs.env_spaces, ["action_mask=True"] * play.uses_masks
+def _suggestion(play: _RandomPlay, speed: float) -> str:
+    env_spaces, options = play.envs.env_spaces, ["action_mask=True"] if play.uses_masks else []
     is_box = all(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action))
     with_replay = "DQN" if isinstance(env_spaces.action, Discrete) else "SAC" if is_box else None
     if with_replay and env_spaces.has_goals and play.envs.method("compute_reward"):
         return f"rl.{with_replay}({', '.join([*options, 'hindsight=' + repr('future')])})"
-    options += ["intrinsic=rl.RND()"] * int(np.count_nonzero(play.rewards) < len(play.rewards) / 5000)
+    if np.count_nonzero(play.rewards) < len(play.rewards) / 5000:
+        options.append("intrinsic=rl.RND()")
     # A replay needs fewer steps, but more computing for each.
     return f"rl.{with_replay if with_replay and speed < _SLOW else 'PPO'}({', '.join(options)})"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,13 @@ from scipy import stats
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.analysis import episodes, residuals, weighting
+from tfagents_lite.analysis import estimators, readable, reliability
 from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.analysis.coverage import coverage
-from tfagents_lite.analysis.evidence import Decisions
-from tfagents_lite.analysis.figures import readable
-from tfagents_lite.analysis.simulated import simulate
+from tfagents_lite.analysis.estimators import Decisions, Doubt
 from tfagents_lite.learning.log_model import LogModel
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.transitions import Transitions, fingerprint
+from tfagents_lite.logs.transitions import Transitions
 
 METHODS = ("auto", "ips", "snips", "doubly_robust", "model")
 _CERTAIN = 0.999
@@ -75,7 +72,7 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
     method, seed = checks.one_of(*METHODS)("method", method), checks.optional(checks.integer(0))("seed", seed) or 0
     if log.rewards is None:
         raise ValueError("estimate_value needs rewards, and this log has none: name them with reward=...")
-    propensities = log.propensities if weighting.is_countable(log.action_space) else None
+    propensities = log.propensities if estimators.is_countable(log.action_space) else None
     if method in ("ips", "snips") and propensities is None:
         raise ValueError(f"{method} needs a log with propensities, and actions that are choices or whole numbers.")
     candidate, model = Candidate(policy, log, seed), LogModel.of(log, seed)
@@ -85,44 +82,49 @@ def estimate_value(policy: Any, log: Log, *, method: str = "auto", seed: int | N
             'Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.'
         )
 
-    decisions, times = Decisions.of(candidate, model), log.times
-    in_sample = isinstance(policy, Agent) and fingerprint(log) in policy._state.log_prints
+    decisions = Decisions(candidate, model)
+    in_sample = isinstance(policy, Agent) and policy.has_learnt_from(log)
     if propensities is None:
-        ratios = weighting.estimated_ratios(candidate, decisions, model)
+        ratios = estimators.estimated_ratios(model, decisions)
     else:
-        ratios = weighting.chances(candidate, decisions, steps, log.action_space) / propensities
-    weights = weighting.cumulative(ratios, steps)
+        ratios = estimators.chances(model, decisions) / propensities
+    weights = estimators.cumulative(ratios, steps)
     if method == "auto":
         method = _best_method(steps, None if propensities is None or in_sample else weights)
     if method == "model":
-        finding = simulate(candidate, model)
+        finding = estimators.simulate(model, candidate)
     elif method == "doubly_robust":
-        finding = weighting.doubly_robust(candidate, decisions, model, weights, propensities is not None, in_sample)
+        finding = estimators.doubly_robust(model, decisions, weights, propensities is not None, in_sample)
     else:
-        finding = weighting.importance_sampling(weights, steps, normalized=method == "snips")
+        finding = estimators.importance_sampling(weights, steps, normalized=method == "snips")
 
-    # Each check gives how much it widens the interval, and its problems.
-    ruled_out = np.zeros(len(log), bool)
-    wrong: list[str] = []
-    if propensities is not None:
-        # After a step that the policy would not have taken, an episode's propensities count for nothing.
-        counted = (steps.elapsed == 0) | (np.roll(weights, 1) > 0)
-        ruled_out = counted & ~decisions.matches & (propensities > _CERTAIN)
-        if method != "model":
-            wrong += weighting.wrong_propensities(model, decisions, propensities, times, np.flatnonzero(counted))
-    covered = coverage(model, decisions, times, ruled_out)
-    results = [(covered.slack, covered.problems), (finding.slack, finding.problems), (0.0, wrong)]
-    results += [episodes.check(log, steps), episodes.dropped_rows(log, steps)]
-    results.append((0.0, [doubt.rstrip(".") for doubt in steps.doubts(log)]))
-    if times is not None:
-        results.append(residuals.drift(model, times, finding, ratios))
+    # After a step that the policy would not have taken, an episode's propensities count for nothing.
+    counted = (steps.elapsed == 0) | (np.roll(weights, 1) > 0)
+    ruled_out = counted & ~decisions.matches & (propensities is not None and propensities > _CERTAIN)
+    covered, uncovered = coverage(model, decisions, ruled_out)
+    doubts = [uncovered, *finding.doubts]
+    if propensities is not None and method != "model":
+        doubts += reliability.wrong_propensities(model, decisions, propensities, np.flatnonzero(counted))
+    doubts += reliability.incomplete_episodes(log, steps)
+    doubts += reliability.dropped_rows(log, steps)
+    doubts += [Doubt(sentence.rstrip(".")) for sentence in steps.doubts(log)]
+    if model.times is not None:
+        doubts += reliability.drift(model, model.times, finding, ratios)
     if method == "model":
-        results.append(residuals.hidden_state(model, decisions, finding))
+        doubts += reliability.hidden_state(model, decisions, finding)
 
-    estimate = _judged(finding, results, steps, episodes.reward_range(log, steps), covered.share, method, in_sample)
-    if not estimate.reliable:
-        warnings.warn(f"This log cannot tell what the policy would earn: {'; '.join(estimate.problems)}.", stacklevel=2)
-    return estimate
+    mean, returns = float(finding.contributions.mean()), steps.returns()
+    reach = float(_margin_of_error(finding, len(returns)) + sum(doubt.slack for doubt in doubts))
+    problems = tuple(doubt.problem for doubt in doubts if doubt.problem)
+    if not problems and not reach <= max(0.5 * abs(returns.mean()), returns.std()):
+        problems = ("the interval is too wide to be of use",)
+    low, high = mean - reach, mean + reach
+    if steps.is_one_step:  # No policy is known to earn less than the least reward, or more than the most.
+        least, most = reliability.reward_range(log, steps)
+        low, high = max(low, min(least, mean)), min(high, max(most, mean))
+    if problems:
+        warnings.warn(f"This log cannot tell what the policy would earn: {'; '.join(problems)}.", stacklevel=2)
+    return Estimate(mean, low, high, float(returns.mean()), covered, not problems, method, in_sample, problems)
 
 
 def _best_method(steps: Transitions, weights: np.ndarray | None) -> str:
@@ -130,29 +132,13 @@ def _best_method(steps: Transitions, weights: np.ndarray | None) -> str:
         return "doubly_robust"
     if weights is None or not steps.goes_on[np.diff(steps.episodes, append=-1) == 0].all():
         return "model"  # A row that was dropped takes its weight with it.
-    return "snips" if weighting.effective(weights[steps.lasts]) >= _ENOUGH_TO_WEIGHT else "model"
+    return "snips" if estimators.effective(weights[steps.lasts]) >= _ENOUGH_TO_WEIGHT else "model"
 
 
-def _judged(
-    finding: weighting.Finding,
-    results: Sequence[tuple[float, Sequence[str]]],
-    steps: Transitions,
-    reward_range: tuple[float, float],
-    covered: float,
-    method: str,
-    in_sample: bool,
-) -> Estimate:
-    mean, returns = finding.contributions.mean(), steps.returns()
-    problems = [problem for _, found in results for problem in found]
-    quantile = stats.t.ppf(0.975, max(len(returns) - 1, 1))
+def _margin_of_error(finding: estimators.Finding, episodes: int) -> float:
+    """Half the width of a 95% interval for chance alone."""
+    quantile = stats.t.ppf(0.975, max(episodes - 1, 1))
     # Cornish and Fisher's term for skew: with a heavy tail, most logs understate both the mean and its error.
-    spread = finding.contributions - mean
+    spread = finding.contributions - finding.contributions.mean()
     quantile += abs(np.sum(spread**3)) / (np.sum(spread**2) ** 1.5 or 1) * (2 * quantile**2 + 1) / 6
-    reach = quantile * finding.error + sum(slack for slack, _ in results)
-    if not problems and not reach <= max(0.5 * abs(returns.mean()), returns.std()):
-        problems.append("the interval is too wide to be of use")
-    low, high = mean - reach, mean + reach
-    if steps.is_one_step:  # No policy is known to earn less than the least reward, or more than the most.
-        low, high = max(low, min(reward_range[0], mean)), min(high, max(reward_range[1], mean))
-    figures = map(float, (mean, low, high, returns.mean(), covered))
-    return Estimate(*figures, not problems, method, in_sample, tuple(problems))  # type: ignore[call-arg, arg-type]
+    return quantile * finding.standard_error

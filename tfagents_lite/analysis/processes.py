@@ -1,4 +1,7 @@
-"""Runs jobs on all cores, so that one which crashes its process costs no other."""
+"""Runs jobs on all cores, so that one which crashes its process costs no other.
+
+A new process imports this module first, so it must not import TensorFlow: `import_tensorflow` does that quietly.
+"""
 
 import pickle
 from collections.abc import Generator, Sequence
@@ -33,7 +36,8 @@ def in_processes(function: bytes, jobs: Sequence[Any]) -> Generator[tuple[int, A
                 running[threads.submit(child.call, "call", function, job)] = index, child
             for finished in wait(running, return_when=FIRST_COMPLETED).done:
                 index, child = running.pop(finished)
-                idle += [child] if child.is_ready else []
+                if child.is_ready:
+                    idle.append(child)
                 yield index, finished.exception() or finished.result()
 
 

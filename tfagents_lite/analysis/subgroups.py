@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from scipy import special, stats
 
 from tfagents_lite import spaces
-from tfagents_lite.analysis.evidence import Decisions
+from tfagents_lite.analysis.estimators import Decisions
 from tfagents_lite.learning.log_model import LogModel
 
 Columns = dict[str, np.ndarray]
@@ -18,6 +19,8 @@ _FALSE_ALARMS = 0.01
 """About the probability that one stage of a search finds a group by chance."""
 _SEARCHES = 3
 """An estimate makes about so many searches for holes, which share that probability."""
+_MOST_LABELS, _MOST_FEATURES, _MOST_FITTED, _LEAST_MATCHES = 16, 32, 16_000, 100
+_FISHER_STEPS, _RIDGE = 14, 0.01
 
 
 class Group(NamedTuple):
@@ -26,7 +29,7 @@ class Group(NamedTuple):
     """The columns that pick it out."""
 
 
-def columns_of(model: LogModel, times: np.ndarray | None, decisions: Decisions, rows: np.ndarray) -> Columns:
+def columns_of(model: LogModel, decisions: Decisions, rows: np.ndarray) -> Columns:
     """All that is known before the logged action: the state, the time, and what the policy would do."""
     found = {}
     for root, space, batch in (
@@ -38,11 +41,11 @@ def columns_of(model: LogModel, times: np.ndarray | None, decisions: Decisions, 
             for place, column in enumerate(values):
                 found[leaf.name(root) if len(values) == 1 else f"{leaf.name(root)}[{place}]"] = column
     found["the step of the episode"] = model.steps.elapsed[rows]
-    if times is not None:
-        found["the time"] = times[rows]
+    if model.times is not None:
+        found["the time"] = model.times[rows]
     # The learnt logging policy finds a border that runs across many columns.
     found["how rarely the log takes that action"] = decisions.log_probs[rows]
-    return {name: binned(values) for name, values in found.items() if values.min() < values.max()}
+    return {name: _binned(values) for name, values in found.items() if values.min() < values.max()}
 
 
 def holes(columns: Columns, matches: np.ndarray, row_weights: np.ndarray, sliced: bool) -> Iterator[Group]:
@@ -87,7 +90,7 @@ def off_centre(columns: Columns, values: np.ndarray, variances: np.ndarray) -> G
     return None
 
 
-def binned(values: np.ndarray) -> np.ndarray:
+def _binned(values: np.ndarray) -> np.ndarray:
     """Bins by rank, numbered without gaps. A value that many rows share has a bin to itself."""
     edges = np.unique(np.sort(values)[:: max(1, len(values) // _BINS)])
     bins = np.searchsorted(edges, values, "left") + np.searchsorted(edges, values, "right")
@@ -104,15 +107,15 @@ def _coarse(bins: np.ndarray) -> np.ndarray:
 
 
 def _stages(columns: Columns, values: np.ndarray) -> list[list[Group]]:
-    """Where to search: first in all rows, then in the tails or categories of the columns that bear most on `values`."""
+    """Where to search: first in all rows, then in the tails or categories of the columns that most affect `values`."""
     parts = {name: _coarse(bins)[bins] for name, bins in columns.items()}
 
-    def bearing(name: str) -> float:
+    def influence(name: str) -> float:
         sums, counts = np.bincount(parts[name], values - values.mean()), np.bincount(parts[name])
         return float(np.max(sums**2 / np.maximum(counts, 1)))
 
     slices = []
-    for name in sorted(columns, key=bearing)[-_MOST_SLICED:]:
+    for name in sorted(columns, key=influence)[-_MOST_SLICED:]:
         for part in np.unique(parts[name]):
             if columns[name].max() < _FEW_VALUES:
                 inside = parts[name] == part
@@ -145,3 +148,63 @@ def _unlikely_runs(counts: np.ndarray, matched: np.ndarray, chance: float) -> It
 
 def _log_choose(count: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return -np.log(count + 1) - special.betaln(count - chosen + 1, chosen + 1)
+
+
+def features_of(model: LogModel, rows: np.ndarray) -> np.ndarray:
+    """`[rows, features]`: the state's numbers, and a bit for each label of a small category, standardised."""
+    parts = []
+    for leaf in spaces.leaves(model.env_spaces.observation):
+        values = leaf.pick(model.steps.observations)[rows].reshape(len(rows), -1)
+        if isinstance(leaf.space, Discrete) and leaf.space.n <= _MOST_LABELS:
+            values = values == np.unique(values)[1:]
+        parts.append(values)
+    features = np.hstack(parts, dtype=np.float64)
+    if features.size:  # A few outliers would set the scale.
+        features = np.clip(features, *np.quantile(features, [0.001, 0.999], axis=0))
+    features = features[:, np.ptp(features, axis=0) > 0]
+    return (features - features.mean(axis=0)) / features.std(axis=0)
+
+
+def scorecard(features: np.ndarray, matches: np.ndarray, folds: np.ndarray) -> Columns:
+    """One more column, if it can be fitted: a weighted sum at whose low end no row matches, as under a credit score.
+
+    Each row's is fitted on the other folds: on its own rows, a fit cuts off a run without matches by chance.
+    """
+    if features.shape[1] < 2 or matches.sum() < _LEAST_MATCHES or matches.all() or np.ptp(folds) == 0:
+        return {}
+    found = np.zeros(len(matches))
+    for fold in np.unique(folds):
+        others = np.flatnonzero(folds != fold)[:_MOST_FITTED]
+        x, y = features[others], matches[others].astype(np.float64)
+        used = np.argsort(-np.abs((y - y.mean()) @ x))[:_MOST_FEATURES]
+        score = features[:, used] @ _direction(x[:, used], y)
+        found[folds == fold] = score[folds == fold] / (score.std() or 1)
+    return {"a weighted sum of the state's columns": _binned(found)}
+
+
+def _direction(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The better of two fits. One starts from the slope of `y`, and one from what that leaves in the outermost rows."""
+    inputs = np.column_stack([x, np.ones(len(x))])
+    regress = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T)
+    slope = regress @ y
+    outermost = regress @ ((y - inputs @ slope) * np.square(x).sum(axis=1))
+    fits = [_fit(inputs, y, start[:-1] / ((x @ start[:-1]).std() or 1)) for start in (slope, outermost)]
+    return max(fits, key=lambda fit: fit[0])[1]
+
+
+def _fit(inputs: np.ndarray, y: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
+    """The log-likelihood and the gate's direction, for P(y) = sigmoid(gate) * sigmoid(trend), by Fisher's scoring.
+
+    The trend takes up how the log leans elsewhere, so that the gate can close on a small tail.
+    """
+    # The gate starts half shut at two deviations below the mean, and the trend level.
+    weights = np.stack([np.append(2 * start, 4), np.append(0 * start, special.logit(y.mean().clip(0.001, 0.999)))])
+    for _ in range(_FISHER_STEPS):
+        gate, trend = special.expit(weights @ inputs.T)
+        trend = trend.clip(0.001, 0.999)
+        chance = gate * trend
+        slopes = np.hstack([inputs * (1 - gate)[:, None], inputs * (1 - trend)[:, None]])  # Of log(chance).
+        gradient = (y - chance) / (1 - chance) @ slopes - _RIDGE * weights.ravel()
+        slopes *= np.sqrt(chance / (1 - chance))[:, None]
+        weights += np.linalg.solve(slopes.T @ slopes + np.eye(weights.size), gradient).reshape(weights.shape)
+    return float(np.log(np.where(y, chance, 1 - chance) + 1e-9).sum()), weights[0, :-1]

@@ -1,10 +1,13 @@
 """What a log says of its system: the rewards, the next states, the endings, and how its actions were chosen."""
 
+import functools
+import itertools
 import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 from scipy import special
@@ -13,20 +16,21 @@ from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
 from tfagents_lite.distributions import ActionCodec, ActionDistribution, join
 from tfagents_lite.learning.minimizer import Adam
+from tfagents_lite.learning.warm_start import EarlyStopping
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import Rows, pick_rows
 from tfagents_lite.logs.transitions import Transitions
-from tfagents_lite.models.ensemble import MEMBERS, Ensemble
 from tfagents_lite.models.layers import flatten
-from tfagents_lite.models.mixture import Mixture, distribution
+from tfagents_lite.models.modes import LEAST_STD, Mixture
 from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.models.transition import Outcomes
 from tfagents_lite.startup import garbage_collection_paused
 from tfagents_lite.trajectory import Nest, fold_batch, unfold_batch
 
+MEMBERS, _UNITS = 5, 64
 ROUNDS, UPDATES_PER_ROUND = 40, 50
 _BATCH_SIZE, _MOST_HELD_OUT, _MOST_FOR_SCALING, _FIRST_RATE = 128, 2048, 200_000, 5e-3
-_MODES, _MOST_MASKS, _CHUNK = 4, 512, 16_384
+_MODES, _MOST_MASKS, _CHUNK, _ROWS_FOR_STATE_ERRORS = 4, 512, 16_384, 50_000
 
 _Derived = TypeVar("_Derived")
 _fitted: weakref.WeakKeyDictionary[Log, tuple[int, "LogModel"]] = weakref.WeakKeyDictionary()
@@ -42,9 +46,31 @@ class Situation(NamedTuple):
     """The steps since the episode began. An episode can end on time though its observations show no clock."""
 
 
+class Ensemble:
+    """Small networks in one batched product. Each has two hidden layers and a skip connection, and starts at 0."""
+
+    def __init__(self, inputs: int, outputs: int, generator: np.random.Generator) -> None:
+        def variable(rows: int, columns: int, size: float = 0.0) -> keras.Variable:
+            return keras.Variable(np.float32(generator.normal(0, size, (MEMBERS, rows, columns))), dtype="float32")
+
+        self._hidden = [
+            (variable(rows, columns, (2 / rows) ** 0.5), variable(1, columns))
+            for rows, columns in itertools.pairwise([inputs, _UNITS, _UNITS])
+        ]
+        self._last = variable(inputs + _UNITS, outputs), variable(1, outputs)
+        self.weights = [*itertools.chain(*self._hidden, self._last)]
+
+    def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
+        """`[MEMBERS, N, outputs]`, from each member's own `[MEMBERS, N, inputs]`."""
+        features = inputs
+        for kernel, bias in self._hidden:
+            features = tf.nn.relu(features @ kernel.value + bias.value)
+        return tf.concat([features, inputs], axis=2) @ self._last[0].value + self._last[1].value
+
+
 class LogModel:
-    """An ensemble for each thing that it predicts. Each member has its own start and leaves out its own fifth of the
-    episodes, which tells it when to stop. So the members differ by about as much as the log leaves open.
+    """An ensemble for each thing that it predicts. Each member has its own initial weights, and holds out its own fifth
+    of the episodes for early stopping. So the members' spread shows how much the log leaves uncertain.
 
     Methods take folded batches, `[MEMBERS * N]`, in which each member has its own N rows.
 
@@ -54,7 +80,9 @@ class LogModel:
         folds: for each row, the member that never learnt from it.
     """
 
-    def __init__(self, steps: Transitions, times: np.ndarray | None, env_spaces: spaces.EnvSpaces, seed: int) -> None:
+    def __init__(self, log: Log, seed: int) -> None:
+        env_spaces = spaces.EnvSpaces(log.observation_space, log.action_space)
+        steps, self.times = Transitions.of(log, env_spaces), log.times
         if env_spaces.has_screen:
             raise ValueError("A model of a log cannot predict screens: this needs observations that are numbers.")
         self.steps, self.env_spaces, self.codec = steps, env_spaces, ActionCodec(env_spaces.action)
@@ -69,12 +97,12 @@ class LogModel:
             scaler.adapt(pick_rows(batch, self.sample))
         self.outcomes, self._moves = Outcomes(env_spaces), steps.has_successor & ~steps.terminated
         if len(rows := self.sample[self._moves[self.sample]]):
-            self.outcomes.adapt(*pick_rows((steps.observations, steps.actions, steps.next_observations), rows))
+            self.outcomes.adapt_scaling(*pick_rows((steps.observations, steps.next_observations), rows))
         self._reward_mean, self._reward_std = float(steps.rewards.mean()), float(steps.rewards.std())
-        self._ending_logits, self._clock = _by_step(steps, times)
+        self._ending_logits, self._clock = _by_step(steps, self.times)
         self._mode_offsets = self._spread_modes()
         self.noise_size = self.codec.width + len(self._mode_offsets)
-        """What a draw from `behaviour` takes."""
+        """The uniform numbers that one draw from `behaviour` needs."""
 
         situation, action = pick_rows((self.situations, steps.actions), slice(1))
         state_size, pair_size = self._state(situation).shape[1], self._pair(situation, action).shape[1]
@@ -91,6 +119,7 @@ class LogModel:
             self._masks, self._mask_log_counts = np.float32(masks[commonest]), np.float32(np.log(counts[commonest]))
             observation_size = self.observation_features(situation.observation).shape[1]
             self._ensembles["masks"] = Ensemble(pair_size + observation_size, masks.shape[1], generator)
+        # Folds hold whole episodes, or runs of rows if the episodes are too few.
         groups = steps.episodes if steps.episodes[-1] >= 2 * MEMBERS else np.arange(count) * 20 * MEMBERS // count
         self.folds = (generator.permutation(groups[-1] + 1) % MEMBERS)[groups]
         self._fit(generator)
@@ -99,8 +128,7 @@ class LogModel:
     def of(cls, log: Log, seed: int) -> "LogModel":
         """The latest is kept for as long as the log, so that further policies are judged at little cost."""
         if _fitted.get(log, (None,))[0] != seed:
-            env_spaces = spaces.EnvSpaces(log.observation_space, log.action_space)
-            _fitted[log] = seed, cls(Transitions.of(log, env_spaces), log.times, env_spaces, seed)
+            _fitted[log] = seed, cls(log, seed)
         return _fitted[log][1]
 
     def derived(self, make: Callable[["LogModel"], _Derived]) -> _Derived:
@@ -113,8 +141,9 @@ class LogModel:
         """A stream for each purpose. `default_rng(seed)` could repeat the very draws that made the log."""
         return np.random.default_rng([self._seed, zlib.crc32(purpose.encode())])
 
-    def held_out(self, function: Callable[[np.ndarray], tf.Tensor], rows: np.ndarray) -> np.ndarray:
-        """For each row, what `function` of folded rows gives by the member that never learnt from it."""
+    def held_out(self, function: Callable[..., tf.Tensor], *batches: Nest, rows: Any = None) -> np.ndarray:
+        """`function` of batches as long as the log, for all its rows or some: each by the member that never saw it."""
+        rows = np.arange(len(self.folds)) if rows is None else rows
         results = []
         for chunk in np.split(rows, range(_CHUNK, len(rows), _CHUNK)):
             folds = self.folds[chunk]
@@ -122,8 +151,19 @@ class LogModel:
             places = (np.cumsum(is_held_out, axis=0) - 1)[is_held_out]
             table = np.full((MEMBERS, places.max() + 1), chunk[0])
             table[folds, places] = chunk
-            results.append(unfold_batch(function(table.ravel()), MEMBERS).numpy()[folds, places])
+            results.append(unfold_batch(function(*pick_rows(batches, table.ravel())), MEMBERS).numpy()[folds, places])
         return np.concatenate(results).astype(np.float64)
+
+    @functools.cached_property
+    def reward_errors(self) -> np.ndarray:
+        """Each logged reward, less its held-out prediction."""
+        return self.steps.rewards - self.held_out(self.rewards, self.situations, self.steps.actions)
+
+    @functools.cached_property
+    def state_errors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some rows, and `[rows, size]`: their next states and endings, less the held-out predictions."""
+        rows = self.sample[:_ROWS_FOR_STATE_ERRORS]
+        return rows, self.held_out(self._state_errors, self._targets(), rows=rows)
 
     def observation_features(self, observation: Nest) -> tf.Tensor:
         return join([flatten(leaf) for leaf in tf.nest.flatten(self._scalers[0].convert(observation))])
@@ -137,13 +177,14 @@ class LogModel:
     def behaviour(self, situation: Situation) -> Mixture:
         """The logging policy."""
         outputs = tf.reshape(self._run("behaviour", self._state(situation)), [-1, *self._mode_offsets.shape])
-        return Mixture(self.codec, outputs + self._mode_offsets, situation.mask)
+        outputs += self._mode_offsets
+        return Mixture(self.codec, outputs[..., -1], *_parameters(self.codec, outputs), situation.mask)
 
     def dynamics(self, situation: Situation, action: Nest) -> tuple[ActionDistribution, tf.Tensor]:
         """The distribution of the outcome, and the logit of an ending."""
         outputs = self._run("dynamics", self._pair(situation, action))
         ending = outputs[:, -1] + _at_step(self._ending_logits, situation.elapsed)
-        return distribution(self.outcomes.codec, outputs[:, :-1]), ending
+        return ActionDistribution(self.outcomes.codec, *_parameters(self.outcomes.codec, outputs)), ending
 
     def following(self, situation: Situation, action: Nest, observation: Nest, noise: tf.Tensor) -> Situation:
         """The situation in which the next `observation` is seen. Its mask is drawn with uniform noise `[N, 1]`."""
@@ -154,15 +195,13 @@ class LogModel:
         mask = tf.gather(self._masks, places)
         return Situation(self._showing(observation, mask), mask > 0, situation.elapsed + 1)
 
-    def errors(self, rows: np.ndarray) -> tf.Tensor:
-        """How the next states and the endings of folded rows differ from what was expected, `[MEMBERS * N, size]`."""
-        situation, action, _, successor, _, moves, terminated = self._targets(rows)
+    def _state_errors(self, targets: Nest) -> tf.Tensor:
+        situation, action, _, successor, _, moves, terminated = targets
         outcomes, ending = self.dynamics(situation, action)
         expected = join([x if part.continuous else part.probabilities(x) for part, x, _ in outcomes.parts])
         found = self.outcomes.codec.features(self._outcome(situation, successor))
-        return join(
-            [(found - expected) * moves[:, None].astype(np.float32), (terminated - tf.sigmoid(ending))[:, None]]
-        )
+        of_states = (found - expected) * moves[:, None].astype(np.float32)
+        return join([of_states, (terminated - tf.sigmoid(ending))[:, None]])
 
     def _run(self, name: str, features: tf.Tensor) -> tf.Tensor:
         return fold_batch(self._ensembles[name](unfold_batch(features, MEMBERS)))
@@ -212,16 +251,15 @@ class LogModel:
         shown = [tf.cast(tf.reshape(x, tf.shape(leaf)), leaf.dtype) for x, leaf in zip(pieces, leaves, strict=True)]
         return observation | {spaces.MASK_KEY: tf.nest.pack_sequence_as(observation[spaces.MASK_KEY], shown)}
 
-    def _targets(self, rows: np.ndarray | slice) -> Nest:
-        steps, moves = self.steps, self._moves[rows]
-        successors = tf.nest.map_structure(  # What an ending shows may be anything.
-            lambda now, then: np.where(moves.reshape(-1, *[1] * (now.ndim - 1)), then[rows], now[rows]),
+    def _targets(self) -> Nest:
+        steps, moves = self.steps, self._moves
+        successors = tf.nest.map_structure(  # The observation after an ending may be anything, so it is left out.
+            lambda now, then: np.where(moves.reshape(-1, *[1] * (now.ndim - 1)), then, now),
             steps.observations,
             steps.next_observations,
         )
-        rewards = np.float32((steps.rewards[rows] - self._reward_mean) / (self._reward_std or 1))
-        situations, actions, next_masks = pick_rows((self.situations, steps.actions, steps.next_masks), rows)
-        return situations, actions, rewards, successors, next_masks, moves, np.float32(steps.terminated[rows])
+        rewards, ends = (steps.rewards - self._reward_mean) / (self._reward_std or 1), np.float32(steps.terminated)
+        return self.situations, steps.actions, np.float32(rewards), successors, steps.next_masks, moves, ends
 
     def _losses(self, targets: Nest) -> tf.Tensor:
         """`[ensembles, MEMBERS]`."""
@@ -242,45 +280,44 @@ class LogModel:
         return tf.reduce_mean(tf.reshape(losses, [len(losses), MEMBERS, -1]), axis=2)
 
     def _fit(self, generator: np.random.Generator) -> None:
-        rows, order = Rows(self._targets(slice(None))), np.argsort(self.folds + generator.random(len(self.folds)))
+        # `order` lists the rows fold after fold. A member trains on those from its own fold's end round to its start.
+        rows, order = Rows(self._targets()), np.argsort(self.folds + generator.random(len(self.folds)))
         sizes = np.bincount(self.folds, minlength=MEMBERS)[:, None]
         ends, kept = np.cumsum(sizes)[:, None], min(sizes.max(), _MOST_HELD_OUT)
         held_out = order[(ends - sizes + np.arange(kept) % np.maximum(sizes, 1)) % len(order)].ravel()
-        ensembles = list(self._ensembles.values())
-        optimizer, weights = Adam(), [x for ensemble in ensembles for x in ensemble.weights]
+        models = [ensemble.weights for ensemble in self._ensembles.values()]
+        optimizer, weights = Adam(), list(itertools.chain(*models))
         optimizer.build(weights)
 
         def update(drawn: tf.Tensor) -> None:
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(self._losses(rows.take(drawn)))
-            optimizer.apply(
-                [tf.clip_by_norm(x, 10.0) for x in tape.gradient(loss, [x.value for x in weights])], weights
-            )
+            gradients = tape.gradient(loss, [weight.value for weight in weights])
+            optimizer.apply([tf.clip_by_norm(gradient, 10.0) for gradient in gradients], weights)
 
         def one_round(drawn: tf.Tensor, held_out: tf.Tensor) -> tf.Tensor:
             graph.repeat(UPDATES_PER_ROUND, lambda index: update(drawn[index]))
             return self._losses(rows.take(held_out))
 
         run = garbage_collection_paused()(tf.function(graph.fuse(one_round), autograph=False))
-        least, best = np.full((len(ensembles), MEMBERS), np.inf), {id(x): x.numpy() for x in weights}
         rounds = max(1, ROUNDS // 2) if self.steps.is_one_step else ROUNDS
+        stopping, shape = EarlyStopping(models), (UPDATES_PER_ROUND, MEMBERS, _BATCH_SIZE)
         for rate in _FIRST_RATE * np.cos(np.arange(rounds) / rounds * np.pi / 2) ** 2:
             optimizer.learning_rate = float(rate)
-            places = generator.integers(
-                np.maximum(len(order) - sizes, 1), size=(UPDATES_PER_ROUND, MEMBERS, _BATCH_SIZE)
-            )
-            losses = run(order[(ends + places) % len(order)].reshape(UPDATES_PER_ROUND, -1), held_out).numpy()
-            for ensemble, better in zip(ensembles, losses < least, strict=True):
-                for weight in ensemble.weights:
-                    best[id(weight)][better] = weight.numpy()[better]
-            least = np.fmin(least, losses)
-        for weight in weights:
-            weight.assign(best[id(weight)])
+            drawn = order[(ends + generator.integers(np.maximum(len(order) - sizes, 1), size=shape)) % len(order)]
+            stopping.record(run(drawn.reshape(UPDATES_PER_ROUND, -1), held_out).numpy())
+        stopping.restore()
 
 
 def for_each_member(batch: Nest) -> Nest:
     """`[N, ...]` as `[MEMBERS * N, ...]`, so that all members see the same rows."""
     return tf.nest.map_structure(lambda x: tf.concat([x] * MEMBERS, axis=0), batch)
+
+
+def _parameters(codec: ActionCodec, outputs: tf.Tensor) -> tuple[tf.Tensor, Nest]:
+    """A distribution's logits and means, and its `log_std`, from all of a network's outputs but the last."""
+    centres, spreads = outputs[..., : codec.width], outputs[..., codec.width : -1]
+    return centres, tf.math.log(0.5 * tf.nn.softplus(spreads) + LEAST_STD) if codec.continuous_size else ()
 
 
 def _by_step(steps: Transitions, times: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -8,12 +8,11 @@ import tensorflow as tf
 
 from tfagents_lite.envs.graph_env import GraphEnv
 from tfagents_lite.envs.info_metrics import STRAYED
-from tfagents_lite.learning.log_model import LogModel, Situation, for_each_member
+from tfagents_lite.learning.log_model import MEMBERS, LogModel, Situation, for_each_member
 from tfagents_lite.learning.support import Support
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import Rows, count_rows, pick_rows
 from tfagents_lite.logs.logged_episodes import LoggedEpisodes
-from tfagents_lite.models.ensemble import MEMBERS
 from tfagents_lite.models.transition import JointPolicy, TransitionModel
 from tfagents_lite.spaces import EnvSpaces, tensor_specs
 from tfagents_lite.trajectory import Nest, select, shape_of, unfold_batch
@@ -106,7 +105,7 @@ class Simulator(GraphEnv):
             reward = _mean_of_members(model.rewards(*asked))
         else:
             reward = tf.cast(self._reward(observation, action, following), tf.float32)
-        if self._cautious:  # It grows with the distance, so that an agent can find its way back.
+        if self._cautious:  # The penalty grows with the distance, so that an agent can find its way back.
             reward = tf.where(strays, self._worst - self._penalty * tf.minimum(strangeness, 10.0), reward)
         overshoot = tf.zeros_like(reward) + transitions.overshoot(observation, distribution)
         ends = tf.ones_like(strays)

@@ -13,11 +13,9 @@ from tfagents_lite import spaces
 from tfagents_lite.distributions import ActionCodec, ActionDistribution, join
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import flatten, mlp
+from tfagents_lite.models.modes import LEAST_STD
 from tfagents_lite.models.policy import Collector, Decision, Policy
 from tfagents_lite.trajectory import Nest, PolicyInput
-
-LEAST_STD = 0.02
-"""In standardised units. Without a floor, the likelihood of a deterministic column has no maximum."""
 
 
 class Scaling(keras.Layer):
@@ -74,7 +72,7 @@ class Outcomes(keras.Layer):
             self.scaling = Scaling(size, name="scaling")
         self.built = True
 
-    def adapt(self, observations: Nest, actions: Nest, next_observations: Nest) -> None:
+    def adapt_scaling(self, observations: Nest, next_observations: Nest) -> None:
         """Takes the scaling from the log."""
         if self._boxes:
             self.scaling.adapt(self._numbers(observations).numpy(), self._numbers(next_observations).numpy())
@@ -106,11 +104,11 @@ class Outcomes(keras.Layer):
 
 
 class TransitionModel(Outcomes):
-    """P(s' | s, a), for env actions."""
+    """GAIL's P(s' | s, a), for env actions. It is one network, which PPO trains along with the policy."""
 
     def __init__(self, env_spaces: spaces.EnvSpaces, hidden_units: Sequence[int], activation: str) -> None:
         super().__init__(env_spaces)
-        self._architecture = lambda: (hidden_units, activation)
+        self._architecture = lambda: (hidden_units, activation)  # A function, so that Keras does not track them.
         pair = Tuple([env_spaces.observation, env_spaces.action])
         self.trunk = Trunk(pair, DefaultEncoder(pair), normalize=True)
         self.network = mlp(self.trunk.size, hidden_units, activation, self.codec.width, gain=0.01, name="network")
@@ -119,7 +117,7 @@ class TransitionModel(Outcomes):
 
     def adapt(self, observations: Nest, actions: Nest, next_observations: Nest) -> None:
         self.trunk.preprocessor.adapt((observations, actions))
-        super().adapt(observations, actions, next_observations)
+        self.adapt_scaling(observations, next_observations)
 
     def distribution(self, observation: Nest, action: Nest) -> ActionDistribution:
         log_std = tf.math.log(tf.exp(self.log_std) + LEAST_STD) if self._boxes else ()
