@@ -8,12 +8,14 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from internals import learner_of, training_of
 from probes import AnySpaces, Constant, Masked, time_limited
 
 import tfagents_lite as rl
 from tfagents_lite.algorithms.gail_learners import RARE, Endings
 from tfagents_lite.learning import warm_start
 from tfagents_lite.models.modes import LEAST_STD
+from tfagents_lite.spaces import EnvSpaces
 
 TINY = {"seed": 0, "run_eagerly": True, "hidden_units": (8,), "discriminator_units": (8,), "update_epochs": 1}
 TINY |= {"rollout_steps": 4, "discriminator_epochs": 1}
@@ -39,8 +41,9 @@ def test_an_ending_is_sought_or_avoided_as_the_expert_does(ends, worth):
     """The discriminator is held still, so that only the worth of an ending can move the policy."""
     log = rl.Log.record(lambda _: int(ends), rl.envs.GymnasiumView(Door()), 2)
     agent = rl.GAIL(demonstrations=log, discriminator_learning_rate=0, **TINY | {"learning_rate": 0.1})
-    agent._build_for(rl.envs.graph_env.GraphBatch(Door(), 1, False).env_spaces)
-    for weight in agent._learner.streams.all[0].network.weights:
+    env_spaces = EnvSpaces(Door.observation_space, Door.action_space, Door.max_episode_steps)
+    agent.build_from_config(env_spaces.to_json() | {"from_log": False})
+    for weight in learner_of(agent).streams.all[0].network.weights:
         weight.assign(weight * 0)
     agent.fit(Door(), 6 * 64 * 4, num_envs=64, epochs=1, verbose=0)
     assert worth * (agent.estimates([0.0])["probabilities"][1] - 0.5) > 0.15
@@ -174,7 +177,7 @@ def fit_briefly(agent):
 def test_one_ratio_trains_both_models_on_any_mix_of_parts():
     agent = mixed_agent()
     assert fit_briefly(agent)["kl"] == [pytest.approx(0, abs=1e-8)]
-    learner, simulator = agent._learner, agent.simulator(lambda state, *_: state["count"])
+    learner, simulator = learner_of(agent), agent.simulator(lambda state, *_: state["count"])
     trained = [*learner.policy.trainable_weights, *learner.transitions.trainable_weights]
     before, copied = [weight.numpy() for weight in trained], simulator._transitions.get_weights()
     fit_briefly(agent)
@@ -196,7 +199,7 @@ def test_the_warm_start_fits_a_deterministic_log_and_leaves_room_to_explore(monk
     log = rl.Log.from_arrays(np.arange(8.0), np.full(8, 3.0), next_observations=np.arange(1.0, 9))
     agent = rl.GAIL(demonstrations=log, **TINY)
     assert np.isfinite(fit_briefly(agent)["loss"]).all()
-    assert agent._learner.policy.log_std.numpy().min() > np.log(LEAST_STD) - 0.01
+    assert agent.policy.log_std.numpy().min() > np.log(LEAST_STD) - 0.01
     generated = agent.generate(1)
     assert generated.observations.tolist() == list(range(8)) and (generated.actions == 3).all()
 
@@ -232,8 +235,8 @@ def test_a_worker_can_collect_without_the_demonstrations():
     agent = catalog.fitted("GAIL", Masked, 16, action_mask=True, memory="lstm", rollout_steps=4)
     worker = rl.GAIL.from_config(json.loads(json.dumps(agent.get_config())))
     worker.build_from_config(agent.get_build_config())
-    collector = worker._state.training.start(2, 8)
-    assert [x.shape for x in collector.weights] == [x.shape for x in agent._learner.policy.weights]
+    collector = training_of(worker).start(2, 8)
+    assert [x.shape for x in collector.weights] == [x.shape for x in agent.policy.weights]
 
 
 def test_what_cannot_work_is_refused():
