@@ -7,11 +7,13 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
+from tfagents_lite.testing.agent_checks import sources
 
 _CLASSES = {name: getattr(rl, name) for name in rl.__all__ if name[0].isupper() and name != "Agent"}
 EVERY_AGENT = [name for name, kind in _CLASSES.items() if issubclass(kind, rl.Agent)]
 AGENTS = [name for name in EVERY_AGENT if getattr(rl, name).supports.learns_from != "log, then env"]
 """Those that can start in an env."""
+AGENTS_AND_SOURCES = [(name, source) for name in EVERY_AGENT for source in sources(getattr(rl, name))]
 FAMILY_HEADS = ("PPO", "DQN", "SAC")
 """The others share all but their loss with one of these, so most sweeps take them only with --exhaustive."""
 SMALL = {

@@ -16,7 +16,8 @@ os.environ.setdefault(
 
 # Tracing and eager steps make many objects, and at Python's own threshold a fifth of the time goes on searching them.
 gc.set_threshold(50_000, 20, 100)
-FIRST = ("test_workers", "test_every_agent", "test_docs", "test_cli_survival", "test_gail", "test_own_algorithms")
+FIRST = ("test_agents_learn", "test_check_agent", "test_features_learn", "test_workers", "test_every_agent")
+FIRST += ("test_docs", "test_cli_survival", "test_gail")
 """The slowest files, so that no core is left waiting for one of them at the end."""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

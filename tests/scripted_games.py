@@ -124,3 +124,37 @@ class Bequest(_Shared, ParallelEnv):
         self.agents = [x for x in actions if not ends[x]]
         rewards = dict.fromkeys(self.possible_agents, 10.0 * self.willed * (self.move == 3))
         return {x: self.observe(x) for x in actions}, rewards, ends, dict.fromkeys(actions, False), {}
+
+
+class Nim(AECEnv):
+    """Two players take 1 to 3 from a pile, and whoever takes the last wins. The winning move leaves a multiple of 4."""
+
+    metadata, possible_agents, most = {"name": "nim"}, ["a", "b"], 11
+
+    def observation_space(self, player):
+        return Discrete(self.most + 1)
+
+    def action_space(self, player):
+        return Discrete(3)
+
+    def observe(self, player):
+        return self.pile
+
+    def reset(self, seed=None, options=None):
+        if seed is not None or not hasattr(self, "random"):
+            self.random = np.random.default_rng(seed)
+        self.pile = int(self.random.integers(5, self.most + 1))
+        self.agents, self.agent_selection = list(self.possible_agents), "a"
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.infos = {player: {} for player in self.agents}
+
+    def step(self, action):
+        player = self.agent_selection
+        if self.terminations[player]:
+            self._was_dead_step(action)
+            return
+        self.pile, self.agent_selection = max(self.pile - 1 - int(action), 0), "b" if player == "a" else "a"
+        if not self.pile:
+            self.rewards, self.terminations = {player: 1, self.agent_selection: -1}, dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()

@@ -38,7 +38,7 @@ def same(first, second):
     tf.nest.map_structure(np.testing.assert_array_equal, first, second)
 
 
-@every_agent
+@pytest.mark.parametrize("name", AGENTS)
 def test_nested_observations_and_odd_actions(name):
     actions = next(x for x in (MIXED, Discrete(3, start=-1), Box(100, 200, (2,), np.float64)) if accepts(name, x))
     agent = fitted(name, lambda: AnySpaces(EVERY_LEAF, actions))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import catalog
 import internals
+import keras
 import numpy as np
 import probes
 import pytest
@@ -27,17 +28,94 @@ def masked():
     return probes.Masked("observation", length=3)
 
 
-def assert_all_parts_ran(agent):
-    assert all(0 < agent.history.history[name][-1] < np.inf for name in LOGS)
+def trained_weights(agent):
+    return [weight.numpy() for weight in agent.policy.trainable_weights]
+
+
+def fit_and_check_parts(agent, env, steps, num_envs=2):
+    """Each part is logged, and each of its networks is trained."""
+    before = {}
+
+    def note_weights(logs):
+        parts = [*agent.settings.auxiliary, agent.settings.intrinsic.networks.predictor]
+        before.update({part: part.get_weights() for part in parts if part.trainable_weights})
+
+    noting = keras.callbacks.LambdaCallback(on_train_begin=note_weights)
+    logs = agent.fit(env, steps, num_envs=num_envs, epochs=1, callbacks=[noting], verbose=0).history
+    assert all(0 < logs[name][-1] < np.inf for name in LOGS)
+    assert len(before) == 3, "two tasks have heads of their own, and RND has its predictor"
+    for part, weights in before.items():
+        assert not all(map(np.array_equal, weights, part.get_weights())), f"{type(part).__name__} was not trained"
+    return agent
+
+
+def fitted(name, env, steps, **arguments):
+    return fit_and_check_parts(catalog.small(name, env, **everything(run_eagerly=True) | arguments), env, steps)
 
 
 @pytest.fixture(scope="module")
 def agent():
-    return catalog.fitted("PPO", masked, 16, **everything(action_mask=True))
+    return fitted("PPO", masked, 16, action_mask=True)
+
+
+def reaches_the_policy(agent_class, part):
+    """Whether the policy learns anything else when `part(weight)`, a dict of arguments, has a weight of 1, not 0."""
+
+    def weights_after(weight):
+        # Clipping would let a part's gradient for its own head scale the policy's.
+        plain = {"hidden_units": (8,), "rollout_steps": 8, "max_grad_norm": None, "run_eagerly": True}
+        encoder = keras.layers.Dense(4, kernel_initializer=keras.initializers.GlorotUniform(seed=0))
+        agent = agent_class(seed=0, encoder=encoder, **plain | part(weight))
+        agent.fit(lambda: probes.AnySpaces(Box(0, 1, (2,)), Discrete(2), reward=float), 32, num_envs=2, verbose=0)
+        return np.concatenate([np.ravel(x) for x in trained_weights(agent)])
+
+    return np.abs(weights_after(1.0) - weights_after(0.0)).max() > 1e-5
+
+
+def task(kind):
+    return lambda weight: {"auxiliary": [kind(weight)], "auxiliary_replay": 32}
+
+
+def bonus(weight):
+    return {"intrinsic": rl.RND(weight, warmup_steps=0)}
+
+
+@pytest.mark.parametrize("kind", [rl.PixelControl, rl.RewardPrediction, rl.ValueReplay, rl.RND])
+def test_each_part_changes_what_the_policy_learns(kind):
+    assert reaches_the_policy(rl.A2C, bonus if kind is rl.RND else task(kind))
+
+
+class Detached(rl.RewardPrediction):
+    """Its loss is above 0 and trains its head, but never reaches the features."""
+
+    def logits(self, policy, trajectory):
+        return self.head(tf.ones([trajectory.reward.shape[1], self.head.input_shape[1]]))
+
+
+class Constant(rl.RewardPrediction):
+    """Its loss is above 0, and has a gradient of 0."""
+
+    def loss(self, policy, trajectory):
+        return 1 + 0 * super().loss(policy, trajectory)
+
+
+class IgnoresTheBonus(rl.A2C.learner):
+    """It logs the bonus and learns its value, but acts for the env's reward alone."""
+
+    def setup(self):
+        super().setup()
+        self.streams.mix = lambda values: values[..., 0]
+
+
+def test_these_checks_fail_on_a_part_that_is_only_logged():
+    assert not reaches_the_policy(rl.A2C, task(Detached))
+    assert not reaches_the_policy(type("Broken", (rl.A2C,), {"learner": IgnoresTheBonus}), bonus)
+    idle = type("RewardPrediction", (Constant,), {})  # The name is the one that it is logged under.
+    with pytest.raises(AssertionError, match="RewardPrediction was not trained"):
+        fitted("A2C", probes.Counter, 8, auxiliary=[rl.PixelControl(), idle(), rl.ValueReplay()])
 
 
 def test_each_part_is_logged_apart_from_the_raw_return(agent):
-    assert_all_parts_ran(agent)
     logs = agent.history.history
     assert logs["episodes"] == [4] and (4 * logs["episode_return"][0]).is_integer(), "the env pays 0 or 1"
     assert logs["kl"][0] == pytest.approx(0, abs=1e-6), "with one update for each rollout, the ratio is always 1"
@@ -54,8 +132,7 @@ def test_a_loaded_agent_has_every_weight_and_trains_on_with_other_envs(agent, tm
 
     for ours, theirs in zip(state(agent), state(loaded), strict=True):
         np.testing.assert_array_equal(ours, theirs)
-    loaded.fit(masked, 12, num_envs=3, verbose=0)
-    assert_all_parts_ran(loaded)
+    fit_and_check_parts(loaded, masked, 12, num_envs=3)
 
 
 def test_the_export_acts_as_the_actor_does(agent, tmp_path):
@@ -72,21 +149,23 @@ def test_the_export_acts_as_the_actor_does(agent, tmp_path):
         observation, reward, *_ = env.step(action)
 
 
-@pytest.mark.exhaustive
-def test_they_compile_into_one_program_with_an_in_graph_env():
+def test_compiled_into_one_program_they_learn_to_remember_and_each_loss_falls():
     env = rl.envs.MemoryChain(2)
-    assert_all_parts_ran(catalog.fitted("A2C", lambda: env, 16, **everything(run_eagerly=False)))
+    agent = rl.A2C(seed=0, hidden_units=(16,), learning_rate=0.01, **everything(memory_units=16, auxiliary_replay=256))
+    logs = agent.fit(env, 20_000, num_envs=16, epochs=20, verbose=0, keep="last").history
+    assert agent.evaluate(env, 50, seed=0).mean > 0.9  # With no memory it is 0.
+    for name in ("predictor_loss", "pixel_control_loss", "reward_prediction_loss", "value_replay_loss"):
+        assert logs[name][-1] < max(logs[name]) / 3, name
 
 
 @pytest.mark.exhaustive
 def test_they_take_whole_episodes_of_a_length_that_varies():
-    arguments = everything(returns="monte_carlo", run_eagerly=False, auxiliary_replay=8)
-    assert_all_parts_ran(catalog.fitted("A2C", probes.Counter, 24, **arguments))
+    fitted("A2C", probes.Counter, 24, returns="monte_carlo", run_eagerly=False, auxiliary_replay=8)
 
 
 def test_they_take_a_screen_beside_other_leaves():
     space = Dict(screen=Box(0, 255, (4, 36, 40), np.uint8), room=Discrete(3), health=Box(0, 1, ()))
-    assert_all_parts_ran(catalog.fitted("A2C", lambda: probes.AnySpaces(space, Discrete(3)), 8, **everything()))
+    fitted("A2C", lambda: probes.AnySpaces(space, Discrete(3)), 8)
 
 
 def test_a_users_own_parts_train_and_load(tmp_path):

@@ -29,25 +29,25 @@ def rollouts(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", ["PPO", "DQN", pytest.param("SAC", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
 def test_it_learns_to_wait_for_a_reward_from_late_shuffled_answers_on_several_threads(name):
-    """A cue is worth matching only for what the next step then pays."""
+    """A cue is worth matching only for what the next step then pays. With 8, an untrained agent is not lucky."""
     agent = getattr(rl, name)(seed=0, hidden_units=(16,), learning_rate=0.01, gamma=0.9)
 
     def customers(seed):
         random, answers = np.random.default_rng(seed), []
         for number in range(500):
-            cue = random.integers(2)
+            cue = random.integers(8)
             action, first = live.act(cue, episode=(seed, number))
-            outcome = 2 + int((np.sum(action) > 0) == cue)
+            outcome = 8 + int((np.sum(action) > 0) == cue % 2)
             second = live.act(outcome, episode=(seed, number))[1]
-            answers += [(first, 0.0, outcome), (second, 100.0 * (outcome == 3), None, True)]
+            answers += [(first, 0.0, outcome), (second, 100.0 * (outcome == 9), None, True)]
             while len(answers) > (60 if number < 499 else 0):
                 live.observe(*answers.pop(random.integers(len(answers))))
 
-    with agent.online(Discrete(4), catalog.simple_actions(name)) as live, ThreadPoolExecutor(3) as pool:
+    with agent.online(Discrete(10), catalog.simple_actions(name)) as live, ThreadPoolExecutor(3) as pool:
         list(pool.map(customers, range(3)))
-    assert [np.sum(agent.predict(cue)) > 0 for cue in (0, 1)] == [False, True]
+    assert [np.sum(agent.predict(cue)) > 0 for cue in range(8)] == [False, True] * 4
     log = live.to_log()
     assert agent.env_steps == len(log) == 3000 and log.episodes[-1] == 1499 and live.pending == live.expired == 0
 

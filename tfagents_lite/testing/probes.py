@@ -1,4 +1,4 @@
-"""Tiny envs whose right answers are known, and demonstrations for an agent that needs some."""
+"""Tiny envs whose right answers are known."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,29 +12,71 @@ from tfagents_lite import spaces
 from tfagents_lite.envs import GraphEnv
 from tfagents_lite.logs.log import Log
 
+CUES = 8
+"""With two cues, up to half of all untrained networks would answer both. With eight, it is one in 256."""
+
 
 class Cue(GraphEnv):
-    """Shows -1 or 1, and pays 1 for an action on that side. Only its time limit ends an episode."""
+    """Shows a random cue. An odd one pays 1 for a high action, and an even one for a low action.
 
-    observation_space, max_episode_steps = Box(-1, 1, (1,)), 5
+    Only its time limit ends an episode. The actions are `Discrete(2)` or `Box(-1, 1, (1,))`.
+    """
+
+    observation_space, max_episode_steps = Discrete(CUES), 5
 
     def __init__(self, action_space: gym.Space) -> None:
         self.action_space = action_space
 
     def reset(self, count: int, seed: tf.Tensor) -> tf.Tensor:
-        return tf.sign(tf.random.stateless_uniform([count, 1], seed) - 0.5)
+        return tf.random.stateless_uniform([count], seed, 0, CUES, tf.int32)
 
     def step(self, state: tf.Tensor, action: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        side = tf.reshape(tf.cast(action, tf.float32), [-1])
-        right = 2 * side - 1 if isinstance(self.action_space, Discrete) else tf.clip_by_value(2 * side, -1, 1)
-        reward = (1 + right * state[:, 0]) / 2
+        reward = self.reward(state, action)
         return self.reset(state.shape[0], seed), reward, tf.zeros_like(reward, tf.bool)
 
     def observe(self, state: tf.Tensor) -> tf.Tensor:
         return state
 
-    def expert(self, observation: np.ndarray) -> Any:
-        return int(observation[0] > 0) if isinstance(self.action_space, Discrete) else 0.75 * observation
+    def reward(self, cues: Any, actions: Any) -> tf.Tensor:
+        """From 0 to 1. A Box action earns all of it from halfway to its bound, which a squashed policy can reach."""
+        actions = tf.reshape(tf.cast(actions, tf.float32), [-1])
+        sides = 2 * actions - 1 if isinstance(self.action_space, Discrete) else tf.clip_by_value(2 * actions, -1, 1)
+        return (1 + sides * tf.cast(2 * (cues % 2) - 1, tf.float32)) / 2
+
+    def score(self, actor: Any) -> float:
+        """The mean reward of an `agent.actor()` over all cues: 1 at best, and 0.5 by chance."""
+        actions = []
+        for cue in range(CUES):
+            actor.reset()
+            actions.append(actor(cue))
+        return float(np.mean(self.reward(np.arange(CUES), np.array(actions))))
+
+    def expert_log(self) -> Log:
+        return self._log(lambda cues, random: self._actions((2 * (cues % 2) - 1) * random.uniform(0.6, 0.9, len(cues))))
+
+    def random_log(self) -> Log:
+        """Its actions ignore the cue, so only its rewards show the answers."""
+        return self._log(lambda cues, random: self._actions(random.uniform(-1, 1, len(cues))))
+
+    def _actions(self, sides: np.ndarray) -> np.ndarray:
+        if isinstance(self.action_space, Discrete):
+            return (sides > 0).astype(np.int64)
+        return sides[:, None].astype(np.float32)
+
+    def _log(self, choose: Callable[[np.ndarray, np.random.Generator], np.ndarray], steps: int = 1000) -> Log:
+        random = np.random.default_rng(0)
+        cues = random.integers(CUES, size=steps + 1)
+        actions = choose(cues[:-1], random)
+        return Log.from_arrays(
+            cues[:-1],
+            actions,
+            rewards=self.reward(cues[:-1], actions).numpy(),
+            next_observations=cues[1:],
+            episodes=np.arange(steps) // self.max_episode_steps,
+            terminated=np.zeros(steps, bool),
+            observation_space=self.observation_space,
+            action_space=self.action_space,
+        )
 
 
 class Awkward(gym.Env):
@@ -57,10 +99,19 @@ class Awkward(gym.Env):
         observation, info = self._show()
         return observation, float(self.np_random.normal()), self._elapsed == 6, False, info
 
-    def legal_action(self, observation: Any) -> Any:
-        self.action_space.seed(int(self.np_random.integers(2**31)))
-        action = self.action_space.sample()
-        return self.legal_action(observation) if self._masked and action == self._forbidden else action
+    def random_log(self, steps: int = 12) -> Log:
+        rows, (observation, info) = [], self.reset(seed=0)
+        self.action_space.seed(0)
+        for _ in range(steps):
+            masks = {"action_masks": info["action_mask"]} if self._masked else {}
+            action = self.action_space.sample(np.int8(info["action_mask"]) if self._masked else None)
+            row = {"observations": observation, "actions": action} | masks
+            observation, reward, terminated, _, info = self.step(action)
+            rows.append(row | {"rewards": reward, "terminated": terminated})
+            if terminated:
+                observation, info = self.reset()
+        arrays = tf.nest.map_structure(lambda *values: np.stack(values), *rows)
+        return Log.from_arrays(**arrays, observation_space=self.observation_space, action_space=self.action_space)
 
     def _show(self) -> tuple[Any, dict[str, Any]]:
         if not self._masked:
@@ -68,17 +119,3 @@ class Awkward(gym.Env):
         (size,), (start,) = spaces.categories(self.action_space)  # type: ignore[arg-type]
         self._forbidden = start + self.np_random.integers(size)
         return self.observation_space.sample(), {"action_mask": start + np.arange(size) != self._forbidden}
-
-
-def demonstrations(env: gym.Env, choose: Callable[[Any], Any], steps: int) -> Log:
-    observations, actions, masks, episodes, (observation, info) = [], [], [], [0], env.reset(seed=0)
-    for _ in range(steps):
-        observations.append(observation)
-        actions.append(choose(observation))
-        masks += [info["action_mask"]] if "action_mask" in info else []
-        observation, _, terminated, truncated, info = env.step(actions[-1])
-        episodes.append(episodes[-1] + (terminated or truncated))
-        observation, info = env.reset() if terminated or truncated else (observation, info)
-    batches = [tf.nest.map_structure(lambda *rows: np.stack(rows), *rows) for rows in (observations, actions)]
-    known = {"observation_space": env.observation_space, "action_space": env.action_space}
-    return Log.from_arrays(*batches, episodes=episodes[:-1], action_masks=masks or None, **known)
