@@ -8,7 +8,7 @@ import internals
 import numpy as np
 import pytest
 import tensorflow as tf
-from catalog import AGENTS, SMALL, accepts, fitted, simple_actions, small, swept, takes
+from catalog import AGENTS, FAMILY_HEADS, SMALL, accepts, fitted, simple_actions, small, swept, takes
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from probes import AnySpaces, Constant, Counter, Masked, time_limited
@@ -130,8 +130,8 @@ def test_an_envs_faults_are_its_own_exception_or_one_sentence(name):
     assert agent.env_steps == 0 and int(agent.optimizer.iterations) == 0
 
 
-# Always all but those that only preset another's parts, so that each is compiled once.
-@pytest.mark.parametrize("name", [swept(x, always=set(AGENTS) - {"RANDAL", "UNREAL"}) for x in AGENTS])
+# Always one of each family, for an env on the host, and those whose exact value test_agents_learn.py leaves out.
+@pytest.mark.parametrize("name", [swept(x, always=(*FAMILY_HEADS, "TD3", "TQC", "SyncDQN")) for x in AGENTS])
 def test_a_time_limit_is_not_an_ending(name):
     if takes(name, "demonstrations"):
         pytest.skip("It ignores the env's reward.")
