@@ -9,13 +9,13 @@ from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory
 
 
-def training_of(agent, observation_space, action_space=None, time_limit=None):
+def trainer_of(agent, observation_space, action_space=None, time_limit=None):
     internals.build(agent, EnvSpaces(observation_space, action_space or Discrete(2), time_limit))
-    return internals.training_of(agent)
+    return internals.trainer_of(agent)
 
 
 def learner_of(agent, *spaces):
-    training_of(agent, *spaces)
+    trainer_of(agent, *spaces)
     return internals.learner_of(agent)
 
 

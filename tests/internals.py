@@ -4,9 +4,9 @@ import dataclasses
 import functools
 
 from tfagents_lite.envs.opening import open_batch
-from tfagents_lite.learning.training import Training
+from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.program import make_runner
+from tfagents_lite.sources.env import make_runner
 
 
 def build(agent, env_spaces):
@@ -19,12 +19,12 @@ def learner_of(agent):
     return agent._learner
 
 
-def training_of(agent):
-    return agent._state.training
+def trainer_of(agent):
+    return agent._trainer
 
 
 def experience_of(agent):
-    return training_of(agent).experience
+    return trainer_of(agent).experience
 
 
 def replay_of(agent):
@@ -39,7 +39,7 @@ def replayed_batch(agent):
 
 def replay_arrays(agent):
     """All that `save(replay=True)` stores."""
-    return list(training_of(agent).replay_arrays().values())
+    return list(trainer_of(agent).replay_arrays().values())
 
 
 def last_relabelled_step(agent):
@@ -58,22 +58,22 @@ def memory_of(actor):
 
 def rollout_size(live):
     """How many answers an `online` loop gathers for one update."""
-    return live._updater.size
+    return live._source.rollout_size
 
 
 def started_runner(agent, env, num_envs, steps):
     """What collects the agent's rollouts of `steps` steps in each env."""
     envs = open_batch(env, num_envs, None, agent.settings.action_mask)
-    runner = make_runner(training_of(build(agent, envs.env_spaces)), envs, EpisodeWindow(), steps)
+    runner = make_runner(trainer_of(build(agent, envs.env_spaces)), envs, EpisodeWindow(), steps)
     runner.start()
     return runner
 
 
 def intercept_rollouts(monkeypatch, intercept):
     """Each rollout of an eager agent goes to `intercept(policy, rollout, learn)`, and is learnt from by `learn()`."""
-    learn = Training.learn
+    learn = Trainer.learn
 
-    def intercepted(training, rollout):
-        intercept(training.learner.policy, rollout, functools.partial(learn, training, rollout))
+    def intercepted(trainer, rollout):
+        intercept(trainer.learner.policy, rollout, functools.partial(learn, trainer, rollout))
 
-    monkeypatch.setattr(Training, "learn", intercepted)
+    monkeypatch.setattr(Trainer, "learn", intercepted)

@@ -30,8 +30,6 @@ class Context:
         self._rows: dict[str, int] = {}
         self._numbers = tf.Variable(tf.zeros([_MOST_NUMBERS]), trainable=False)
         self._places: dict[tuple[str, float], int] = {}
-        self.notes: dict[str, tf.Tensor] = {}
-        """What a loss leaves for the code that called it."""
 
     def seed(self) -> tf.Tensor:
         """A new int32 `[2]` seed for `tf.random.stateless_*`."""

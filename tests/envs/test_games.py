@@ -11,9 +11,9 @@ from pettingzoo.utils import conversions
 from probes import Masked
 from scripted import quick_agent
 from scripted_games import Bequest, Clearing, Crowd, Fold, NeverAccumulating, NeverRestarting, Turns
+from tfagents_lite.learning.training import Training
 
 import tfagents_lite as rl
-from tfagents_lite.learning.training import Training
 from tfagents_lite.runners import self_play
 
 TIC_TAC_TOE = "classic/tictactoe-v3"

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from tfagents_lite import spaces
-from tfagents_lite.agents import format_2
 from tfagents_lite.agents.naming import Names, snake_case
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Minimizer, build_optimizer
@@ -92,7 +91,7 @@ def readers(learner: Learner) -> dict[str, keras.Layer]:
             layer.origin.assign(np.zeros(layer.origin.shape))
             layer.unit.assign(np.ones(layer.unit.shape))
     learner.policy.value_scale.assign(1.0)
-    for name, value in format_2.missing_weights(names).items():
+    for name, value in names.added_in_format_3().items():
         names.variables[name].assign(value)
     for path, layer in names.layers.items():
         if isinstance(layer, Preprocessor):
@@ -113,7 +112,7 @@ def _folder(path: str, learner: Learner) -> str:
     if role in roles:  # These went by their class, and a count of the earlier ones of that class.
         earlier = [type(roles[x]) for x in list(roles)[: list(roles).index(role)]].count(type(roles[role]))
         holder = "streams" if role.startswith("streams") else "tasks/tasks"
-        start = f"{holder}/{snake_case(type(roles[role]))}" + f"_{earlier}" * bool(earlier)
+        start = f"{holder}/{snake_case(type(roles[role]))}" + (f"_{earlier}" if earlier else "")
         return start + _renamed("".join(f"/{part}" for part in rest))
     return _renamed(path.replace(".", "/"))
 
@@ -158,7 +157,7 @@ def _read_target(target: TargetNetwork, arrays: list[np.ndarray], names: Names) 
 def _read_optimizer(minimizer: Minimizer, arrays: list[np.ndarray], names: Names, learner: Learner) -> None:
     """Builds the optimiser again as it was then, to learn which position held which slot."""
     optimizer = minimizer.optimizer
-    if not hasattr(learner.settings.optimizer, "inner_optimizer"):
+    if not isinstance(learner.settings.optimizer, keras.optimizers.LossScaleOptimizer):
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     ours = {(id(minimizer.slots()[id(x)][0]), minimizer.slots()[id(x)][1]): x for x in _slots_in(minimizer)}
     for weights in filter(None, _as_trained(minimizer.learnable(), names)):

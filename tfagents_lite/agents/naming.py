@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
+import numpy as np
 
+from tfagents_lite.agents import overrides
 from tfagents_lite.compiling import private
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Minimizer
@@ -18,11 +20,16 @@ from tfagents_lite.models.normalization import NormalizerPart
 from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.models.target import TargetNetwork
 
+_ADDED_IN_FORMAT_3 = re.compile(
+    r".*\.(heavy_tailed|squashes|value_offset|support\.log_stretch)"
+    r"|streams\.extrinsic\.(constant|ending_share|awaits_review|bounds\..*)"
+)
+
 
 class Names:
     """
     Attributes:
-        variables: by name, all that is saved by name: weights, their lagging copies, and optimisers' state.
+        variables: by name, all that is saved by name: weights, their copies in target networks, and optimisers' state.
         layers: every layer, by name.
         parts: the names that stand for some columns of a layer.
         user_parts: by name, the encoder, cell, stream and tasks that are the user's. Keras saves those itself,
@@ -37,10 +44,10 @@ class Names:
         self._of: dict[int, str] = {}
         settings, torso = learner.settings.given, learner.torso
         roles = {"encoder": torso.trunk.encoder, "cell": torso.memory and torso.memory.cell}
-        roles |= dict(zip(("extrinsic", "intrinsic"), learner.streams.all, strict=False))
+        roles |= dict(zip(learner.streams.names, learner.streams.all, strict=True))
         roles |= {f"auxiliary_{index}": task for index, task in enumerate(learner.tasks.tasks)}
         self._roles = {id(layer): role for role, layer in roles.items() if layer}
-        given = [settings.encoder, settings.memory, settings.intrinsic, *settings.auxiliary]
+        given = [settings.encoder, settings.memory, *settings.further_streams, *settings.auxiliary]
         self._users = {id(x) for x in given if not type(x).__module__.startswith("tfagents_lite.")}
         self._add_layer(learner, "", by_name=True)
         for path, layer in self.layers.items():
@@ -53,6 +60,29 @@ class Names:
 
     def of(self, weight: keras.Variable) -> str:
         return self._of[id(weight)]
+
+    def added_in_format_3(self) -> dict[str, Any]:
+        """Values for the weights that no earlier file has. Each is made so that 0 gives the earlier behaviour."""
+        return {name: np.zeros(x.shape) for name, x in self.variables.items() if _ADDED_IN_FORMAT_3.fullmatch(name)}
+
+    def assign(self, arrays: dict[str, Any]) -> None:
+        """All of them or none: a tensor that is missing, left over or of another shape is an error."""
+        variables = {name: x for name, x in self.variables.items() if not overrides.starts_anew(name)}
+        arrays = {name: x for name, x in arrays.items() if not overrides.starts_anew(name)}
+        shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+        problems = [f"it lacks {name}" for name in shapes if name not in arrays]
+        problems += [f"this agent has no {name}" for name in arrays if name not in shapes]
+        problems += [
+            f"{k} has shape {x.shape}, not {shapes[k]}" for k, x in arrays.items() if shapes.get(k, x.shape) != x.shape
+        ]
+        if problems:
+            more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+            raise ValueError(f"{overrides.MISFIT}: {'; '.join(problems[:3])}{more}.")
+        for name, variable in variables.items():
+            variable.assign(arrays[name])
+        for layer in self.layers.values():
+            if hasattr(layer, "finalize_state"):  # Keras's Normalization computes with a copy of its weights.
+                layer.finalize_state()
 
     def _add_layer(self, layer: keras.Layer, prefix: str, by_name: bool) -> None:
         weights = [] if isinstance(layer, TargetNetwork) else private.own_weights(layer)

@@ -14,7 +14,7 @@ _STARTS = {
     "learning_rate": r"\w+_optimizer\.learning_rate",
     "optimizer": r"\w+_optimizer\.(?!iteration$).*",
     "discriminator_learning_rate": r"streams\.extrinsic\..*\.learning_rate",
-    "intrinsic": r"streams\.intrinsic\..*\.learning_rate",
+    "intrinsic": r"streams\.intrinsic(_\d+)?\..*\.learning_rate",
     "initial_std": r"policy\.log_std",
 }
 _NETWORKS = ("encoder", "memory")

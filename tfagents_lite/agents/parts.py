@@ -22,16 +22,15 @@ class Parts:
 
     def unshared(self, settings: Any) -> Any:
         """The settings, with a copy of each part that is in use. Networks keep their weights; the rest start anew."""
-        changes = {}
-        for name in ("encoder", "memory"):
-            layer = getattr(settings, name)
+        changes: dict[str, Any] = {}
+        for name, layer in {"encoder": settings.encoder, "memory": settings.memory}.items():
             if isinstance(layer, keras.Layer) and any(part in _in_use for part in private.layers_in(layer)):
                 changes[name] = _copy_with_weights(name, layer)
                 pairs = zip(*(_with_weights(x) for x in (layer, changes[name])), strict=True)
                 self._copies += [(original, twin, original.trainable) for original, twin in pairs]
-        tasks = [_unattached(x, x in settings.auxiliary[:index]) for index, x in enumerate(settings.auxiliary)]
-        intrinsic = settings.intrinsic and _unattached(settings.intrinsic, False)
-        return dataclasses.replace(settings, **changes, intrinsic=intrinsic, auxiliary=tuple(tasks))
+        if streams := _unattached(settings.further_streams):
+            changes["intrinsic"] = streams if isinstance(settings.intrinsic, tuple) else streams[0]
+        return dataclasses.replace(settings, **changes, auxiliary=_unattached(settings.auxiliary))
 
     def claim(self, learner: keras.Layer) -> None:
         _in_use.update(_with_weights(learner))
@@ -58,8 +57,12 @@ def _with_weights(layer: keras.Layer) -> list[keras.Layer]:
     return [part for part in private.layers_in(layer) if private.own_weights(part)]
 
 
-def _unattached(part: Any, repeated: bool) -> Any:
-    return type(part).from_config(part.get_config()) if repeated or hasattr(part, "context") else part
+def _unattached(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Streams or tasks, with a new one in place of each that an agent has, or that comes twice."""
+    return tuple(
+        type(part).from_config(part.get_config()) if hasattr(part, "context") or part in parts[:index] else part
+        for index, part in enumerate(parts)
+    )
 
 
 def _copy_with_weights(name: str, layer: keras.Layer) -> keras.Layer:

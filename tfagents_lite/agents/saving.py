@@ -11,13 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from packaging.version import Version
 
 import tfagents_lite
-from tfagents_lite.agents import overrides, replay_files
+from tfagents_lite.agents import overrides
 from tfagents_lite.atomic import replacing
+from tfagents_lite.replay.ring import Head
 
 FORMAT_VERSION = 3
+_REPLAY_FOLDER = "replay"
+"""Among the assets. Among the weights, Keras would hold a copy in memory, and HDF5 crashes if the disk fills up."""
 
 agent_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 """Users' subclasses of `Agent`, by name, so that they load without being registered with Keras."""
@@ -30,7 +34,22 @@ def save(agent: keras.Model, path: str | os.PathLike[str], replay: dict[str, Any
         raise ValueError(f"An agent is saved as a .keras file, not as {path.name!r}. For serving, use export().")
     with replacing(path) as draft:
         keras.saving.save_model(agent, draft)
-        replay_files.append(draft, replay)
+        _append_replay(draft, replay)
+
+
+def _append_replay(path: Path, arrays: dict[str, Any]) -> None:
+    with zipfile.ZipFile(path, "a") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"assets/{_REPLAY_FOLDER}/{name}.npy", "w", force_zip64=True) as file:
+                header = {"descr": np.dtype(array.dtype).str, "fortran_order": False, "shape": array.shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                for piece in array.pieces() if isinstance(array, Head) else [array]:
+                    file.write(piece.tobytes())
+
+
+def read_replay(assets: Path) -> dict[str, np.ndarray]:
+    """From the folder to which Keras has unpacked the assets. The arrays stay on the disk."""
+    return {file.stem: np.load(file, mmap_mode="r") for file in (assets / _REPLAY_FOLDER).glob("*.npy")}
 
 
 def load(
@@ -70,7 +89,8 @@ def _description(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
         with zipfile.ZipFile(path) as archive:
             text = archive.read("config.json").decode()
             description = json.loads(text)
-            damaged, has_replay = archive.testzip(), replay_files.are_in(archive)
+            damaged = archive.testzip()
+            has_replay = any(name.startswith(f"assets/{_REPLAY_FOLDER}/") for name in archive.namelist())
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise ValueError(f"{path} is cut off, damaged or not a saved agent ({error}).") from None
     if damaged:
@@ -121,10 +141,15 @@ def _load(path: str | os.PathLike[str], custom_objects: Any, arguments: dict[str
         raise
 
 
-def rebuild(unpickle: Callable[..., Any], arguments: tuple[Any, ...], custom_objects: dict[str, Any]) -> Any:
+def rebuild(
+    unpickle: Callable[..., Any], arguments: Any, custom_objects: dict[str, Any], replay: dict[str, Any]
+) -> Any:
     """Makes an agent from what Keras's `__reduce__` gave, which names the user's classes but does not hold them."""
     with keras.saving.custom_object_scope(custom_objects):
-        return unpickle(*arguments)
+        agent = unpickle(*arguments)
+    if replay:
+        agent._trainer.restore_replay(dict(replay))
+    return agent
 
 
 def check_version(version: int) -> None:

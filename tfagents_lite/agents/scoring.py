@@ -8,7 +8,7 @@ from tfagents_lite.envs import info_metrics as metrics
 from tfagents_lite.envs.running_statistics import refuse_scaled_rewards
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.runners import evaluation
-from tfagents_lite.runners.players import as_player
+from tfagents_lite.runners.players import as_player, inference_of
 
 
 def evaluate(
@@ -36,14 +36,14 @@ def evaluate(
         opponent: in a game, who takes the other seats: "random", an agent or a function. The policy takes each seat
             in turn. By default a turn-based game is against "random", and in a parallel one it takes all seats.
     """
-    is_agent = hasattr(policy, "_inference") and not isinstance(policy, type)
-    networks = policy._inference("evaluate").policy if is_agent else None
+    inference = inference_of(policy, "evaluate")
+    networks = inference.policy if inference else None
     episodes = limits.episodes("episodes", episodes)
     max_steps = checks.optional(checks.integer())("max_steps", max_steps)
     seed, deterministic = checks.optional(checks.integer(0))("seed", seed), checks.flag("deterministic", deterministic)
-    env = in_columns(env, policy._state.columns) if is_agent else env
+    env = in_columns(env, inference.columns) if inference else env
     # A function may remember its last step, so it plays one episode at a time.
-    has_rule = any(callable(x) and not hasattr(x, "_inference") for x in (policy, opponent))
+    has_rule = any(callable(x) and not inference_of(x, "evaluate") for x in (policy, opponent))
     count = 1 if has_rule else min(episodes, 10)
     with closing(evaluation.open_envs(networks, env, count, metrics.check(info_metrics), opponent)) as envs:
         refuse_scaled_rewards(envs.layers(), "The env")

@@ -31,6 +31,11 @@ class Supports:
         checks.one_of(*_NEEDS)("actions", self.actions)
         checks.one_of("env", "env or log", "log, then env")("learns_from", self.learns_from)
 
+    @property
+    def clones(self) -> bool:
+        """Whether it copies a log's actions, and so starts from one and needs no rewards there."""
+        return self.learns_from == "log, then env"
+
     def takes(self, action_space: Any) -> bool:
         is_box = all(isinstance(leaf.space, Box) for leaf in spaces.leaves(action_space))
         kind = "box" if is_box else "discrete" if isinstance(action_space, Discrete) else "any"
@@ -42,14 +47,19 @@ class Supports:
             able = ["IQL", "BC"] if on_log else able
             raise ValueError(f"{agent} needs {_NEEDS[self.actions]}, not {action_space}: use {', '.join(able[:3])}.")
 
-    def check_log(self, agent: str) -> None:
+    def check_log(self, agent: str, settings: Any, has_rewards: bool) -> None:
         if self.learns_from == "env":
             raise ValueError(
                 f"{agent} is unsafe on a log: it would rate actions that the log never shows, and nothing would "
                 "correct it. Use rl.IQL, or rl.BC to copy the logged actions."
             )
+        for option in ("intrinsic", "auxiliary", "hindsight"):
+            if settings.as_dict().get(option):
+                raise ValueError(f"{option} belongs to learning in an env: leave it out to learn from a log.")
+        if not has_rewards and not self.clones:
+            raise ValueError(f"{agent} needs rewards, and this log has none: name them with reward=..., or use rl.BC.")
 
     def check_options(self, agent: str, settings: Any) -> None:
         for option, reason in self.refuses.items():
-            if getattr(settings, option):
+            if settings.as_dict()[option]:
                 raise ValueError(f"{agent} cannot take {option}, since {reason}.")

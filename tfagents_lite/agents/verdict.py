@@ -1,10 +1,13 @@
-"""Says, at the end of a `fit`, if it went badly."""
+"""Says if a `fit` went badly, or cannot go well."""
 
 import math
 from typing import Any
 
 import keras
 import numpy as np
+
+from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.sources.source import Source, Spec
 
 LEAST_STEPS, LEAST_STEPS_TO_IMPROVE, LEAST_EPISODES = 500, 5000, 20
 """A shorter `fit` is taken for a trial of the code, and is not judged."""
@@ -16,12 +19,13 @@ _MOST_KEPT = 100_000
 class Verdict(keras.callbacks.Callback):
     """Follows the training returns. `problem` is for after the `fit`."""
 
-    def __init__(self, rollout_size: int) -> None:
+    def __init__(self, source: Source, window: EpisodeWindow, seeks_env_reward: bool) -> None:
         super().__init__()
-        self._least_steps = max(LEAST_STEPS_TO_IMPROVE, LEAST_ROLLOUTS * rollout_size)
+        self._source, self._window, self._seeks_env_reward = source, window, seeks_env_reward
+        self._least_steps = max(LEAST_STEPS_TO_IMPROVE, LEAST_ROLLOUTS * source.rollout_size)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._window, self._first_step = self.model._state.episodes, self.model.env_steps
+        self._first_step = self.model.env_steps
         self._counted = self._first_count = self._window.scored()[0]
         self._returns: list[float] = []
 
@@ -33,11 +37,11 @@ class Verdict(keras.callbacks.Callback):
             del self._returns[1000:-1000:2]
 
     def problem(self) -> str | None:
-        agent, learner = self.model, self.model._learner
-        if (steps := agent.env_steps - self._first_step) < LEAST_STEPS or not agent.trainable:
+        agent, trainer = self.model, self._source.trainer
+        if (steps := agent.env_steps - self._first_step) < LEAST_STEPS or not agent.trainable or self._source.spec.log:
             return None
-        replay_warmup = learner.settings.warmup_steps if agent._state.training.experience.buffer else 0
-        if (warmup := min(max(replay_warmup, learner.streams.warmup_steps), agent.env_steps)) > agent.env_steps / 2:
+        warmup = min(max(trainer.experience.warmup_steps, trainer.learner.streams.warmup_steps), agent.env_steps)
+        if warmup > agent.env_steps / 2:
             return (
                 f"{warmup:,} of this agent's {agent.env_steps:,} steps were a warm-up, in which it does not learn: "
                 "raise steps, or lower warmup_steps."
@@ -47,9 +51,26 @@ class Verdict(keras.callbacks.Callback):
                 f"No episode finished in {steps:,} steps, so there is no return to judge by: add a "
                 "gymnasium.wrappers.TimeLimit, raise steps, or lower num_envs."
             )
-        if agent._seeks_env_reward and steps >= self._least_steps and len(self._returns) >= LEAST_EPISODES:
+        if self._seeks_env_reward and steps >= self._least_steps and len(self._returns) >= LEAST_EPISODES:
             return judge_returns(np.array(self._returns), from_scratch=not (self._first_count or self._first_step))
         return None
+
+
+def short_fits_problem(spec: Spec, restart_reason: str, env_steps: int) -> str | None:
+    """For a `fit` that starts new episodes, after `env_steps` in which none has ended. It may raise.
+
+    Without a time limit the env may be endless, and then nothing is lost.
+    """
+    if env_steps <= 2.5 * spec.steps:
+        return None
+    problem = f"No episode has ended yet, and this fit starts new ones, because {restart_reason}."
+    time_limit = spec.env_spaces.time_limit
+    if time_limit and spec.steps < (enough := time_limit * spec.num_envs) < env_steps / 3:
+        raise ValueError(
+            f"{problem} One fit of the agent's {env_steps:,} steps would have seen whole episodes, but these see "
+            f"only their beginnings: give each fit at least {enough:,} steps, or fewer envs."
+        )
+    return f"{problem} If every fit does, the agent never sees how an episode goes on: give each more steps."
 
 
 def judge_returns(returns: np.ndarray, from_scratch: bool) -> str | None:

@@ -1,17 +1,17 @@
 """Synchronous advantage actor-critic (Mnih et al. 2016)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.losses.policy import policy_gradient_loss
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 
 
 class A2CSettings(ActorCriticSettings):
@@ -48,6 +48,4 @@ class A2C(ActorCriticAgent):
     """
 
     learner = A2CLearner
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return ({"learning_rate": 7e-4} if env_spaces.has_screen else {}) | super().defaults(env_spaces)
+    profiles: ClassVar[Profiles] = {"screen": {"learning_rate": 7e-4}}

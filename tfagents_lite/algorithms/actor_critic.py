@@ -1,12 +1,13 @@
 """What A2C, PPO and TDL share: the networks, the advantages, and the loss around the policy's own."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.batch import Batch
 from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.learning.learner import Learner
@@ -68,8 +69,8 @@ class ActorCriticLearner(Learner):
         values, targets = self.policy.values(features, steps.inputs), steps.extras["target"]
         actor_loss, entropy = self.policy_loss(distribution, steps), tf.reduce_mean(distribution.entropy())
         critic_losses = [value_loss(values[:, head], targets[:, head]) for head in range(self.streams.count)]
-        names = ["value_loss", "intrinsic_value_loss"]
-        self.log(policy_loss=actor_loss, entropy=entropy, **dict(zip(names, critic_losses, strict=False)))
+        names = ["value_loss", *(f"{name}_value_loss" for name in self.streams.names[1:])]
+        self.log(policy_loss=actor_loss, entropy=entropy, **dict(zip(names, critic_losses, strict=True)))
         return actor_loss + settings.value_weight * tf.add_n(critic_losses) - settings.entropy_weight * entropy
 
     def policy_loss(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
@@ -80,13 +81,7 @@ class ActorCriticLearner(Learner):
 class ActorCriticAgent(Agent):
     """The defaults that A2C and PPO share."""
 
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults = super().defaults(env_spaces)
-        if env_spaces.has_screen:
-            return defaults | {"entropy_weight": 0.01}
-        if self.settings.intrinsic:
-            defaults["entropy_weight"] = 0.001
-        return defaults
+    profiles: ClassVar[Profiles] = {"bonus": {"entropy_weight": 0.001}, "screen": {"entropy_weight": 0.01}}
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.

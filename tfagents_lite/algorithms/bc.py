@@ -1,18 +1,18 @@
 """Behaviour cloning (Pomerleau 1988)."""
 
 import math
-from typing import Any
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.ppo import PPO, PPOLearner, PPOSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.models.modes import LEAST_STD, ActionModes
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
 
 
@@ -64,7 +64,14 @@ class BC(PPO):
         refuses={"append_time": "a log has no time limit"}
         | dict.fromkeys(["intrinsic", "auxiliary"], "it needs an env"),
     )
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        cloning = {"learning_rate": 1e-3, "batch_size": 256, "rollout_size": 2048, "update_epochs": 4}
-        return super().defaults(env_spaces) | cloning | {"initial_std": 0.5, "target_kl": 0.02, "activation": "relu"}
+    profiles: ClassVar[Profiles] = {
+        "any": {
+            "learning_rate": 1e-3,
+            "batch_size": 256,
+            "rollout_size": 2048,
+            "update_epochs": 4,
+            "initial_std": 0.5,
+            "target_kl": 0.02,
+            "activation": "relu",
+        }
+    }

@@ -1,7 +1,7 @@
 """Conservative Q-learning (Kumar et al. 2020): DQN or SAC, with the values of unlogged actions pushed down."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import keras
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.dqn import ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
@@ -69,6 +70,11 @@ class BoxCQLLearner(SACLearner):
         return super().loss(batch) + self.settings.conservative_weight * gap + modes_loss
 
 
+def _noise_for_boxes(task: Task) -> dict[str, Any]:
+    """`correlated_noise` for Box actions"""
+    return {"correlated_noise": task.has_box_actions}
+
+
 @keras.saving.register_keras_serializable("tfagents_lite")
 class CQL(Agent):
     """Q-learning that rates an action lower the less the log shows it. For one Discrete action, or Box actions.
@@ -79,19 +85,15 @@ class CQL(Agent):
 
     learner = CQLLearner
     supports = Supports(actions="discrete or box", learns_from="env or log")
+    profiles: ClassVar[Profiles] = {"screen": {"hidden_units": (256,), "batch_size": 32}, "any": _noise_for_boxes}
 
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        is_box = self._learner_type(env_spaces) is BoxCQLLearner
-        unused = set(ReplayQSettings.names()) - set(SACSettings.names())
-        unused = unused if is_box else {*SACSettings.names(), "action_modes"} - set(ReplayQSettings.names())
-        for name in sorted(unused & self._state.arguments.keys()):
-            if self._state.arguments[name] != getattr(CQLSettings, name) and name != "exploration":
+    def learner_for(self, env_spaces: EnvSpaces) -> Any:
+        is_box = not isinstance(env_spaces.action, gym.spaces.Discrete)
+        of_dqn, of_sac = set(ReplayQSettings.names()), {*SACSettings.names(), "action_modes"}
+        for name in sorted((of_dqn - of_sac if is_box else of_sac - of_dqn) & self.arguments.keys()):
+            if self.arguments[name] != CQLSettings().as_dict()[name] and name != "exploration":
                 raise ValueError(f"CQL has no use for {name} with the actions {env_spaces.action}: leave it out.")
-        screens = {"hidden_units": (256,), "batch_size": 32} if env_spaces.has_screen else {}
-        return super().defaults(env_spaces) | {"correlated_noise": is_box} | screens
-
-    def _learner_type(self, env_spaces: EnvSpaces) -> Any:
-        if isinstance(env_spaces.action, gym.spaces.Discrete) or issubclass(self.learner, SACLearner):
+        if not is_box or issubclass(self.learner, SACLearner):
             return self.learner
         if self.learner is not CQLLearner:
             raise ValueError(f"{self.learner.__name__} builds on CQL's learner for a Discrete action, not for a Box.")

@@ -7,15 +7,13 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.losses.categorical import project
 from tfagents_lite.models.q_networks import CategoricalNetwork, QNetwork
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
-
-MANY_ACTIONS = 20
 
 
 class ReplayQSettings(QSettings, ReplaySettings):
@@ -42,13 +40,13 @@ class DQNLearner(QLearner):
         kind = CategoricalNetwork if self.settings.atoms else QNetwork
         return kind(self.torso, self.settings, self.streams.given_weights)
 
-    def targets(self, batch: Batch, lagged: tf.Tensor) -> dict[str, tf.Tensor]:
+    def targets(self, batch: Batch, target_outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         if not self.settings.atoms:
-            return super().targets(batch, lagged)
-        probabilities, support = tf.nn.softmax(self.bootstrap(batch, lagged)), self.policy.support
+            return super().targets(batch, target_outputs)
+        probabilities, support = tf.nn.softmax(self.bootstrap(batch, target_outputs)), self.policy.support
         with self.target.applied() if self.target else nullcontext():
-            lagged_atoms = support.atoms()
-        shifted = batch.targets(tf.zeros_like(probabilities) + lagged_atoms)
+            target_atoms = support.atoms()
+        shifted = batch.targets(tf.zeros_like(probabilities) + target_atoms)
         probabilities = batch.bootstrapped(probabilities)
         # No true value exceeds this, so a network that overestimates cannot stretch its own support for ever.
         most = self.streams.all[0].largest_seen() / tf.maximum(1 - self.settings.gamma, 1e-4)
@@ -70,15 +68,14 @@ class DQN(QAgent):
     """Q-learning on n-step transitions from replay. It takes one Discrete action."""
 
     learner: ClassVar[Any] = DQNLearner
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "replay_capacity": 100_000}
-        # A batch of sequences needs more steps to be as varied.
-        sequences = {"batch_size": 128} if self.settings.memory else {}
-        scaled = {"normalize_rewards": True} if getattr(self.settings, "atoms", None) else {}
+    profiles: ClassVar[Profiles] = {
+        "turns": {"n_step": 1},  # One random move can lose a game.
         # An update teaches only the actions in its batch, and a random one of many spoils the returns before it.
-        many_actions = {"train_every": 2, "n_step": 3} if getattr(env_spaces.action, "n", 0) > MANY_ACTIONS else {}
-        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else many_actions) | sequences | scaled
+        "many choices": {"train_every": 2, "n_step": 3},
+        "screen": {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "replay_capacity": 100_000, "train_every": 4},
+        "memory": {"batch_size": 128},  # A batch of sequences needs more steps to be as varied.
+        "atoms": {"normalize_rewards": True},
+    }
 
 
 class RainbowSettings(DQNSettings):
@@ -96,7 +93,5 @@ class Rainbow(DQN):
     """DQN with all six of its parts: `double`, `dueling`, `n_step`, `prioritized`, `atoms` and `noisy`."""
 
     learner = RainbowLearner
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        # In a game on a grid one stray move can end the episode, which spoils the returns of the steps before it.
-        return ({"n_step": 2} if env_spaces.has_image else {}) | super().defaults(env_spaces)
+    # In a game on a grid one stray move can end the episode, which spoils the returns of the steps before it.
+    profiles: ClassVar[Profiles] = {"grid": {"n_step": 2}}

@@ -1,7 +1,7 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine 2022)."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionCodec, ActionDistribution
+from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.losses.offline import advantage_weights, expectile_loss
@@ -20,7 +21,6 @@ from tfagents_lite.models.actor_critic import ActorCritic
 from tfagents_lite.models.modes import LEAST_STD, ActionModes
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch
 
 
@@ -113,11 +113,8 @@ class IQL(Agent):
 
     learner = IQLLearner
     supports = Supports(learns_from="env or log")
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults, numbers = super().defaults(env_spaces), ActionCodec(env_spaces.action).continuous_size
-        if env_spaces.has_screen:
-            defaults["hidden_units"] = (256,)
-        elif numbers == 1:  # The few best rows of a batch can place one number, but not several.
-            defaults |= {"advantage_weight": 3.0, "batch_size": 512}
-        return defaults
+    profiles: ClassVar[Profiles] = {
+        "screen": {"hidden_units": (256,)},
+        # The few best rows of a batch can place one number, but not several.
+        "one number": {"advantage_weight": 3.0, "batch_size": 512},
+    }

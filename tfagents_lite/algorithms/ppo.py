@@ -1,12 +1,12 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
-from gymnasium.spaces import Box, Discrete
 
-from tfagents_lite import checks, spaces
+from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.distributions import ActionDistribution
@@ -14,9 +14,6 @@ from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.losses.policy import approximate_kl, clipped_surrogate_loss, standardize
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
-
-LONG_RUN = 500_000
 
 
 class PPOSettings(ActorCriticSettings):
@@ -35,8 +32,9 @@ class PPOLearner(ActorCriticLearner):
         settings = self.settings
 
         def step(minibatch: Batch) -> tf.Tensor | None:
-            self.minimize(lambda: self.loss(minibatch))
-            return None if settings.target_kl is None else self.context.notes["kl"] <= settings.target_kl
+            with self.taking_notes() as notes:
+                self.minimize(lambda: self.loss(minibatch))
+            return None if settings.target_kl is None else notes["kl"] <= settings.target_kl
 
         sizes = {"epochs": settings.update_epochs, "batch_size": settings.batch_size}
         for_each_minibatch(batch, step, self.context, **sizes, sequences=bool(settings.memory))
@@ -52,64 +50,42 @@ class PPOLearner(ActorCriticLearner):
         return distribution.log_prob(steps.action) - steps.extras["log_prob"]
 
 
+# Late rewards need longer traces, and may be found too late for a rate that falls.
+_LATE_REWARDS = {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
+# From a wide policy, a body learns to move by falling over, and keeps to that.
+LOCOMOTION = {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
+
+
 @keras.saving.register_keras_serializable("tfagents_lite")
 class PPO(ActorCriticAgent):
     """Several epochs of clipped policy-gradient steps on each rollout. It takes any space: start here."""
 
     learner = PPOLearner
     annealing: ClassVar[Schedule | None] = OverBudget(1.0, 0.02)
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults, settings = super().defaults(env_spaces), self.settings
-        if env_spaces.has_screen:
-            tuned = {"learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1}
-        elif settings.memory or settings.intrinsic:
-            # Larger updates unsettle an LSTM, and fix the policy on a fading bonus.
-            tuned = {"update_epochs": 4} | ({"entropy_weight": 0.01} if settings.intrinsic else {})
-        elif settings.auxiliary:
-            tuned = {"learning_rate": 1e-3}
-        elif env_spaces.game:
-            return defaults | _for_games(env_spaces)
-        else:
-            return defaults | _for_actions(env_spaces) | _for_long_runs(env_spaces, self.budget)
-        # Late rewards need longer traces, and may be found too late for a rate that falls.
-        return defaults | tuned | {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
-
-
-def _for_games(env_spaces: EnvSpaces) -> dict[str, Any]:
-    wider = {"hidden_units": (128, 128), "activation": "relu", "learning_rate": 1.5e-3, "update_epochs": 4}
-    if env_spaces.game == "turns":  # Without much entropy, self-play settles on one line and never learns the others.
-        exploring = {"entropy_weight": 0.2} if isinstance(env_spaces.action, Discrete) else {}
-        return _for_actions(env_spaces) | wider | exploring
-    # The other players' actions make each reward noisy, so this looks less far ahead, over more steps.
-    return wider | {"gamma": 0.95, "gae_lambda": 0.8, "rollout_size": 2048, "entropy_weight": 0.01}
-
-
-def _for_actions(env_spaces: EnvSpaces) -> dict[str, Any]:
-    if not _has_box_actions(env_spaces):
-        return {"learning_rate": 1.5e-3, "gae_lambda": 0.94, "batch_size": 64, "rollout_size": 512}
-    return for_bodies(env_spaces) or {"learning_rate": 1e-3}
-
-
-def _for_long_runs(env_spaces: EnvSpaces, budget: int) -> dict[str, Any]:
-    """Small updates learn soonest, but their noise keeps a policy from becoming exact."""
-    if budget < LONG_RUN:
-        return {}
-    if not _has_box_actions(env_spaces):
-        return {"learning_rate": 1e-3, "gamma": 0.997, "batch_size": 256, "rollout_size": 2048}
-    if env_spaces.is_small:
-        return {"rollout_size": 4096}
-    # From a narrow policy, a body with few joints settles for the first crawl that it finds.
-    return {} if env_spaces.has_many_joints else {"initial_std": 0.8, "batch_size": 256}
-
-
-def for_bodies(env_spaces: EnvSpaces) -> dict[str, Any]:
-    """Empty unless the task has Box actions and is not small."""
-    if env_spaces.is_small or not _has_box_actions(env_spaces):
-        return {}
-    # From a wide policy, a body learns to move by falling over, and keeps to that.
-    return {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
-
-
-def _has_box_actions(env_spaces: EnvSpaces) -> bool:
-    return any(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action))
+    profiles: ClassVar[Profiles] = {
+        "plain choices": {"learning_rate": 1.5e-3, "gae_lambda": 0.94, "batch_size": 64, "rollout_size": 512},
+        "plain box": {"learning_rate": 1e-3},
+        "plain body": LOCOMOTION,
+        # Small updates learn soonest, but their noise keeps a policy from becoming exact.
+        "long choices": {"learning_rate": 1e-3, "gamma": 0.997, "batch_size": 256, "rollout_size": 2048},
+        "long small": {"rollout_size": 4096},
+        # From a narrow policy, a body with few joints settles for the first crawl that it finds.
+        "long few joints": {"initial_std": 0.8, "batch_size": 256},
+        "plain game": {"hidden_units": (128, 128), "activation": "relu", "learning_rate": 1.5e-3, "update_epochs": 4},
+        # Without much entropy, self-play settles on one line and never learns the others.
+        "board game": {"entropy_weight": 0.2},
+        # The other players' actions make each reward noisy, so this looks less far ahead, over more steps.
+        "parallel game": {
+            "gamma": 0.95,
+            "gae_lambda": 0.8,
+            "rollout_size": 2048,
+            "batch_size": 256,
+            "initial_std": 1.0,
+            "entropy_weight": 0.01,
+        },
+        "auxiliary": {"learning_rate": 1e-3, **_LATE_REWARDS},
+        # Larger updates unsettle an LSTM, and fix the policy on a fading bonus.
+        "memory": {"update_epochs": 4, **_LATE_REWARDS},
+        "bonus": {"update_epochs": 4, "entropy_weight": 0.01, **_LATE_REWARDS},
+        "screen": {"learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1, **_LATE_REWARDS},
+    }

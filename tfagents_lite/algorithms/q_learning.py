@@ -1,12 +1,13 @@
 """What the Q-learning agents share: the network and its target, exploration, and the loss."""
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
@@ -19,10 +20,10 @@ from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.schedules import OverBudget
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
 
-_MOST_BOLD_STEPS = 50_000
+_MOST_HUBER_STEPS = 50_000
+_BRIEF_EXPLORATION = EpsilonGreedy(OverBudget(1.0, 0.01, share=0.1))
 
 
 class QSettings(StoreSettings):
@@ -61,13 +62,18 @@ class QLearner(Learner):
     def collector(self, num_envs: int) -> Policy:
         return self.settings.exploration.collector(self.policy, num_envs)
 
+    def online_refusals(self) -> dict[str, Any]:
+        has_noise = isinstance(self.settings.exploration, ParameterNoise)
+        reason = has_noise and "it needs a fixed number of envs: use noisy=True"
+        return super().online_refusals() | {"ParameterNoise": reason}
+
     def prepare(self, batch: Batch) -> Batch:
-        return batch.with_extras(**self.targets(batch, self.lagged_outputs(batch)))
+        return batch.with_extras(**self.targets(batch, self.target_outputs(batch)))
 
-    def targets(self, batch: Batch, lagged: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"target": batch.targets(self.bootstrap(batch, lagged))}
+    def targets(self, batch: Batch, target_outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"target": batch.targets(self.bootstrap(batch, target_outputs))}
 
-    def lagged_outputs(self, batch: Batch) -> tf.Tensor:
+    def target_outputs(self, batch: Batch) -> tf.Tensor:
         """The target network's outputs for each step's successor."""
         with self.target.applied() if self.target else nullcontext():
             return self.outputs(self.torso.encode_successors(batch))
@@ -78,12 +84,12 @@ class QLearner(Learner):
         noise = policy.sigmas and self.context.uniform([1, policy.layer_noise_size])
         return policy.outputs(features, policy.noisy_head(noise) if policy.sigmas else ())
 
-    def bootstrap(self, batch: Batch, lagged: tf.Tensor) -> tf.Tensor:
+    def bootstrap(self, batch: Batch, target_outputs: tf.Tensor) -> tf.Tensor:
         """`[N, streams, quantiles]`: the target network's view of each successor's best legal action."""
         policy, double = self.policy, self.settings.double and self.target
-        selector = self.outputs(self.torso.encode_successors(batch)) if double else lagged
+        selector = self.outputs(self.torso.encode_successors(batch)) if double else target_outputs
         mask = fold_batch(batch.successor.action_mask)
-        return double_q_values(policy.scores(selector), policy.quantiles(lagged), mask)
+        return double_q_values(policy.scores(selector), policy.quantiles(target_outputs), mask)
 
     def loss(self, batch: Batch) -> tf.Tensor:
         outputs = self.outputs(self.torso.encode(batch, training=True))
@@ -100,8 +106,8 @@ class QLearner(Learner):
 
     def step_weights(self, values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> Any:
         """At first they discount rare, large errors. An agent that fears a crash from the start never tries to land."""
-        is_bold = self.context.env_steps < tf.minimum(self.context.budget // 2, _MOST_BOLD_STEPS)
-        return tf.where(is_bold, huber_weights(values, targets), noise_weights(values, targets, valid))
+        is_early = self.context.env_steps < tf.minimum(self.context.budget // 2, _MOST_HUBER_STEPS)
+        return tf.where(is_early, huber_weights(values, targets), noise_weights(values, targets, valid))
 
     def regression_losses(self, taken: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """`[N, streams]`, from two `[N, streams, quantiles]`."""
@@ -117,12 +123,16 @@ class QLearner(Learner):
             return
         # One update for every `target_update_every` env steps, even where a rollout spans several.
         periods, rate = self.context.env_steps // self.settings.target_update_every, self.settings.target_update_rate
-        passed, copies = (
-            tf.cast(periods - self.target_periods.value, tf.float32),
-            self.settings.given.target_update_rate == 1,
-        )
+        passed = tf.cast(periods - self.target_periods.value, tf.float32)
+        copies = self.settings.given.target_update_rate == 1
         self.target_periods.assign(periods)
         graph.when(passed > 0, lambda: target.update(None if copies else 1 - (1 - rate) ** passed))
+
+
+def _norm_for_parameter_noise(task: Task) -> dict[str, Any]:
+    """`layer_norm` only with `ParameterNoise`"""
+    # The norm makes one scale of noise suit all layers.
+    return {"layer_norm": isinstance(task.settings.exploration, ParameterNoise)}
 
 
 class QAgent(Agent):
@@ -131,16 +141,9 @@ class QAgent(Agent):
     supports = Supports(actions="discrete")
     # At a constant rate the greedy policy keeps losing what it has learnt.
     annealing = OverBudget(1.0, 0.05, share=0.8)
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults, given = super().defaults(env_spaces), self._state.arguments
-        # Parameter noise needs the norm, which makes one scale of noise suit all layers.
-        if not given.get("hidden_units", not env_spaces.has_screen):
-            defaults["layer_norm"] = isinstance(self.settings.exploration, ParameterNoise)
-        if env_spaces.has_screen or self.settings.noisy:
-            defaults["exploration"] = EpsilonGreedy(OverBudget(1.0, 0.01, share=0.1))
-        if env_spaces.game == "turns" and hasattr(self.settings, "n_step"):  # One random move can lose a game.
-            defaults["n_step"] = 1
-        if env_spaces.has_screen and env_spaces.is_atari:
-            defaults |= {"learning_rate_factor": 1.0, "target_update_every": 8000, "warmup_steps": 20_000}
-        return defaults
+    profiles: ClassVar[Profiles] = {
+        "no hidden layer": _norm_for_parameter_noise,
+        "screen": {"exploration": _BRIEF_EXPLORATION},
+        "noisy": {"exploration": _BRIEF_EXPLORATION},
+        "atari": {"learning_rate_factor": 1.0, "target_update_every": 8000, "warmup_steps": 20_000},
+    }

@@ -1,17 +1,17 @@
 """Distributional Q-learning by quantile regression (Dabney et al. 2018)."""
 
-from typing import Any
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.dqn import DQN, ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
 from tfagents_lite.losses.quantile import mean_and_quantile_loss
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 
 
 class QRDQNSettings(ReplayQSettings):
@@ -33,6 +33,4 @@ class QRDQN(DQN):
     """DQN that learns `quantiles` of each action's return, and acts on their mean."""
 
     learner = QRDQNLearner
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return super().defaults(env_spaces) | ({"quantiles": 200} if env_spaces.has_screen else {})
+    profiles: ClassVar[Profiles] = {"screen": {"quantiles": 200}}

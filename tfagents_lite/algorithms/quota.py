@@ -1,18 +1,18 @@
 """The quantile option architecture (Zhang and Yao 2019)."""
 
-from typing import Any
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.qrdqn import QRDQN, QRDQNLearner, QRDQNSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.losses.q_learning import values_of
 from tfagents_lite.models.q_networks import OptionNetwork
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import fold_batch
 
 
@@ -41,14 +41,14 @@ class QUOTALearner(QRDQNLearner):
         super().between_rollouts()
         self.policy.option_epsilon.assign(self.settings.option_epsilon)
 
-    def targets(self, batch: Batch, lagged: tf.Tensor) -> dict[str, tf.Tensor]:
+    def targets(self, batch: Batch, target_outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         """Intra-option Q-learning: at the successor, the option either goes on or gives way to the best one."""
         policy, option = self.policy, self.policy.option_in(fold_batch(batch.successor.state))
-        later = policy.option_values(lagged)
+        later = policy.option_values(target_outputs)
         best = values_of(later, tf.argmax(policy.mix(later), axis=1))
         ends = tf.where(option < 0, 1.0, self.settings.termination_probability)[:, None]
         option_target = batch.targets(ends * best + (1 - ends) * values_of(later, option))
-        return super().targets(batch, lagged) | {"option_target": option_target}
+        return super().targets(batch, target_outputs) | {"option_target": option_target}
 
     def step_losses(self, outputs: tf.Tensor, steps: Batch) -> tf.Tensor:
         followed = values_of(self.policy.option_values(outputs), self.policy.option_in(steps.extras["state"]))
@@ -67,7 +67,4 @@ class QUOTA(QRDQN):
     """
 
     learner = QUOTALearner
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        atari = {"options": 10}
-        return super().defaults(env_spaces) | (atari if env_spaces.has_screen else {})
+    profiles: ClassVar[Profiles] = {"screen": {"options": 10}}

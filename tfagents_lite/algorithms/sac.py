@@ -1,13 +1,13 @@
 """Soft actor-critic, with a learnt temperature (Haarnoja et al. 2018)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-import gymnasium as gym
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.batch import Batch
 from tfagents_lite.compiling.private import tfd
@@ -113,7 +113,7 @@ class SACLearner(Learner):
         action, log_probs = self.policy.sample(self.torso.encode_successors(batch), noise)
         with self.target.applied():
             soft, plain = self.policy.critic_outputs(self.torso.encode_successors(batch), action)
-        soft = self.cautious(soft) - self.temperature() * log_probs[:, None]
+        soft = self.target_value(soft) - self.temperature() * log_probs[:, None]
         # The soft value is of the first stream.
         return {"soft_target": batch.targets(soft[:, None])[:, 0], "target": batch.targets(tf.reduce_min(plain, 0))}
 
@@ -130,7 +130,7 @@ class SACLearner(Learner):
         action, log_probs = policy.sample(features, steps.extras["noise"])
         with keras.StatelessScope([(x, tf.stop_gradient(x.value)) for x in policy.critics.weights]):
             soft, plain = policy.critic_outputs(features, action)
-        values = tf.concat([self.climbed(soft)[:, None], tf.reduce_min(plain, axis=0)[:, 1:]], axis=1)
+        values = tf.concat([self.actor_objective(soft)[:, None], tf.reduce_min(plain, axis=0)[:, 1:]], axis=1)
         actor_loss = batch.mean(temperature * log_probs - self.streams.mix(values))
 
         entropy, wanted = -tf.stop_gradient(tf.reduce_mean(log_probs)), self.settings.target_entropy
@@ -165,16 +165,22 @@ class SACLearner(Learner):
     def soft_outputs(self) -> int:
         return 1
 
-    def cautious(self, soft: tf.Tensor) -> tf.Tensor:
+    def target_value(self, soft: tf.Tensor) -> tf.Tensor:
         """`[N, any]`: the values to bootstrap from, low enough to offset the actor's search for errors."""
         return tf.reduce_min(soft, axis=0)
 
-    def climbed(self, soft: tf.Tensor) -> tf.Tensor:
+    def actor_objective(self, soft: tf.Tensor) -> tf.Tensor:
         """`[N]`: what the actor maximises."""
         return tf.reduce_min(soft, axis=0)[:, 0]
 
     def soft_losses(self, soft: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.square(targets - soft), axis=[0, 2])
+
+
+def _long_warm_up(task: Task) -> dict[str, Any]:
+    """`warmup_steps` is a twelfth of the budget, from 1,000 to 5,000"""
+    # It must be long enough to stumble on a rare reward.
+    return {"warmup_steps": min(max(task.budget // 12, 1000), 5000)}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -187,17 +193,15 @@ class SAC(Agent):
 
     learner = SACLearner
     supports = Supports(actions="box")
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        # The warm-up must be long enough to stumble on a rare reward.
-        defaults: dict[str, Any] = {"warmup_steps": min(max(self.budget // 12, 1000), 5000)}
-        if gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory:
-            defaults["replay_capacity"] = 1_000_000
-        if env_spaces.has_many_joints:
-            defaults["correlated_noise"] = False  # Long pushes turn a body on its back, and it learns to crawl there.
-        if env_spaces.is_small:
-            defaults |= {"hidden_units": (64, 64), "target_update_rate": 0.02}
-        return defaults
+    profiles: ClassVar[Profiles] = {
+        "any": _long_warm_up,
+        "screen": {"hidden_units": (256, 256)},
+        "compact": {"replay_capacity": 1_000_000},
+        "many joints": {
+            "correlated_noise": False
+        },  # Long pushes turn a body on its back, and it learns to crawl there.
+        "small": {"hidden_units": (64, 64), "target_update_rate": 0.02},
+    }
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 1

@@ -1,11 +1,12 @@
 """Synchronous n-step Double Q-learning (Mnih et al. 2016), and PQN (Gallici et al. 2025)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
 from tfagents_lite.batch import Batch
 from tfagents_lite.learning.exploration import EpsilonGreedy
@@ -41,7 +42,7 @@ class SyncDQNLearner(QLearner):
         if "following" in batch.extras and not self.streams.episodic.all():
             batch = batch.past_endings(batch.extras["following"])
         rows, gammas = batch.trajectory, self.streams.gammas()
-        values = unfold_batch(self.bootstrap(batch, self.lagged_outputs(batch)), *batch.weight.shape)
+        values = unfold_batch(self.bootstrap(batch, self.target_outputs(batch)), *batch.weight.shape)
         returns = [
             lambda_returns(
                 batch.extras["rewards"][..., head],
@@ -81,15 +82,11 @@ class SyncDQN(QAgent):
 
     learner = SyncDQNLearner
     annealing = OverBudget(1.0, 0.02, share=0.8)
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        defaults = super().defaults(env_spaces)
-        if env_spaces.has_screen:
-            return defaults | {"learning_rate": 2.5e-4, "td_lambda": 0.65}
-        if not (self.settings.replay_capacity or self.settings.noisy):
-            # Without replay, only random moves keep showing the network the mistakes that it has learnt to avoid.
-            defaults["exploration"] = EpsilonGreedy(OverBudget(1.0, 0.4, share=0.1))
-        return defaults
+    profiles: ClassVar[Profiles] = {
+        "screen": {"learning_rate": 2.5e-4, "td_lambda": 0.65},
+        # Without replay, only random moves keep showing the network the mistakes that it has learnt to avoid.
+        "no replay": {"exploration": EpsilonGreedy(OverBudget(1.0, 0.4, share=0.1))},
+    }
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         return 32

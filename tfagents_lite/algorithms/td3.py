@@ -1,6 +1,6 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018). It uses only public names."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import keras
@@ -120,25 +120,29 @@ class TD3Learner(rl.Learner):
         return cloning + tf.reduce_mean(tf.square(overshoot)) - gain + modes_loss
 
 
+def _by_budget_and_action(task: Any) -> dict[str, Any]:
+    """`warmup_steps` is a twelfth of the budget, from 1,000 to 5,000; `cloning_weight=1.15` for one number"""
+    # Above 1 the actor stays within the log's noise. The slope for several numbers is less sure than for one.
+    cloning_weight = 1.15 if gym.spaces.flatdim(task.spaces.action) == 1 else 3.0
+    return {"warmup_steps": min(max(task.budget // 12, 1000), 5000), "cloning_weight": cloning_weight}
+
+
 @keras.saving.register_keras_serializable("tfagents_lite")
 class TD3(rl.Agent):
     """A deterministic actor that climbs a critic, from replay. For Box actions.
 
-    The critics' target is the lesser of two lagging critics at a noisy action. The actor and the lagging
+    The critics' target is the lesser of two target critics at a noisy action. The actor and the target
     networks move at every `policy_delay`-th update. On a log, `cloning_weight` holds the actor near the logged actions.
     """
 
     learner = TD3Learner
     supports = rl.Supports(actions="box", learns_from="env or log")
-
-    def defaults(self, env_spaces: Any) -> dict[str, Any]:
-        fits_a_million = gym.spaces.flatdim(env_spaces.observation) <= 128 and not self.settings.memory
-        return {
-            "warmup_steps": min(max(self.budget // 12, 1000), 5000),
-            # Above 1 the actor stays within the log's noise. The slope for several numbers is less sure than for one.
-            "cloning_weight": 1.15 if gym.spaces.flatdim(env_spaces.action) == 1 else 3.0,
-            "replay_capacity": 1_000_000 if fits_a_million else 100_000,
-        } | ({"hidden_units": (64, 64), "target_update_rate": 0.02} if env_spaces.is_small else {})
+    profiles: ClassVar[Any] = {
+        "any": _by_budget_and_action,
+        "screen": {"hidden_units": (256, 256)},
+        "compact": {"replay_capacity": 1_000_000},
+        "small": {"hidden_units": (64, 64), "target_update_rate": 0.02},
+    }
 
     def default_num_envs(self, env_spaces: Any) -> int:
         return 1

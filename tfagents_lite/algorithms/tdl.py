@@ -1,12 +1,13 @@
 """Target distribution learning (Zhang, Li and Li 2019, arXiv 1905.11041)."""
 
-from typing import Any
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.actor_critic import ActorCriticLearner, ActorCriticSettings
 from tfagents_lite.batch import Batch
@@ -16,7 +17,6 @@ from tfagents_lite.learning.minibatches import for_each_filled_minibatch
 from tfagents_lite.losses.target_distribution import direct_shifts, es_shifts, std_factors
 from tfagents_lite.schedules import Schedule, scheduled
 from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 
 LEAST_STD, GREATEST_STD = 1e-4, 1e2
 """Much below the first, float32 cannot tell an action from its mean."""
@@ -87,6 +87,4 @@ class TDL(Agent):
 
     learner = TDLLearner
     supports = Supports(actions="box", refuses={"entropy_weight": "its std takes no gradient: use PPO"})
-
-    def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
-        return super().defaults(env_spaces) | {"append_time": env_spaces.time_limit is not None}
+    profiles: ClassVar[Profiles] = {"time limit": {"append_time": True}}

@@ -25,12 +25,12 @@ class TQCLearner(SACLearner):
     def soft_outputs(self) -> int:
         return self.settings.quantiles
 
-    def cautious(self, soft: tf.Tensor) -> tf.Tensor:
+    def target_value(self, soft: tf.Tensor) -> tf.Tensor:
         """The highest are dropped from the pool of all critics' quantiles, not from each critic's own."""
         pool = tf.sort(tf.concat(tf.unstack(soft), axis=1), axis=1)
         return pool[:, : soft.shape[0] * (self.settings.quantiles - self.settings.dropped_quantiles)]
 
-    def climbed(self, soft: tf.Tensor) -> tf.Tensor:
+    def actor_objective(self, soft: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(soft, axis=[0, 2])
 
     def soft_losses(self, soft: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

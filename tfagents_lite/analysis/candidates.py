@@ -27,10 +27,10 @@ class Candidate:
         self._spaces, self._columns = spaces.EnvSpaces(log.observation_space, log.action_space), log.columns
         self._policy, self._codec = policy, ActionCodec(self._spaces.action)
         if isinstance(policy, Agent):
-            inference = policy._inference("estimate_value")
+            inference = policy.inference("estimate_value")
             if inference.policy.state_size:
                 raise ValueError("estimate_value judges a policy of the present row alone, and this agent has state.")
-            if not (self._columns and policy._state.columns):
+            if not (self._columns and policy.columns):
                 inference.policy.env_spaces.check_matches(self._spaces, "The log")
             self._choose: Callable[[Nest, Nest], Nest] = self._of_agent
         elif self.is_random and policy == "random":
@@ -75,7 +75,7 @@ class Candidate:
         return self._codec.to_env(choices.choose(None))
 
     def _of_agent(self, observations: Nest, masks: Nest) -> Nest:
-        agent, ours, theirs = self._policy, self._columns, self._policy._state.columns
+        agent, ours, theirs = self._policy, self._columns, self._policy.columns
         needs_mask = agent.settings.action_mask and not self._spaces.mask_in_observation
         if needs_mask and isinstance(masks, tuple):
             raise ValueError(
@@ -83,7 +83,7 @@ class Candidate:
             )
         if translates := ours and theirs and ours != theirs:
             observations = theirs.encode_states(decode(ours.state, observations))  # type: ignore[union-attr]
-        inference = agent._inference("estimate_value")
+        inference = agent.inference("estimate_value")
         actions, _ = inference.act(inference.read(observations, masks if needs_mask else None)[0], True)
         return self._from_cells(theirs.decode_actions(actions)) if translates else actions
 

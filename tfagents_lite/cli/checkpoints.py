@@ -14,7 +14,7 @@ import numpy as np
 import tfagents_lite as rl
 from tfagents_lite import stopping
 from tfagents_lite.cli.run_folder import Config, Row, RunFolder
-from tfagents_lite.runners.program import diverged
+from tfagents_lite.sources.loop import diverged
 
 USUAL_SECONDS = 60
 MOST_TIME_SAVING = 0.05
@@ -79,10 +79,9 @@ class Checkpoints(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         """A run that collapsed before it was stopped can still go back, as it would have without the stop."""
-        if not self._logs and (keeper := self.model._state.keeper) and self._folder.best.exists():
+        if not self._logs and self._folder.best.exists():
             with suppress(ValueError):  # A damaged file must not stop a run whose checkpoint is whole.
-                best = rl.load(self._folder.best)
-                keeper.recall(best._learner, best._state.episodes, self._folder.best_validation_score())
+                self.model.recall(lambda: rl.load(self._folder.best), self._folder.best_validation_score())
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         stopping.stop_point(updates_follow=True)

@@ -1,6 +1,8 @@
 """What an algorithm provides: a policy, and the loss of a batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import keras
@@ -12,18 +14,21 @@ from tfagents_lite.context import Context
 from tfagents_lite.learning.auxiliary import AuxiliaryTasks
 from tfagents_lite.learning.env_reward import EnvReward
 from tfagents_lite.learning.minimizer import Adam, Minimizer
-from tfagents_lite.learning.settings import Settings, StoreSettings
+from tfagents_lite.learning.settings import ReplaySettings, Settings, StoreSettings
 from tfagents_lite.learning.streams import RewardStream, Streams
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.target import TargetNetwork
 from tfagents_lite.models.torso import Torso
+from tfagents_lite.replay.experience import Experience, ReplayedRollouts, ReplayedTransitions
+from tfagents_lite.replay.hindsight import HindsightTransitions
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.settings import LiveSettings
 from tfagents_lite.spaces import EnvSpaces
 from tfagents_lite.trajectory import Rollout, Trajectory, fold_batch
 
 MAIN = "main"
+_notes: ContextVar[dict[str, tf.Tensor] | None] = ContextVar("notes", default=None)
 
 
 class Learner(keras.Layer):
@@ -34,7 +39,7 @@ class Learner(keras.Layer):
     Attributes:
         settings: the agent's arguments. While tracing, a float or a schedule reads as a tensor.
         torso: the normaliser, the encoder and the memory that the settings ask for.
-        streams: the env's reward and the `intrinsic` one. Values have an axis of `streams.count`.
+        streams: the env's reward and the `intrinsic` ones. Values have an axis of `streams.count`.
         context: noise, and the step count.
     """
 
@@ -48,10 +53,10 @@ class Learner(keras.Layer):
         self.settings: Any = LiveSettings(settings, context)
         self.env_spaces, self.context = env_spaces, context
         self.on_policy = not isinstance(settings, StoreSettings)
-        streams = [self.main_stream(), *([settings.intrinsic] if settings.intrinsic else [])]
+        streams = [self.main_stream(), *settings.further_streams]
         self.streams = Streams(streams, env_spaces, context, settings.gamma)
         self.torso = Torso(env_spaces, settings)
-        readers = [settings.encoder, settings.auxiliary, getattr(settings, "hindsight", None)]
+        readers = [settings.encoder, settings.auxiliary, settings.hindsight]
         is_plain = type(self).__module__.startswith("tfagents_lite.") and [type(x) for x in streams] == [EnvReward]
         if is_plain and not any(readers):  # Any other part is given observations as the env gave them.
             self.torso.joiner = self.torso.trunk.preprocessor.joiner
@@ -92,6 +97,15 @@ class Learner(keras.Layer):
     def optimized(self) -> dict[str, Sequence[Any]]:
         """The layers and weights of each optimiser, by name. By default "main" has all."""
         return {MAIN: [*(x for x in private.own_weights(self) if x.trainable), *self._networks()]}
+
+    def experience(self) -> Experience:
+        """Where its batches come from, in an env. By default that follows from the kind of its settings."""
+        settings = self.settings.given
+        if isinstance(settings, ReplaySettings):
+            return HindsightTransitions(self) if settings.hindsight else ReplayedTransitions(self)
+        if isinstance(settings, StoreSettings) and settings.replay_capacity:
+            return ReplayedRollouts(self)
+        return Experience(self)
 
     def default_optimizer(self) -> keras.Optimizer:
         return Adam(epsilon=1e-5)
@@ -142,8 +156,19 @@ class Learner(keras.Layer):
         self.context.log(**scalars)
 
     def note(self, **tensors: tf.Tensor) -> None:
-        """Leaves tensors in `context.notes`. Prioritised replay takes `td_error`, which has one for each step."""
-        self.context.notes.update(tensors)
+        """Hands tensors to whoever is `taking_notes`. Prioritised replay takes `td_error`, one for each step."""
+        if (notes := _notes.get()) is not None:
+            notes.update(tensors)
+
+    @contextmanager
+    def taking_notes(self) -> Iterator[dict[str, tf.Tensor]]:
+        """Yields a dict that receives what is noted within the block."""
+        notes: dict[str, tf.Tensor] = {}
+        token = _notes.set(notes)
+        try:
+            yield notes
+        finally:
+            _notes.reset(token)
 
     @property
     def optimizer(self) -> keras.Optimizer:
@@ -153,10 +178,15 @@ class Learner(keras.Layer):
 
     def main_stream(self) -> RewardStream:
         settings = self.settings
-        time_limit = self.env_spaces.time_limit if getattr(settings, "append_time", False) else None
+        time_limit = self.env_spaces.time_limit if settings.append_time else None
         normalizes = settings.normalize_rewards
         centres = normalizes or bool(settings.intrinsic)  # A bonus turns scaling off, but not the harm of a constant.
         return EnvReward(settings.gamma, settings.clip_rewards, normalizes, not self.on_policy, time_limit, centres)
+
+    def replay_settings(self, **changes: Any) -> LiveSettings:
+        """Its own settings of a replay, and the usual ones for those that it lacks."""
+        own = {name: x for name, x in self.settings.given.as_dict().items() if name in ReplaySettings.names()}
+        return LiveSettings(ReplaySettings(**own | changes), self.context)
 
     def collector(self, num_envs: int) -> Policy:
         """The policy that acts while training."""
@@ -180,8 +210,10 @@ class Learner(keras.Layer):
         following = tf.nest.map_structure(
             lambda rows, last: tf.concat([rows[1:], last[None]], 0), trajectory.inputs, rollout.following
         )
-        lagged = {"log_propensity": rollout.log_propensity} if tf.is_tensor(rollout.log_propensity) else {}
-        return Batch.of(trajectory, rewards=rewards, following=following, **lagged)
+        batch = Batch.of(trajectory, rewards=rewards, following=following)
+        if tf.is_tensor(rollout.log_propensity):
+            batch.extras["log_propensity"] = rollout.log_propensity
+        return batch
 
     def check_floor(self, steps: Trajectory) -> None:
         """Shows the reward's bounds which of some folded steps the greedy policy would take."""
@@ -213,6 +245,16 @@ class Learner(keras.Layer):
         """Whether it can learn from steps that an older policy took."""
         return not self.on_policy
 
+    def online_refusals(self) -> dict[str, Any]:
+        """For each option that a live system cannot serve: the reason, if the option is on."""
+        settings = self.settings
+        return {
+            "previous_action_reward": settings.previous_action_reward and "the previous reward may not have come yet",
+            "hindsight": settings.hindsight and "there is no env to say what other goals would earn",
+            "append_time": settings.append_time and "a live system has no time limit",
+            "a stream with info_keys": self.streams.info_keys and "a live system has no info",
+        }
+
     def endings(self, rollout: Rollout) -> tf.Tensor:
         """The steps after which nothing is bootstrapped."""
         return rollout.trajectory.terminated
@@ -228,7 +270,7 @@ class Learner(keras.Layer):
             variable.assign_add(tf.where(is_value & is_bias, offset, tf.zeros_like(variable)))
 
     def _value_weights(self) -> Iterator[tuple[keras.Variable, Any, bool]]:
-        """The last weights before a value, and their lagging copies."""
+        """The last weights before a value, and their copies in target networks."""
         pairs = [pair for x in private.layers_in(self) if isinstance(x, TargetNetwork) for pair in x.pairs()]
         for layer, is_value in self.policy.value_outputs():
             for weight in layer.trainable_weights:

@@ -39,6 +39,13 @@ def _raw_inputs(name: str, value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else checks.flag(f"{name}, unless it lists keys,", value)
 
 
+def _streams(name: str, value: Any) -> Any:
+    a_stream = checks.instance(RewardStream, "a stream such as rl.RND()")
+    if isinstance(value, list | tuple):
+        return checks.sequence(a_stream)(name, value) or None
+    return a_stream(name, value)
+
+
 class Settings(Declared):
     """The arguments of every agent. An algorithm with just these learns from its latest rollout."""
 
@@ -62,7 +69,7 @@ class Settings(Declared):
     memory: Any = setting(None, _memory)
     memory_units: int = setting(64, checks.integer())
     previous_action_reward: bool = setting(False, checks.flag)
-    intrinsic: Any = setting(None, checks.optional(checks.instance(RewardStream, "a stream such as rl.RND()")))
+    intrinsic: Any = setting(None, checks.optional(_streams))
     auxiliary: tuple[Any, ...] = setting(
         (), checks.sequence(checks.instance(AuxiliaryTask, "a task such as rl.RewardPrediction()"))
     )
@@ -74,6 +81,23 @@ class Settings(Declared):
             raise ValueError('previous_action_reward=True feeds the memory, so it needs memory="lstm" or another.')
         if self.raw_inputs and self.encoder is None:
             raise ValueError("raw_inputs go to an encoder of your own, such as an Embedding: pass encoder=... too.")
+
+    @property
+    def further_streams(self) -> tuple[RewardStream, ...]:
+        """`intrinsic`, which may be one stream or several."""
+        if self.intrinsic is None:
+            return ()
+        return self.intrinsic if isinstance(self.intrinsic, tuple) else (self.intrinsic,)
+
+    # Only some agents have these arguments. For the others they are off.
+
+    @property
+    def hindsight(self) -> str | None:
+        return None
+
+    @property
+    def append_time(self) -> bool:
+        return False
 
 
 class StoreSettings(Settings):

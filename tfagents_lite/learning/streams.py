@@ -1,5 +1,6 @@
 """Reward streams: each has its own discount, weight and value head, and never touches the policy."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -24,6 +25,8 @@ class RewardStream(keras.Layer):
 
     warmup_steps = 0
     """The policy does not learn during the agent's first so many env steps."""
+    info_keys: tuple[str, ...] = ()
+    """Numbers that it reads from each step's info. They come as `trajectory.extras[key]`, float32 `[T, B]`."""
 
     def __init__(self, weight: float = 1.0, gamma: float | None = None, episodic: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -65,6 +68,11 @@ class RewardStream(keras.Layer):
             )
 
 
+def info_keys_of(streams: Iterable[RewardStream]) -> tuple[str, ...]:
+    a_key = checks.instance(str, "a key of the env's info")
+    return tuple(sorted({key for x in streams for key in checks.sequence(a_key)("info_keys", x.info_keys)}))
+
+
 class Streams(keras.Layer):
     """An agent's reward streams side by side, with the main one first."""
 
@@ -76,6 +84,11 @@ class Streams(keras.Layer):
         self.episodic = np.array([stream.episodic for stream in streams])
         self.given_weights = tuple(stream.weight for stream in streams)
         self.warmup_steps = max(stream.warmup_steps for stream in streams)
+        self.info_keys = info_keys_of(streams)
+        self.names = ("extrinsic", "intrinsic", *(f"intrinsic_{index}" for index in range(1, self.count - 1)))[
+            : self.count
+        ]
+        """In saved files and in the logs."""
         self.built = True
 
     def start(self, num_envs: int) -> None:
@@ -88,14 +101,14 @@ class Streams(keras.Layer):
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         """`[T, B, streams]` for a fresh rollout, which the streams learn from."""
-        rewards = self._each("rewards", trajectory)
-        if self.count > 1:
-            self.context.log(intrinsic_reward=tf.reduce_mean(rewards[..., 1]))
+        rewards = self._each(trajectory, is_fresh=True)
+        for index in range(1, self.count):
+            self.context.log(**{f"{self.names[index]}_reward": tf.reduce_mean(rewards[..., index])})
         return rewards
 
     def score(self, trajectory: Trajectory) -> tf.Tensor:
         """`[T, B, streams]` for replayed steps."""
-        return self._each("score", trajectory)
+        return self._each(trajectory, is_fresh=False)
 
     def notice(self, rewards: tf.Tensor) -> None:
         """Counts rewards `[N]` that the env might have given, toward their scale."""
@@ -115,13 +128,14 @@ class Streams(keras.Layer):
         """What the main stream's rewards have been divided by."""
         return self.all[0].scale()
 
-    def _each(self, method: str, trajectory: Trajectory) -> tf.Tensor:
+    def _each(self, trajectory: Trajectory, is_fresh: bool) -> tf.Tensor:
         columns, shape = [], trajectory.reward.shape
         for stream in self.all:
-            rewards = tf.cast(getattr(stream, method)(trajectory), tf.float32)
+            method = stream.rewards if is_fresh else stream.score
+            rewards = tf.cast(method(trajectory), tf.float32)
             if not rewards.shape.is_compatible_with(shape):
                 raise ValueError(
-                    f"{type(stream).__name__}.{method} must return one reward for each step and env, of shape "
+                    f"{type(stream).__name__}.{method.__name__} must return one reward for each step and env, of shape "
                     f"{shape}, not {rewards.shape}."
                 )
             columns.append(tf.ensure_shape(rewards, shape))

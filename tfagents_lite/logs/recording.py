@@ -12,21 +12,21 @@ from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import View
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.logs.logged_arrays import fit_to, pick_rows
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.trajectory import Nest, PolicyInput
 
 
 def record(
     expert: Any, env: Any, episodes: int, seed: int | None, deterministic: bool, max_steps: int | None
 ) -> tuple[spaces.EnvSpaces, dict[str, Any]]:
     """The env's spaces, and the arrays of a `Log`. A seed gives the episodes that it gives in `evaluate`."""
-    is_agent = hasattr(expert, "_inference")
+    is_agent = hasattr(expert, "inference")
     if not is_agent and not callable(expert):
         raise TypeError(f"agent must be an agent, or a function from an observation to an action, not {expert!r}.")
-    inference: Any = is_agent and expert._inference("record")
+    inference: Any = is_agent and expert.inference("record")
     masked = is_agent and expert.settings.action_mask
 
     steps, capped, generator = [], 0, np.random.default_rng(seed)
-    env, count = (in_columns(env, expert._state.columns), min(episodes, 10)) if is_agent else (env, 1)
+    env, count = (in_columns(env, expert.columns), min(episodes, 10)) if is_agent else (env, 1)
     built_for = inference.policy.env_spaces if is_agent else None
     with closing(opening.open_stepper(env, None, lambda _: count, masked, built_for, for_scoring=True)) as envs:
         env_spaces, env_seed = envs.env_spaces, opening.first_seed(seed)
@@ -36,7 +36,14 @@ def record(
 
         def act(view: View, rewards: np.ndarray, state: Nest) -> tuple[Nest, Nest]:
             if is_agent:
-                inputs = inference.first_inputs(*view)._replace(reward=rewards)
+                inputs = PolicyInput(
+                    *view,
+                    np.zeros((len(rewards), inference.policy.state_size), np.float32)
+                    if inference.policy.state_size
+                    else (),
+                    rewards,
+                    (),
+                )
                 return inference.act(
                     inputs if state is None else inputs._replace(state=state), deterministic, generator
                 )

@@ -90,7 +90,8 @@ class Policy(keras.Model):
                 sample = self.modes.keep(features, inputs.action_mask, sample)
         estimates = {name: x + self.value_offset if name in _VALUES else x for name, x in estimates.items()}
         state = [self.torso.memory.next_state(cells, self.codec.features(sample))] if self.torso.memory else []
-        state += [own_state] * bool(self.own_state_size)
+        if self.own_state_size:
+            state.append(own_state)
         return Decision(self.codec.to_env(sample), sample, join(state) if state else (), estimates)
 
     def features(self, inputs: PolicyInput) -> tf.Tensor:

@@ -29,7 +29,7 @@ class Torso(keras.Layer):
         """The `hidden_units` that are left for the networks on top."""
         encoder = settings.encoder or DefaultEncoder(space, settings.hidden_units[:shared], settings.activation)
         self.trunk = Trunk(space, encoder, settings.normalize_observations, settings.raw_inputs)
-        self.trunk.preprocessor.pools_goals = bool(getattr(settings, "hindsight", None))
+        self.trunk.preprocessor.pools_goals = bool(settings.hindsight)
         action_size = ActionCodec(env_spaces.action).width if settings.previous_action_reward else 0
         self.memory = settings.memory and Memory(settings.memory, settings.memory_units, self.trunk.size, action_size)
         self.size: int = (self.memory or self.trunk).size
@@ -58,7 +58,7 @@ class Torso(keras.Layer):
         return self.unroll(batch.inputs, batch.burn_in, training)[0]
 
     def encode_successors(self, batch: Batch) -> tf.Tensor:
-        """The features `[T * B, size]` of what each step led to. A lagging network remembers for itself."""
+        """The features `[T * B, size]` of what each step led to. A target network unrolls its own state."""
         successor = fold_batch(batch.successor)
         if not self.memory:
             return self.trunk.encode(successor.observation)

@@ -48,7 +48,8 @@ class Ledger:
         if not isinstance(ticket, int | np.integer) or not self._first <= ticket < self._next:
             raise ValueError(f"The ticket {ticket!r} is unknown: it must come from act on this same online loop.")
         if (record := self.pending.get(int(ticket))) is None:
-            or_expired = f", or has expired past max_pending={self._max_pending:,}" * int(ticket <= self._last_expired)
+            may_have_expired = ticket <= self._last_expired
+            or_expired = f", or has expired past max_pending={self._max_pending:,}" if may_have_expired else ""
             raise ValueError(f"The ticket {ticket} has already been observed{or_expired}.")
         return record
 

@@ -2,21 +2,21 @@
 
 import atexit
 import itertools
+import queue
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.logs.log import Log
-from tfagents_lite.online.background import Background
 from tfagents_lite.online.ledger import Ledger
-from tfagents_lite.online.snapshot import Carry
-from tfagents_lite.online.updating import Updater
-from tfagents_lite.runners import rows
-from tfagents_lite.runners.inference import first_action, to_numpy
+from tfagents_lite.online.source import Explorer, LiveSource
+from tfagents_lite.runners.inference import Inference
+from tfagents_lite.sources.loop import Loop, diverged
+from tfagents_lite.trajectory import Nest
 
 _LOG_STEPS, _LOG_BYTES = 100_000, 2**30
 _MOST_UNSAVED = 0.1
@@ -26,28 +26,48 @@ _MOST_UNSAVED = 0.1
 class _Episode(NamedTuple):
     number: int
     steps: int
-    carry: Carry
+    carry: Nest
     last: np.ndarray | None
     """The record of its latest step."""
 
 
 class Live:
-    """What `agent.online` returns. Every method may be called from any thread."""
+    """What `agent.online` returns. Every method may be called from any thread.
 
-    def __init__(self, state: Any, columns: int, steps: int | None, max_pending: int, log_capacity: int | None) -> None:
-        self._state, self._inference, self._max_episodes = state, state.inference, max_pending
-        with tf.device(state.device):
-            self._updater = Updater(state, columns, steps)
-        self._layout, self._snapshot = self._updater.layout, self._updater.snapshot
+    Args:
+        updating: is held through each update, so that a save does not catch half of one.
+        on_close: is told of any problem that is worth a warning.
+    """
+
+    def __init__(
+        self,
+        source: LiveSource,
+        loop: Loop,
+        inference: Inference,
+        updating: threading.RLock,
+        on_close: Callable[[str | None], None],
+        max_pending: int,
+        log_capacity: int | None,
+    ) -> None:
+        self._source, self._loop, self._layout = source, loop, source.layout
+        self._inference, self._updating, self._on_close = inference, updating, on_close
+        self._device, self._max_episodes = source.trainer.context.key.device, max_pending
+        self._loop.start(0)
+        self._loop.compile()
+        self._explorer = Explorer(source.collector, inference.generator)
         # A replayed step needs the mask of the step after it, which comes with `observe` or the episode's next `act`.
-        self._awaits_masks = self._inference.reader.asks_for_masks and not state.training.learner.on_policy
+        self._awaits_masks = inference.reader.asks_for_masks and not source.trainer.learner.on_policy
         log_capacity = log_capacity or max(1, min(_LOG_STEPS, _LOG_BYTES // self._layout.dtype.itemsize))
-        self._ledger = Ledger(self._layout.dtype, self._updater.size, max_pending, log_capacity)
+        self._ledger = Ledger(self._layout.dtype, source.rollout_size, max_pending, log_capacity)
         self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
         self._names: dict[int, Hashable] = {}
         self._numbers, self._closed = itertools.count(), False
         self._lock, self._handing_over = threading.Lock(), threading.Lock()
-        self._background, state.live = Background(self._updater.learn), self
+        # A short queue: the longer it is, the older the policy whose steps it holds.
+        self._due: queue.Queue[np.ndarray | None] = queue.Queue(maxsize=1)
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._learn_in_background, name="tfagents_lite.online", daemon=True)
+        self._thread.start()
         atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
 
     def act(self, observation: Any, episode: Hashable = None, action_mask: Any = None) -> tuple[Any, int]:
@@ -59,33 +79,30 @@ class Live:
             action_mask: for an agent with `action_mask=True`.
         """
         self._check_open()
-        columns, policy = self._state.columns, self._inference.policy
-        if episode is None and policy.torso.memory:
+        inference = self._inference
+        if episode is None and inference.policy.torso.memory:
             raise ValueError("This agent has memory, so act needs episode=..., with a new name for each episode.")
-        inputs, _ = self._inference.read(rows.observation_of(columns, observation), action_mask, only_one=True)
-        known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._snapshot.first_carry, None)
-        acted = self._snapshot.act(inputs.observation, inputs.action_mask, known.steps, known.carry)
-        record = np.zeros(1, self._layout.dtype)
-        actions, sample, *states = to_numpy((acted.action, acted.sample, known.carry.state, acted.carry.state))
+        inputs, _ = inference.read(inference.observation_of(observation), action_mask, only_one=True)
+        known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._explorer.first_carry, None)
+        acted = self._explorer.act(inputs.observation, inputs.action_mask, known.steps, known.carry)
+        (actions, sample, log_propensity, carry), record = acted, np.zeros(1, self._layout.dtype)
         self._layout.put(record, observation=inputs.observation, mask=inputs.action_mask, sample=sample)
-        self._layout.put(record, state=states[0], next_state=states[1])
-        if self._snapshot.knows_propensities:
-            record["log_propensity"] = acted.log_propensity.numpy()
+        self._layout.put(record, state=known.carry[0], next_state=carry[0])
+        if self._explorer.knows_propensities:
+            record["log_propensity"] = log_propensity
         with self._lock:
             known = self._episodes.pop(episode, known)
             record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
             if known.last is not None and episode is not None and self._inference.reader.asks_for_masks:
                 self._give_next_mask(known.last, inputs.action_mask)
-            self._episodes[episode] = _Episode(known.number, known.steps + 1, acted.carry, record)
+            self._episodes[episode] = _Episode(known.number, known.steps + 1, carry, record)
             self._names[known.number] = episode
             if len(self._episodes) > self._max_episodes:
                 _, oldest = self._episodes.popitem(last=False)
                 self._names.pop(oldest.number, None)
                 self._ledger.give_up(oldest.last)  # type: ignore[arg-type]
             ticket = self._ledger.issue(record)
-        if columns:
-            return rows.answer(columns, actions, observation, single=True), ticket
-        return first_action(policy.env_spaces.action, actions), ticket
+        return inference.answer(actions, observation, single=True), ticket
 
     def observe(
         self,
@@ -121,7 +138,7 @@ class Live:
                 self._end_episode(record)
         with self._handing_over:
             while not self._closed and (due := self._take_due()) is not None:
-                self._background.put(due)
+                self._due.put(due)
 
     def to_log(self) -> Log:
         """The latest observed steps. They have propensities unless the actions are numbers, or the agent is QUOTA."""
@@ -129,7 +146,7 @@ class Live:
             records = self._ledger.latest()
         if not len(records):
             raise ValueError("No step has been observed yet, so there is no log.")
-        return self._layout.log(records, self._state.columns, self._snapshot.knows_propensities)
+        return self._layout.log(records, self._inference.columns, self._explorer.knows_propensities)
 
     @property
     def pending(self) -> int:
@@ -150,18 +167,13 @@ class Live:
             atexit.unregister(self.close)
             try:
                 self._hand_over_all()
-                self._background.finish()
+                self._due.put(None)
+                self._thread.join()
                 self._raise_failure()
             finally:
-                self._state.live = None
-                self._updater.finish()
-        for record in list(self._ledger.held.values()):
-            self._ledger.give_up(record)
-        if self._ledger.without_mask > 0.1 * self._ledger.observed:
-            self._state.warn_once(
-                "Many steps were not learnt from, as their episode's next act never came to show its action_mask; "
-                "live.expired counts them. Pass next_action_mask to observe."
-            )
+                with self._updating, tf.device(self._device):
+                    self._source.finish()
+                self._on_close(self._give_up_held())
 
     def __enter__(self) -> "Live":
         return self
@@ -169,20 +181,48 @@ class Live:
     def __exit__(self, *error: Any) -> None:
         self.close()
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Before a save. Frequent saves of a long loop leave its rollouts whole."""
         with self._handing_over:
             if self._closed:
                 return
             if self._ledger.ready > _MOST_UNSAVED * self._ledger.observed:
                 self._hand_over_all()
-            self._background.wait()
+            self._due.join()
+
+    def _learn_in_background(self) -> None:
+        """After an error it drops the rest, and keeps the error."""
+        while (records := self._due.get()) is not None:
+            try:
+                if self._failure is None:
+                    self._learn(records)
+            except Exception as error:
+                self._failure = error
+            finally:
+                self._due.task_done()
+
+    def _learn(self, records: np.ndarray) -> None:
+        with self._updating, tf.device(self._device):
+            self._source.feed(records)
+            if not self._loop.run(until_steps=2**62, max_rounds=1):
+                raise diverged(int(self._source.trainer.context.env_steps))
+            self._explorer.refresh()
+
+    def _give_up_held(self) -> str | None:
+        for record in list(self._ledger.held.values()):
+            self._ledger.give_up(record)
+        if self._ledger.without_mask <= 0.1 * self._ledger.observed:
+            return None
+        return (
+            "Many steps were not learnt from, as their episode's next act never came to show its action_mask; "
+            "live.expired counts them. Pass next_action_mask to observe."
+        )
 
     def _hand_over_all(self) -> None:
         with self._lock:
             batches = self._ledger.take_all()
         for records in batches:
-            self._background.put(records)
+            self._due.put(records)
 
     def _read_successor(self, observation: Any, mask: Any, terminated: bool) -> dict[str, Any]:
         if observation is None and not terminated:
@@ -190,7 +230,7 @@ class Live:
         if observation is None:
             return {}
         reader = self._inference.reader
-        arrays, _ = reader.observations(rows.observation_of(self._state.columns, observation), only_one=True)
+        arrays, _ = reader.observations(self._inference.observation_of(observation), only_one=True)
         successor = {"next_observation": reader.observation(arrays)}
         if mask is not None and not terminated:
             successor["next_mask"] = reader.masks(arrays, mask, needed=True)
@@ -242,5 +282,5 @@ class Live:
             raise ValueError("This online loop is closed: call agent.online() for a new one.")
 
     def _raise_failure(self) -> None:
-        if self._background.error:
-            raise self._background.error
+        if self._failure:
+            raise self._failure

@@ -1,12 +1,10 @@
-"""Where batches come from, and when an update is due. No learner knows which kind it has."""
+"""Where batches come from, and when an update is due."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.batch import Batch
-from tfagents_lite.context import Context
 from tfagents_lite.distributions import ActionDistribution
 from tfagents_lite.losses.returns import n_step_sums
 from tfagents_lite.models.policy import Choice, Collector, Policy
@@ -14,45 +12,51 @@ from tfagents_lite.replay.buffer import ReplayBuffer
 from tfagents_lite.replay.ring import step_specs
 from tfagents_lite.trajectory import Nest, PolicyInput, Trajectory, fold_batch, select, take, unfold_batch
 
+if TYPE_CHECKING:
+    from tfagents_lite.learning.learner import Learner
+
 GROUP_UPDATES, GROUP_STEPS = 16, 64
 """Beside a host env, launching the update's program costs as much as ten small updates. So by default
 so many of them run together, unless that takes more than so many env steps."""
 SEQUENCE_STEPS = 16
-
-
-class Scorer(Protocol):
-    """The agent's reward streams."""
-
-    count: int
-    episodic: np.ndarray
-
-    def score(self, trajectory: Trajectory) -> tf.Tensor: ...
-
-    def gammas(self) -> tf.Tensor: ...
-
-    def notice(self, rewards: tf.Tensor) -> None: ...
+_LIVE_STEPS_WITH_MEMORY = 256
+"""A replayed sequence runs within one rollout of a live system, which many episodes may share."""
 
 
 class Experience:
     """The latest rollout, learnt from once and dropped. The other kinds add a store to this."""
 
     buffer: ReplayBuffer | None = None
-    unsaved_steps = 0
-    """Steps that count toward the warm-up, though the agent was saved without its replay."""
+    warmup_steps = 0
+    """The env steps before the first update."""
 
-    def __init__(self, settings: Any) -> None:
-        self.settings = settings
+    def __init__(self, learner: "Learner") -> None:
+        self.settings, self.streams, self.context = learner.settings, learner.streams, learner.context
 
     def rollout_steps(self, num_envs: int, grouped: bool) -> int:
         """How many steps each env takes in a round. With `grouped` a round is costly, so short ones are joined."""
         return self.settings.rollout_steps or max(self.settings.rollout_size // num_envs, 8)
 
+    def live_shape(self, num_envs: int) -> tuple[int, int]:
+        """`[steps, columns]` of the rollouts that a live system's steps are sorted into."""
+        return self.rollout_steps(num_envs, grouped=True), num_envs
+
     def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
         """Gets ready for rollouts `[steps, num_envs]`. Returns the policy that is to collect them."""
         return collector
 
+    def use_goals(self, goals: Any) -> None:
+        """Takes the `Goals` of the present env, for hindsight."""
+
     def resume(self) -> None:
         """Called eagerly when the envs have been reset."""
+
+    def skip_warm_up(self, skips: bool) -> None:
+        """Counts the agent's earlier steps toward the warm-up, even if it was saved without its replay."""
+
+    def rate_share(self, new_steps: int) -> float:
+        """A factor on the learning rate. It rises while a skipped warm-up is made up for."""
+        return 1.0
 
     def next_pause(self) -> int:
         """The env step by which `between_calls` should run again."""
@@ -63,18 +67,23 @@ class Experience:
         if self.buffer:
             self.buffer.between_calls()
 
+    def suits_xla(self) -> bool:
+        return not (self.buffer and self.buffer.is_apart)
+
+    # Traced, in each round. `fresh` is the round's rollout, or None on a log.
+
     def add(self, fresh: Batch) -> None:
         pass
 
-    def due(self, fresh: Batch) -> Any:
-        """How many updates the rollout that was just added has made due."""
+    def due(self, fresh: Any) -> Any:
+        """How many updates to make."""
         return 1
 
-    def sample(self, fresh: Batch) -> Batch:
+    def sample(self, fresh: Any) -> Batch:
         return fresh
 
-    def prioritize(self, batch: Batch, errors: tf.Tensor | None) -> None:
-        """Takes each step's TD error, if the learner gave them."""
+    def write_back(self, batch: Batch, errors: tf.Tensor | None) -> None:
+        """Takes each step's TD error, if the learner noted them."""
 
 
 class WarmUp(Collector):
@@ -105,11 +114,15 @@ class Stored(Experience):
     buffer: ReplayBuffer
     pools_frames = True
 
-    def __init__(self, settings: Any, policy: Policy, streams: Scorer, context: Context) -> None:
-        self.settings, self._streams, self._context = settings, streams, context
+    def __init__(self, learner: "Learner", settings: Any = None) -> None:
+        super().__init__(learner)
+        self.settings = settings = settings or learner.settings
+        self.streams.check_replayable()
         exponent = settings.given.priority_exponent if settings.prioritized else None
-        space, self._recurrent = policy.env_spaces.observation, bool(policy.torso.memory)
-        self.buffer = ReplayBuffer(step_specs(policy), space, settings.replay_capacity, exponent, self.pools_frames)
+        space, self._recurrent = learner.env_spaces.observation, bool(learner.torso.memory)
+        specs = step_specs(learner.policy)
+        self.buffer = ReplayBuffer(specs, space, settings.replay_capacity, exponent, self.pools_frames)
+        self.warmup_steps, self._unsaved_steps = settings.warmup_steps, 0
         self._burn_in = settings.burn_in if self._recurrent else 0
         self._warm_up: WarmUp | None = None
 
@@ -121,18 +134,26 @@ class Stored(Experience):
                 f"With memory, the replay must hold burn_in + sequence_steps steps of each of {num_envs} envs: "
                 f"raise replay_capacity to at least {size}."
             )
-        self._warm_up = WarmUp(collector) if self.settings.warmup_steps else None
+        self._warm_up = WarmUp(collector) if self.warmup_steps else None
         return self._warm_up or collector
 
     def resume(self) -> None:
         self.buffer.open(*self._rollout_shape)
         self._end_warm_up()
 
+    def skip_warm_up(self, skips: bool) -> None:
+        self._unsaved_steps = max(0, int(self.context.env_steps) - int(self.buffer.ring.written)) if skips else 0
+
+    def rate_share(self, new_steps: int) -> float:
+        if not (self._unsaved_steps and self.warmup_steps):
+            return 1.0
+        return min(1.0, (int(self.buffer.ring.written.numpy()) + new_steps) / self.warmup_steps)
+
     def add(self, fresh: Batch) -> None:
         self.buffer.add(fresh.trajectory)
         self._end_warm_up()
 
-    def prioritize(self, batch: Batch, errors: tf.Tensor | None) -> None:
+    def write_back(self, batch: Batch, errors: tf.Tensor | None) -> None:
         if not self.settings.prioritized:
             return
         if errors is None:
@@ -148,18 +169,18 @@ class Stored(Experience):
 
     def _end_warm_up(self) -> None:
         if self._warm_up:
-            self._warm_up.active.assign(tf.cast(self._context.env_steps < self.settings.warmup_steps, tf.float32))
+            self._warm_up.active.assign(tf.cast(self.context.env_steps < self.warmup_steps, tf.float32))
 
     def _windows(self, count: int, whole: bool) -> Batch:
         """`count` scored windows, with their screens still as ids. With `whole`, none meets the write head."""
         first, end = self._burn_in, self._burn_in + self._length()
-        looks_past_endings = not self._streams.episodic.all()
-        drawn = self.buffer.draw(count, self._context.seed(), end if whole else 1, self.settings.priority_correction)
+        looks_past_endings = not self.streams.episodic.all()
+        drawn = self.buffer.draw(count, self.context.seed(), end if whole else 1, self.settings.priority_correction)
         everything, real = self.buffer.windows(drawn.number, end + looks_past_endings)
         everything = self._revised(everything, drawn.number)
         rows, valid = _rows((everything, real), first, end)
         # The env's own reward needs no screens, and loading them is most of the cost of a draw.
-        rewards = self._streams.score(self._with_screens(rows) if self._streams.count > 1 else rows)
+        rewards = self.streams.score(self._with_screens(rows) if self.streams.count > 1 else rows)
         weight, keys = (tf.broadcast_to(x, valid.shape) for x in (drawn.weight, drawn.number))
         burn_in = self.buffer.with_screens(_rows(everything.inputs, 0, first)) if first else ()
         batch = Batch(rows, valid, weight, {"rewards": rewards, "state": rows.successor.state}, keys, burn_in)
@@ -185,15 +206,27 @@ class ReplayedTransitions(Stored):
         steps = max(every, min(GROUP_UPDATES * every, GROUP_STEPS)) if grouped else every
         return self.settings.rollout_steps or max(1, steps // num_envs)
 
-    def due(self, fresh: Batch) -> tf.Tensor:
+    def live_shape(self, num_envs: int) -> tuple[int, int]:
+        steps = self.rollout_steps(1, grouped=True)
+        return max(steps, _LIVE_STEPS_WITH_MEMORY) if self._recurrent else steps, 1
+
+    def due(self, fresh: Batch) -> Any:
         settings, written = self.settings, self.buffer.ring.written.read_value()
-        before = tf.maximum(written - fresh.weight.shape.num_elements(), settings.warmup_steps - self.unsaved_steps - 1)
+        before = tf.maximum(written - fresh.weight.shape.num_elements(), self.warmup_steps - self._unsaved_steps - 1)
         periods = written // settings.train_every - tf.maximum(before, 0) // settings.train_every
         return periods * settings.gradient_steps
 
-    def sample(self, fresh: Batch) -> Batch:
-        starts, gammas = self._length() if self._recurrent else 1, self._streams.gammas()
-        windows = self._windows(max(1, self.settings.batch_size // starts), whole=self._recurrent)
+    @property
+    def batch_columns(self) -> int:
+        """The transitions in a batch, or with memory the sequences."""
+        return max(1, self.settings.batch_size // (self._length() if self._recurrent else 1))
+
+    def sample(self, fresh: Batch | None) -> Batch:
+        return self.draw(self.batch_columns)
+
+    def draw(self, columns: int) -> Batch:
+        starts, gammas = self._length() if self._recurrent else 1, self.streams.gammas()
+        windows = self._windows(columns, whole=self._recurrent)
         rows, rewards = windows.trajectory, windows.extras["rewards"]
         reward_sum, steps = n_step_sums(rewards, rows.ended, gammas, self.settings.n_step, starts)
         batch = _rows(windows._replace(burn_in=()), 0, starts)._replace(burn_in=windows.burn_in)
@@ -201,7 +234,7 @@ class ReplayedTransitions(Stored):
         last = batch.trajectory
         if self._length() > 1:
             last = unfold_batch(take(fold_batch(rows), batch.last_rows()), *steps.shape)
-        stops = last.terminated[..., None] & self._streams.episodic
+        stops = last.terminated[..., None] & self.streams.episodic
         batch.extras["discount"] = tf.where(stops, 0.0, tf.pow(gammas, tf.cast(steps, tf.float32)[..., None]))
         if starts == 1:  # A transition leads straight to its last successor, so the rows between need no network.
             rows = last._replace(inputs=batch.inputs, action=batch.action, reward=batch.trajectory.reward)
@@ -209,12 +242,6 @@ class ReplayedTransitions(Stored):
 
     def _length(self) -> int:
         return (self.settings.sequence_steps or SEQUENCE_STEPS) if self._recurrent else self.settings.n_step
-
-
-class LoggedTransitions(ReplayedTransitions):
-    """A log, as a replay that is filled once. Its rows come in pieces of any length, which a frame pool cannot take."""
-
-    pools_frames = False
 
 
 class ReplayedRollouts(Stored):
@@ -232,7 +259,7 @@ class ReplayedRollouts(Stored):
         return super().start(collector, num_envs, steps)
 
     def due(self, fresh: Batch) -> tf.Tensor:
-        return tf.cast(self.buffer.ring.written + self.unsaved_steps >= self.settings.warmup_steps, tf.int64)
+        return tf.cast(self.buffer.ring.written + self._unsaved_steps >= self.warmup_steps, tf.int64)
 
     def sample(self, fresh: Batch) -> Batch:
         windows = self._windows(fresh.weight.shape[1], whole=True)

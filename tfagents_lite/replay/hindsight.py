@@ -23,32 +23,29 @@ _DOUBLINGS, _CHUNK = 10, 2**14
 """A goal is at most `2 ** _DOUBLINGS` steps ahead, so that an endless episode gets goals too."""
 
 
-def defaults(time_limit: int | None) -> dict[str, float]:
-    """The discount reaches a goal an episode away. Longer targets are biased, as later steps aimed at the real goal."""
-    return {"n_step": 1, "gamma": 1 - 1 / min(max(time_limit or 50, 20), 100)}
-
-
 class HindsightTransitions(ReplayedTransitions):
     """Its tables follow from the replay, so they are not saved."""
 
-    goals: Goals | None = None
-    """Those of the env of the present `fit`."""
-
-    def __init__(self, settings: Any, policy: Any, streams: Any, context: Any) -> None:
-        super().__init__(settings, policy, streams, context)
-        self._space, self._tables = policy.env_spaces.observation[DESIRED], {}  # type: ignore[var-annotated]
+    def __init__(self, learner: Any) -> None:
+        super().__init__(learner)
+        self.goals: Goals | None = None
+        self._space = learner.env_spaces.observation[DESIRED]
+        self._tables: dict[str, tf.Variable] = {}
         self._waiting, self._seen, self._period = np.zeros(0, np.int64), 0, -1
         self._rows = self._burn_in + self._length()
+
+    def use_goals(self, goals: Goals) -> None:
+        self.goals = goals
 
     def resume(self) -> None:
         super().resume()
         if not self._tables:
             self._allocate()
-            self._rest_check = RestCheck() if self._context.env_steps.numpy() == 0 else None
+            self._rest_check = RestCheck() if self.context.env_steps.numpy() == 0 else None
         self._relabel_new()
 
     def next_pause(self) -> int:
-        return (int(self._context.env_steps.numpy()) // EVERY + 1) * EVERY
+        return (int(self.context.env_steps.numpy()) // EVERY + 1) * EVERY
 
     def between_calls(self) -> None:
         super().between_calls()
@@ -90,7 +87,7 @@ class HindsightTransitions(ReplayedTransitions):
         if not len(ready):
             return
         ahead = ((numbers[last] - numbers) // strides)[ready, None]
-        generator = np.random.default_rng([int(self._context.key.numpy()), numbers[-1]])
+        generator = np.random.default_rng([int(self.context.key.numpy()), numbers[-1]])
         is_final = self.settings.hindsight == "final"
         chosen = ahead if is_final else generator.integers(ahead + 1, size=(len(ready), GOALS))
 
@@ -105,7 +102,7 @@ class HindsightTransitions(ReplayedTransitions):
         rows = {"goal": goals, "outcome": outcomes, "number": numbers[ready, None].repeat(GOALS, axis=1)}
         for name, table in self._tables.items():
             put(table, slots, np.array(rows[name], table.dtype.as_numpy_dtype).reshape(-1, *table.shape[1:]))
-        self._streams.notice(tf.constant(outcomes[:, :, 0, 0].ravel(), tf.float32))
+        self.streams.notice(tf.constant(outcomes[:, :, 0, 0].ravel(), tf.float32))
 
     def _outcomes(self, goal_rows: Any, window: Any, reached: Any, wanted: Any, reward: Any, terminated: Any) -> Any:
         """`[N, goals, rows, 2]`: the reward and ending of each row of `window`, aimed at what `goal_rows` reached."""
@@ -124,7 +121,7 @@ class HindsightTransitions(ReplayedTransitions):
         return np.stack([rewards + rest.reward[places], endings], axis=-1)[inverse.reshape(pairs.shape)]
 
     def _revised(self, steps: Trajectory, numbers: tf.Tensor) -> Trajectory:
-        which = tf.cast(self._context.uniform(numbers.shape) * (GOALS + 1), tf.int64)
+        which = tf.cast(self.context.uniform(numbers.shape) * (GOALS + 1), tf.int64)
         slots = numbers % self.buffer.capacity * GOALS + tf.minimum(which, GOALS - 1)
         goal, outcome, number = (table.sparse_read(slots) for table in self._tables.values())
         # A last row beyond the table's serves only as what follows an ending.

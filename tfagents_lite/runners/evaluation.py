@@ -15,6 +15,7 @@ from tfagents_lite.envs.opening import cut_short, first_seed, open_stepper
 from tfagents_lite.envs.running_statistics import refuse_scaled_rewards
 from tfagents_lite.envs.seats import Games, OneSeat, Player
 from tfagents_lite.envs.steppers import Stepper
+from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.inference import Inference
 from tfagents_lite.runners.players import AgentPlayer, as_player
@@ -104,6 +105,7 @@ def validation(
     if env is None:
         yield dict
         return
+    env = in_columns(env, inference.columns)
     with closing(open_envs(inference.policy, env, min(episodes, 10), wanted, holder="The validation env")) as envs:
         refuse_scaled_rewards(envs.layers(), "The validation env")
         yield validate

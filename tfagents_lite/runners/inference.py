@@ -1,100 +1,145 @@
-"""A policy on NumPy arrays: what `predict`, `estimates`, `actor` and `evaluate` call."""
+"""A policy on NumPy arrays. All acting outside a rollout goes through here."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, spaces
 from tfagents_lite.compiling import private
-from tfagents_lite.models.policy import Decision, Policy
+from tfagents_lite.logs.columns import Columns
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.reading.reader import ArgumentReader
+from tfagents_lite.runners.executor import executor_for
 from tfagents_lite.trajectory import Nest, PolicyInput
+
+Weights = Sequence[tf.Tensor]
+"""A copy of a policy's weights, which no update changes or locks."""
 
 
 class Inference:
-    """Traces the policy step once for each use, for any batch size."""
+    """Traces the policy step once for each use, for any batch size.
 
-    def __init__(self, policy: Policy, seed: int, run_eagerly: bool = False) -> None:
-        self.policy, self._run_eagerly = policy, run_eagerly
+    Args:
+        columns: of the table that the agent learnt from. Users then give rows, and get rows back.
+    """
+
+    def __init__(
+        self, policy: Policy, seed: int = 0, run_eagerly: bool = False, columns: Columns | None = None
+    ) -> None:
+        self.policy, self.columns, self._run_eagerly = policy, columns, run_eagerly
         self.generator = np.random.default_rng(seed)
         self.reader = ArgumentReader(policy.env_spaces, bool(policy.mask_size))
-        self._functions: dict[tuple[bool, bool], Callable[..., Any]] = {}
-
-    def act(
-        self, inputs: PolicyInput, deterministic: bool, generator: np.random.Generator | None = None
-    ) -> tuple[Nest, Nest]:
-        """The actions and next states for a batch."""
-        shape = (len(inputs.reward), self.policy.noise_size)
-        noise = () if deterministic else (generator or self.generator).random(shape, np.float32)
-        return self._function(deterministic, False)(inputs, noise)
-
-    def estimate(self, inputs: PolicyInput) -> dict[str, np.ndarray]:
-        return self._function(True, True)(inputs, ())
-
-    def first_inputs(self, observation: Nest, action_mask: Nest) -> PolicyInput:
-        """The inputs of a batch at the start of its episodes."""
-        count = len(self.reader.leaves[0].leaf.pick(observation))
-        state = np.zeros((count, self.policy.state_size), np.float32) if self.policy.state_size else ()
-        return PolicyInput(observation, action_mask, state, np.zeros(count, np.float32), np.zeros(count, np.int32))
+        self._functions: dict[tuple[bool, bool, bool], Callable[..., Any]] = {}
 
     def read(
         self, observation: Any, action_mask: Any, needs_mask: bool = True, only_one: bool = False
     ) -> tuple[PolicyInput, bool]:
         """Checks what a user passed. Returns it as a batch, and whether it was a single observation."""
         arrays, single = self.reader.observations(observation, only_one)
-        masks = self.reader.masks(arrays, action_mask, needs_mask)
-        return self.first_inputs(self.reader.observation(arrays), masks), single
+        masks, count = self.reader.masks(arrays, action_mask, needs_mask), len(arrays[0])
+        state = np.zeros((count, self.policy.state_size), np.float32) if self.policy.state_size else ()
+        reward, elapsed = np.zeros(count, np.float32), np.zeros(count, np.int32)
+        return PolicyInput(self.reader.observation(arrays), masks, state, reward, elapsed), single
 
-    def _function(self, deterministic: bool, estimates: bool) -> Callable[..., Any]:
-        if (deterministic, estimates) not in self._functions:
-            noise = () if deterministic else tf.TensorSpec([None, self.policy.noise_size])
-            pick = (lambda x: x.estimates) if estimates else (lambda x: (x.action, x.state))
-            self._functions[deterministic, estimates] = self._trace((self.policy.input_specs(), noise), pick)
-        return self._functions[deterministic, estimates]
-
-    def _trace(self, specs: Nest, pick: Callable[[Decision], Nest]) -> Callable[..., Any]:
-        policy = self.policy
-
-        def passed(inputs: PolicyInput, noise: Nest) -> Nest:
-            """Each tensor that goes in costs as much as a layer. As in an export, acting does not see the time."""
-            return inputs._replace(reward=inputs.reward if policy.uses_reward else (), elapsed=()), noise
-
-        specs = passed(*specs)
-        flat_specs = tf.nest.flatten(specs)
-
-        def step(*tensors: tf.Tensor) -> Nest:
-            inputs, noise = tf.nest.pack_sequence_as(specs, tensors)
-            zero = tf.zeros(tf.shape(tensors[0])[:1], tf.int32)
-            reward = inputs.reward if policy.uses_reward else tf.cast(zero, tf.float32)
-            return pick(
-                policy.step(inputs._replace(reward=reward, elapsed=zero), noise if tf.is_tensor(noise) else None)
+    def observation_of(self, given: Any) -> Nest:
+        """With columns, from a dict, a Series, a DataFrame or a list of dicts. Otherwise `given` is one already."""
+        if self.columns is None:
+            return given
+        if isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
+            given = {name: [row.get(name) for row in given] for name in given[0]}
+        if not hasattr(given, "keys"):
+            names = [member for column in self.columns.state for member in column.members]
+            raise TypeError(
+                f"This agent learnt from a table, so it takes a dict, a Series or a DataFrame with {names}."
             )
+        return self.columns.encode_states(given)
 
-        function: Any = (
-            step if self._run_eagerly else tf.function(step, autograph=False).get_concrete_function(*flat_specs)
-        )
+    def answer(self, actions: Nest, given: Any, single: bool) -> Any:
+        """A batch of actions in the form that suits the observations as they were `given`."""
+        if self.columns is None and single:
+            return spaces.map_leaves(lambda leaf: spaces.row(leaf, actions, 0), self.policy.env_spaces.action)
+        if self.columns is None:
+            return actions
+        cells = self.columns.decode_actions(actions)
+        if hasattr(given, "columns") and hasattr(given, "assign"):
+            return given[[]].assign(**cells)
+        if not single and not isinstance(given, list):
+            return cells
+        rows = [dict(zip(cells, row, strict=True)) for row in zip(*(x.tolist() for x in cells.values()), strict=True)]
+        return rows[0] if single else rows
 
-        def call(*arguments: Nest) -> Nest:
-            tensors = [tf.constant(array) for array in tf.nest.flatten(passed(*arguments))]
-            if self._run_eagerly:
-                return to_numpy(function(*tensors))
+    def act(
+        self, inputs: PolicyInput, deterministic: bool, generator: Any = None, weights: Weights = ()
+    ) -> tuple[Nest, Nest]:
+        """The actions and next states for a batch: with the policy's own weights, or with a copy."""
+        shape = (len(inputs.reward), self.policy.noise_size)
+        noise = () if deterministic else (generator or self.generator).random(shape, np.float32)
+        return self._function(deterministic, False, bool(weights))((self._needed(inputs), noise), weights)
+
+    def estimate(self, inputs: PolicyInput) -> dict[str, np.ndarray]:
+        return self._function(True, True, False)((self._needed(inputs), ()))
+
+    @functools.cached_property
+    def copy_weights(self) -> Callable[[], Weights]:
+        variables = self._variables()
+        return tf.function(lambda: [tf.identity(x.value) for x in variables]).get_concrete_function()
+
+    def trace(self, step: Callable[..., Nest], specs: tuple[Nest, ...], on_copies: bool) -> Callable[..., Nest]:
+        """`step` as a function from NumPy arguments like `specs`, and `on_copies` from `Weights` too, to NumPy."""
+        variables = self._variables() if on_copies else []
+        all_specs = specs, [tf.TensorSpec(x.shape, x.dtype) for x in variables]
+        executor: Any = executor_for(self.policy) if on_copies else nullcontext
+
+        def flat_step(*tensors: tf.Tensor) -> Nest:
+            arguments, weights = tf.nest.pack_sequence_as(all_specs, tensors)
+            with keras.StatelessScope(list(zip(variables, weights, strict=True))) if on_copies else nullcontext():
+                return step(*arguments)
+
+        if self._run_eagerly:
+            return lambda given, weights=(): _to_numpy(flat_step(*map(tf.constant, tf.nest.flatten(given)), *weights))
+        with executor():
+            function = tf.function(flat_step, autograph=False).get_concrete_function(*tf.nest.flatten(all_specs))
+
+        def call(given: tuple[Nest, ...], weights: Weights = ()) -> Nest:
             # The inputs are already checked, and TensorFlow's own checks cost more than a small policy.
-            return to_numpy(private.call_unchecked(function, tensors))
+            with executor():
+                outputs = private.call_unchecked(function, [*map(tf.constant, tf.nest.flatten(given)), *weights])
+            return _to_numpy(outputs)
 
         return call
 
+    def _variables(self) -> list[keras.Variable]:
+        return list({id(x): x for x in self.policy.weights}.values())
 
-def to_numpy(nest: Nest) -> Nest:
+    def _needed(self, inputs: PolicyInput) -> PolicyInput:
+        """Each tensor that goes in costs as much as a layer. As in an export, acting does not see the time."""
+        return inputs._replace(reward=inputs.reward if self.policy.uses_reward else (), elapsed=())
+
+    def _function(self, deterministic: bool, estimates: bool, on_copies: bool) -> Callable[..., Any]:
+        policy, use = self.policy, (deterministic, estimates, on_copies)
+
+        def step(inputs: PolicyInput, noise: Nest) -> Nest:
+            zero = tf.zeros(tf.shape(tf.nest.flatten(inputs.observation)[0])[:1], tf.int32)
+            reward = inputs.reward if policy.uses_reward else tf.cast(zero, tf.float32)
+            decision = policy.step(inputs._replace(reward=reward, elapsed=zero), None if deterministic else noise)
+            return decision.estimates if estimates else (decision.action, decision.state)
+
+        if use not in self._functions:
+            noise = () if deterministic else tf.TensorSpec([None, policy.noise_size])
+            self._functions[use] = self.trace(step, (self._needed(policy.input_specs()), noise), on_copies)
+        return self._functions[use]
+
+
+def _to_numpy(nest: Nest) -> Nest:
+    """`tf.nest.map_structure` would take as long as a small policy."""
     if isinstance(nest, dict):
-        return {key: to_numpy(value) for key, value in nest.items()}
-    return tuple(map(to_numpy, nest)) if isinstance(nest, tuple) else nest.numpy()
-
-
-def first_action(space: Any, actions: Nest) -> Nest:
-    """The first of a batch of actions, as `env.step` takes it."""
-    return spaces.map_leaves(lambda leaf: spaces.row(leaf, actions, 0), space)
+        return {key: _to_numpy(value) for key, value in nest.items()}
+    return tuple(map(_to_numpy, nest)) if isinstance(nest, tuple) else nest.numpy()
 
 
 class Actor:
@@ -110,9 +155,10 @@ class Actor:
 
     def __call__(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
         """The action for one observation. `reward` is what the previous action earned."""
-        inputs, _ = self._inference.read(observation, action_mask, only_one=True)
+        inference = self._inference
+        inputs, _ = inference.read(inference.observation_of(observation), action_mask, only_one=True)
         if self._state is not None:
-            protocol = self._inference.reader.protocol
+            protocol = inference.reader.protocol
             inputs = inputs._replace(state=self._state, reward=protocol.listed_rewards([protocol.reward(reward, None)]))
-        actions, self._state = self._inference.act(inputs, self._deterministic)
-        return first_action(self._inference.policy.env_spaces.action, actions)
+        actions, self._state = inference.act(inputs, self._deterministic)
+        return inference.answer(actions, observation, single=True)

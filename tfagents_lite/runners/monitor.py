@@ -44,6 +44,14 @@ class EpisodeWindow:
         self.episodes.assign(tf.tensor_scatter_nd_update(self.episodes, slots[:, None], rows))
         self.count.assign_add(total)
 
+    def extend(self, episodes: np.ndarray) -> None:
+        """The same outside a graph, for returns and lengths `[N, 2]`."""
+        if len(episodes):
+            count, window = int(self.count.numpy()), self.episodes.numpy()
+            window[np.arange(count, count + len(episodes))[-WINDOW:] % WINDOW] = episodes[-WINDOW:]
+            self.episodes.assign(window, read_value=False)
+            self.count.assign(count + len(episodes), read_value=False)
+
     def scored(self) -> tuple[int, list[float]]:
         """How many episodes `episode_return` has counted, and the latest of their returns, in order."""
         if VERSUS_RANDOM in self._infos:

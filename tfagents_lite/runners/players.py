@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
@@ -11,13 +12,17 @@ from tfagents_lite import spaces
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.seats import Player
 from tfagents_lite.reading.numbers import as_numbers
-from tfagents_lite.runners.inference import Inference
+from tfagents_lite.runners.inference import Inference, Weights
 from tfagents_lite.trajectory import Nest, PolicyInput
 
 
+def inference_of(given: Any, verb: str) -> Inference | None:
+    """If `given` is an agent."""
+    return given.inference(verb) if isinstance(given, keras.Model) and hasattr(given, "inference") else None
+
+
 def as_player(given: Any, env_spaces: spaces.EnvSpaces, name: str, deterministic: bool = True) -> Player:
-    if hasattr(given, "_inference") and not isinstance(given, type):
-        inference = given._inference("evaluate")
+    if inference := inference_of(given, "evaluate"):
         inference.policy.env_spaces.check_matches(env_spaces, owner=f"the {name} was built for")
         return AgentPlayer(inference, deterministic)
     if isinstance(given, str) and given == "random":
@@ -31,21 +36,18 @@ def as_player(given: Any, env_spaces: spaces.EnvSpaces, name: str, deterministic
 
 class AgentPlayer:
     is_yardstick = False
+    weights: Weights = ()
+    """To play with, in place of the policy's present ones."""
 
     def __init__(self, inference: Inference, deterministic: bool) -> None:
         self._inference, self._deterministic = inference, deterministic
         self.state_size = inference.policy.state_size
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
-        inputs = policy_inputs(self._inference.policy, view, state, reward)
-        actions, following = self._inference.act(inputs, self._deterministic, generator)
+        mask = view.action_mask if self._inference.policy.mask_size else ()
+        inputs = PolicyInput(view.observation, mask, state if self.state_size else (), reward, elapsed=())
+        actions, following = self._inference.act(inputs, self._deterministic, generator, self.weights)
         return actions, following if self.state_size else state
-
-
-def policy_inputs(policy: Any, view: View, state: np.ndarray, reward: np.ndarray) -> PolicyInput:
-    """Acting does not see the time."""
-    mask, elapsed = view.action_mask if policy.mask_size else (), np.zeros(len(reward), np.int32)
-    return PolicyInput(view.observation, mask, state if policy.state_size else (), reward, elapsed)
 
 
 class RandomPlayer:

@@ -2,31 +2,33 @@
 
 import dataclasses
 import functools
+import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import stopping
-from tfagents_lite.compiling import graph
+from tfagents_lite import checks, stopping
 from tfagents_lite.copies.child import GRACE, PATIENCE
 from tfagents_lite.copies.parcel import Copy, Original, Parcel, Records
 from tfagents_lite.copies.variables import Variables
-from tfagents_lite.envs.opening import open_batch, open_one
-from tfagents_lite.learning.training import Training
+from tfagents_lite.envs import opening
+from tfagents_lite.learning.trainer import Trainer
+from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners import cluster
 from tfagents_lite.runners.executor import call_with_envs, compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.program import Program, make_runner
 from tfagents_lite.runners.replaying import Replay, check_replays, replay
-from tfagents_lite.runners.self_play import seat_opponents
-from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, fold_batch, shape_of, unfold_batch
+from tfagents_lite.runners.self_play import League
+from tfagents_lite.sources.env import LONG_FIT, USUAL_STEPS, make_runner, open_envs
+from tfagents_lite.sources.source import Arrival, Needs, Request, Source, Spec
+from tfagents_lite.trajectory import Nest, Rollout, fold_batch, shape_of, unfold_batch
 
 DEATHS_IN_A_ROW = 3
 """A worker that dies this often without finishing a rollout ends the run."""
@@ -50,8 +52,103 @@ class Assignment:
     info_metrics: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-class _EpisodeList:
-    """Stands in for the `EpisodeWindow`, which is on the learner."""
+class WorkerSource(Source):
+    """Each round waits for all workers, and joins their rollouts side by side as if one runner had made them.
+
+    If the learner tolerates it, the workers collect the next rollout during the update, so their policy is a round old.
+    """
+
+    restart_reason = "workers end with each fit"
+
+    def open(self, request: Request, needs: Needs, cleanup: ExitStack) -> None:
+        workers = request.workers
+        if not opening.is_remade(request.env):
+            raise ValueError("Workers make their own envs, so pass an id or a function that makes one env.")
+        if request.num_envs is not None and request.num_envs % workers:
+            raise ValueError(
+                f"The workers share the envs equally, but {workers} does not divide num_envs={request.num_envs}."
+            )
+        cluster.check_room(workers)
+        checks.require("ray", "ray")
+        self._request, self._needs, self._cleanup = request, needs, cleanup
+        self._env = in_columns(request.env, needs.columns)
+        self._sample_is_open = cleanup.enter_context(ExitStack())
+        sample = self._sample_is_open.enter_context(closing(open_envs(dataclasses.replace(request, num_envs=1), needs)))
+        seats = sample.num_envs
+        self._count = request.num_envs or math.ceil(needs.num_envs(sample.env_spaces) / seats / workers) * workers
+        self.spec = Spec(sample.env_spaces, request.steps or USUAL_STEPS, self._count * seats, method=sample.method)
+        self.description = f"{opening.describe(self._env, sample, self._count)} on {workers} Ray workers"
+
+    def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
+        self.trainer, self._episodes = trainer, episodes
+        if not trainer.learner.settings.hindsight:  # That asks an env for rewards, here where the replay is.
+            self._sample_is_open.close()
+        steps = trainer.experience.rollout_steps(self.spec.num_envs, grouped=self.spec.steps >= LONG_FIT)
+        self.rollout_size = steps * self.spec.num_envs
+        self._start_pool(Assignment(self._count // self._request.workers, steps, self._request.info_metrics))
+        self._collector = trainer.start(self.spec.num_envs, steps)
+
+    def start(self, last_step: int) -> None:
+        self._last_step = last_step
+        super().start(last_step)
+
+    def begin_epoch(self) -> None:
+        self._pool.original.check_unchanged()
+
+    def end_epoch(self) -> None:
+        self._pool.take_changes()
+
+    def wait(self) -> Arrival:
+        env_steps = int(self.trainer.context.env_steps.numpy())
+        if not self._pool.pending:
+            self._order(env_steps)
+        answers, was_replaced = self._pool.collect()
+        if was_replaced:
+            self.trainer.resume()
+        reports = [report for report, _ in answers]
+        new_steps = sum(int(report.env_steps) for report in reports)
+        if self.trainer.learner.tolerates_lag() and env_steps + new_steps < self._last_step:
+            self._order(env_steps + new_steps)
+        self._episodes.record_infos([figures for _, infos in answers for figures in infos])
+        self._episodes.extend(np.concatenate([report.episodes for report in reports]))
+        return Arrival(self._join([report.rollout for report in reports]), np.int64(new_steps))
+
+    def specs_of(self, arrival: Nest) -> Nest:
+        specs = super().specs_of(arrival)
+        if not self.trainer.learner.whole_episodes:
+            return specs
+        steps = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), specs.rollout.trajectory)
+        return specs._replace(rollout=specs.rollout._replace(trajectory=steps))
+
+    def _start_pool(self, assignment: Assignment) -> None:
+        """Starts the workers, and checks that an env is the same there as here."""
+        env, workers, masked = self._env, self._request.workers, self.trainer.learner.settings.action_mask
+        copy_trainer = self._needs.copy_trainer()
+        seeds = np.random.default_rng(self.trainer.context.seed().numpy().view(np.uint32))
+        with closing(opening.open_one(env, masked)) as sample:
+            code = sample.code()
+        first = replay(env, Variables(env, code), masked)
+        original = Original(env, code, copy_trainer)
+        ray = self._cleanup.enter_context(cluster.connected(workers))
+        self._pool = self._cleanup.enter_context(closing(WorkerPool(ray, workers, original, assignment, seeds)))
+        there = [functools.partial(self._pool.replay, index, masked, first.steps) for index in range(min(workers, 2))]
+        check_replays(first, lambda: replay(env, Variables(env, code), masked, first.steps), there)
+
+    def _order(self, env_steps: int) -> None:
+        self._pool.order([x.numpy() for x in self._collector.weights], env_steps)
+
+    def _join(self, rollouts: list[Rollout]) -> Rollout:
+        def concatenate(parts: Any, axis: int) -> Nest:
+            return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+        trajectories, following, log_propensities = zip(*rollouts, strict=True)
+        if self.trainer.learner.whole_episodes:  # They lie end to end, in one column.
+            return Rollout(concatenate(trajectories, 0), following[0])
+        return Rollout(concatenate(trajectories, 1), concatenate(following, 0), concatenate(log_propensities, 1))
+
+
+class _EpisodeList(EpisodeWindow):
+    """Keeps all the episodes of one rollout, for the window in the learner's process."""
 
     def record(self, ended: tf.Tensor, returns: tf.Tensor, lengths: tf.Tensor) -> None:
         self.latest = tf.boolean_mask(tf.stack([returns, tf.cast(lengths, returns.dtype)], axis=-1), ended)
@@ -61,7 +158,7 @@ class Worker:
     """The ordinary runner, on a copy of the policy."""
 
     def __init__(self, parcel: Parcel, assignment: Assignment, seed: int) -> None:
-        """The parcel has the env, and a function that makes a copy of the agent's `Training`."""
+        """The parcel has the env, and a function that makes a copy of the agent's `Trainer`."""
         self._parcel, self._assignment, self._seed = parcel, assignment, seed
         self._collect: Callable[..., Report] | None = None
 
@@ -92,14 +189,15 @@ class Worker:
 
     def _set_up(self) -> Callable[..., Report]:
         job, episodes = self._assignment, _EpisodeList()
-        training = self._copy.more()
+        trainer = self._copy.more()
         self._copy.variables().seed(self._seed)
-        learner, context = training.learner, training.context
+        learner, context = trainer.learner, trainer.context
         context.key.assign(self._seed)
         masked, built_for, count = learner.settings.action_mask, learner.env_spaces, job.num_envs
-        self._envs = open_batch(self._copy.env, count, lambda _: count, masked, built_for, job.info_metrics)
-        seat_opponents(training, self._envs)
-        self._runner = runner = make_runner(training, self._envs, episodes, job.rollout_steps)
+        self._envs = opening.open_batch(self._copy.env, count, lambda _: count, masked, built_for, job.info_metrics)
+        if self._envs.env_spaces.game == "turns":
+            League(learner.policy).seat(self._envs.stepper)
+        self._runner = runner = make_runner(trainer, self._envs, episodes, job.rollout_steps)
         runner.start()
         variables = runner.policy.weights
 
@@ -120,29 +218,6 @@ def _with_propensities(rollout: Rollout, policy: Policy) -> Rollout:
     with full_precision(policy):  # As it acted.
         chances = policy.log_propensity(policy.features(steps.inputs), steps.inputs, None, steps.action)
     return rollout._replace(log_propensity=unfold_batch(chances, *shape_of(rollout.trajectory.reward)))
-
-
-@contextmanager
-def remote_program(
-    training: Training,
-    env: Any,
-    make_training: Callable[[], Training],
-    assignment: Assignment,
-    workers: int,
-    columns: int,
-    episodes: Any,
-) -> Iterator["RemoteProgram"]:
-    """Starts the workers, whose rollouts have `columns` together, and stops them whatever happens."""
-    seeds = np.random.default_rng(training.context.seed().numpy().view(np.uint32))
-    masked = training.learner.settings.action_mask
-    with closing(open_one(env, masked)) as sample:
-        code = sample.code()
-    first = replay(env, Variables(env, code), masked)
-    original = Original(env, code, make_training)
-    with cluster.connected(workers) as ray, closing(WorkerPool(ray, workers, original, assignment, seeds)) as pool:
-        there = [functools.partial(pool.replay, index, masked, first.steps) for index in range(min(workers, 2))]
-        check_replays(first, lambda: replay(env, Variables(env, code), masked, first.steps), there)
-        yield RemoteProgram(training, pool, columns, assignment.rollout_steps, episodes)
 
 
 class WorkerPool:
@@ -211,74 +286,3 @@ class WorkerPool:
     def _spawn(self) -> Any:
         options = self._actor_type.options(runtime_env={"env_vars": cluster.WORKER_VARIABLES})
         return options.remote(self.original.parcel, self._assignment, int(self._seeds.integers(2**32)))
-
-
-class RemoteProgram(Program):
-    """Each round waits for all workers, and joins their rollouts side by side as if one runner had made them.
-
-    If the learner tolerates it, the workers collect the next rollout during the update, so their policy is a round old.
-    """
-
-    def __init__(
-        self, training: Training, pool: WorkerPool, num_envs: int, steps: int, episodes: EpisodeWindow
-    ) -> None:
-        self._pool, self._policy = pool, training.start(num_envs, steps)
-        super().__init__(training, episodes, steps * num_envs)
-        self._absorb: Callable[..., Any] | None = None
-
-    def _advance(self, until_steps: int, max_rounds: int) -> None:
-        context = self.training.context
-        for _ in range(max_rounds):
-            if (env_steps := int(context.env_steps.numpy())) >= until_steps or context.diverged.numpy():
-                return
-            if not self._pool.pending:
-                self._order(env_steps)
-            answers, replaced = self._pool.collect()
-            if replaced:
-                self.training.resume()
-            report = self._join([report for report, _ in answers])
-            if self.training.learner.tolerates_lag() and env_steps + report.env_steps < self.last_step:
-                self._order(env_steps + int(report.env_steps))
-            self.episodes.record_infos([figures for _, infos in answers for figures in infos])
-            self._absorb = self._absorb or self._compile(report)
-            self._absorb(*map(tf.constant, tf.nest.flatten(report)))
-
-    def _begin_epoch(self) -> None:
-        self._pool.original.check_unchanged()
-
-    def _end_epoch(self) -> None:
-        self._pool.take_changes()
-
-    def _order(self, env_steps: int) -> None:
-        self._pool.order([x.numpy() for x in self._policy.weights], env_steps)
-
-    def _join(self, reports: list[Report]) -> Report:
-        def concatenate(parts: list[Nest], axis: int) -> Nest:
-            return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
-
-        in_sequence = self.training.learner.whole_episodes
-        trajectory = concatenate([x.rollout.trajectory for x in reports], 0 if in_sequence else 1)
-        following: PolicyInput = concatenate([x.rollout.following for x in reports[: 1 if in_sequence else None]], 0)
-        episodes = np.concatenate([x.episodes for x in reports])
-        rollout = Rollout(trajectory, following, concatenate([x.rollout.log_propensity for x in reports], 1))
-        return Report(rollout, np.int64(sum(x.env_steps for x in reports)), episodes)
-
-    def _compile(self, example: Report) -> Callable[..., Any]:
-        learner = self.training.learner
-        learn = graph.fuse(self.training.learn, self.training.suits_xla())
-
-        def absorb(*tensors: tf.Tensor) -> tf.Tensor:
-            rollout, env_steps, episodes = tf.nest.pack_sequence_as(specs, tensors)
-            self.episodes.record(tf.ones_like(episodes[:, 0], tf.bool), episodes[:, 0], episodes[:, 1])
-            total = learner.context.env_steps.assign_add(env_steps)
-            learn(rollout)
-            return tf.convert_to_tensor(total)
-
-        def any_length(nest: Nest) -> Nest:
-            return tf.nest.map_structure(lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), nest)
-
-        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), example)
-        specs = specs._replace(episodes=any_length(specs.episodes))
-        if learner.whole_episodes:
-            specs = specs._replace(rollout=specs.rollout._replace(trajectory=any_length(specs.rollout.trajectory)))
-        return compile_loop(absorb, tf.nest.flatten(specs), learner)

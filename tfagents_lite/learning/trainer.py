@@ -1,4 +1,4 @@
-"""One round of training: a learner, and the experience that feeds it."""
+"""The one round of training: a learner, and the experience that feeds it."""
 
 from typing import Any
 
@@ -9,30 +9,20 @@ from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph, private
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.pink_noise import PinkNoise
-from tfagents_lite.learning.settings import ReplaySettings, StoreSettings
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.experience import Experience, ReplayedRollouts, ReplayedTransitions
-from tfagents_lite.replay.hindsight import HindsightTransitions
+from tfagents_lite.replay.experience import Experience
 from tfagents_lite.trajectory import Nest, Rollout, fold_batch, shape_of, take
 
 _STATISTICS_BATCH = 256
 
 
-class Training:
-    """What a program runs after each rollout."""
+class Trainer:
+    """Takes in a source's rollout, and makes the updates that are due."""
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner, self.context, settings = learner, learner.context, learner.settings
+    def __init__(self, learner: Learner, experience: Experience) -> None:
+        self.learner, self.experience, self.context = learner, experience, learner.context
         self.next_review = _review_after(0)
         """The env step at which `between_calls` is to review the normalisers."""
-        self.experience = Experience(settings)
-        self.league: Any = None
-        """Its opponents in a turn-based game. They are not saved."""
-        if isinstance(settings.given, StoreSettings) and settings.replay_capacity:
-            kind = ReplayedTransitions if isinstance(settings.given, ReplaySettings) else ReplayedRollouts
-            kind = HindsightTransitions if getattr(settings.given, "hindsight", None) else kind
-            self.experience = kind(settings, learner.policy, learner.streams, learner.context)
-            learner.streams.check_replayable()
 
     def start(self, num_envs: int, steps: int) -> Policy:
         """Makes room for `[steps, num_envs]` rollouts, before `learn` is traced. Returns the policy that collects."""
@@ -43,32 +33,31 @@ class Training:
         collector = self.experience.start(learner.collector(num_envs), num_envs, steps)
         return PinkNoise(collector, num_envs) if learner.settings.correlated_noise else collector
 
-    def resume(self) -> None:
-        """Called eagerly whenever the envs are reset."""
+    def resume(self, follows_on: bool = False) -> None:
+        """Called eagerly before training goes on. With `follows_on`, the stored steps lead straight to the next."""
         self.next_review = _review_after(int(self.context.env_steps))
-        self.learner.tasks.resume()
         self.learner.resume()
-        self.experience.resume()
+        if not follows_on:
+            self.learner.tasks.resume()
+            self.experience.resume()
         self.learner.between_rollouts()
 
-    def learn(self, rollout: Rollout) -> None:
-        learner, experience = self.learner, self.experience
-        fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
-        observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
-        if not learner.on_policy:
-            learner.torso.trunk.preprocessor.update(observations)
-        experience.add(fresh)
-        due = experience.due(fresh)
-        if warmup_steps := learner.streams.warmup_steps:
-            due = tf.where(self.context.env_steps > warmup_steps, tf.cast(due, tf.int32), 0)
-        if isinstance(due, int):
-            self._update(fresh)
+    def learn(self, rollout: Rollout | None) -> None:
+        """One round. On a log there is no rollout."""
+        learner = self.learner
+        if rollout is None:
+            self._update_as_due(None)
         else:
-            graph.repeat(due, lambda _: self._update(fresh))
-        if learner.on_policy:
-            # Update the statistics last: PPO's ratio needs those that the rollout used.
-            learner.torso.trunk.preprocessor.update(observations)
-            self._update_batch_statistics(observations, learner.optimizer.iterations - steps_before)
+            fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
+            observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
+            if not learner.on_policy:
+                learner.torso.trunk.preprocessor.update(observations)
+            self.experience.add(fresh)
+            self._update_as_due(fresh)
+            if learner.on_policy:
+                # Update the statistics last: PPO's ratio needs those that the rollout used.
+                learner.torso.trunk.preprocessor.update(observations)
+                self._update_batch_statistics(observations, learner.optimizer.iterations - steps_before)
         learner.between_rollouts()
 
     def next_pause(self) -> int:
@@ -88,8 +77,7 @@ class Training:
 
     def suits_xla(self) -> bool:
         """Whether all of `learn` should be one XLA program."""
-        replay_is_apart = self.experience.buffer and self.experience.buffer.is_apart
-        return graph.suits_xla(self.learner) and not self.learner.whole_episodes and not replay_is_apart
+        return graph.suits_xla(self.learner) and not self.learner.whole_episodes and self.experience.suits_xla()
 
     def replay_arrays(self) -> dict[str, Any]:
         """What `save(replay=True)` stores. Each is an array, or a `Head` if it can be large."""
@@ -104,11 +92,23 @@ class Training:
         stores = {"recent.": self.learner.tasks.replay, "": self.experience.buffer}
         return {prefix: store for prefix, store in stores.items() if store}
 
-    def _update(self, fresh: Batch) -> None:
-        batch = self.experience.sample(fresh)
-        self.learner.update(self.learner.prepare(batch))
-        self.experience.prioritize(batch, self.context.notes.get("td_error"))
-        self.context.notes.clear()
+    def _update_as_due(self, fresh: Batch | None) -> None:
+        due = self.experience.due(fresh)
+        if warmup_steps := self.learner.streams.warmup_steps:
+            due = tf.where(self.context.env_steps > warmup_steps, tf.cast(due, tf.int32), 0)
+        if isinstance(due, int) and due == 1:
+            self._update(fresh)
+        else:
+            graph.repeat(due, lambda _: self._update(fresh))
+
+    def _update(self, fresh: Batch | None) -> None:
+        learner, batch = self.learner, self.experience.sample(fresh)
+        with learner.taking_notes() as notes:
+            if fresh is None:
+                learner.learn_from_log(batch)
+            else:
+                learner.update(learner.prepare(batch))
+        self.experience.write_back(batch, notes.get("td_error"))
 
     def _update_batch_statistics(self, observations: Nest, gradient_steps: tf.Tensor) -> None:
         """An on-policy loss runs with `training=False`, so BatchNormalization gets its batches here: one a step."""

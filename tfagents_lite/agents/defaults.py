@@ -1,0 +1,216 @@
+"""How an agent's defaults follow from its task. The manual's tables are written from this file and the agents' own.
+
+A profile names a kind of task. An agent's class lists what it changes in each, as `profiles = {"screen": {...}}`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from tfagents_lite import checks
+from tfagents_lite.distributions import ActionCodec
+from tfagents_lite.learning.settings import ReplaySettings
+from tfagents_lite.logs.delays import hidden_delay
+from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.schedules import OverBudget
+from tfagents_lite.spaces import EnvSpaces, leaves
+
+LONG_RUN, MANY_ACTIONS = 500_000, 20
+
+Profiles = Mapping[str, Mapping[str, Any] | Callable[["Task"], dict[str, Any]]]
+"""For each profile, arguments; or a function that gives them, whose docstring goes into the manual."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """All that a default may depend on."""
+
+    spaces: EnvSpaces
+    settings: Any
+    """The user's arguments, over the plain defaults of the agent's class."""
+    given: Mapping[str, Any]
+    budget: int
+    log: Transitions | None = None
+
+    def uses(self, option: str) -> bool:
+        return bool(self.settings.as_dict().get(option))
+
+    @property
+    def numbers(self) -> int:
+        """How many of an action's parts are numbers, and not choices."""
+        return ActionCodec(self.spaces.action).continuous_size
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.spaces.has_screen or any(map(self.uses, ("memory", "intrinsic", "auxiliary"))))
+
+    @property
+    def has_box_actions(self) -> bool:
+        return any(isinstance(leaf.space, gym.spaces.Box) for leaf in leaves(self.spaces.action))
+
+    @property
+    def is_long(self) -> bool:
+        return self.budget >= LONG_RUN and self.is_plain and not self.spaces.game
+
+    @property
+    def has_many_choices(self) -> bool:
+        return isinstance(action := self.spaces.action, gym.spaces.Discrete) and action.n > MANY_ACTIONS
+
+
+class Profile(NamedTuple):
+    description: str
+    holds: Callable[[Task], Any]
+
+
+_PLAIN = "no screen, `memory`, `intrinsic` or `auxiliary`"
+PROFILES = {
+    "any": Profile("every task", lambda task: True),
+    "screen": Profile("an image with sides of 36 or more", lambda task: task.spaces.has_screen),
+    "atari": Profile("the screens of an ALE game", lambda task: task.spaces.has_screen and task.spaces.is_atari),
+    "no screen": Profile("any other observation", lambda task: not task.spaces.has_screen),
+    "grid": Profile(
+        f"a smaller image, with no turns and at most {MANY_ACTIONS} choices",
+        lambda task: (
+            task.spaces.has_image
+            and not (task.spaces.has_screen or task.spaces.game == "turns" or task.has_many_choices)
+        ),
+    ),
+    "small": Profile("at most 8 numbers in an observation and an action", lambda task: task.spaces.is_small),
+    "compact": Profile(
+        "at most 128 numbers in an observation, and no `memory`",
+        lambda task: gym.spaces.flatdim(task.spaces.observation) <= 128 and not task.uses("memory"),
+    ),
+    "one number": Profile(
+        "one number in an action, and no screen", lambda task: task.numbers == 1 and not task.spaces.has_screen
+    ),
+    "many joints": Profile("over 4 numbers in an action", lambda task: task.spaces.has_many_joints),
+    "many choices": Profile(f"a Discrete action with over {MANY_ACTIONS}", lambda task: task.has_many_choices),
+    "body": Profile(
+        "Box actions, not small, and no screen",
+        lambda task: task.has_box_actions and not (task.spaces.is_small or task.spaces.has_screen),
+    ),
+    "plain choices": Profile(f"no Box action; {_PLAIN}", lambda task: task.is_plain and not task.has_box_actions),
+    "plain box": Profile("as plain, with Box actions", lambda task: task.is_plain and task.has_box_actions),
+    "plain body": Profile(
+        "that, and not small", lambda task: task.is_plain and task.has_box_actions and not task.spaces.is_small
+    ),
+    "long choices": Profile(
+        f"plain choices, one player, and a budget of {LONG_RUN:,} or more",
+        lambda task: task.is_long and not task.has_box_actions,
+    ),
+    "long small": Profile(
+        "as long, with Box actions, and small",
+        lambda task: task.is_long and task.has_box_actions and task.spaces.is_small,
+    ),
+    "long few joints": Profile(
+        "as long, for a body without many joints",
+        lambda task: (
+            task.is_long and task.has_box_actions and not (task.spaces.is_small or task.spaces.has_many_joints)
+        ),
+    ),
+    "time limit": Profile("an env with a time limit", lambda task: task.spaces.time_limit is not None),
+    "turns": Profile("a turn-based game", lambda task: task.spaces.game == "turns"),
+    "plain game": Profile("plain, with several players", lambda task: task.is_plain and task.spaces.game),
+    "board game": Profile(
+        "that, in turns, with a Discrete action",
+        lambda task: (
+            task.is_plain and task.spaces.game == "turns" and isinstance(task.spaces.action, gym.spaces.Discrete)
+        ),
+    ),
+    "parallel game": Profile(
+        "a plain game with no turns", lambda task: task.is_plain and task.spaces.game == "parallel"
+    ),
+    "memory": Profile("`memory`", lambda task: task.uses("memory")),
+    "bonus": Profile("`intrinsic`", lambda task: task.uses("intrinsic")),
+    "auxiliary": Profile(
+        "`auxiliary`, with no screen, `memory` or `intrinsic`",
+        lambda task: (
+            task.uses("auxiliary") and not (task.spaces.has_screen or task.uses("memory") or task.uses("intrinsic"))
+        ),
+    ),
+    "noisy": Profile("`noisy`", lambda task: task.uses("noisy")),
+    "atoms": Profile("`atoms`", lambda task: task.uses("atoms")),
+    "no replay": Profile(
+        "no `replay_capacity`, `noisy` or screen",
+        lambda task: not (task.uses("replay_capacity") or task.uses("noisy") or task.spaces.has_screen),
+    ),
+    "no hidden layer": Profile(
+        "`hidden_units=()`, as for screens", lambda task: not task.given.get("hidden_units", not task.spaces.has_screen)
+    ),
+    "masks": Profile("a game that gives action masks", lambda task: task.spaces.offers_mask),
+    "hindsight": Profile("`hindsight`", lambda task: task.uses("hindsight")),
+    "log": Profile("a first `fit` on a log", lambda task: task.log is not None),
+}
+
+
+def resolve(agent: Any, task: Task) -> Any:
+    """An agent's settings for its first task. Each of these steps overrides those before it."""
+    values: dict[str, Any] = {}
+    if agent.annealing and "learning_rate" not in task.given:
+        values["learning_rate_factor"] = agent.annealing
+    values |= chosen(FIRST, task)
+    values |= agent.defaults(task.spaces)  # Its classes' profiles, unless a subclass writes its own.
+    values |= {name: x for name, x in chosen(LAST, task).items() if name in task.settings.names()}
+    return type(task.settings)(**values | dict(task.given))
+
+
+def chosen(profiles: Profiles, task: Task) -> dict[str, Any]:
+    """The arguments of the profiles that hold. A later one overrides an earlier one."""
+    values: dict[str, Any] = {}
+    for name, arguments in profiles.items():
+        if PROFILES[name].holds(task):
+            values |= arguments(task) if callable(arguments) else arguments
+    return values
+
+
+def profiles_of(kind: type) -> list[Profiles]:
+    """Those of an agent's class and its bases, with the most basic first."""
+    return [vars(base)["profiles"] for base in reversed(kind.__mro__) if "profiles" in vars(base)]
+
+
+def check_names(profiles: Profiles, owner: str) -> None:
+    for name in profiles:
+        if name not in PROFILES or name in LAST:
+            raise ValueError(f"{owner}.profiles cannot have {name!r}.{checks.suggestion(name, PROFILES.keys() - LAST)}")
+
+
+def _for_hindsight(task: Task) -> dict[str, Any]:
+    """`n_step=1`; `gamma` from 0.95 to 0.99, to look one time limit ahead"""
+    # Longer targets are biased, as later steps aimed at the real goal.
+    return {"n_step": 1, "gamma": 1 - 1 / min(max(task.spaces.time_limit or 50, 20), 100)}
+
+
+def _for_log(task: Task) -> dict[str, Any]:
+    """sizes, rates and horizons that [suit the log](offline.md)"""
+    steps, has_screen = task.log, task.spaces.has_screen
+    assert steps is not None
+    values: dict[str, Any] = {"action_mask": isinstance(steps.masks, np.ndarray), "target_update_rate": 0.02}
+    if "learning_rate" not in task.given:
+        values["learning_rate_factor"] = OverBudget(1.0, 0.1)
+    rows = len(steps.rewards)  # A large network would learn a small log by heart.
+    units, rate = (64, 3e-3) if rows < 20_000 else (128, 2e-3) if rows < 200_000 else (256, 1e-3)
+    if not has_screen:
+        values["hidden_units"] = (units, units)
+    if task.numbers or sum(part.size for part in ActionCodec(task.spaces.action).parts) > 1:
+        values["action_modes"] = 8  # A single choice has every mode already.
+    if not isinstance(task.settings, ReplaySettings):
+        return values
+    if task.numbers and not has_screen:
+        # A policy that fits the rare states loosely drifts into states that the log never shows.
+        values["learning_rate"] = rate
+    if not task.numbers:
+        # Over a far horizon one choice matters little beside the critic's error, which longer targets reduce.
+        horizon = 1 / max(float(np.mean(steps.terminated | ~steps.has_successor)), 1 - task.settings.gamma, 0.01)
+        values["n_step"] = max(round(horizon / 10), 1 + hidden_delay(steps, round(horizon / 2)))
+        values["advantage_weight"] = round(3 / horizon**0.5, 2)
+        values["conservative_weight"] = round(max(0.5 / horizon**0.5, 0.15), 2)
+    return values
+
+
+# With a bonus, scaling would blow up the small costs that come before the first real reward.
+FIRST: Profiles = {"bonus": {"normalize_rewards": False}}
+LAST: Profiles = {"log": _for_log, "masks": {"action_mask": True}, "hindsight": _for_hindsight}
+"""What the data calls for, on every agent that has these arguments."""

@@ -1,0 +1,118 @@
+"""A log as a source. It has no rollouts: each round is one update from a data set."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import spaces
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.trainer import Trainer
+from tfagents_lite.logs.kinds import FEW_CHOICES
+from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.logs.transitions import Transitions, fingerprint
+from tfagents_lite.models.normalization import review_normalizers
+from tfagents_lite.replay.data_set import CHUNK_BYTES, DataSet, check_masks
+from tfagents_lite.replay.experience import Experience
+from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.sources.source import Needs, Request, Source, Spec
+from tfagents_lite.trajectory import Nest
+
+
+class LogSource(Source):
+    """
+    Args:
+        known: the fingerprints of the logs that the agent has learnt from.
+        learns_values: whether it needs rewards, and the truth about endings. Cloning does not.
+    """
+
+    rollout_size = 1
+
+    def __init__(self, log: Log, known: frozenset[str], learns_values: bool) -> None:
+        self.log, self.fingerprint, self.description = log, fingerprint(log), f"a log of {len(log):,} rows"
+        self._is_new, self._learns_values = self.fingerprint not in known, learns_values
+        self._data_set: DataSet | None = None
+
+    def open(self, request: Request, needs: Needs, cleanup: ExitStack) -> None:
+        if request.num_envs or request.workers:
+            raise ValueError("A log has no envs to run: leave num_envs and workers out.")
+        log, is_first = self.log, needs.env_spaces is None
+        columns = log.columns if is_first else needs.columns
+        if columns and is_first and not needs.takes(log.action_space):
+            columns = columns.with_ranked_actions()
+        rows = log.in_columns(columns) if columns and log.columns not in (None, columns) else log
+        env_spaces = needs.env_spaces or rows.env_spaces
+        self._steps = steps = Transitions.of(rows, env_spaces)
+        check_masks(steps, env_spaces, needs.masks)
+        if self._learns_values and self._is_new:
+            for doubt in steps.doubts(log):
+                raise ValueError(doubt)
+        if is_first and "action" in env_spaces.inferred:
+            _refuse_codes_as_floats(log)
+        self.spec = Spec(env_spaces, request.steps or _default_updates(steps), columns=columns, log=steps)
+
+    def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
+        if self._data_set:
+            return
+        learner = trainer.learner
+        self._data_set = DataSet(learner, self._steps)
+        self._data_set.resume()
+        self.trainer = Trainer(learner, self._data_set)
+        if self._is_new:
+            _adapt_normalizer(learner, self._steps, self._data_set.rows)
+            self._is_new = False
+        if not int(learner.optimizer.iterations):
+            _start_values(learner, self._steps)
+
+    def collect(self, played: Nest) -> None:
+        self.trainer.context.env_steps.assign_add(1)
+
+    def hand_over(self, experience: Experience) -> None:
+        """Starts an env's replay with the log, so that the first updates there do not rest on a few steps."""
+        if self._data_set and experience.buffer and not self.spec.env_spaces.has_screen:
+            self._data_set.copy_to(experience.buffer)
+
+
+def _default_updates(steps: Transitions) -> int:
+    """One-step rows have no values to pass back, and more passes only learn their noise."""
+    rows = len(steps.rewards)
+    return int(np.clip(rows // 10, 1000, 50_000) if steps.is_one_step else np.clip(rows // 4, 5000, 100_000))
+
+
+def _refuse_codes_as_floats(log: Log) -> None:
+    """Plain arrays have no labels to answer with, and floats would make a Box. Codes and prices are not negative."""
+    leaves = [leaf.reshape(len(leaf), -1) for leaf in tf.nest.flatten(log.actions)]
+    if any(leaf.dtype.kind != "f" or leaf.min() < 0 for leaf in leaves):
+        return
+    found = [np.unique(column) for leaf in leaves for column in leaf.T]
+    if 1 < max(map(len, found)) <= min(FEW_CHOICES, len(log) / 5):
+        raise ValueError(
+            f"The log's actions are floats with only a few values, such as {found[0][:4]}, and a policy would answer "
+            "with others between them. To keep to these, use rl.Log.from_frame, or pass integers from 0. If any "
+            "amount will do, pass action_space=Box(...) to from_arrays."
+        )
+
+
+def _adapt_normalizer(learner: Learner, steps: Transitions, rows: np.ndarray) -> None:
+    """In a random order, since values far from the earlier ones count for less."""
+    preprocessor, rows = learner.torso.trunk.preprocessor, np.random.default_rng(0).permutation(rows)
+    size = max(1, CHUNK_BYTES // spaces.bytes_of(preprocessor.space))
+    for first in range(0, len(rows) if preprocessor.moments else 0, size):
+        preprocessor.update(pick_rows(steps.observations, rows[first : first + size]))
+    review_normalizers(preprocessor)
+
+
+def _start_values(learner: Learner, steps: Transitions) -> None:
+    """Values start at the log's mean, and are scaled by the rewards' spread, so an offset hides no differences."""
+    stream = learner.streams.all[0]
+    rewards = stream.adapt(steps.rewards, steps.terminated)
+    discount = learner.settings.given.gamma * (1 - steps.terminated.mean())
+    value = rewards.mean() / max(1 - discount, 1e-3)
+    if stream.return_scale:
+        variance = rewards.var() if rewards.std() > 1e-6 * abs(rewards.mean()) else rewards.mean() ** 2
+        stream.return_scale.moments.variance.assign(variance + (value**2 if learner.on_policy else 0))
+        stream.return_scale.moments.count.assign(len(rewards))
+    learner.policy.value_scale.assign(stream.scale())
+    learner.policy.value_offset.assign(stream.value_offset())
+    learner.shift_values(float(value / stream.scale().numpy()))
