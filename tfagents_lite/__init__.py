@@ -42,7 +42,7 @@ _PUBLIC = _ALGORITHMS | {
     "ParameterNoise": "learning.exploration",
     "Log": "logs.log",
     "estimate_value": "analysis.off_policy",
-    "evaluate": "agents.scoring",
+    "evaluate": "runners.evaluation",
     "compare": "analysis.comparing",
     "Comparison": "analysis.comparison",
     "check_env": "analysis.env_check",

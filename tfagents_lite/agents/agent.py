@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import backend, checks, limits, spaces
-from tfagents_lite.agents import defaults, keras_habits, saving, scoring, sizes
+from tfagents_lite.agents import defaults, keras_habits, saving, sizes
 from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.keeping import Keeper, PlayOff
@@ -170,7 +170,7 @@ class Agent(Storable):
     ) -> evaluation.Evaluation:
         """Plays whole episodes and returns their raw scores. It changes nothing in the agent. See `rl.evaluate`."""
         options = {"deterministic": deterministic, "max_steps": max_steps, "info_metrics": info_metrics}
-        return scoring.evaluate(self, env, episodes, seed=seed, opponent=opponent, **options)
+        return evaluation.evaluate(self, env, episodes, seed=seed, opponent=opponent, **options)
 
     def predict(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one raw observation, or the actions for a batch, ready for `env.step`.

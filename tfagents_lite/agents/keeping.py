@@ -243,9 +243,7 @@ class PlayOff:
         longest = 3 * int(self._keeper.window.episodes.numpy()[:, 1].max())
         max_steps = longest if longest and not self._envs.env_spaces.time_limit else None
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return evaluation.evaluate(
-                AgentPlayer(self._inference, True), self._envs, EPISODES, seed, max_steps
-            ).returns
+            return evaluation.play(AgentPlayer(self._inference, True), self._envs, EPISODES, seed, max_steps).returns
 
     def _open(self) -> Stepper:
         """The training envs themselves where they can serve, since they may have changed as they ran."""

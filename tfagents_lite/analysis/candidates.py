@@ -1,6 +1,5 @@
 """The policy that is to be judged, as something that acts on a log's observations."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,12 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite import spaces
-from tfagents_lite.agents.agent import Agent
-from tfagents_lite.distributions import ActionCodec, ActionDistribution
+from tfagents_lite.envs.batch import View
 from tfagents_lite.logs.columns import decode
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.logged_arrays import count_rows, pick_rows
+from tfagents_lite.runners.inference import Inference
+from tfagents_lite.runners.players import as_player, inference_of
 from tfagents_lite.trajectory import Nest
 
 _CHUNK = 65_536
@@ -25,24 +25,17 @@ class Candidate:
         # With a second word, since `default_rng(seed)` could repeat the very draws that made the log.
         self.is_random, self._generator = isinstance(policy, str), np.random.default_rng([seed, 2**31])
         self._spaces, self._columns = spaces.EnvSpaces(log.observation_space, log.action_space), log.columns
-        self._policy, self._codec = policy, ActionCodec(self._spaces.action)
-        if isinstance(policy, Agent):
-            inference = policy.inference("estimate_value")
+        self._rule, self._inference = policy, inference_of(policy, "estimate_value")
+        if inference := self._inference:
             if inference.policy.state_size:
                 raise ValueError("estimate_value judges a policy of the present row alone, and this agent has state.")
-            if not (self._columns and policy.columns):
+            if not (self._columns and inference.columns):
                 inference.policy.env_spaces.check_matches(self._spaces, "The log")
-            self._choose: Callable[[Nest, Nest], Nest] = self._of_agent
-        elif self.is_random and policy == "random":
-            if not all(x.space.is_bounded() for x in spaces.leaves(log.action_space) if isinstance(x.space, Box)):
-                raise ValueError(f'"random" needs actions with bounds, not {log.action_space}.')
-            self._choose = self._at_random
-        elif callable(policy):
-            self._choose = self._of_function
         else:
-            raise TypeError(
-                f'policy must be an agent, "random", or a function from a row to an action, not {policy!r}.'
-            )
+            self._player = as_player(policy, self._spaces, "policy")
+        boxes = [leaf.space for leaf in spaces.leaves(log.action_space) if isinstance(leaf.space, Box)]
+        if self.is_random and not all(box.is_bounded() for box in boxes):
+            raise ValueError(f'"random" needs actions with bounds, not {log.action_space}.')
 
     def act(self, observations: Nest, masks: Nest = ()) -> tuple[Nest, np.ndarray]:
         """The actions, brought into the log's space; and which of them were in it already, and legal."""
@@ -68,34 +61,34 @@ class Candidate:
             known &= spaces.are_legal(self._spaces.action, actions, masks)
         return actions, known
 
-    def _at_random(self, observations: Nest, masks: Nest) -> Nest:
-        scores = tf.constant(self._generator.uniform(-1, 1, (count_rows(observations), self._codec.width)), tf.float32)
-        masks = masks if isinstance(masks, tuple) else tf.constant(masks)
-        choices = ActionDistribution(self._codec, scores, tf.zeros([self._codec.continuous_size]), masks)
-        return self._codec.to_env(choices.choose(None))
+    def _choose(self, observations: Nest, masks: Nest) -> Nest:
+        if self._inference:
+            return self._of_agent(self._inference, observations, masks)
+        if self.is_random:
+            nothing = np.zeros(count_rows(observations))
+            return self._player.act(View(observations, masks), nothing, nothing, self._generator)[0]
+        return self._of_function(observations)
 
-    def _of_agent(self, observations: Nest, masks: Nest) -> Nest:
-        agent, ours, theirs = self._policy, self._columns, self._policy.columns
-        needs_mask = agent.settings.action_mask and not self._spaces.mask_in_observation
+    def _of_agent(self, inference: Inference, observations: Nest, masks: Nest) -> Nest:
+        ours, theirs = self._columns, inference.columns
+        needs_mask = inference.policy.mask_size and not self._spaces.mask_in_observation
         if needs_mask and isinstance(masks, tuple):
             raise ValueError(
                 "This agent takes action masks, but the log has none: pass action_masks=... to from_arrays."
             )
-        if translates := ours and theirs and ours != theirs:
-            observations = theirs.encode_states(decode(ours.state, observations))  # type: ignore[union-attr]
-        inference = agent.inference("estimate_value")
+        if ours and theirs and ours != theirs:
+            observations = theirs.encode_states(decode(ours.state, observations))
         actions, _ = inference.act(inference.read(observations, masks if needs_mask else None)[0], True)
-        return self._from_cells(theirs.decode_actions(actions)) if translates else actions
+        return self._from_cells(theirs.decode_actions(actions)) if ours and theirs and ours != theirs else actions
 
-    def _of_function(self, observations: Nest, masks: Nest) -> Nest:
+    def _of_function(self, observations: Nest) -> Nest:
+        """Unlike in an env, an answer outside the space is no error: the log just cannot say what it earns."""
         if not self._columns:
-            space, count = self._spaces.observation, count_rows(observations)
-            rows = (spaces.map_leaves(lambda x, i=i: spaces.row(x, observations, i), space) for i in range(count))  # type: ignore[misc]
-            answers = list(map(self._policy, rows))
+            answers = list(map(self._rule, spaces.rows(self._spaces.observation, observations)))
             return spaces.map_leaves(lambda leaf: np.array([leaf.pick(x) for x in answers]), self._spaces.action)
         cells = decode(self._columns.state, observations)
         values = zip(*(column.tolist() for column in cells.values()), strict=True)
-        answers = [self._policy(dict(zip(cells, row, strict=True))) for row in values]
+        answers = [self._rule(dict(zip(cells, row, strict=True))) for row in values]
         names = [member for column in self._columns.action for member in column.members]
         if not all(set(names) <= set(x.keys()) if hasattr(x, "keys") else len(names) == 1 for x in answers):
             raise ValueError(f"The policy must give a dict with {names}, not {answers[0]!r}.")

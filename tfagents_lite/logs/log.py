@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks, limits, spaces
-from tfagents_lite.logs import logged_arrays, recording
+from tfagents_lite.logs import logged_arrays
 from tfagents_lite.logs.columns import Columns, Dropped, decode, lay_out, to_cells
 from tfagents_lite.logs.logged_arrays import copy_batch, fit_to, infer_space, outline
+from tfagents_lite.runners import evaluation
 from tfagents_lite.trajectory import Nest
 
 
@@ -45,7 +46,7 @@ class Log:
         episodes = limits.episodes("episodes", episodes)
         max_steps = checks.optional(checks.integer())("max_steps", max_steps)
         seed = checks.optional(checks.integer(0))("seed", seed)
-        env_spaces, batches = recording.record(agent, env, episodes, seed, deterministic, max_steps)
+        env_spaces, batches = evaluation.record(agent, env, episodes, seed, deterministic, max_steps)
         # A function has no columns, and of envs only a learnt simulator has.
         columns = getattr(agent, "columns", None) or getattr(env, "_log_columns", None)
         return cls.trusted(batches, env_spaces, columns)
