@@ -55,6 +55,8 @@ _PUBLIC = _ALGORITHMS | {
     "Learner": "learning.learner",
     "Policy": "models.policy",
     "Batch": "batch",
+    "DataSet": "replay.data_set",
+    "Mix": "replay.data_set",
     "Settings": "learning.settings",
     "ReplaySettings": "learning.settings",
     "setting": "settings",
