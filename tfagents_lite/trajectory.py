@@ -39,6 +39,8 @@ class Trajectory(NamedTuple):
     """The episode was cut short, by a time limit for instance: bootstrap from `successor`."""
     successor: PolicyInput
     """What the step led to, before any reset."""
+    extras: Nest = ()
+    """By name, any further tensors for each step, such as the numbers from the info that a reward stream asks for."""
 
     @property
     def observation(self) -> Nest:

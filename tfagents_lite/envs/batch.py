@@ -30,6 +30,8 @@ class Outcome(NamedTuple):
     """False for an env that only reset or waited in this step."""
     misfits: Any = ()
     """In a graph, where nothing can raise: the envs whose observation its dtype cannot hold, by the leaf's index."""
+    extras: Any = ()
+    """By key, the numbers from the info that reward streams read."""
 
     @classmethod
     def of_reset(cls, view: View, no: Any, zero: Any) -> "Outcome":

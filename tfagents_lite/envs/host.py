@@ -6,7 +6,7 @@ import queue
 import statistics
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -108,9 +108,11 @@ class HostBatch(HostCalls, EnvBatch):
 
     in_graph = supports_xla = False
 
-    def __init__(self, stepper: Stepper, info_metrics: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, stepper: Stepper, info_metrics: dict[str, str] | None = None, info_keys: Sequence[str] = ()
+    ) -> None:
         super().__init__()
-        stepper.tally.track(info_metrics or {})
+        stepper.tally.track(info_metrics or {}, info_keys)
         stepper.tally.finished = []
         self._use(stepper)
         self.num_envs, self.env_spaces, self.lags = stepper.num_envs, stepper.env_spaces, stepper.lags
@@ -128,7 +130,8 @@ class HostBatch(HostCalls, EnvBatch):
         )
         view, flag = View(joiner.specs() if joiner else observation, mask), tf.TensorSpec([], tf.bool)
         # Each array that leaves Python costs about as much as a step of CartPole.
-        outcome = Outcome(tf.TensorSpec([]), flag, flag, view, view, flag)
+        extras = {key: tf.TensorSpec([]) for key in self.stepper.tally.of_last_step}
+        outcome = Outcome(tf.TensorSpec([]), flag, flag, view, view, flag, extras=extras or ())
         self._packing = Packing(outcome, {"bool": "float32"}, largest_shared=1024)
         self._specs = self._packing.table_specs(self.num_envs)
 
@@ -207,7 +210,9 @@ class HostBatch(HostCalls, EnvBatch):
             if outcome.next is not outcome.final:
                 following = outcome.next._replace(observation=joiner.join_arrays(outcome.next.observation))
             outcome = outcome._replace(final=final, next=following)
-        if self._nested:
+        if extras := self.stepper.tally.of_last_step:
+            outcome = outcome._replace(extras={key: values.copy() for key, values in extras.items()})
+        if self._nested or extras:
             return self._packing.pack_arrays(tf.nest.flatten(outcome))
         views = (*outcome.final, *outcome.next) if self._masked else (outcome.final[0], outcome.next[0])
         return self._packing.pack_arrays([*outcome[:3], *views, outcome.real])

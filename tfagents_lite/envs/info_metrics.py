@@ -1,9 +1,11 @@
-"""Numbers from the env's `info`, summed up for each episode."""
+"""Numbers from the env's `info`, for each step or summed up for each episode."""
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tfagents_lite import checks
 from tfagents_lite.reading.numbers import as_number
@@ -28,12 +30,24 @@ def check(given: Any) -> dict[str, str]:
     return dict(given)
 
 
+def _for_a_stream(key: str, info: Mapping[str, Any]) -> float:
+    if key not in info:
+        raise ValueError(
+            f"A reward stream reads info[{key!r}], but a step's info has only {list(info)}."
+            f"{checks.suggestion(key, map(str, info))} For an event that is rare, give 0 in the other steps."
+        )
+    if (number := as_number(info[key])) is None or not abs(number) <= np.finfo(np.float32).max:
+        raise ValueError(f"info[{key!r}] must be one finite number for a reward stream, not {reprlib.repr(info[key])}.")
+    return number
+
+
 class Tally:
     """Follows the episodes of several envs. A stepper calls `see` while it is `watching`, and `end` always.
 
     Attributes:
         names: all that its episodes may report.
         latest: for each env, the figures of the last episode that ended.
+        of_last_step: for each key that is wanted at `each_step`, every env's latest value.
         finished: those of every episode since it was last emptied, if it is a list.
     """
 
@@ -43,8 +57,9 @@ class Tally:
         self.finished: list[dict[str, float]] | None = None
         self.track({})
 
-    def track(self, wanted: dict[str, str]) -> None:
+    def track(self, wanted: dict[str, str], each_step: Sequence[str] = ()) -> None:
         self._wanted, self.names, self.watching = wanted, dict.fromkeys(wanted), True
+        self.of_last_step = {key: np.zeros(len(self.latest), np.float32) for key in each_step}
         self._unseen, self._steps = set(wanted), 0
         self._running: list[dict[str, tuple[float, int]]] = [{} for _ in self.latest]
 
@@ -54,8 +69,10 @@ class Tally:
     def see(self, env: int, info: Mapping[str, Any]) -> None:
         if not self._steps:  # So that a key has its column from the first epoch on.
             self.names |= {name: None for key, name in UNASKED.items() if key in info}
-            self.watching = bool(self._wanted)
+            self.watching = bool(self._wanted or self.of_last_step)
         self._steps, running = self._steps + 1, self._running[env]
+        for key, values in self.of_last_step.items():
+            values[env] = _for_a_stream(key, info)
         for key, how in self._wanted.items():
             if key not in info:
                 continue

@@ -34,6 +34,7 @@ def open_batch(
     masked: bool | None,
     built_for: EnvSpaces | None = None,
     info_metrics: dict[str, str] | None = None,
+    info_keys: tuple[str, ...] = (),
 ) -> EnvBatch:
     """Envs for training. An id with an in-graph twin runs on the twin; objects and factories are never swapped.
 
@@ -41,14 +42,15 @@ def open_batch(
     `masked=None` takes the masks of a game that has some.
     """
     if isinstance(env := game_or_same(env), str):
-        env = env if info_metrics else twin_of(find_spec(env)) or env
+        env = env if info_metrics or info_keys else twin_of(find_spec(env)) or env
     else:
         copies = _Copies(env)
         env = copies.first if isinstance(copies.first, GraphEnv) else copies
     if not isinstance(env, GraphEnv):
-        return HostBatch(open_stepper(env, num_envs, default_count, masked, built_for), info_metrics)
-    if info_metrics:
-        raise ValueError("An in-graph env has no info: leave info_metrics out, or use a Gymnasium env.")
+        return HostBatch(open_stepper(env, num_envs, default_count, masked, built_for), info_metrics, info_keys)
+    if info_metrics or info_keys:
+        reader = "info_metrics" if info_metrics else "the reward stream's info_keys"
+        raise ValueError(f"An in-graph env has no info: leave {reader} out, or use a Gymnasium env.")
     env_spaces = EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
     num_envs = num_envs or default_count(env_spaces)
     limits.check_room("num_envs", num_envs, _bytes_per_env(env_spaces))

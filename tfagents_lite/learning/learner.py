@@ -206,7 +206,7 @@ class Learner(keras.Layer):
             self.rescale_values(tf.where(has_learnt, self.policy.value_scale / self.streams.scale(), 1.0))
         self.policy.value_scale.assign(self.streams.scale())
         # Tasks see the reward that the first critic learns, before a scale that will have moved on.
-        self.tasks.observe(trajectory._replace(reward=rewards[..., 0] * self.policy.value_scale))
+        self.tasks.observe(trajectory._replace(reward=rewards[..., 0] * self.policy.value_scale, extras=()))
         following = tf.nest.map_structure(
             lambda rows, last: tf.concat([rows[1:], last[None]], 0), trajectory.inputs, rollout.following
         )

@@ -120,7 +120,8 @@ class Stored(Experience):
         self.streams.check_replayable()
         exponent = settings.given.priority_exponent if settings.prioritized else None
         space, self._recurrent = learner.env_spaces.observation, bool(learner.torso.memory)
-        specs = step_specs(learner.policy)
+        extras = {key: tf.TensorSpec([]) for key in self.streams.info_keys}
+        specs = step_specs(learner.policy)._replace(extras=extras or ())
         self.buffer = ReplayBuffer(specs, space, settings.replay_capacity, exponent, self.pools_frames)
         self.warmup_steps, self._unsaved_steps = settings.warmup_steps, 0
         self._burn_in = settings.burn_in if self._recurrent else 0
@@ -237,7 +238,9 @@ class ReplayedTransitions(Stored):
         stops = last.terminated[..., None] & self.streams.episodic
         batch.extras["discount"] = tf.where(stops, 0.0, tf.pow(gammas, tf.cast(steps, tf.float32)[..., None]))
         if starts == 1:  # A transition leads straight to its last successor, so the rows between need no network.
-            rows = last._replace(inputs=batch.inputs, action=batch.action, reward=batch.trajectory.reward)
+            rows = batch.trajectory._replace(
+                terminated=last.terminated, truncated=last.truncated, successor=last.successor
+            )
         return batch._replace(trajectory=self._with_screens(rows))
 
     def _length(self) -> int:

@@ -137,4 +137,5 @@ class HindsightTransitions(ReplayedTransitions):
 
         terminated = tf.where(applies, outcome[..., 1] > 0, steps.terminated)
         reward, truncated = tf.where(applies, outcome[..., 0], steps.reward), steps.ended & ~terminated
-        return Trajectory(aimed(steps.inputs), steps.action, reward, terminated, truncated, aimed(steps.successor))
+        inputs, successor = aimed(steps.inputs), aimed(steps.successor)
+        return Trajectory(inputs, steps.action, reward, terminated, truncated, successor, steps.extras)

@@ -139,7 +139,7 @@ class Runner:
         inputs = tf.nest.map_structure(lambda x, later: tf.concat([x[None], later[:-1]], 0), before, after)
         successor = PolicyInput(*outcome.final, records.state, outcome.reward, inputs.elapsed + 1)
         trajectory = Trajectory(
-            inputs, records.sample, outcome.reward, outcome.terminated, outcome.truncated, successor
+            inputs, records.sample, outcome.reward, outcome.terminated, outcome.truncated, successor, outcome.extras
         )
         following = tf.nest.map_structure(lambda x: x[-1], after)
         score = records.tally[..., 0] + tf.cast(outcome.reward, tf.float64)

@@ -161,6 +161,8 @@ class EnvSource(Source):
 
 def make_runner(trainer: Trainer, envs: EnvBatch, episodes: EpisodeWindow, steps: int) -> Runner:
     learner, kind = trainer.learner, Runner
+    if envs.env_spaces.game and learner.streams.info_keys:
+        raise ValueError("In a game, a reward stream cannot read the info, as one step may span several moves.")
     if envs.env_spaces.game == "parallel":
         if learner.whole_episodes:
             raise ValueError(
@@ -179,11 +181,13 @@ def make_runner(trainer: Trainer, envs: EnvBatch, episodes: EpisodeWindow, steps
 def open_envs(request: Request, needs: Needs) -> EnvBatch:
     env, wanted = in_columns(request.env, needs.columns), request.info_metrics
     if request.processes == 1:
-        return opening.open_batch(env, request.num_envs, needs.num_envs, needs.masks, needs.env_spaces, wanted)
+        return opening.open_batch(
+            env, request.num_envs, needs.num_envs, needs.masks, needs.env_spaces, wanted, needs.info_keys
+        )
     make = game_or_same(env)
     if isinstance(make, str):
         spec = find_spec(make)
-        if atari.is_stock_game(spec) or (twin_of(spec) and not wanted):
+        if atari.is_stock_game(spec) or (twin_of(spec) and not (wanted or needs.info_keys)):
             raise ValueError(CANNOT_SPREAD)
         make = functools.partial(gym.make, spec.id, disable_env_checker=True)
     if not opening.is_remade(make) or isinstance(make, GraphEnv):
@@ -192,6 +196,6 @@ def open_envs(request: Request, needs: Needs) -> EnvBatch:
         if not isinstance(sample, EnvList) or isinstance(sample.envs[0], GymnasiumView):
             raise ValueError(CANNOT_SPREAD)
     count = request.num_envs or max(needs.num_envs(sample.env_spaces), request.processes)
-    stepper = replaying.spread(make, sample, count, request.processes, list(wanted), needs.seed)
+    stepper = replaying.spread(make, sample, count, request.processes, [*wanted, *needs.info_keys], needs.seed)
     stepper.read_as(needs.env_spaces)
-    return HostBatch(stepper, wanted)
+    return HostBatch(stepper, wanted, needs.info_keys)

@@ -194,7 +194,8 @@ class Worker:
         learner, context = trainer.learner, trainer.context
         context.key.assign(self._seed)
         masked, built_for, count = learner.settings.action_mask, learner.env_spaces, job.num_envs
-        self._envs = opening.open_batch(self._copy.env, count, lambda _: count, masked, built_for, job.info_metrics)
+        infos = job.info_metrics, learner.streams.info_keys
+        self._envs = opening.open_batch(self._copy.env, count, lambda _: count, masked, built_for, *infos)
         if self._envs.env_spaces.game == "turns":
             League(learner.policy).seat(self._envs.stepper)
         self._runner = runner = make_runner(trainer, self._envs, episodes, job.rollout_steps)

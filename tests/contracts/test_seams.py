@@ -1,0 +1,127 @@
+"""Streams that read the info, mixed experience and profiles, each through public names alone."""
+
+import gymnasium as gym
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfagents_lite as rl
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(training return|warm-up)")
+
+
+class Offers(gym.Env):
+    """Action a earns a. Its info has a cost of 3 for action 2, and a risk of 3 for actions 1 and 2."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(1, np.float32), {"cost": 100.0}
+
+    def step(self, action):
+        info = {"cost": 3.0 * (action == 2), "risk": 3.0 * (action > 0)}
+        return self.np_random.random(1, np.float32), float(action), self.np_random.random() < 0.5, False, info
+
+
+@keras.saving.register_keras_serializable("tests")
+class Charge(rl.RewardStream):
+    def __init__(self, key, **options):
+        super().__init__(**options)
+        self.info_keys = (key,)
+
+    def rewards(self, trajectory):
+        if self.info_keys == ("cost",):
+            expected = 3 * tf.cast(trajectory.action == 2, tf.float32)
+            self.context.log(mismatch=tf.reduce_max(tf.abs(trajectory.extras["cost"] - expected)))
+        return -trajectory.extras[self.info_keys[0]]
+
+
+@pytest.mark.parametrize("kind", [rl.PPO, rl.DQN])
+def test_each_of_several_streams_from_the_info_changes_what_is_best(kind, tmp_path):
+    best = []
+    for cost, risk in [(1.0, 0.0), (1.0, 1.0)]:
+        agent = kind(seed=0, gamma=0.5, intrinsic=[Charge("cost", weight=cost), Charge("risk", weight=risk)])
+        logs = agent.fit(Offers, 4000, verbose=0).history
+        best.append(agent.predict([0.5]))
+        assert max(logs["mismatch"]) == 0
+    assert best == [1, 0]  # The env's reward alone would choose 2.
+    assert {"intrinsic_reward", "intrinsic_1_reward"} <= logs.keys()
+
+    agent.save(tmp_path / "agent.keras", replay=True)
+    loaded = rl.load(tmp_path / "agent.keras", run_eagerly=True)
+    assert [stream.info_keys for stream in loaded.settings.intrinsic] == [("cost",), ("risk",)]
+    assert max(loaded.fit(Offers, 16, verbose=0).history["mismatch"]) == 0
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+def test_a_vector_env_gives_each_step_its_own_info(mode):
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv([Offers] * 3, autoreset_mode=mode))
+    envs = envs if mode is gym.vector.AutoresetMode.NEXT_STEP else envs.unwrapped  # The wrapper makes envs lag.
+    agent = rl.A2C(seed=0, intrinsic=Charge("cost"), rollout_steps=16, run_eagerly=True)
+    logs = agent.fit(envs, 48, verbose=0).history
+    assert logs["mismatch"] == [0] and logs["intrinsic_reward"][0] < 0
+
+
+def test_a_source_without_that_info_is_refused():
+    def agent(key="cost"):
+        return rl.PPO(intrinsic=Charge(key), run_eagerly=True)
+
+    with pytest.raises(ValueError, match=r"reads info\['costs'\].*Did you mean 'cost'"):
+        agent("costs").fit(Offers, 8, verbose=0)
+    with pytest.raises(ValueError, match=r"reads info\['cost'\]"):  # Not its in-graph twin, which has no info at all.
+        agent().fit("CartPole-v1", 8, verbose=0)
+    with pytest.raises(ValueError, match="An in-graph env has no info"):
+        agent().fit(rl.envs.CartPole(), 8, verbose=0)
+    with pytest.raises(ValueError, match="a live system has no info"):
+        agent().online(Offers.observation_space, Offers.action_space)
+
+
+def mixed(base, log, share):
+    class Learner(base.learner):
+        def experience(self):
+            return rl.Mix(super().experience(), rl.DataSet(self, log), share)
+
+        def loss(self, batch):
+            self.log(logged_share=tf.reduce_mean(tf.cast(batch.trajectory.reward == 7, tf.float32)))
+            return super().loss(batch)
+
+    return type("Mixed", (base,), {"learner": Learner})
+
+
+def test_a_log_in_the_batches_teaches_what_the_env_alone_does_not():
+    log = rl.Log.record(lambda observation: 2 * int(observation[1] >= 0), "MountainCar-v0", 50, seed=0)
+    scores = []
+    for kind in (rl.DQN, mixed(rl.DQN, log, 0.25)):
+        agent = kind(seed=1)
+        agent.fit("MountainCar-v0", 30_000, verbose=0)
+        scores.append(agent.evaluate("MountainCar-v0", seed=0).mean)
+    assert scores[0] == -200 and scores[1] > -170
+
+
+@pytest.mark.parametrize("options", [{"prioritized": True}, {"memory": "gru", "sequence_steps": 2, "burn_in": 1}])
+def test_the_log_has_its_share_of_each_batch(options):
+    rows = np.random.default_rng(0).random((40, 1), np.float32)
+    log = rl.Log.from_arrays(rows, np.arange(40) % 3, np.full(40, 7.0), episodes=np.arange(40) // 4, terminated=True)
+    agent = mixed(rl.DQN, log, 0.25)(seed=0, warmup_steps=0, batch_size=16, n_step=1, run_eagerly=True, **options)
+    assert agent.fit(Offers, 24, num_envs=1, epochs=1, verbose=0).history["logged_share"] == [0.25]
+
+
+def test_a_mix_needs_a_replay_and_rewards():
+    rows = np.zeros((40, 1), np.float32), np.arange(40) % 3
+    with pytest.raises(TypeError, match="replay must be a replay"):
+        mixed(rl.PPO, rl.Log.from_arrays(*rows, np.ones(40)), 0.5)().fit(Offers)
+    with pytest.raises(ValueError, match="needs rewards"):
+        mixed(rl.DQN, rl.Log.from_arrays(*rows), 0.5)().fit(Offers)
+    with pytest.raises(ValueError, match="leaves one of the two out"):
+        mixed(rl.DQN, rl.Log.from_arrays(*rows, np.ones(40)), 0.001)().fit(Offers)
+
+
+def test_a_subclass_adds_profiles_on_top_of_its_bases():
+    kind = type("Patient", (rl.PPO,), {"profiles": {"any": {"gamma": 0.5}, "screen": {"gamma": 0.1}}})
+    agent = kind(run_eagerly=True, rollout_size=64, update_epochs=1)
+    agent.fit(Offers, 8, verbose=0)
+    assert (agent.settings.gamma, agent.settings.batch_size, agent.settings.rollout_size) == (0.5, 64, 64)
+    with pytest.raises(ValueError, match="cannot have 'screens'. Did you mean 'screen'"):
+        type("Misspelt", (rl.PPO,), {"profiles": {"screens": {}}})
