@@ -31,9 +31,12 @@ def flat_mask(mask: Any) -> np.ndarray:
 def flat_masks(masks: Any, count: int, size: int) -> np.ndarray:
     """The masks of `count` envs end to end. They come as one mask for each env, or as one batch for each part."""
     parts = _parts(masks)
-    batches = parts and all(getattr(part, "ndim", 0) > 1 and len(part) == count for part in parts)
-    if batches and (isinstance(masks, Mapping) or any(np.size(part) != size for part in parts)):
-        return np.concatenate([flat_mask(part).reshape(count, -1) for part in parts], axis=1).ravel()
+    are_batches = all(getattr(part, "ndim", 0) > 1 and len(part) == count for part in parts)
+    if parts and (isinstance(masks, Mapping) or (are_batches and any(np.size(part) != size for part in parts))):
+        batches = [flat_masks(part, count, 0) for part in parts]
+        if any(batch.size % count for batch in batches):
+            raise ValueError(f"Each part of a batch of action masks must have a row for each of {count} observations.")
+        return np.concatenate([batch.reshape(count, -1) for batch in batches], axis=1).ravel()
     if count != size and min(count, size) > 1 and getattr(masks, "shape", None) == (size, count):
         raise ValueError(f"A batch of action masks must have shape {(count, size)}, not {(size, count)}.")
     return flat_mask(masks)

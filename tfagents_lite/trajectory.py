@@ -23,6 +23,8 @@ class PolicyInput(NamedTuple):
     """The reward of the step before; 0 at an episode's start."""
     elapsed: tf.Tensor
     """int32: steps since the episode began."""
+    restarts: Nest = ()
+    """bool, in a sequence: whether the row before ended or was cut, so that a memory starts again from `state`."""
 
 
 class Trajectory(NamedTuple):
@@ -53,6 +55,14 @@ class Trajectory(NamedTuple):
     @property
     def ended(self) -> tf.Tensor:
         return self.terminated | self.truncated
+
+    def with_restarts(self) -> Trajectory:
+        """Marks them, for a memory that is to be unrolled. A column may hold pieces of many episodes."""
+        if not tf.is_tensor(self.inputs.state) or tf.is_tensor(self.inputs.restarts):
+            return self
+        never = tf.zeros_like(self.terminated)
+        inputs = self.inputs._replace(restarts=tf.concat([never[:1], self.ended[:-1]], axis=0))
+        return self._replace(inputs=inputs, successor=self.successor._replace(restarts=never))
 
 
 class Rollout(NamedTuple):

@@ -27,10 +27,10 @@ def traced_once(make_agent):
         first, fresh = agents[0], agents[-1]
         if first is not fresh:
             fresh.build_from_config(first.get_build_config())
-            ours, theirs = ([*x.weights, *x.optimizer.variables, *x._state._counters().values()] for x in agents)
+            ours, theirs = ([*x.weights, *x.optimizer.variables, *x._counters().values()] for x in agents)
             for variable, initial in zip(ours, theirs, strict=True):
                 variable.assign(initial)
-            if replay := first._state.training.experience.buffer:
+            if replay := first._trainer.experience.buffer:
                 replay.ring.written.assign(0)
                 replay.ring.oldest.assign(0)
         return first

@@ -52,7 +52,7 @@ def checks(device, quick):
             mock.patch.object(devices, "free_bytes", lambda x, free=free: free if x.endswith(device) else 10**12),
         ):
             agent.fit(screens, 32, verbose=0)
-        ring = agent._state.training.experience.buffer.ring
+        ring = agent._trainer.experience.buffer.ring
         trained = int(agent.optimizer.iterations) > 0 and np.isfinite(agent.history.history["loss"]).all()
         yield check(
             trained and ring.written.device.endswith(place), f"with {free:,} bytes free, DQN replays on {place}"

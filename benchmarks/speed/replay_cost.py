@@ -24,7 +24,7 @@ def atari_memory(capacity, steps, results):
     agent = rl.DQN(seed=0, replay_capacity=capacity, warmup_steps=steps - 200)
     logs = agent.fit("ALE/Breakout-v5", steps, epochs=1, verbose=0).history
     rss = psutil.Process().memory_info().rss
-    frames = agent._state.training.replay_arrays()["screen0.counters"][0] / agent.env_steps
+    frames = agent._trainer.replay_arrays()["screen0.counters"][0] / agent.env_steps
     results.put((rss, peak_memory(), frames, logs["loss"][-1]))
 
 
@@ -47,7 +47,7 @@ def saving(capacity=100_000):
     """The peak memory that `save(replay=True)` adds, for a replay of screens that is marked as full. Linux only."""
     agent = rl.DQN(seed=0, replay_capacity=capacity)
     agent.fit("ALE/Breakout-v5", 64, epochs=1, verbose=0)
-    buffer = agent._state.training.experience.buffer
+    buffer = agent._trainer.experience.buffer
     for counter in (buffer.ring.written, *(pool._written for pool in buffer._pools.values())):
         counter.assign(capacity)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
@@ -68,7 +68,7 @@ def round_cost(capacity, prioritized, rounds=20_000):
     env, total = rl.envs.CartPole(), tf.Variable(0.0)
     agent = rl.DQN(replay_capacity=capacity, prioritized=prioritized, n_step=3, batch_size=64)
     agent.build_from_config(EnvSpaces(env.observation_space, env.action_space).to_json())
-    experience, specs = agent._state.training.experience, step_specs(agent.policy)
+    experience, specs = agent._trainer.experience, step_specs(agent.policy)
     replay = experience.buffer
 
     def steps(count):

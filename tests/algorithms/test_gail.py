@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from internals import learner_of, training_of
+from internals import learner_of, trainer_of
 from probes import AnySpaces, Constant, Masked, time_limited
 
 import tfagents_lite as rl
@@ -235,7 +235,7 @@ def test_a_worker_can_collect_without_the_demonstrations():
     agent = catalog.fitted("GAIL", Masked, 16, action_mask=True, memory="lstm", rollout_steps=4)
     worker = rl.GAIL.from_config(json.loads(json.dumps(agent.get_config())))
     worker.build_from_config(agent.get_build_config())
-    collector = training_of(worker).start(2, 8)
+    collector = trainer_of(worker).start(2, 8)
     assert [x.shape for x in collector.weights] == [x.shape for x in agent.policy.weights]
 
 

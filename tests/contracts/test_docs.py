@@ -47,7 +47,11 @@ def fits(monkeypatch, tmp_path):
 
     monkeypatch.setattr(rl.Agent, "__init__", brief_init)
     monkeypatch.setattr(rl.Agent, "fit", short_fit)
-    monkeypatch.setattr(Inference, "__init__", lambda *given: compile_inference(*given[:3]))
+    monkeypatch.setattr(
+        Inference,
+        "__init__",
+        lambda self, policy, seed=0, eagerly=False, *rest: compile_inference(self, policy, seed, False, *rest),
+    )
     monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)
     monkeypatch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 1)

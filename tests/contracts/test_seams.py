@@ -103,7 +103,9 @@ def test_a_log_in_the_batches_teaches_what_the_env_alone_does_not():
 @pytest.mark.parametrize("options", [{"prioritized": True}, {"memory": "gru", "sequence_steps": 2, "burn_in": 1}])
 def test_the_log_has_its_share_of_each_batch(options):
     rows = np.random.default_rng(0).random((40, 1), np.float32)
-    log = rl.Log.from_arrays(rows, np.arange(40) % 3, np.full(40, 7.0), episodes=np.arange(40) // 4, terminated=True)
+    log = rl.Log.from_arrays(
+        rows, np.arange(40) % 3, rewards=np.full(40, 7.0), episodes=np.arange(40) // 4, terminated=True
+    )
     agent = mixed(rl.DQN, log, 0.25)(seed=0, warmup_steps=0, batch_size=16, n_step=1, run_eagerly=True, **options)
     assert agent.fit(Offers, 24, num_envs=1, epochs=1, verbose=0).history["logged_share"] == [0.25]
 
@@ -111,11 +113,11 @@ def test_the_log_has_its_share_of_each_batch(options):
 def test_a_mix_needs_a_replay_and_rewards():
     rows = np.zeros((40, 1), np.float32), np.arange(40) % 3
     with pytest.raises(TypeError, match="replay must be a replay"):
-        mixed(rl.PPO, rl.Log.from_arrays(*rows, np.ones(40)), 0.5)().fit(Offers)
+        mixed(rl.PPO, rl.Log.from_arrays(*rows, rewards=np.ones(40)), 0.5)().fit(Offers)
     with pytest.raises(ValueError, match="needs rewards"):
         mixed(rl.DQN, rl.Log.from_arrays(*rows), 0.5)().fit(Offers)
     with pytest.raises(ValueError, match="leaves one of the two out"):
-        mixed(rl.DQN, rl.Log.from_arrays(*rows, np.ones(40)), 0.001)().fit(Offers)
+        mixed(rl.DQN, rl.Log.from_arrays(*rows, rewards=np.ones(40)), 0.001)().fit(Offers)
 
 
 def test_a_subclass_adds_profiles_on_top_of_its_bases():
@@ -123,5 +125,5 @@ def test_a_subclass_adds_profiles_on_top_of_its_bases():
     agent = kind(run_eagerly=True, rollout_size=64, update_epochs=1)
     agent.fit(Offers, 8, verbose=0)
     assert (agent.settings.gamma, agent.settings.batch_size, agent.settings.rollout_size) == (0.5, 64, 64)
-    with pytest.raises(ValueError, match="cannot have 'screens'. Did you mean 'screen'"):
+    with pytest.raises(ValueError, match=r"cannot have 'screens'\. Did you mean 'screen'"):
         type("Misspelt", (rl.PPO,), {"profiles": {"screens": {}}})

@@ -11,9 +11,9 @@ from pettingzoo.utils import conversions
 from probes import Masked
 from scripted import quick_agent
 from scripted_games import Bequest, Clearing, Crowd, Fold, NeverAccumulating, NeverRestarting, Turns
-from tfagents_lite.learning.training import Training
 
 import tfagents_lite as rl
+from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.runners import self_play
 
 TIC_TAC_TOE = "classic/tictactoe-v3"
@@ -22,9 +22,7 @@ TIC_TAC_TOE = "classic/tictactoe-v3"
 def transitions(monkeypatch, game, steps, **arguments):
     """The distinct (player, move, reward, next move, terminated) that reach the learner, and the rollouts."""
     rollouts = []
-    monkeypatch.setattr(
-        Training, "learn", lambda _, x: rollouts.append(tf.nest.map_structure(np.asarray, x.trajectory))
-    )
+    monkeypatch.setattr(Trainer, "learn", lambda _, x: rollouts.append(tf.nest.map_structure(np.asarray, x.trajectory)))
     agent, found = catalog.fitted("PPO", game, steps, **arguments), set()
     for rows in rollouts:
         assert (rows.observation[..., 0] == rows.next_observation[..., 0]).all()
@@ -132,7 +130,7 @@ def test_self_play_learns_tic_tac_toe_in_both_seats_and_resumes_and_exports(tmp_
     agent = rl.PPO(seed=0)
     logs = agent.fit(TIC_TAC_TOE, 20_000, epochs=5, verbose=0).history
     assert agent.settings.action_mask and logs["episode_return"][-1] > 0.4 > logs["episode_return"][0] - 0.2
-    assert 8 <= len(agent._state.training.league.archive) <= 16 and "self_play_return" in logs
+    assert 8 <= len(agent._loop.source._league.archive) <= 16 and "self_play_return" in logs
     returns = agent.evaluate(TIC_TAC_TOE, 200, seed=0).returns
     assert returns[::2].mean() > 0.7 and returns[1::2].mean() > 0.3
     with pytest.raises(ValueError, match="opponent gave 0, which the action mask forbids"):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
-from tfagents_lite.learning.training import Training
+from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.learning.unreal_tasks import CellQValues, pixel_change, reward_sign_loss
 from tfagents_lite.replay.ring import RecentSteps
 from tfagents_lite.trajectory import fold_batch
@@ -146,7 +146,7 @@ def test_a_tasks_loss_reaches_the_shared_features_and_its_own_head(kind):
     def after_one_update(weight):
         task = kind(weight)
         learner = attached(task, VECTOR, optimizer=keras.optimizers.SGD(1.0), max_grad_norm=None)
-        training = Training(learner)
+        training = Trainer(learner, learner.experience())
         training.start(2, training.experience.rollout_steps(2, grouped=False))
         training.learn(rollout)
         parts = (learner.policy.trunk, task, learner.policy.actor)

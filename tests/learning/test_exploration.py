@@ -74,7 +74,7 @@ def test_noisy_layers_perturb_each_row_by_their_learnt_scale_and_never_the_greed
 
 def test_correlated_noise_is_uniform_in_each_step_drifts_and_starts_anew_with_an_episode():
     agent = catalog.fitted("TD3", lambda: probes.Constant(Box(-1, 1, (1,))), 1, 1)
-    policy = internals.training_of(agent).start(MANY, 1)  # Still warming up, so an action shows the noise.
+    policy = internals.trainer_of(agent).start(MANY, 1)  # Still warming up, so an action shows the noise.
 
     def act(step, elapsed):
         inputs = policy.zero_inputs(MANY)._replace(elapsed=tf.fill([MANY], elapsed))

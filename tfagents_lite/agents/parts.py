@@ -3,11 +3,11 @@
 import copy
 import dataclasses
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import keras
 
+from tfagents_lite.agents.storable import own_classes
 from tfagents_lite.compiling import private
 
 _in_use: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
@@ -41,16 +41,6 @@ class Parts:
             if original.trainable != was_trainable:
                 twin.trainable = original.trainable
         self._copies = [(original, twin, original.trainable) for original, twin, _ in self._copies]
-
-
-def own_classes(objects: Iterable[Any]) -> dict[str, Any]:
-    """The classes and functions in `objects` that are not Keras's, as `custom_objects` for rebuilding them."""
-    found = [*objects]
-    found += [part for x in found if isinstance(x, keras.Layer) for part in private.layers_in(x)]
-    found += [value for x in found if hasattr(x, "get_config") for value in vars(x).values()]
-    kinds = [type(x) for x in found if hasattr(x, "get_config")]
-    kinds += [x.activation for x in found if hasattr(getattr(x, "activation", None), "__name__")]
-    return {keras.saving.get_registered_name(x): x for x in kinds if not x.__module__.startswith("keras.")}
 
 
 def _with_weights(layer: keras.Layer) -> list[keras.Layer]:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfagents_lite.agents import format_1, overrides, saving
 from tfagents_lite.agents.naming import Names
-from tfagents_lite.agents.parts import own_classes
+from tfagents_lite.compiling import private
 from tfagents_lite.context import Context
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.columns import Columns
@@ -188,3 +188,13 @@ class Storable(keras.Model):
         """Before the first `fit`, only an encoder or a cell that was built elsewhere has weights."""
         given = {"encoder": self.settings.encoder, "memory": self.settings.memory}
         return {name: x for name, x in given.items() if isinstance(x, keras.Layer) and x.built}
+
+
+def own_classes(objects: Iterable[Any]) -> dict[str, Any]:
+    """The classes and functions in `objects` that are not Keras's, as `custom_objects` for rebuilding them."""
+    found = [*objects]
+    found += [part for x in found if isinstance(x, keras.Layer) for part in private.layers_in(x)]
+    found += [value for x in found if hasattr(x, "get_config") for value in vars(x).values()]
+    kinds = [type(x) for x in found if hasattr(x, "get_config")]
+    kinds += [x.activation for x in found if hasattr(getattr(x, "activation", None), "__name__")]
+    return {keras.saving.get_registered_name(x): x for x in kinds if not x.__module__.startswith("keras.")}

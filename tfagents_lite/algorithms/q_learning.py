@@ -53,7 +53,7 @@ class QLearner(Learner):
     def setup(self) -> None:
         self.policy = policy = self.make_network()
         self.settings.exploration.setup(policy)
-        self.target = TargetNetwork(policy.lagging()) if self.settings.target_update_every else None
+        self.target = TargetNetwork(policy.target_layers()) if self.settings.target_update_every else None
         self.target_periods = self.add_weight((), "zeros", "int64", trainable=False, name="target_periods")
 
     def make_network(self) -> QNetwork:

@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from tfagents_lite import checks, limits
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.agents.scoring import evaluate
 from tfagents_lite.analysis.comparison import Comparison
 from tfagents_lite.analysis.processes import in_processes
 from tfagents_lite.compiling import devices
@@ -20,6 +19,7 @@ from tfagents_lite.copies.variables import Variables
 from tfagents_lite.envs import info_metrics as metrics
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.ids import game_or_same
+from tfagents_lite.runners.evaluation import evaluate
 from tfagents_lite.runners.replaying import Replay, replay
 
 _FIRST_SCORING_SEED = 2**32

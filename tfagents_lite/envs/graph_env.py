@@ -48,11 +48,11 @@ class GraphEnv:
         """Optional: the legal actions, `[B, number of actions]`."""
         return None
 
-    def _info(self, state: Nest) -> dict[str, tf.Tensor]:
+    def view_info(self, state: Nest) -> dict[str, tf.Tensor]:
         """What a `GymnasiumView` adds to its info."""
         return {}
 
-    def _step_takes(self, action: Nest) -> Nest:
+    def step_action_specs(self, action: Nest) -> Nest:
         """The specs of what `step` is given, from those of an action."""
         return action
 
@@ -147,7 +147,7 @@ class GraphBatch(EnvBatch):
         def one_step(seed: tf.Tensor, action: Nest) -> Nest:
             return self.step(self.reset(seed)[0], action, take(self.draw(1, seed), 0))
 
-        action = self.env._step_takes(spaces.tensor_specs(self.env_spaces.action, self.num_envs))
+        action = self.env.step_action_specs(spaces.tensor_specs(self.env_spaces.action, self.num_envs))
         traced = tf.function(one_step, autograph=False).get_concrete_function(_SEED, action)
         definitions = sharing.register(traced)
         if any("PyFunc" in node.op for definition in definitions for node in definition.node_def):
@@ -217,7 +217,7 @@ class GymnasiumView(gym.Env):
         return tf.function(step, autograph=False).get_concrete_function(state, action, _SEED)
 
     def _view(self, state: Nest) -> Nest:
-        info = self.env._info(state)
+        info = self.env.view_info(state)
         if (mask := self.env.action_mask(state)) is not None:
             info = info | {spaces.MASK_KEY: tf.cast(mask, tf.int8)}
         return self._batch.observe(state), info

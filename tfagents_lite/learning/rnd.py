@@ -37,6 +37,8 @@ class RND(RewardStream):
         first_visits: pays only for an observation that is new in its episode. For discrete worlds, such as mazes.
     """
 
+    only_explores = True
+
     def __init__(
         self,
         weight: float = 0.5,

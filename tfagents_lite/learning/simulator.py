@@ -47,7 +47,7 @@ class LoggedStarts(GraphEnv):
     def observe(self, state: Nest) -> Nest:
         return state[0]
 
-    def _step_takes(self, action: Nest) -> Nest:
+    def step_action_specs(self, action: Nest) -> Nest:
         return action, tensor_specs(self.observation_space, tf.nest.flatten(action)[0].shape[0])
 
 
@@ -68,7 +68,7 @@ class Simulator(GraphEnv):
         seed: int,
     ) -> None:
         self.observation_space, self.action_space = transitions.env_spaces.observation, transitions.env_spaces.action
-        self.max_episode_steps, self._log_columns = horizon, log.columns
+        self.max_episode_steps, self.log_columns = horizon, log.columns
         self._transitions, self._reward, self._cautious = transitions, reward, cautious
         if reward is not None:
             self._check_reward()
@@ -120,7 +120,7 @@ class Simulator(GraphEnv):
     def action_mask(self, state: Nest) -> tf.Tensor | None:
         return state.situation.mask if self._model.has_masks else None
 
-    def _info(self, state: Nest) -> dict[str, tf.Tensor]:
+    def view_info(self, state: Nest) -> dict[str, tf.Tensor]:
         return {STRAYED: state.strays / tf.cast(tf.maximum(state.situation.elapsed, 1), tf.float32)}
 
     def _check_reward(self) -> None:

@@ -25,6 +25,9 @@ class RewardStream(keras.Layer):
 
     warmup_steps = 0
     """The policy does not learn during the agent's first so many env steps."""
+    only_explores = False
+    """True for a bonus that only helps to find the env's reward. Otherwise it is part of what the agent seeks, and
+    `fit` does not judge the policy by the env's return alone."""
     info_keys: tuple[str, ...] = ()
     """Numbers that it reads from each step's info. They come as `trajectory.extras[key]`, float32 `[T, B]`."""
 

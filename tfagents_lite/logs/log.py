@@ -48,7 +48,7 @@ class Log:
         seed = checks.optional(checks.integer(0))("seed", seed)
         env_spaces, batches = evaluation.record(agent, env, episodes, seed, deterministic, max_steps)
         # A function has no columns, and of envs only a learnt simulator has.
-        columns = getattr(agent, "columns", None) or getattr(env, "_log_columns", None)
+        columns = getattr(agent, "columns", None) or getattr(env, "log_columns", None)
         return cls.trusted(batches, env_spaces, columns)
 
     @classmethod

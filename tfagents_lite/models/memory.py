@@ -54,6 +54,8 @@ class Memory(keras.Layer):
         stored, (steps, columns) = inputs.state[..., : self._cell_size], shape_of(inputs.reward)
         cells, elapsed = before or (stored[0], inputs.elapsed[0])
         restarts = tf.not_equal(inputs.elapsed, tf.concat([elapsed[None], inputs.elapsed[:-1]], 0) + 1)
+        if tf.is_tensor(inputs.restarts):
+            restarts |= inputs.restarts
         features = self._extend(features, fold_batch(inputs))
         if self._is_plain_lstm:
             features = tf.matmul(features, self.cell.kernel) + self.cell.bias

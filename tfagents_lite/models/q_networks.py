@@ -106,7 +106,7 @@ class QNetwork(Policy):
         """The value that the last axis describes."""
         return tf.reduce_mean(quantiles, axis=-1)
 
-    def lagging(self) -> list[keras.Layer]:
+    def target_layers(self) -> list[keras.Layer]:
         """The layers that a target network copies."""
         return [self.torso, *self.head, *self.norms, *self.sigmas]
 
@@ -183,8 +183,8 @@ class CategoricalNetwork(QNetwork):
     def mean(self, quantiles: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.nn.softmax(quantiles) * self.support.atoms(), axis=-1)
 
-    def lagging(self) -> list[keras.Layer]:
-        return [*super().lagging(), self.support]
+    def target_layers(self) -> list[keras.Layer]:
+        return [*super().target_layers(), self.support]
 
     def value_outputs(self) -> Any:
         return []

@@ -55,12 +55,13 @@ class Torso(keras.Layer):
 
     def encode(self, batch: Batch, training: bool = False) -> tf.Tensor:
         """The features `[T * B, size]` of a batch's steps."""
-        return self.unroll(batch.inputs, batch.burn_in, training)[0]
+        return self.unroll(batch.trajectory.with_restarts().inputs, batch.burn_in, training)[0]
 
     def encode_successors(self, batch: Batch) -> tf.Tensor:
         """The features `[T * B, size]` of what each step led to. A target network unrolls its own state."""
         successor = fold_batch(batch.successor)
         if not self.memory:
             return self.trunk.encode(successor.observation)
-        cells = zero_where(tf.equal(successor.elapsed, 0), self.unroll(batch.inputs, batch.burn_in)[1])
+        cells = self.unroll(batch.trajectory.with_restarts().inputs, batch.burn_in)[1]
+        cells = zero_where(tf.equal(successor.elapsed, 0), cells)
         return self.memory.step(self.trunk.encode(successor.observation), successor, cells)[0]

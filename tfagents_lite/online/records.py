@@ -22,14 +22,13 @@ _SCALARS = {
     "terminated": bool,
     "truncated": bool,
 }
-_RUN_SPACING = 2**20
 
 
 class Layout:
     """The fields of a record: `_SCALARS`, and one for each leaf of the observations, masks, states and action."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, inputs, self._runs = policy, policy.input_specs(), 0
+        self._policy, inputs = policy, policy.input_specs()
         self._specs = {"observation": inputs.observation, "mask": inputs.action_mask, "state": inputs.state}
         self._specs |= {f"next_{name}": specs for name, specs in self._specs.items()}
         self._specs["sample"] = policy.codec.sample_specs()
@@ -54,10 +53,7 @@ class Layout:
         goes_on = self._goes_on(records) & np.append(np.diff(records["step"]) == 1, False)
         goes_on.reshape(columns, -1)[:, -1] = False
         starts = np.append(True, ~goes_on[:-1])
-        runs, self._runs = self._runs + np.cumsum(starts), self._runs + int(starts.sum())
-        # A memory restarts from its stored state where `elapsed` jumps, so two runs must never seem to be one.
-        is_under_way = records["step"][starts][np.cumsum(starts) - 1] > 0
-        elapsed = np.int32(records["step"] % _RUN_SPACING + is_under_way * (1 + runs % 1000) * _RUN_SPACING)
+        elapsed = records["step"]
         reward, terminated = np.float32(records["reward"]), records["terminated"]
         seen = [self.get(records, f"{when}{x}") for when in ("", "next_") for x in ("observation", "mask", "state")]
         if self._policy.mask_size:

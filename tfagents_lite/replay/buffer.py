@@ -32,7 +32,7 @@ class ReplayBuffer:
     """
 
     ring: Ring
-    is_apart = False
+    on_host = False
     """Whether it is on another device than the networks, where their XLA program cannot reach it."""
     device = devices.HOST
 
@@ -65,8 +65,8 @@ class ReplayBuffer:
         if self._parts:
             return
         training_device = devices.current()
-        self.is_apart = devices.has_accelerator() and 2 * self.bytes_needed > devices.free_bytes(training_device)
-        self.device = devices.HOST if self.is_apart else training_device
+        self.on_host = devices.has_accelerator() and 2 * self.bytes_needed > devices.free_bytes(training_device)
+        self.device = devices.HOST if self.on_host else training_device
         with tf.device(self.device):
             check_fits(self.bytes_needed, self.capacity)
 

@@ -68,7 +68,7 @@ class Experience:
             self.buffer.between_calls()
 
     def suits_xla(self) -> bool:
-        return not (self.buffer and self.buffer.is_apart)
+        return not (self.buffer and self.buffer.on_host)
 
     # Traced, in each round. `fresh` is the round's rollout, or None on a log.
 

@@ -148,7 +148,7 @@ class Ring:
         steps, strides = self.read_with_strides(numbers)
         broken = tf.not_equal(numbers[:-1] + strides[:-1], numbers[1:])
         broken = tf.concat([broken, tf.zeros_like(broken[:1])], axis=0)
-        return steps._replace(truncated=steps.truncated | (broken & ~steps.terminated)), numbers
+        return steps._replace(truncated=steps.truncated | (broken & ~steps.terminated)).with_restarts(), numbers
 
     def sample(self, count: int, length: int, seed: tf.Tensor) -> Trajectory:
         """`[length, count, ...]`: windows whose env and start are drawn independently."""

@@ -1,4 +1,4 @@
-"""How a traced loop is run, and how an env's exception gets out of it."""
+"""How a traced loop is run."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,6 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import devices, graph, sharing
-from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.learning.learner import Learner
-from tfagents_lite.runners.runner import Runner
 from tfagents_lite.startup import garbage_collection_paused
 from tfagents_lite.trajectory import Nest
 
@@ -20,12 +17,13 @@ _INLINE = "SINGLE_THREADED_EXECUTOR"
 
 @garbage_collection_paused()
 def compile_loop(
-    function: Callable[..., Nest], signature: list[tf.TensorSpec], learner: Learner, envs: EnvBatch | None = None
+    function: Callable[..., Nest], signature: list[tf.TensorSpec], learner: keras.Layer, envs: Any = None
 ) -> Callable[..., Nest]:
     """Traces a function of tensors, for the executor that suits the learner.
 
     Small networks on a CPU run op by op on the calling thread, which halves the cost of a host step. That
-    executor cannot move tensors between devices, and its loops miss oneDNN's convolutions.
+    executor cannot move tensors between devices, and its loops miss oneDNN's convolutions. With the other,
+    the `envs` that the function steps serve its calls on this thread.
     """
     if learner.settings.run_eagerly:
         return function
@@ -58,18 +56,3 @@ def executor_for(layer: keras.Layer) -> Callable[[], AbstractContextManager[Any]
 def _call_on(device: str, function: Callable[..., Nest], *arguments: tf.Tensor) -> Nest:
     with tf.device(device):
         return function(*arguments)
-
-
-def call_with_envs(function: Callable[..., Nest], runner: Runner, *arguments: tf.Tensor) -> Nest:
-    """Calls a compiled function that steps the runner's envs. If they fail, their own error is raised."""
-    failure = None
-    try:
-        with runner.envs.in_use():
-            result = function(*arguments)
-    except tf.errors.OpError as error:
-        # Ctrl-C can land in TensorFlow's own wrapper around the env call.
-        failure = KeyboardInterrupt() if "KeyboardInterrupt" in error.message else error
-    runner.raise_failure()
-    if failure is not None:
-        raise failure
-    return result

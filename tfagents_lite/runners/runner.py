@@ -1,5 +1,6 @@
 """Batched rollouts. The loop body is the same for a host env and an in-graph env."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,12 +92,23 @@ class Runner:
         self._account(rows, rows.rollout.trajectory.ended, self.steps * self.envs.num_envs)
         return rows.rollout
 
-    def raise_failure(self) -> None:
+    def call(self, program: Callable[..., Nest], *arguments: tf.Tensor) -> Nest:
+        """Calls a compiled function that steps these envs. If they fail, their own error is raised."""
+        failure: BaseException | None = None
+        try:
+            with self.envs.in_use():
+                result = program(*arguments)
+        except tf.errors.OpError as error:
+            # Ctrl-C can land in TensorFlow's own wrapper around the env call.
+            failure = KeyboardInterrupt() if "KeyboardInterrupt" in error.message else error
         self.envs.raise_failure()
         try:
             self.faults.raise_fault()
         except ValueError as error:
             raise with_remedy(error) from None
+        if failure is not None:
+            raise failure
+        return result
 
     def _reset(self) -> tuple[Nest, StepRecord]:
         env_state, outcome = self.envs.reset(self.context.seed())

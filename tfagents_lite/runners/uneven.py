@@ -104,10 +104,6 @@ class PackingRunner(_UnevenRunner):
         steps = tf.nest.map_structure(lambda x: tf.gather_nd(x, places), everything)
         follows = tf.pad(tf.reduce_all(places[1:] - places[:-1] == [1, 0], axis=2), [[0, 1], [0, 0]])
         steps = steps._replace(truncated=steps.truncated | ~(follows | steps.terminated))
-        if self.policy.torso.memory:  # It restarts where `elapsed` jumps, so two players must never seem to be one.
-            apart = tf.cast(places[..., 1] % 1000, tf.int32) * 2**20
-            inputs, successor = (x._replace(elapsed=x.elapsed + apart) for x in (steps.inputs, steps.successor))
-            steps = steps._replace(inputs=inputs, successor=successor)
         return Rollout(steps, take(steps.successor, self.steps - 1))
 
 

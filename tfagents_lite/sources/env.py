@@ -18,7 +18,6 @@ from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.runners import replaying
 from tfagents_lite.runners.continuing import HeldEnvs
-from tfagents_lite.runners.executor import call_with_envs
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
 from tfagents_lite.runners.self_play import League
@@ -124,7 +123,7 @@ class EnvSource(Source):
         return ()
 
     def call(self, program: Callable[..., tf.Tensor], *arguments: tf.Tensor) -> tf.Tensor:
-        rounds = call_with_envs(program, self.runner, *arguments)
+        rounds = self.runner.call(program, *arguments)
         if self.envs.stepper:
             self._episodes.record_infos(self.envs.stepper.tally.drain())
         return rounds

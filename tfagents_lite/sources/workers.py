@@ -22,7 +22,7 @@ from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners import cluster
-from tfagents_lite.runners.executor import call_with_envs, compile_loop
+from tfagents_lite.runners.executor import compile_loop
 from tfagents_lite.runners.monitor import EpisodeWindow
 from tfagents_lite.runners.replaying import Replay, check_replays, replay
 from tfagents_lite.runners.self_play import League
@@ -167,7 +167,7 @@ class Worker:
         # Not in the constructor, where an env's exception would look like a worker's death.
         self._collect = self._collect or self._set_up()
         arguments = [*map(tf.constant, weights), tf.constant(env_steps, tf.int64)]
-        report = call_with_envs(self._collect, self._runner, *arguments)
+        report = self._runner.call(self._collect, *arguments)
         infos = self._envs.stepper.tally.drain() if self._envs.stepper else []
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), report), infos
 

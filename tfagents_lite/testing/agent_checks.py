@@ -137,8 +137,8 @@ def check_options(
         for option in options:
             given |= OPTIONS[option]()
         agent = agent_class(**given | copy.deepcopy(_on(source, arguments)))
-        if agent.settings.intrinsic:
-            agent.settings.intrinsic.warmup_steps = 0
+        for stream in agent.settings.further_streams:
+            stream.warmup_steps = 0
         if source == "env" and agent_class.supports.learns_from == "log, then env":
             train(agent, "log", 1)
         train(agent, source, 2)
