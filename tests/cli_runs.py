@@ -41,7 +41,7 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Guess, "steps", 0)
     monkeypatch.setattr(Guess, "on_step", None)
-    monkeypatch.setattr("tfagents_lite.stopping.GRACE_SECONDS", 600)  # Never exit pytest itself.
+    monkeypatch.setattr("tfagents_lite.system.stopping.GRACE_SECONDS", 600)  # Never exit pytest itself.
     monkeypatch.setattr("tfagents_lite.cli.train._finish", lambda *_: None)
 
 

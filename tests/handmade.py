@@ -5,8 +5,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import PolicyInput, Rollout, Trajectory
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import PolicyInput, Rollout, Trajectory
 
 
 def trainer_of(agent, observation_space, action_space=None, time_limit=None):

@@ -5,7 +5,7 @@ import functools
 
 from tfagents_lite.envs.opening import open_batch
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.sources.env import make_runner
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tfagents_lite.atomic import replacing
+from tfagents_lite.system.atomic import replacing
 
 
 def write(path, text="new"):

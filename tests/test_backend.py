@@ -11,7 +11,7 @@ import tensorflow as tf
 from scripted import Scripted, quick_agent, quick_fit
 
 import tfagents_lite as rl
-from tfagents_lite import backend
+from tfagents_lite.system import backend
 
 
 def test_another_backend_is_refused_when_an_agent_is_made(monkeypatch):

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 from scripted import Scripted, quick_agent, quick_fit
 
 import tfagents_lite as rl
-from tfagents_lite import limits
+from tfagents_lite.system import limits
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfagents_lite import spaces
-from tfagents_lite.distributions import ActionCodec, ActionDistribution, leaves_a_choice
-from tfagents_lite.masks import allows_an_action
+from tfagents_lite.core import spaces
+from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, leaves_a_choice
+from tfagents_lite.core.masks import allows_an_action
 from tfagents_lite.models.preprocessing import as_floats
 
 HUGE = np.finfo(np.float32).max

@@ -6,8 +6,8 @@ Names load on first use, so that importing the package does not import TensorFlo
 import importlib
 from typing import Any
 
-from tfagents_lite.registration import register_envs as _register_envs
-from tfagents_lite.startup import import_tensorflow as _import_tensorflow
+from tfagents_lite.system.registration import register_envs as _register_envs
+from tfagents_lite.system.startup import import_tensorflow as _import_tensorflow
 
 __version__ = "0.2.0"
 
@@ -34,39 +34,39 @@ _ALGORITHMS = {
     "CQL": "algorithms.cql",
 }
 _PUBLIC = _ALGORITHMS | {
-    "RND": "learning.rnd",
-    "PixelControl": "learning.unreal_tasks",
-    "RewardPrediction": "learning.unreal_tasks",
-    "ValueReplay": "learning.unreal_tasks",
+    "RND": "learning.rewards.rnd",
+    "PixelControl": "learning.tasks.unreal",
+    "RewardPrediction": "learning.tasks.unreal",
+    "ValueReplay": "learning.tasks.unreal",
     "EpsilonGreedy": "learning.exploration",
     "ParameterNoise": "learning.exploration",
     "Log": "logs.log",
-    "estimate_value": "analysis.off_policy",
-    "evaluate": "runners.evaluation",
-    "compare": "analysis.comparing",
-    "Comparison": "analysis.comparison",
+    "estimate_value": "analysis.estimate",
+    "evaluate": "acting.evaluation",
+    "compare": "analysis.compare",
+    "Comparison": "analysis.compare",
     "check_env": "analysis.env_check",
     "EnvReport": "analysis.env_check",
-    "Estimate": "analysis.off_policy",
+    "Estimate": "analysis.estimate",
     "StopAtReturn": "agents.callbacks",
     "recipe": "agents.recipes",
     "Agent": "agents.agent",
     "Supports": "agents.supports",
     "Learner": "learning.learner",
     "Policy": "models.policy",
-    "Batch": "batch",
+    "Batch": "core.batch",
     "DataSet": "replay.data_set",
     "Mix": "replay.data_set",
     "Settings": "learning.settings",
     "ReplaySettings": "learning.settings",
-    "setting": "settings",
-    "load": "agents.saving",
-    "Evaluation": "runners.evaluation",
-    "AuxiliaryTask": "learning.auxiliary",
-    "RewardStream": "learning.streams",
-    "Trajectory": "trajectory",
-    "fold_batch": "trajectory",
-    "unfold_batch": "trajectory",
+    "setting": "learning.settings",
+    "load": "saving.archive",
+    "Evaluation": "acting.evaluation",
+    "AuxiliaryTask": "learning.tasks.base",
+    "RewardStream": "learning.rewards.streams",
+    "Trajectory": "core.trajectory",
+    "fold_batch": "core.trajectory",
+    "unfold_batch": "core.trajectory",
 }
 _SUBPACKAGES = ["checks", "envs", "losses", "models", "schedules", "serving", "testing"]
 

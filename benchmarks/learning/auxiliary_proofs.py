@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.compiling import graph
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import PolicyInput, take
 from tfagents_lite.learning.minimizer import Minimizer
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import PolicyInput, take
 
 
 def endless_episode(observations, actions, rewards):

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
+from tfagents_lite.core.trajectory import PolicyInput
 from tfagents_lite.models.layers import LayerNorm
 from tfagents_lite.models.memory import Memory
-from tfagents_lite.trajectory import PolicyInput
 
 
 def normed_network(make_norm):

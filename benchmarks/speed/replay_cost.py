@@ -62,8 +62,8 @@ def round_cost(capacity, prioritized, rounds=20_000):
     import tensorflow as tf
 
     from tfagents_lite.compiling import graph
+    from tfagents_lite.core.spaces import EnvSpaces
     from tfagents_lite.replay.ring import step_specs
-    from tfagents_lite.spaces import EnvSpaces
 
     env, total = rl.envs.CartPole(), tf.Variable(0.0)
     agent = rl.DQN(replay_capacity=capacity, prioritized=prioritized, n_step=3, batch_size=64)

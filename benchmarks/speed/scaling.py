@@ -9,7 +9,7 @@ import gymnasium as gym
 
 import tfagents_lite as rl
 from tfagents_lite.algorithms.ppo import PPOLearner
-from tfagents_lite.runners import cluster
+from tfagents_lite.sources import ray_cluster
 
 
 def slow_cartpole():
@@ -52,7 +52,7 @@ def overlap():
     """The number of epochs is chosen so that an update takes as long as the two workers' rollout."""
     rollout_seconds, update_seconds = 1024 * 0.0053 / 2, 1024 / rate("CartPole-v1", 6, 200) / 200
     epochs = round(rollout_seconds / update_seconds)
-    with cluster.connected(2):
+    with ray_cluster.connected(2):
         together = rate(slow_cartpole, 7, epochs, workers=2)
         with mock.patch.object(PPOLearner, "tolerates_lag", lambda _: False):
             in_turn = rate(slow_cartpole, 6, epochs, workers=2)

@@ -8,7 +8,7 @@ import pytest
 from cli_runs import cli, quick  # noqa: F401
 
 import tfagents_lite as rl
-from tfagents_lite.agents import recipes, written
+from tfagents_lite.agents import argument_text, recipes
 from tfagents_lite.envs.opening import find_spec
 
 ENTRIES = [(agent, env.replace("*", "Pong")) for agent, envs in recipes.table().items() for env in envs]
@@ -31,8 +31,8 @@ def test_every_entry_says_whether_it_was_run():
 
 
 def test_the_command_line_knows_every_agent():
-    assert sorted(catalog.EVERY_AGENT) == sorted(written.AGENTS)
-    assert written.agent_name("qr-DQN") == "QRDQN"
+    assert sorted(catalog.EVERY_AGENT) == sorted(argument_text.AGENTS)
+    assert argument_text.agent_name("qr-DQN") == "QRDQN"
 
 
 @pytest.fixture
@@ -77,14 +77,15 @@ def test_no_recipe(one_recipe, capsys):
     [("3e-4", 3e-4), ("-1", -1), ("true", True), ("None", None), ("lstm", "lstm"), ("'td'", "td"), ("8,8", [8, 8])],
 )
 def test_values_mean_the_same_after_a_trip_through_config_json(text, value):
-    stored = json.loads(json.dumps(written.plain("x", text)))
-    assert stored == value and written.build({"x": stored}) == {"x": value}
+    stored = json.loads(json.dumps(argument_text.plain("x", text)))
+    assert stored == value and argument_text.build({"x": stored}) == {"x": value}
 
 
 def test_parts_are_built_but_no_other_code_is_run():
-    (task,) = written.build({"auxiliary": written.plain("auxiliary", "[rl.RewardPrediction(weight=2)]")})["auxiliary"]
+    text = argument_text.plain("auxiliary", "[rl.RewardPrediction(weight=2)]")
+    (task,) = argument_text.build({"auxiliary": text})["auxiliary"]
     assert isinstance(task, rl.RewardPrediction) and task.weight == 2
     for text in ("open('made', 'w')", "load('made')", "(lambda: 1)()", "2 ** 3", "PPO()"):
         with pytest.raises(ValueError, match=r"^x "):
-            written.build({"x": text})
+            argument_text.build({"x": text})
     assert not Path("made").exists()

@@ -10,8 +10,8 @@ from catalog import simple_actions
 from probes import Counter
 
 import tfagents_lite as rl
-from tfagents_lite.agents.saving import FORMAT_VERSION
 from tfagents_lite.cli import main
+from tfagents_lite.saving.archive import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -9,7 +9,7 @@ import probes
 import pytest
 
 import tfagents_lite as rl
-from tfagents_lite.agents.verdict import judge_returns
+from tfagents_lite.agents.diagnostics import judge_returns
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from probes import AnySpaces, Constant, Masked, time_limited
 
 import tfagents_lite as rl
 from tfagents_lite.algorithms.gail_learners import RARE, Endings
-from tfagents_lite.learning import warm_start
-from tfagents_lite.models.modes import LEAST_STD
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.log_models import early_stopping
+from tfagents_lite.models.mixture import LEAST_STD
 
 TINY = {"seed": 0, "run_eagerly": True, "hidden_units": (8,), "discriminator_units": (8,), "update_epochs": 1}
 TINY |= {"rollout_steps": 4, "discriminator_epochs": 1}
@@ -193,9 +193,9 @@ def test_one_ratio_trains_both_models_on_any_mix_of_parts():
 
 
 def test_the_warm_start_fits_a_deterministic_log_and_leaves_room_to_explore(monkeypatch):
-    monkeypatch.setattr(warm_start, "FIRST_RATE", 0.5)
-    monkeypatch.setattr(warm_start, "UPDATES_PER_ROUND", 15)
-    monkeypatch.setattr(warm_start, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(early_stopping, "FIRST_RATE", 0.5)
+    monkeypatch.setattr(early_stopping, "UPDATES_PER_ROUND", 15)
+    monkeypatch.setattr(early_stopping, "MOST_ROUNDS", 1)
     log = rl.Log.from_arrays(np.arange(8.0), np.full(8, 3.0), next_observations=np.arange(1.0, 9))
     agent = rl.GAIL(demonstrations=log, **TINY)
     assert np.isfinite(fit_briefly(agent)["loss"]).all()

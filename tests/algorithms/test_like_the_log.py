@@ -9,8 +9,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 import tfagents_lite as rl
-from tfagents_lite.logs.delays import hidden_delay
-from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.logs.transitions import Transitions, hidden_delay
 
 ROLES = {"state": "x", "action": "a", "reward": "r"}
 STATES = np.linspace(-1, 1, 200, dtype=np.float32)

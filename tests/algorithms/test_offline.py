@@ -14,7 +14,7 @@ import tensorflow as tf
 from tables import BEST_OFFER, CHAIN_ROLES, OFFER_ROLES, investments, offers
 
 import tfagents_lite as rl
-from tfagents_lite.losses.offline import advantage_weights, expectile_loss
+from tfagents_lite.losses.policy import advantage_weights, expectile_loss
 
 REGIONS = pd.DataFrame({"Region": ["south", "north"], "spend": 20.0, "unused": 1}, index=[7, 3])
 

@@ -13,8 +13,8 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import tfagents_lite as rl
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.schedules import Linear
-from tfagents_lite.spaces import EnvSpaces
 
 Q_AGENTS = ["DQN", "QRDQN", "QUOTA", "SyncDQN"]
 TABLE = {"hidden_units": (), "dueling": False, "normalize_rewards": False}

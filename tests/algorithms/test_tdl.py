@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from probes import Constant, time_limited
 
 import tfagents_lite as rl
-from tfagents_lite import distributions
-from tfagents_lite.losses.target_distribution import direct_shifts, es_shifts, std_factors
+from tfagents_lite.core import distributions
+from tfagents_lite.losses.policy import direct_shifts, es_shifts, std_factors
 
 NOISE = tf.constant([[3.0, 4.0], [3.0, 4.0], [0.1, -0.2], [0.0, 0.0], [1.0, 1.0]])
 ADVANTAGES = tf.constant([7.0, -0.01, -2.0, 1.0, 0.0])

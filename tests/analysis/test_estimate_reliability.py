@@ -12,7 +12,7 @@ ROLES = {"state": "x", "action": "action", "reward": "reward"}
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 10)
+    monkeypatch.setattr("tfagents_lite.log_models.ensemble.ROUNDS", 10)
 
 
 @pytest.fixture

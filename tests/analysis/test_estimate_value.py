@@ -14,7 +14,7 @@ def best(row):
 @pytest.fixture(scope="module", autouse=True)
 def brief():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tfagents_lite.learning.log_model.ROUNDS", 10)
+        patch.setattr("tfagents_lite.log_models.ensemble.ROUNDS", 10)
         yield
 
 

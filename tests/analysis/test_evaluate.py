@@ -136,7 +136,7 @@ def test_a_year_of_quarter_hours_is_scored_whole():
 
 
 def test_only_an_env_that_declares_no_limit_is_capped(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("tfagents_lite.envs.steppers.USUAL_CAP", 50)
+    monkeypatch.setattr("tfagents_lite.envs.host.steppers.USUAL_CAP", 50)
     agent = quick_agent()
     logs = agent.fit(limited, 4, num_envs=1, validation_env=limited, validation_episodes=1, verbose=0).history
     assert logs["val_episode_return"] == [-60] and agent.evaluate(limited, 1).mean == -60

@@ -13,7 +13,7 @@ ROLES = ["--state", "region,spend", "--action", "offer", "--reward", "profit"]
 
 
 def test_a_run_on_a_log_prints_its_estimate_resumes_and_is_judged_on_another(capsys, monkeypatch):
-    monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 4)
+    monkeypatch.setattr("tfagents_lite.log_models.ensemble.ROUNDS", 4)
     offers().to_csv("last year.csv", sep=";", index=False)
     offers(seed=1).to_parquet("new.parquet")
     assert cli("train", "iql", "last year.csv", *ROLES, "--decimal", ".", "--steps", 300, "--epochs", 2) == 0

@@ -12,8 +12,8 @@ from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 from internals import learner_of
 
 import tfagents_lite as rl
-from tfagents_lite import stopping
-from tfagents_lite.runners import sharing
+from tfagents_lite.sources import shared_simulator
+from tfagents_lite.system import stopping
 
 RUN = Path("run")
 RESUME = ("train", "--resume", "--out", RUN)
@@ -22,7 +22,7 @@ RESUME = ("train", "--resume", "--out", RUN)
 @pytest.fixture(autouse=True)
 def only_training_steps(monkeypatch):
     """The env counts its steps on its class, so it would be tried for a shared simulator, and signal in that trial."""
-    monkeypatch.setattr(sharing, "check", lambda *_: None)
+    monkeypatch.setattr(shared_simulator, "check", lambda *_: None)
 
 
 def contents():

@@ -16,7 +16,7 @@ from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 
 import tfagents_lite as rl
 from tfagents_lite.cli.run_folder import RunFolder
-from tfagents_lite.stopping import Interruption
+from tfagents_lite.system.stopping import Interruption
 
 RUN = Path("run")
 

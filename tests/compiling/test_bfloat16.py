@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tfagents_lite.compiling import private
-from tfagents_lite.context import Context
+from tfagents_lite.core.context import Context
 from tfagents_lite.learning.minimizer import Minimizer
+from tfagents_lite.system import private
 
 
 class InAFunction(layers.Dense):

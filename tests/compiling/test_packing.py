@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from tfagents_lite.compiling.packing import Packing
-from tfagents_lite.context import MOST_LOGS, Context
+from tfagents_lite.core.context import MOST_LOGS, Context
 
 DTYPES = st.sampled_from([np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64])
 LEAVES = st.lists(arrays(DTYPES, array_shapes(min_dims=0, max_dims=2, max_side=3).map(lambda x: (2, *x))), min_size=1)

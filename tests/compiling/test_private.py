@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tfagents_lite as rl
-from tfagents_lite.compiling import private
+from tfagents_lite.system import private
 
 
 def test_tensorflows_function_library():

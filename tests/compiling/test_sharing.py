@@ -8,9 +8,9 @@ from gymnasium.spaces import Box, Discrete
 from scripted import Scripted
 
 import tfagents_lite as rl
-from tfagents_lite.compiling import graph, sharing
+from tfagents_lite.compiling import graph, shared_programs
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.learning.minimizer import state_of
-from tfagents_lite.spaces import EnvSpaces
 
 
 def counting_up(variable, other, step=1.0, swapped=False):
@@ -23,7 +23,7 @@ def counting_up(variable, other, step=1.0, swapped=False):
 
 
 def shared_name(function):
-    return sharing.register(tf.function(function, autograph=False).get_concrete_function())[-1].signature.name
+    return shared_programs.register(tf.function(function, autograph=False).get_concrete_function())[-1].signature.name
 
 
 def test_only_equal_programs_share_a_name_and_each_keeps_its_own_variables():
@@ -45,7 +45,7 @@ def test_a_second_agent_of_a_kind_needs_no_new_program_and_learns_from_its_own_s
 
     first = weights(0)
     (tmp_path / "limit").write_text("1")
-    monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(shared_programs, "_MAPPING_LIMIT", tmp_path / "limit")
     assert (weights(1) != first).any() and (weights(0) == first).all()
     with pytest.raises(MemoryError, match="in a new process"):
         weights(0, rollout_steps=5)
@@ -60,7 +60,7 @@ def test_other_numbers_need_no_new_program_and_take_effect(monkeypatch, tmp_path
 
     first = weights()
     (tmp_path / "limit").write_text("1")
-    monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(shared_programs, "_MAPPING_LIMIT", tmp_path / "limit")
     for change in ({"gamma": 0.5}, {"clip_ratio": 0.01}, {"entropy_weight": 1}):
         assert (weights(**change) != first).any()
 
@@ -73,7 +73,7 @@ def test_agents_on_host_envs_share_their_whole_graph_and_each_steps_its_own_env(
     first, second = (rl.A2C(seed=seed, hidden_units=()) for seed in range(2))
     assert episode_return(first, 1.0) == [3]
     (tmp_path / "limit").write_text("1")
-    monkeypatch.setattr(sharing, "_MAPPING_LIMIT", tmp_path / "limit")
+    monkeypatch.setattr(shared_programs, "_MAPPING_LIMIT", tmp_path / "limit")
     assert episode_return(second, 2.0) == [6] and episode_return(first, 3.0) == [9]
 
 

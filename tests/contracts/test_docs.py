@@ -13,7 +13,7 @@ import pytest
 from catalog import EVERY_AGENT
 
 import tfagents_lite as rl
-from tfagents_lite.runners.inference import Inference
+from tfagents_lite.acting.inference import Inference
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,14 +52,14 @@ def fits(monkeypatch, tmp_path):
         "__init__",
         lambda self, policy, seed=0, eagerly=False, *rest: compile_inference(self, policy, seed, False, *rest),
     )
-    monkeypatch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 1)
-    monkeypatch.setattr("tfagents_lite.learning.warm_start.UPDATES_PER_ROUND", 1)
-    monkeypatch.setattr("tfagents_lite.learning.log_model.ROUNDS", 1)
-    monkeypatch.setattr("tfagents_lite.learning.log_model.UPDATES_PER_ROUND", 1)
+    monkeypatch.setattr("tfagents_lite.log_models.early_stopping.MOST_ROUNDS", 1)
+    monkeypatch.setattr("tfagents_lite.log_models.early_stopping.UPDATES_PER_ROUND", 1)
+    monkeypatch.setattr("tfagents_lite.log_models.ensemble.ROUNDS", 1)
+    monkeypatch.setattr("tfagents_lite.log_models.ensemble.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join("123456789" * 2)))
-    monkeypatch.setattr("tfagents_lite.analysis.comparing._run_apart", lambda *_: ())
-    monkeypatch.setattr("tfagents_lite.limits.episodes", lambda name, count: min(count, 2))
+    monkeypatch.setattr("tfagents_lite.analysis.compare._run_apart", lambda *_: ())
+    monkeypatch.setattr("tfagents_lite.system.limits.episodes", lambda name, count: min(count, 2))
     optimize = optuna.Study.optimize
     monkeypatch.setattr(optuna.Study, "optimize", lambda study, objective, _: optimize(study, objective, 2))
     monkeypatch.chdir(tmp_path)

@@ -34,14 +34,14 @@ def test_a_size_that_cannot_fit_is_named_before_the_first_step(name, arguments):
 
 @pytest.mark.parametrize(("name", "argument"), [("PPO", "rollout_steps"), ("DQN", "batch_size")])
 def test_the_observations_of_a_rollout_or_a_batch_must_fit(name, argument, monkeypatch):
-    monkeypatch.setattr("tfagents_lite.limits.free_memory", lambda: 10**9)
+    monkeypatch.setattr("tfagents_lite.system.limits.free_memory", lambda: 10**9)
     env = probes.AnySpaces(Box(0, 255, (84, 84, 4), np.uint8), Discrete(2))
     with pytest.raises(ValueError, match=f"^{argument}.* needs at least 5.6 GB"):
         getattr(rl, name)(**{argument: 100_000}).fit(env, 10)
 
 
 def test_a_replay_is_checked_against_what_a_container_leaves(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.limits._rooms_in_cgroups", lambda: [1_000_000])
+    monkeypatch.setattr("tfagents_lite.system.limits._rooms_in_cgroups", lambda: [1_000_000])
     with pytest.raises(ValueError, match="replay_capacity"):
         rl.DQN(replay_capacity=100_000).fit(probes.Constant(), 10)
 

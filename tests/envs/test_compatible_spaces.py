@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 from scripted import Scripted, quick_fit
 
 import tfagents_lite as rl
-from tfagents_lite import spaces
+from tfagents_lite.core import spaces
 
 
 @pytest.mark.parametrize("other", [Box(0, 1.5, (2,)), Box(-np.inf, np.inf, (2,), np.float64), Box(0, 9, (2,), int)])

@@ -13,8 +13,8 @@ from scripted import quick_agent
 from scripted_games import Bequest, Clearing, Crowd, Fold, NeverAccumulating, NeverRestarting, Turns
 
 import tfagents_lite as rl
+from tfagents_lite.acting import self_play
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.runners import self_play
 
 TIC_TAC_TOE = "classic/tictactoe-v3"
 

@@ -12,8 +12,8 @@ from gymnasium.envs.registration import WrapperSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from scripted import quick_agent
 
-from tfagents_lite.envs import atari, ids
-from tfagents_lite.envs.classic_control import TWINS
+from tfagents_lite.envs import ids
+from tfagents_lite.envs.builtin.classic_control import TWINS
 from tfagents_lite.envs.opening import open_stepper
 
 DOUBLED = (WrapperSpec("TransformReward", "gymnasium.wrappers:TransformReward", {"func": lambda reward: 2 * reward}),)
@@ -63,7 +63,7 @@ def test_our_own_ids_follow_the_registry_too(register):
 
 def test_every_id_of_ale_is_a_stock_game():
     specs = [spec for spec in gym.registry.values() if str(spec.entry_point).startswith("ale_py.")]
-    assert len(specs) > 100 and all(map(atari.is_stock_game, specs))
+    assert len(specs) > 100 and all(map(ids.is_stock_game, specs))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_every_id_of_ale_is_a_stock_game():
     ],
 )
 def test_only_a_stock_game_runs_on_ales_vector_env(register, changes, stock):
-    assert atari.is_stock_game(register("ALE/Pong-v5", **changes)) == stock
+    assert ids.is_stock_game(register("ALE/Pong-v5", **changes)) == stock
 
 
 def test_a_changed_game_is_what_gym_make_gives(register):

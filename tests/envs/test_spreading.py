@@ -19,7 +19,7 @@ import tensorflow as tf
 from scripted import quick_agent
 from simulators import Recorded, Shop
 
-from tfagents_lite.copies import child
+from tfagents_lite.copies import child_process
 
 
 def env_processes():
@@ -131,7 +131,7 @@ def test_a_callback_that_changes_a_global_is_refused(monkeypatch):
 
 
 def test_a_slow_close_is_waited_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "GRACE", 0.1)
+    monkeypatch.setattr(child_process, "GRACE", 0.1)
     fit(functools.partial(Recorded, tmp_path, closing=1.5), 320, 2)
     written = [path.read_text() for path in tmp_path.iterdir()]
     assert all(written) and written.count("160") == 2
@@ -147,8 +147,8 @@ def test_a_slow_close_is_waited_for(tmp_path, monkeypatch):
 )
 def test_an_error_a_death_or_a_hang_there_is_raised_here(fault, kind, message, tmp_path, monkeypatch):
     def be_impatient(logs):
-        monkeypatch.setattr(child, "PATIENCE", 2)
-        monkeypatch.setattr(child, "GRACE", 1)
+        monkeypatch.setattr(child_process, "PATIENCE", 2)
+        monkeypatch.setattr(child_process, "GRACE", 1)
 
     callbacks = [keras.callbacks.LambdaCallback(on_train_begin=be_impatient)]
     with pytest.raises(kind, match=message):

@@ -5,7 +5,7 @@ import tensorflow as tf
 from gymnasium.utils.env_checker import check_env
 
 from tfagents_lite.envs import CartPole, GymnasiumView
-from tfagents_lite.envs.classic_control import TWINS
+from tfagents_lite.envs.builtin.classic_control import TWINS
 
 STATE_BOUNDS = {
     "CartPole-v1": ([-2.5, -3, -0.25, -3], [2.5, 3, 0.25, 3]),

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
+from tfagents_lite.core.trajectory import fold_batch
+from tfagents_lite.learning.tasks.unreal import CellQValues, pixel_change, reward_sign_loss
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.learning.unreal_tasks import CellQValues, pixel_change, reward_sign_loss
 from tfagents_lite.replay.ring import RecentSteps
-from tfagents_lite.trajectory import fold_batch
 
 VECTOR, IMAGE = Box(-np.inf, np.inf, (2,)), Box(0, 255, (5, 5, 1), np.uint8)
 RANDOM = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
-from tfagents_lite.learning.env_reward import constant_in
+from tfagents_lite.learning.rewards.env_reward import constant_in
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

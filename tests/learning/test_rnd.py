@@ -7,10 +7,10 @@ from gymnasium.spaces import Box
 from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
-from tfagents_lite.learning.rnd import Distillation, FirstVisits
+from tfagents_lite.core.trajectory import PolicyInput, fold_batch
+from tfagents_lite.learning.rewards.rnd import Distillation, FirstVisits
 from tfagents_lite.models.encoders import newest_frame
 from tfagents_lite.runners.returns import with_advantages
-from tfagents_lite.trajectory import PolicyInput, fold_batch
 
 SPACE = Box(-np.inf, np.inf, (4,))
 OBSERVATIONS = np.random.default_rng(0).normal(size=(3, 8, 3, 4)).astype(np.float32)

@@ -22,8 +22,8 @@ def gail():
         discriminator_epochs=1,
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tfagents_lite.learning.log_model.ROUNDS", 10)
-        patch.setattr("tfagents_lite.learning.warm_start.MOST_ROUNDS", 4)
+        patch.setattr("tfagents_lite.log_models.ensemble.ROUNDS", 10)
+        patch.setattr("tfagents_lite.log_models.early_stopping.MOST_ROUNDS", 4)
         agent.fit(steps=1, num_envs=2, verbose=0)
         yield agent
 

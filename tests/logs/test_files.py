@@ -10,7 +10,7 @@ import pytest
 from tables import OFFER_ROLES, offers
 
 import tfagents_lite as rl
-from tfagents_lite import limits
+from tfagents_lite.system import limits
 
 WRITERS = {
     "csv": lambda frame, path: frame.to_csv(path, index=False),

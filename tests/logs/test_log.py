@@ -9,8 +9,8 @@ import pytest
 from tables import OFFER_ROLES, offers
 
 import tfagents_lite as rl
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.logs.transitions import Transitions
-from tfagents_lite.spaces import EnvSpaces
 
 ROLES = {"state": "x", "action": "a", "reward": "r", "episode": "who", "order": "day"}
 

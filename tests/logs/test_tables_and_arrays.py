@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from probes import Constant, Counter
 
 import tfagents_lite as rl
-from tfagents_lite.logs.logged_episodes import LoggedEpisodes, ending_rate, pairs
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.logs.transitions import LoggedEpisodes, ending_rate, pairs
 
 # Every log in this file is made up.
 CLEAN = """user,tier,app,spend,offer

@@ -4,9 +4,15 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfagents_lite.losses.categorical import project
-from tfagents_lite.losses.q_learning import double_q_values, huber_weights, noise_weights, squared_loss
-from tfagents_lite.losses.quantile import mean_and_quantile_loss, quantile_loss
+from tfagents_lite.losses.q_learning import (
+    double_q_values,
+    huber_weights,
+    mean_and_quantile_loss,
+    noise_weights,
+    project,
+    quantile_loss,
+    squared_loss,
+)
 
 
 def test_double_q_takes_the_evaluators_value_of_the_selectors_best_legal_action():

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
-from tfagents_lite.agents.naming import Names
 from tfagents_lite.models import preprocessing
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
+from tfagents_lite.saving.tensor_names import Names
 
 KINDS = [
     Box(-5, 5, ()),

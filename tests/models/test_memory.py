@@ -6,9 +6,9 @@ from gymnasium.spaces import Box
 from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
-from tfagents_lite.context import Context
+from tfagents_lite.core.context import Context
+from tfagents_lite.core.trajectory import fold_batch
 from tfagents_lite.learning.minibatches import for_each_minibatch
-from tfagents_lite.trajectory import fold_batch
 
 UNITS = 4
 

@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import PolicyInput, Trajectory
+from tfagents_lite.learning.settings import LiveSettings
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.replay.buffer import Draw, ReplayBuffer
 from tfagents_lite.replay.experience import ReplayedTransitions
 from tfagents_lite.replay.priorities import Priorities
 from tfagents_lite.replay.ring import Ring, step_specs
-from tfagents_lite.settings import LiveSettings
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import PolicyInput, Trajectory
 
 SEED = tf.constant([1, 2])
 COUNTER = Box(0, 1e6, ())

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tfagents_lite.runners import cluster
+from tfagents_lite.sources import ray_cluster
 
 ray = pytest.importorskip("ray")
 
@@ -35,18 +35,18 @@ def failures(monkeypatch):
 def test_a_failed_start_is_tried_again_and_its_workers_see_no_gpu(failures, monkeypatch):
     failures.append(Exception("The current node timed out during startup."))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    with cluster.connected(1):
-        look = ray.remote(runtime_env={"env_vars": cluster.WORKER_VARIABLES})(
+    with ray_cluster.connected(1):
+        look = ray.remote(runtime_env={"env_vars": ray_cluster.WORKER_VARIABLES})(
             lambda: os.environ["CUDA_VISIBLE_DEVICES"]
         )
         assert ray.get(look.remote()) == ""
-        with pytest.warns(UserWarning, match="workers=2 needs as many CPUs"), cluster.connected(2):
+        with pytest.warns(UserWarning, match="workers=2 needs as many CPUs"), ray_cluster.connected(2):
             pass
 
 
 def test_a_second_failure_is_one_sentence_with_the_folder_of_the_logs(failures):
     failures += [Exception("The current node timed out during startup. This could happen because...")] * 2
-    with pytest.raises(RuntimeError) as raised, cluster.connected(1):
+    with pytest.raises(RuntimeError) as raised, ray_cluster.connected(1):
         pass
     sentence = r"Ray failed to start twice \(The current node timed out during startup\): its logs are in (.+)\."
     assert list(Path(re.fullmatch(sentence, str(raised.value))[1]).glob("gcs_server*"))

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from scripted import Scripted
 
 import tfagents_lite as rl
-from tfagents_lite.runners import cluster
+from tfagents_lite.sources import ray_cluster
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def events(monkeypatch):
 
     ray = SimpleNamespace(remote=remote, get=lambda x: x, wait=lambda x, **_: (x, []), kill=lambda _: None)
     ray.exceptions = SimpleNamespace(RayActorError=SystemError, OutOfMemoryError=MemoryError)
-    monkeypatch.setattr(cluster, "connected", lambda _: contextlib.nullcontext(ray))
+    monkeypatch.setattr(ray_cluster, "connected", lambda _: contextlib.nullcontext(ray))
     internals.intercept_rollouts(monkeypatch, note)
     return seen
 

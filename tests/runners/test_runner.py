@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from probes import AnySpaces, Counter, Masked
 
 import tfagents_lite as rl
-from tfagents_lite.runners.monitor import WINDOW, EpisodeWindow
+from tfagents_lite.runners.episodes import WINDOW, EpisodeWindow
 
 LENGTHS = (2, 3, 5)
 COUNTERS = [lambda length=length: Counter(length) for length in LENGTHS]

@@ -16,7 +16,7 @@ import pytest
 import simulators
 
 import tfagents_lite as rl
-from tfagents_lite.runners import cluster
+from tfagents_lite.sources import ray_cluster
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +93,7 @@ def test_a_replay_agent_with_every_part_learns_from_a_worker():
 @pytest.mark.filterwarnings("ignore:Most of the env's rewards")
 def test_games_info_metrics_and_hindsight_work_on_workers():
     make_goals = runpy.run_path(str(Path(__file__).parents[1] / "goal_line.py"))["Line"]
-    with cluster.connected(1):
+    with ray_cluster.connected(1):
         logs = rl.PPO(run_eagerly=True, rollout_size=64).fit("classic/tictactoe-v3", 512, workers=1, verbose=0).history
         assert np.isfinite([logs["episode_return"][-1], logs["self_play_return"][-1]]).all()
         agent = rl.DQN(run_eagerly=True, hindsight="future", warmup_steps=500, rollout_steps=8)
@@ -121,7 +121,7 @@ def test_an_env_that_fails_ends_the_run_with_its_own_traceback():
 def test_the_command_line_joins_the_ray_at_ray_address_and_leaves_it_running(tmp_path):
     command = [sys.executable, "-m", "tfagents_lite", "train", "tdl", "Pendulum-v1", "--steps", "400"]
     command += ["--num-envs", "2", "--workers", "1", "--out", tmp_path, "--set", "rollout_steps=8", "update_epochs=1"]
-    with cluster.connected(1) as ray:
+    with ray_cluster.connected(1) as ray:
         # The child also inherits the settings that keep Ray on loopback.
         variables = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         subprocess.run(command, env=variables, check=True, timeout=300)

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.serving.protocol import named_leaves
 from tfagents_lite.serving.servable import Servable
-from tfagents_lite.spaces import EnvSpaces
 
 
 def fitted(observation_space=None, action_space=None, **arguments):
@@ -201,7 +201,7 @@ def test_a_server_takes_the_users_device_settings_and_an_exports_check_takes_no_
         return tf.compat.v1.ConfigProto(device_count={"CPU": 2, "GPU": 1}, gpu_options=options)
 
     configs, session = [], tf.compat.v1.Session
-    monkeypatch.setattr("tfagents_lite.compiling.private.session_config", users)
+    monkeypatch.setattr("tfagents_lite.system.private.session_config", users)
     monkeypatch.setattr(tf.compat.v1, "Session", lambda graph, config: configs.append(config) or session(graph=graph))
     Servable(version), Servable(version, cpu_only=True)
     served, checked = configs

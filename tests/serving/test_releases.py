@@ -13,9 +13,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.cli import main
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.serving import Client, Server, compatibility, rollback
 from tfagents_lite.serving.versions import versions_in
-from tfagents_lite.spaces import EnvSpaces
 
 PLACE = Box(-1, 1, (2,))
 KINDS = {

@@ -25,10 +25,10 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 import tfagents_lite as rl
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.serving import Client, Server
 from tfagents_lite.serving import server as server_module
 from tfagents_lite.serving.protocol import MAX_BATCH, MAX_BODY_BYTES
-from tfagents_lite.spaces import EnvSpaces
 
 
 def exported(directory, observation_space, action_space, **arguments):

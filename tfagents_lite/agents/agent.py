@@ -12,24 +12,26 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import backend, checks, limits
-from tfagents_lite.agents import defaults, keras_habits, saving
+from tfagents_lite import checks
+from tfagents_lite.acting import evaluation
+from tfagents_lite.acting.inference import Actor, Inference
+from tfagents_lite.agents import defaults, keras_habits
 from tfagents_lite.agents.building import Trainable
 from tfagents_lite.agents.callbacks import Progress
+from tfagents_lite.agents.diagnostics import Verdict
 from tfagents_lite.agents.fitting import Fitting
-from tfagents_lite.agents.keeping import PlayOff
-from tfagents_lite.agents.verdict import Verdict
-from tfagents_lite.envs import info_metrics as metrics
+from tfagents_lite.agents.keep_best import PlayOff
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import fingerprint
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.online.live import Live
-from tfagents_lite.online.source import LiveSource
-from tfagents_lite.runners import evaluation
-from tfagents_lite.runners.inference import Actor, Inference
+from tfagents_lite.saving import archive
+from tfagents_lite.sources.live.live import Live
+from tfagents_lite.sources.live.source import LiveSource
 from tfagents_lite.sources.source import Request, Spec
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.system import backend, limits
 
 
 class Agent(Trainable):
@@ -49,7 +51,7 @@ class Agent(Trainable):
         defaults.check_names(cls.profiles, cls.__name__)
         cls.__signature__ = inspect.signature(cls.learner.settings_type)
         if not cls.__module__.startswith("tfagents_lite."):
-            saving.agent_classes[cls.__name__] = cls
+            archive.agent_classes[cls.__name__] = cls
 
     def fit(
         self,
@@ -207,7 +209,7 @@ class Agent(Trainable):
         if live := self._live:
             live.catch_up()
         with self._saving(checks.flag("replay", replay)) as arrays:
-            saving.save(self, path, arrays)
+            archive.save(self, path, arrays)
 
     def export(self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = True) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.

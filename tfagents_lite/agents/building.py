@@ -9,28 +9,30 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
-from tfagents_lite import backend, checks, spaces
+from tfagents_lite import checks
+from tfagents_lite.acting.inference import Inference
 from tfagents_lite.agents import defaults, sizes
-from tfagents_lite.agents.keeping import Keeper
+from tfagents_lite.agents.diagnostics import short_fits_problem
+from tfagents_lite.agents.keep_best import Keeper
 from tfagents_lite.agents.parts import Parts
-from tfagents_lite.agents.storable import Storable
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.agents.verdict import short_fits_problem
-from tfagents_lite.context import Context
+from tfagents_lite.core import spaces
+from tfagents_lite.core.context import Context
+from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.learning.streams import info_keys_of
+from tfagents_lite.learning.rewards.streams import info_keys_of
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.log import Log
 from tfagents_lite.replay.goals import Goals
-from tfagents_lite.runners.inference import Inference
-from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.runners.episodes import EpisodeWindow
+from tfagents_lite.saving.storable import Storable
 from tfagents_lite.schedules import LEAST_BUDGET, Schedule
 from tfagents_lite.sources.env import CANNOT_SPREAD, EnvSource
 from tfagents_lite.sources.log import LogSource
 from tfagents_lite.sources.loop import Loop
 from tfagents_lite.sources.source import Needs, Request, Source, Spec
 from tfagents_lite.sources.workers import WorkerSource
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.system import backend
 
 
 class Trainable(Storable):

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 from tqdm.auto import tqdm
 
-from tfagents_lite import backend, checks
+from tfagents_lite import checks
 from tfagents_lite.sources.source import Source
+from tfagents_lite.system import backend
 
 
 class Progress(keras.callbacks.Callback):

@@ -11,12 +11,11 @@ import gymnasium as gym
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.distributions import ActionCodec
+from tfagents_lite.core.distributions import ActionCodec
+from tfagents_lite.core.spaces import EnvSpaces, leaves
 from tfagents_lite.learning.settings import ReplaySettings
-from tfagents_lite.logs.delays import hidden_delay
-from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.logs.transitions import Transitions, hidden_delay
 from tfagents_lite.schedules import OverBudget
-from tfagents_lite.spaces import EnvSpaces, leaves
 
 LONG_RUN, MANY_ACTIONS = 500_000, 20
 

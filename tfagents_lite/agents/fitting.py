@@ -11,11 +11,11 @@ import keras
 import numpy as np
 
 from tfagents_lite.agents.callbacks import Progress
-from tfagents_lite.agents.keeping import PlayOff
-from tfagents_lite.compiling import private
-from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.agents.keep_best import PlayOff
+from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.schedules import next_budget
 from tfagents_lite.sources.loop import Loop, diverged
+from tfagents_lite.system import private
 
 SECONDS_PER_CALL = 0.25
 """Long enough to hide the cost of a call, and short enough for the progress bar and Ctrl-C."""

@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
-from tfagents_lite import spaces
-from tfagents_lite.compiling import devices, private
+from tfagents_lite.compiling import devices
+from tfagents_lite.core import spaces
 from tfagents_lite.learning.learner import Learner
+from tfagents_lite.system import private
 
 _NEVER_CALLED = ("compute_loss", "train_step", "test_step", "compute_metrics", "make_train_function")
 _NOISE_SIZES = ("rate", "stddev", "dropout", "recurrent_dropout")

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from tfagents_lite.agents.storable import own_classes
-from tfagents_lite.compiling import private
+from tfagents_lite.saving.storable import own_classes
+from tfagents_lite.system import private
 
 _in_use: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 

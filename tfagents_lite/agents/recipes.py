@@ -8,7 +8,7 @@ import tomllib
 from typing import Any
 
 from tfagents_lite import checks
-from tfagents_lite.agents import written
+from tfagents_lite.agents import argument_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ def recipe(agent: str | type, env: str, steps: int | None = None) -> Recipe:
 
     With `steps`, the recipe's schedules are stretched or shortened to a run of that length.
     """
-    name = written.agent_name(
+    name = argument_text.agent_name(
         checks.instance(str, "an agent's name or class")("agent", getattr(agent, "__name__", agent))
     )
     env = checks.instance(str, "a Gymnasium id")("env", env)
@@ -36,7 +36,7 @@ def recipe(agent: str | type, env: str, steps: int | None = None) -> Recipe:
         others = [other for other in table() if find(other, env)]
         hint = f"{', '.join(others)} can offer one" if others else "the default arguments are the place to start"
         raise ValueError(f"There is no recipe for {name} on {env}: {hint}.")
-    return dataclasses.replace(found, arguments=written.build(found.arguments))
+    return dataclasses.replace(found, arguments=argument_text.build(found.arguments))
 
 
 def find(agent: str, env: str, steps: int | None = None) -> Recipe | None:

@@ -1,7 +1,8 @@
 """Refuses absurd sizes by name, before TensorFlow aborts on them or the system ends the process."""
 
-from tfagents_lite import limits, spaces
+from tfagents_lite.core import spaces
 from tfagents_lite.learning.settings import ReplaySettings, Settings
+from tfagents_lite.system import limits
 
 MOST_UNITS = 2**14
 """In all the layers of one network together."""

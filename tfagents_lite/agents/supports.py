@@ -7,7 +7,8 @@ from typing import Any
 from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite
-from tfagents_lite import checks, spaces
+from tfagents_lite import checks
+from tfagents_lite.core import spaces
 
 _NEEDS = {"any": "", "discrete": "one Discrete action", "box": "Box actions"}
 _NEEDS["discrete or box"] = "one Discrete action or Box actions"

@@ -8,10 +8,10 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
-from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.policy import policy_gradient_loss
-from tfagents_lite.settings import setting
 
 
 class A2CSettings(ActorCriticSettings):

@@ -8,17 +8,16 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles
-from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Rollout
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.learning.settings import Settings
+from tfagents_lite.learning.settings import Settings, setting
 from tfagents_lite.losses.value import explained_variance, value_loss
 from tfagents_lite.models.actor_critic import ActorCritic
 from tfagents_lite.runners.returns import with_advantages
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Rollout
 
 
 class ActorCriticSettings(Settings):

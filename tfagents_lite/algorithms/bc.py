@@ -10,10 +10,10 @@ from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.ppo import PPO, PPOLearner, PPOSettings
-from tfagents_lite.batch import Batch
-from tfagents_lite.models.modes import LEAST_STD, ActionModes
-from tfagents_lite.settings import setting
-from tfagents_lite.trajectory import fold_batch
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import fold_batch
+from tfagents_lite.learning.settings import setting
+from tfagents_lite.models.mixture import LEAST_STD, ActionModes
 
 
 class BCSettings(PPOSettings):

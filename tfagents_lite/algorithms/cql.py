@@ -14,12 +14,12 @@ from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.dqn import ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
 from tfagents_lite.algorithms.sac import SACLearner, SACSettings
-from tfagents_lite.batch import Batch
-from tfagents_lite.losses.offline import conservative_gap
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.learning.settings import setting
+from tfagents_lite.losses.policy import conservative_gap
 from tfagents_lite.losses.q_learning import legal_only, values_of
 from tfagents_lite.models import ActionModes
-from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
 
 _CANDIDATES = 4
 """Of a Box, so many actions are drawn from the policy and as many uniformly."""

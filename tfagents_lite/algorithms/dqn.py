@@ -9,11 +9,10 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
-from tfagents_lite.batch import Batch
-from tfagents_lite.learning.settings import ReplaySettings
-from tfagents_lite.losses.categorical import project
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.learning.settings import ReplaySettings, setting
+from tfagents_lite.losses.q_learning import project
 from tfagents_lite.models.q_networks import CategoricalNetwork, QNetwork
-from tfagents_lite.settings import setting
 
 
 class ReplayQSettings(QSettings, ReplaySettings):

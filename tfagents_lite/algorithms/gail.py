@@ -5,18 +5,19 @@ from typing import Any, ClassVar
 
 import keras
 
-from tfagents_lite import checks, limits
+from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLearner
 from tfagents_lite.algorithms.ppo import LOCOMOTION, PPO
-from tfagents_lite.learning.simulator import LoggedStarts, Simulator, generate
-from tfagents_lite.logs import logged_episodes
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.log_models.simulator import LoggedStarts, Simulator, generate
+from tfagents_lite.log_models.transition import JointPolicy
+from tfagents_lite.logs import transitions
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_episodes import LoggedEpisodes
-from tfagents_lite.models.transition import JointPolicy
+from tfagents_lite.logs.transitions import LoggedEpisodes
 from tfagents_lite.schedules import Linear
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.system import limits
 
 LONGEST_DEFAULT_HORIZON = 32
 _UNTUNED = {"gamma": 0.99, "rollout_size": 1024, "batch_size": 256, "initial_std": 1.0, "clip_rewards": False}
@@ -120,7 +121,7 @@ class GAIL(PPO):
     def learner_for(self, env_spaces: EnvSpaces) -> Any:
         # Refused before anything is built, so that the agent can still be fitted on the right env.
         if self.demonstrations.has_rows:
-            logged_episodes.pairs(self.demonstrations, env_spaces)
+            transitions.pairs(self.demonstrations, env_spaces)
         return SimulatorLearner if self._from_log else self.learner
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:

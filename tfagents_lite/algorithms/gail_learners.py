@@ -11,24 +11,23 @@ from gymnasium.spaces import Tuple
 
 from tfagents_lite import checks
 from tfagents_lite.algorithms.ppo import PPOLearner, PPOSettings
-from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
-from tfagents_lite.distributions import ActionDistribution
-from tfagents_lite.learning.env_reward import ScaledReward
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Nest, Rollout, Trajectory, fold_batch, take
 from tfagents_lite.learning.minimizer import Adam, Minimizer
-from tfagents_lite.learning.warm_start import maximize_likelihood
-from tfagents_lite.logs import logged_episodes
+from tfagents_lite.learning.rewards.env_reward import ScaledReward
+from tfagents_lite.learning.settings import setting
+from tfagents_lite.log_models.early_stopping import maximize_likelihood
+from tfagents_lite.log_models.transition import JointPolicy, TransitionModel
+from tfagents_lite.logs.arrays import Rows, random_rows
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import Rows, random_rows
-from tfagents_lite.logs.logged_episodes import LoggedEpisodes
+from tfagents_lite.logs.transitions import LoggedEpisodes, ending_rate, pairs
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import mlp
-from tfagents_lite.models.modes import LEAST_STD
+from tfagents_lite.models.mixture import LEAST_STD
 from tfagents_lite.models.normalization import FROZEN_COUNT
-from tfagents_lite.models.transition import JointPolicy, TransitionModel
-from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Nest, Rollout, Trajectory, fold_batch, take
 
 EXPERT_LABEL = 0.9
 """Generated steps get 1 minus this. Soft labels keep the rewards bounded."""
@@ -177,8 +176,8 @@ class ImitationLearner(PPOLearner):
 
     def _read_demonstrations(self) -> None:
         demonstrations, env_spaces = self.settings.demonstrations, self.env_spaces
-        ending_rate = logged_episodes.ending_rate(demonstrations, env_spaces.time_limit)
-        self._discriminator.show(logged_episodes.pairs(demonstrations, env_spaces), ending_rate)
+        rate = ending_rate(demonstrations, env_spaces.time_limit)
+        self._discriminator.show(pairs(demonstrations, env_spaces), rate)
 
 
 class SimulatorLearner(ImitationLearner):

@@ -11,17 +11,16 @@ from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.trajectory import Nest, PolicyInput, fold_batch
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.learning.settings import ReplaySettings
-from tfagents_lite.losses.offline import advantage_weights, expectile_loss
+from tfagents_lite.learning.settings import ReplaySettings, setting
+from tfagents_lite.losses.policy import advantage_weights, expectile_loss
 from tfagents_lite.models import Critics, TargetNetwork
 from tfagents_lite.models.actor_critic import ActorCritic
-from tfagents_lite.models.modes import LEAST_STD, ActionModes
+from tfagents_lite.models.mixture import LEAST_STD, ActionModes
 from tfagents_lite.models.torso import Torso
-from tfagents_lite.settings import setting
-from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch
 
 
 class IQLSettings(ReplaySettings):

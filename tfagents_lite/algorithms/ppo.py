@@ -8,12 +8,12 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
-from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution
 from tfagents_lite.learning.minibatches import for_each_minibatch
+from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.policy import approximate_kl, clipped_surrogate_loss, standardize
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
-from tfagents_lite.settings import setting
 
 
 class PPOSettings(ActorCriticSettings):

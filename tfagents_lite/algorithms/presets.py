@@ -7,8 +7,8 @@ import keras
 from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.algorithms.a2c import A2C
 from tfagents_lite.algorithms.ppo import PPO
-from tfagents_lite.learning.rnd import RND
-from tfagents_lite.learning.unreal_tasks import suitable_tasks
+from tfagents_lite.learning.rewards.rnd import RND
+from tfagents_lite.learning.tasks.unreal import suitable_tasks
 
 
 def _unreal_tasks(task: Task) -> dict[str, Any]:

@@ -9,18 +9,17 @@ from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import fold_batch
 from tfagents_lite.learning.exploration import EpsilonGreedy, Exploration, ParameterNoise
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.learning.settings import StoreSettings
+from tfagents_lite.learning.settings import StoreSettings, setting
 from tfagents_lite.losses.q_learning import double_q_values, huber_weights, noise_weights, squared_loss, values_of
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
-from tfagents_lite.models.target import TargetNetwork
+from tfagents_lite.models.target_network import TargetNetwork
 from tfagents_lite.schedules import OverBudget
-from tfagents_lite.settings import setting
-from tfagents_lite.trajectory import fold_batch
 
 _MOST_HUBER_STEPS = 50_000
 _BRIEF_EXPLORATION = EpsilonGreedy(OverBudget(1.0, 0.01, share=0.1))

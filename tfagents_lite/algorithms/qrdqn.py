@@ -9,9 +9,9 @@ from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.dqn import DQN, ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
-from tfagents_lite.losses.quantile import mean_and_quantile_loss
+from tfagents_lite.learning.settings import setting
+from tfagents_lite.losses.q_learning import mean_and_quantile_loss
 from tfagents_lite.models.q_networks import QNetwork
-from tfagents_lite.settings import setting
 
 
 class QRDQNSettings(ReplayQSettings):

@@ -8,12 +8,12 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.qrdqn import QRDQN, QRDQNLearner, QRDQNSettings
-from tfagents_lite.batch import Batch
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import fold_batch
+from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.q_learning import values_of
 from tfagents_lite.models.q_networks import OptionNetwork
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
-from tfagents_lite.settings import setting
-from tfagents_lite.trajectory import fold_batch
 
 
 class QUOTASettings(QRDQNSettings):

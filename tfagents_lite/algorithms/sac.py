@@ -9,18 +9,17 @@ from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.batch import Batch
-from tfagents_lite.compiling.private import tfd
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Adam
-from tfagents_lite.learning.settings import ReplaySettings
+from tfagents_lite.learning.settings import ReplaySettings, setting
 from tfagents_lite.models import Critics, Squash, TargetNetwork, mlp, normal
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Nest, PolicyInput
+from tfagents_lite.system.private import tfd
 
 LOG_STD_BOUNDS = (-10.0, 2.0)
 

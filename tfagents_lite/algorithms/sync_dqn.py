@@ -8,15 +8,15 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
-from tfagents_lite.batch import Batch
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import unfold_batch
 from tfagents_lite.learning.exploration import EpsilonGreedy
 from tfagents_lite.learning.minibatches import for_each_minibatch
+from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.returns import lambda_returns
-from tfagents_lite.losses.shapes import check_same_shape
+from tfagents_lite.losses.value import check_same_shape
 from tfagents_lite.schedules import OverBudget
-from tfagents_lite.settings import setting
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import unfold_batch
 
 
 class SyncDQNSettings(QSettings):

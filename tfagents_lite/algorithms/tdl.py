@@ -10,13 +10,13 @@ from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.actor_critic import ActorCriticLearner, ActorCriticSettings
-from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
-from tfagents_lite.distributions import ActionDistribution, join
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution, join
 from tfagents_lite.learning.minibatches import for_each_filled_minibatch
-from tfagents_lite.losses.target_distribution import direct_shifts, es_shifts, std_factors
+from tfagents_lite.learning.settings import setting
+from tfagents_lite.losses.policy import direct_shifts, es_shifts, std_factors
 from tfagents_lite.schedules import Schedule, scheduled
-from tfagents_lite.settings import setting
 
 LEAST_STD, GREATEST_STD = 1e-4, 1e2
 """Much below the first, float32 cannot tell an action from its mean."""

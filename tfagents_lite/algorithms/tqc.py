@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.algorithms.sac import SAC, SACLearner, SACSettings
-from tfagents_lite.losses.quantile import quantile_loss
-from tfagents_lite.settings import setting
+from tfagents_lite.learning.settings import setting
+from tfagents_lite.losses.q_learning import quantile_loss
 
 
 class TQCSettings(SACSettings):

@@ -6,14 +6,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfagents_lite import spaces
+from tfagents_lite.acting.inference import Inference
+from tfagents_lite.acting.players import as_player, inference_of
+from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import decode
+from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import View
-from tfagents_lite.logs.columns import decode
+from tfagents_lite.logs.arrays import count_rows, pick_rows
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import count_rows, pick_rows
-from tfagents_lite.runners.inference import Inference
-from tfagents_lite.runners.players import as_player, inference_of
-from tfagents_lite.trajectory import Nest
 
 _CHUNK = 65_536
 

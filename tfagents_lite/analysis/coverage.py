@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
-from tfagents_lite import spaces
 from tfagents_lite.analysis import subgroups
 from tfagents_lite.analysis.estimators import Decisions, Doubt
-from tfagents_lite.learning.log_model import LogModel
-from tfagents_lite.learning.support import FAR, Shortfall, Support
-from tfagents_lite.logs.logged_arrays import pick_rows
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.core import spaces
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.log_models.coverage import FAR, Shortfall, Support
+from tfagents_lite.log_models.ensemble import LogModel
+from tfagents_lite.logs.arrays import pick_rows
 
 _MOST_IN_HOLES = 0.001
 """A *hole* is a group of rows that never shows an action. This share of episodes may enter one. It is small, since a

@@ -15,15 +15,16 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Discrete
 from gymnasium.utils import env_checker
 
-from tfagents_lite import checks, spaces
+from tfagents_lite import checks
+from tfagents_lite.acting.players import RandomPlayer
 from tfagents_lite.analysis import readable
+from tfagents_lite.core import spaces
+from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import Outcome
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
+from tfagents_lite.envs.host.normalizing_wrappers import keeper_among
+from tfagents_lite.envs.host.steppers import EnvList, layers_of
 from tfagents_lite.envs.ids import find_spec
-from tfagents_lite.envs.running_statistics import keeper_among
-from tfagents_lite.envs.steppers import EnvList, layers_of
-from tfagents_lite.runners.players import RandomPlayer
-from tfagents_lite.trajectory import Nest
 
 STEPS, SECONDS, MOST_ROUNDS = 5000, 5.0, 12
 """Of one round of play. Further rounds are played only while something has never been seen to happen."""

@@ -10,14 +10,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
 
-from tfagents_lite import spaces
 from tfagents_lite.analysis.candidates import Candidate
-from tfagents_lite.distributions import ILLEGAL
-from tfagents_lite.learning.log_model import MEMBERS, LogModel, Situation, for_each_member
-from tfagents_lite.learning.support import FAR, RARE_SHARE, Shortfall, Support
-from tfagents_lite.logs.logged_arrays import pick_rows
+from tfagents_lite.core import spaces
+from tfagents_lite.core.distributions import ILLEGAL
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.log_models.coverage import FAR, RARE_SHARE, Shortfall, Support
+from tfagents_lite.log_models.ensemble import MEMBERS, LogModel, Situation, for_each_member
+from tfagents_lite.logs.arrays import pick_rows
 from tfagents_lite.logs.transitions import Transitions
-from tfagents_lite.trajectory import Nest
 
 _LEAST_EFFECTIVE = 30
 """With fewer effective episodes, an interval cannot be trusted."""

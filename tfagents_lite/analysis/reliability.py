@@ -8,7 +8,7 @@ from scipy import stats
 
 from tfagents_lite.analysis import subgroups
 from tfagents_lite.analysis.estimators import Decisions, Doubt, Finding
-from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.log_models.ensemble import LogModel
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions
 

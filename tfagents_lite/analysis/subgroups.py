@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from scipy import special, stats
 
-from tfagents_lite import spaces
 from tfagents_lite.analysis.estimators import Decisions
-from tfagents_lite.learning.log_model import LogModel
+from tfagents_lite.core import spaces
+from tfagents_lite.log_models.ensemble import LogModel
 
 Columns = dict[str, np.ndarray]
 """By name, each row's bin in that column."""

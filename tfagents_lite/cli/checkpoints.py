@@ -12,9 +12,9 @@ import keras
 import numpy as np
 
 import tfagents_lite as rl
-from tfagents_lite import stopping
 from tfagents_lite.cli.run_folder import Config, Row, RunFolder
 from tfagents_lite.sources.loop import diverged
+from tfagents_lite.system import stopping
 
 USUAL_SECONDS = 60
 MOST_TIME_SAVING = 0.05

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as rl
-from tfagents_lite import atomic
-from tfagents_lite.agents import written
+from tfagents_lite.agents import argument_text
 from tfagents_lite.cli import log_files, plot
 from tfagents_lite.cli.named_envs import find_env, find_function
 from tfagents_lite.cli.run_folder import RunFolder, load_agent
 from tfagents_lite.serving.versions import single_file
-from tfagents_lite.startup import import_tensorflow
+from tfagents_lite.system import atomic
+from tfagents_lite.system.startup import import_tensorflow
 
 
 def check(options: argparse.Namespace) -> int:
@@ -79,7 +79,7 @@ def _candidate(word: str) -> Any:
         return load_agent(Path(word))
     if ":" in name:
         return find_function(word)
-    return getattr(rl, written.agent_name(name))(**written.keywords(rest) if bracket else {})
+    return getattr(rl, argument_text.agent_name(name))(**argument_text.keywords(rest) if bracket else {})
 
 
 def export(options: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from tfagents_lite import checks
 from tfagents_lite.cli.log_files import is_log
-from tfagents_lite.startup import import_tensorflow
+from tfagents_lite.system.startup import import_tensorflow
 
 _OPENED_BY_ID = ("gymnasium.", "ale_py.", "tfagents_lite.")
 """The library may have a faster way to run these packages' envs, and none of them has text to leave out."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import tfagents_lite
 from tfagents_lite import checks
-from tfagents_lite.agents import written
+from tfagents_lite.agents import argument_text
 from tfagents_lite.cli import commands, log_files, play, plot, train
 
 Parser = argparse.ArgumentParser
@@ -89,7 +89,7 @@ def build_parser() -> Parser:
 
 def _add_train(parser: Parser) -> None:
     add = parser.add_argument
-    add("agent", metavar="AGENT", nargs="?", help=", ".join(written.AGENTS).lower())
+    add("agent", metavar="AGENT", nargs="?", help=", ".join(argument_text.AGENTS).lower())
     add("env", metavar="ENV", nargs="?", help=f"{_ENV}; or a log, such as a .csv, .xlsx or .parquet file")
     add("--steps", metavar="N", type=_whole(), help="env steps of the whole run. Default: the recipe's, or 100000")
     add("--out", metavar="DIR", type=Path, help="the run folder. Default: a new one, such as runs/ppo-CartPole-v1")

@@ -14,9 +14,9 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from tfagents_lite import checks
-from tfagents_lite.atomic import replacing
 from tfagents_lite.cli.named_envs import RegisteredEnv, find_env
 from tfagents_lite.cli.run_folder import RunFolder, load_agent
+from tfagents_lite.system.atomic import replacing
 
 Show = Callable[[np.ndarray, float], None]
 """Takes a frame, and the number of frames a second."""
@@ -39,7 +39,7 @@ def play(options: argparse.Namespace) -> None:
         raise ValueError(f"--out must end in .gif or .mp4, not {out.name!r}.")
     with writers[out.suffix.lower()](out) if out else _window(name) as show:
         env, agent = find_env(name), load_agent(options.run)
-        from tfagents_lite.envs.steppers import time_limit
+        from tfagents_lite.envs.host.steppers import time_limit
 
         with closing(rendering(env, name, show)) as shown:
             max_steps = options.max_steps or time_limit(shown) or ENDLESS_STEPS
@@ -53,8 +53,7 @@ def play(options: argparse.Namespace) -> None:
 
 def rendering(env: Any, name: str, show: Show) -> Any:
     """Opens what `find_env` gave, as an env that shows a frame after each reset and step. So `evaluate` can play."""
-    from tfagents_lite.envs.atari import atari_env, is_stock_game
-    from tfagents_lite.envs.ids import find_spec
+    from tfagents_lite.envs.ids import atari_env, find_spec, is_stock_game
 
     if isinstance(env, str):
         spec = find_spec(env)

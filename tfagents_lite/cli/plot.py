@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.atomic import replacing
 from tfagents_lite.cli.run_folder import Row, RunFolder, read_log
+from tfagents_lite.system.atomic import replacing
 
 
 def plot(options: argparse.Namespace) -> None:

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as rl
-from tfagents_lite import atomic, checks
-from tfagents_lite.agents import written
+from tfagents_lite import checks
+from tfagents_lite.agents import argument_text
 from tfagents_lite.serving import versions
+from tfagents_lite.system import atomic
 
 Row = dict[str, float]
 
@@ -47,7 +48,7 @@ class Config:
 
     def __post_init__(self) -> None:
         text = checks.instance(str, "text")
-        object.__setattr__(self, "agent", written.agent_name(text("agent", self.agent)))
+        object.__setattr__(self, "agent", argument_text.agent_name(text("agent", self.agent)))
         text("env", self.env)
         checks.optional(text)("demonstrations", self.demonstrations)
         checks.instance(dict, "a JSON object")("arguments", self.arguments)

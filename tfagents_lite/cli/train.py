@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as rl
-from tfagents_lite import atomic
-from tfagents_lite.agents import recipes, written
+from tfagents_lite.agents import argument_text, recipes
 from tfagents_lite.cli import log_files, plot
 from tfagents_lite.cli.named_envs import find_env
 from tfagents_lite.cli.run_folder import Config, RunFolder, load_agent
+from tfagents_lite.system import atomic
 
 _FIELDS = {field.name for field in dataclasses.fields(Config)}
 _FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log")
@@ -47,7 +47,7 @@ def _given_fields(options: argparse.Namespace) -> dict[str, Any]:
     """What the command itself says, as fields of `Config`."""
     given = {name: value for name, value in vars(options).items() if name in _FIELDS and value is not None}
     if options.agent:
-        given["agent"] = written.agent_name(options.agent)
+        given["agent"] = argument_text.agent_name(options.agent)
     if roles := log_files.given(options):
         given["log"] = roles
     arguments = {}
@@ -58,7 +58,7 @@ def _given_fields(options: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"--set takes NAME=VALUE, not {item!r}.")
         if name in _FIELDS - {"agent", "env"} and name in options:
             raise ValueError(f"{name} has its own option: use --{name.replace('_', '-')} in place of --set.")
-        value = written.plain(name, text)
+        value = argument_text.plain(name, text)
         arguments[name] = [value] if name == "hidden_units" and isinstance(value, int) else value
     return given | {"arguments": arguments}
 
@@ -145,7 +145,7 @@ def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
 
 
 def _new_agent(config: Config, env: Any) -> Any:
-    arguments = written.build(config.arguments) | {"seed": config.seed}
+    arguments = argument_text.build(config.arguments) | {"seed": config.seed}
     if (config.agent == "GAIL") != bool(config.demonstrations) or log_files.is_log(str(config.demonstrations)):
         raise ValueError(
             "gail, and no other agent, needs --demonstrations with an expert's run or .keras file; "

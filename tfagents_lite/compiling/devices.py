@@ -5,8 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tfagents_lite import limits
-from tfagents_lite.compiling import private
+from tfagents_lite.system import limits, private
 
 HOST = "/device:CPU:0"
 _PROCESSOR = Path("/proc/cpuinfo")

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.compiling import private
 from tfagents_lite.compiling.devices import allows_xla, has_accelerator
-from tfagents_lite.compiling.sharing import call_compiled
-from tfagents_lite.trajectory import Nest, shape_of, take
+from tfagents_lite.compiling.shared_programs import call_compiled
+from tfagents_lite.core.trajectory import Nest, shape_of, take
+from tfagents_lite.system import private
 
 _CONVOLUTIONS = ("Conv", "DepthwiseConv", "SeparableConv")
 _IN_GPU_LISTS = {tf.uint8: tf.float16, tf.int8: tf.float16, tf.uint16: tf.float32, tf.int16: tf.float32}

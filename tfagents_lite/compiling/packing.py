@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.trajectory import Nest, shape_of
+from tfagents_lite.core.trajectory import Nest, shape_of
 
 Tables = dict[str, tf.Tensor]
 """`[..., width]` tensors. A shared one is named after its dtype."""

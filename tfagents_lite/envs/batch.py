@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Nest
 
 
 class View(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a Gymnasium id stands for now, and whether an in-graph env can stand in for it."""
+"""Gymnasium ids: their specs, their in-graph twins, and ALE's games as ale-py's native vector env."""
 
 import functools
 import importlib.util
@@ -7,12 +7,30 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from tfagents_lite import registration
-from tfagents_lite.compiling import private
-from tfagents_lite.envs.classic_control import TWINS
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.envs.builtin.classic_control import TWINS
 from tfagents_lite.envs.graph_env import GraphEnv
+from tfagents_lite.system import private, registration
+
+ATARI_SPACES = EnvSpaces(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(18), is_atari=True)
+BYTES_PER_GAME = 1_000_000
+_PASSED_ON = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+_STOCK: dict[str, tuple[Any, ...]] = {
+    "mode": (None,),
+    "difficulty": (None,),
+    "continuous": (False,),
+    "continuous_action_threshold": (0.5,),
+    "sound_obs": (False,),
+    "obs_type": ("rgb", "grayscale"),
+    "render_mode": (None, "rgb_array"),
+}
+"""The other arguments of ALE's single env, and the values with which the vector env plays the same game."""
+_MOST_FRAMES = 108_000
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -61,3 +79,35 @@ def twin_of(spec: EnvSpec) -> GraphEnv | None:
         return None
     stock = spec.entry_point == kind.entry_point and spec.max_episode_steps == kind.max_episode_steps
     return kind() if stock else None
+
+
+def is_stock_game(spec: EnvSpec) -> bool:
+    """Whether an id is an Atari game with nothing that `atari_env` would leave out."""
+    if not str(spec.entry_point).startswith("ale_py.") or spec.additional_wrappers:
+        return False
+    skips: list[Any] = [4]
+    if spec.namespace is None:  # The ids before v5 leave skipping to the preprocessing, or draw it at random.
+        skips.append(1 if spec.name.endswith("NoFrameskip") else (2, 5))
+    stock = _STOCK | {"frameskip": tuple(skips)}
+    if not all(name in _PASSED_ON or value in stock.get(name, ()) for name, value in spec.kwargs.items()):
+        return False
+    frames = spec.kwargs.get("max_num_frames_per_episode") or _MOST_FRAMES
+    frames_per_step = np.min(spec.kwargs.get("frameskip", 4))
+    return spec.max_episode_steps is None or spec.max_episode_steps * frames_per_step >= frames
+
+
+def atari_env(spec: EnvSpec, num_envs: int, **overrides: Any) -> VectorEnv:
+    """Four stacked 84x84 grey frames, every fourth frame, whole games, and the id's own sticky actions."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    # The single env's actions are sticky by default, and the vector env's are not.
+    options: dict[str, Any] = {"repeat_action_probability": 0.25}
+    options |= {name: spec.kwargs[name] for name in _PASSED_ON if spec.kwargs.get(name) is not None}
+    # Rewards stay raw for the logs; `clip_rewards` clips them in the learner.
+    options |= {"autoreset_mode": AutoresetMode.SAME_STEP, "reward_clipping": False}
+    return _AtariGames(num_envs=num_envs, **options | overrides)
+
+
+class _AtariGames(AtariVectorEnv):
+    def __init__(self, **options: Any) -> None:
+        self.metadata = dict(self.metadata)  # ale-py would write its mode into the dict that all vector envs share.
+        super().__init__(**options)

@@ -11,16 +11,19 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from tfagents_lite import limits, spaces
-from tfagents_lite.envs import atari, games, running_statistics
+from tfagents_lite.core import spaces
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.envs import ids
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.games import adapters
+from tfagents_lite.envs.games.steppers import EverySeat, OneSeat
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
-from tfagents_lite.envs.host import TRAINING_SEEDS, HostBatch
+from tfagents_lite.envs.host import normalizing_wrappers
+from tfagents_lite.envs.host.batch import TRAINING_SEEDS, HostBatch
+from tfagents_lite.envs.host.steppers import EnvList, Stepper, layers_of, spaces_of
+from tfagents_lite.envs.host.vector import VectorStepper
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
-from tfagents_lite.envs.seats import EverySeat, OneSeat
-from tfagents_lite.envs.steppers import EnvList, Stepper, layers_of, spaces_of
-from tfagents_lite.envs.vector import VectorStepper
-from tfagents_lite.spaces import EnvSpaces
+from tfagents_lite.system import limits
 
 Count = Callable[[EnvSpaces], int]
 """How many envs to open, when the user does not say."""
@@ -84,7 +87,7 @@ def open_stepper(
     with ExitStack() as on_failure:
         on_failure.callback(stepper.close)
         if for_agent and (keeper := stepper.statistics_keeper()):
-            raise ValueError(running_statistics.refusal(holder, keeper))
+            raise ValueError(normalizing_wrappers.refusal(holder, keeper))
         stepper.read_as(built_for, holder)
         on_failure.pop_all()
     return stepper
@@ -97,7 +100,7 @@ def open_one(env: Any, masked: bool) -> Stepper:
 
 def is_remade(env: Any) -> bool:
     """Whether the library makes the envs, or they hold no episode. Otherwise `env` is the user's one object."""
-    return not (isinstance(env, gym.Env | VectorEnv) or games.is_game(env))
+    return not (isinstance(env, gym.Env | VectorEnv) or adapters.is_game(env))
 
 
 def first_seed(seed: int | None) -> int | None:
@@ -126,7 +129,7 @@ def describe(env: Any, batch: EnvBatch, num_envs: int) -> str:
     elif isinstance(env, str) and batch.in_graph:
         place = "in-graph twin"
     elif isinstance(env, str) and batch.env_spaces.is_atari:
-        place = "preprocessed by ale-py" if atari.is_stock_game(find_spec(env)) else "as gym.make gives it"
+        place = "preprocessed by ale-py" if ids.is_stock_game(find_spec(env)) else "as gym.make gives it"
     return f"{name} ({place}, {num_envs} {'env' if num_envs == 1 else 'envs'})"
 
 
@@ -154,11 +157,11 @@ class _Copies:
 
 
 def _maker(spec: EnvSpec, num_envs: int | None, default_count: Count) -> Callable[[], Any]:
-    if not atari.is_stock_game(spec):
+    if not ids.is_stock_game(spec):
         return functools.partial(gym.make, spec, disable_env_checker=True)
-    num_envs = num_envs or default_count(atari.ATARI_SPACES)
-    limits.check_copies(num_envs, atari.BYTES_PER_GAME + _bytes_per_env(atari.ATARI_SPACES))
-    return functools.partial(atari.atari_env, spec, num_envs)
+    num_envs = num_envs or default_count(ids.ATARI_SPACES)
+    limits.check_copies(num_envs, ids.BYTES_PER_GAME + _bytes_per_env(ids.ATARI_SPACES))
+    return functools.partial(ids.atari_env, spec, num_envs)
 
 
 def _stepper_for(copies: _Copies, count: int | None, default: Count, masked: bool | None, one_seat: bool) -> Stepper:
@@ -180,12 +183,12 @@ def _stepper_for(copies: _Copies, count: int | None, default: Count, masked: boo
         return VectorStepper(first, bool(masked), owned)
     if isinstance(first, GraphEnv):
         return EnvList([GymnasiumView(first)], bool(masked), owned)
-    if games.is_game(first):
-        game = games.as_game(first)
+    if adapters.is_game(first):
+        game = adapters.as_game(first)
         env_spaces = game.env_spaces()
         one_seat = one_seat or env_spaces.game == "turns"
         count = count or math.ceil(default(env_spaces) / (1 if one_seat else len(game.players)))
-        all_games = [game, *map(games.as_game, copies.make(count, env_spaces)[1:])]
+        all_games = [game, *map(adapters.as_game, copies.make(count, env_spaces)[1:])]
         masked = env_spaces.offers_mask if masked is None else masked
         return (OneSeat if one_seat else EverySeat)(all_games, env_spaces, masked, owned)
     env_spaces = spaces_of(first)

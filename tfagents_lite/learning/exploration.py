@@ -1,27 +1,31 @@
-"""How a Q-learning agent explores. Only acting changes: the clean network is what learns and is evaluated."""
+"""How agents explore: epsilon-greedy, parameter noise and pink noise. What learns and is evaluated has none of it."""
 
 import functools
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
-from tfagents_lite.context import Context
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.context import Context
+from tfagents_lite.core.distributions import normal
+from tfagents_lite.core.trajectory import PolicyInput, select
 from tfagents_lite.losses.q_learning import legal_only
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.replay.ring import put
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
-from tfagents_lite.trajectory import PolicyInput
 
 _EPSILON = OverBudget(1.0, 0.02, share=0.15)
 _ADAPT_EVERY = 8
 """In gradient steps. Drawing the noise takes longer than a gradient step."""
 _SCALE_BOUNDS = (1e-5, 10.0)
 """Nearly flat Q-values give a small KL however large the noise, which would drive its scale up for ever."""
+_TIME_SCALES = np.array([0.5, 4, 32], np.float32)
+"""In steps. Equal shares of noise at time scales a constant factor apart make a spectrum close to 1/f."""
 
 
 class Exploration:
@@ -141,3 +145,28 @@ def _as_head(network: QNetwork, flat: tf.Tensor) -> list[Any]:
 
 def _affine(kernel: tf.Tensor, bias: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return (tf.matmul(x, kernel) if len(kernel.shape) == 2 else tf.matmul(x[:, None], kernel)[:, 0]) + bias
+
+
+class PinkNoise(Collector):
+    """Gives a policy noise that is still uniform in each step, but drifts from step to step within an episode.
+
+    White noise cancels out over a few steps, so it never pushes one way for long.
+    """
+
+    def __init__(self, policy: Policy, num_envs: int) -> None:
+        super().__init__(policy, extra_noise=(len(_TIME_SCALES) - 1) * policy.noise_size)
+        # Not a weight: each row belongs to one env's episode, and is neither saved nor sent to workers.
+        self._drifts = tf.Variable(tf.zeros([num_envs, policy.noise_size, len(_TIME_SCALES)]), trainable=False)
+
+    def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
+        pink, drifts = drift(self._drifts, noise, inputs.elapsed)
+        self._drifts.assign(drifts, read_value=False)
+        return self.policy.choose(features, inputs, pink)
+
+
+def drift(drifts: tf.Tensor, noise: tf.Tensor, elapsed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Pink noise `[N, size]` and the next drifts `[N, size, time scales]`, from a uniform number for each drift."""
+    fresh, kept = tf.reshape(normal(noise), drifts.shape), np.exp(-1 / _TIME_SCALES)
+    drifts = select(tf.equal(elapsed, 0), fresh, kept * drifts + np.sqrt(1 - kept**2) * fresh)
+    pink = tf.reduce_sum(drifts, axis=2) / len(_TIME_SCALES) ** 0.5
+    return (1 + tf.math.erf(pink / 2**0.5)) / 2, drifts

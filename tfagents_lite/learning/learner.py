@@ -8,24 +8,24 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tfagents_lite.batch import Batch
-from tfagents_lite.compiling import graph, private
-from tfagents_lite.context import Context
-from tfagents_lite.learning.auxiliary import AuxiliaryTasks
-from tfagents_lite.learning.env_reward import EnvReward
+from tfagents_lite.compiling import graph
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.context import Context
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Rollout, Trajectory, fold_batch
 from tfagents_lite.learning.minimizer import Adam, Minimizer
-from tfagents_lite.learning.settings import ReplaySettings, Settings, StoreSettings
-from tfagents_lite.learning.streams import RewardStream, Streams
+from tfagents_lite.learning.rewards.env_reward import EnvReward
+from tfagents_lite.learning.rewards.streams import RewardStream, Streams
+from tfagents_lite.learning.settings import LiveSettings, ReplaySettings, Settings, StoreSettings
+from tfagents_lite.learning.tasks.base import AuxiliaryTasks
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.models.policy import Choice, Policy
-from tfagents_lite.models.target import TargetNetwork
+from tfagents_lite.models.target_network import TargetNetwork
 from tfagents_lite.models.torso import Torso
 from tfagents_lite.replay.experience import Experience, ReplayedRollouts, ReplayedTransitions
 from tfagents_lite.replay.hindsight import HindsightTransitions
 from tfagents_lite.schedules import Schedule
-from tfagents_lite.settings import LiveSettings
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Rollout, Trajectory, fold_batch
+from tfagents_lite.system import private
 
 MAIN = "main"
 _notes: ContextVar[dict[str, tf.Tensor] | None] = ContextVar("notes", default=None)

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfagents_lite.batch import Batch
 from tfagents_lite.compiling import graph
-from tfagents_lite.context import Context
-from tfagents_lite.trajectory import take, unfold_batch
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.context import Context
+from tfagents_lite.core.trajectory import take, unfold_batch
 
 _SEQUENCE_STEPS = 16
 

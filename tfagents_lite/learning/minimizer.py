@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.compiling import private
-from tfagents_lite.context import Context
+from tfagents_lite.core.context import Context
+from tfagents_lite.system import private
 
 Slots = dict[int, tuple[keras.Variable, str]]
 """For the id of an optimiser's variable: the weight that it belongs to, and its kind, such as "momentum"."""

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.batch import Batch
-from tfagents_lite.compiling import graph, private
+from tfagents_lite.compiling import graph
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, take
+from tfagents_lite.learning.exploration import PinkNoise
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.learning.pink_noise import PinkNoise
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.experience import Experience
-from tfagents_lite.trajectory import Nest, Rollout, fold_batch, shape_of, take
+from tfagents_lite.system import private
 
 _STATISTICS_BATCH = 256
 

@@ -10,12 +10,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks, limits, spaces
-from tfagents_lite.logs import logged_arrays
-from tfagents_lite.logs.columns import Columns, Dropped, decode, lay_out, to_cells
-from tfagents_lite.logs.logged_arrays import copy_batch, fit_to, infer_space, outline
-from tfagents_lite.runners import evaluation
-from tfagents_lite.trajectory import Nest
+from tfagents_lite import checks
+from tfagents_lite.acting import evaluation
+from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import Columns, Dropped, decode, lay_out, to_cells
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.logs import arrays
+from tfagents_lite.logs.arrays import copy_batch, fit_to, infer_space, outline
+from tfagents_lite.system import limits
 
 
 @keras.saving.register_keras_serializable("tfagents_lite", "Demonstrations")  # The name in saved agents.
@@ -83,7 +85,7 @@ class Log:
             action_space: likewise.
         """
         batches = {"observations": copy_batch("observations", observations)}
-        rows = logged_arrays.count_rows(batches["observations"])
+        rows = arrays.count_rows(batches["observations"])
         batches["actions"] = copy_batch("actions", actions, rows)
         choices = batches["actions"]
         if isinstance(choices, np.ndarray) and choices.dtype.kind in "iu" and choices.shape[1:] == (1,):
@@ -98,19 +100,19 @@ class Log:
             batches["terminated"] = fit_to(gym.spaces.Discrete(2), flags, "terminated") == 1
         for name, values in {"rewards": rewards, "propensities": propensities}.items():
             if values is not None:
-                batches[name] = logged_arrays.one_number_each(name, values, rows)
+                batches[name] = arrays.one_number_each(name, values, rows)
         if action_masks is not None:
-            batches["masks"] = logged_arrays.join_masks(copy_batch("action_masks", np.asanyarray(action_masks), rows))
+            batches["masks"] = arrays.join_masks(copy_batch("action_masks", np.asanyarray(action_masks), rows))
         given = {"observation": observation_space, "action": action_space}
         known_spaces = {role: space for role, space in given.items() if space is not None}
         for role, space in known_spaces.items():
             spaces.check_usable(space, role)
             batches |= {name: fit_to(space, batch, name) for name, batch in batches.items() if role in name}
         if episodes is not None:
-            batches |= logged_arrays.number_episodes(episodes, rows)
+            batches |= arrays.number_episodes(episodes, rows)
         elif terminated is not None and next_observations is None:
-            batches["episodes"] = logged_arrays.divide_at_endings(batches["terminated"])
-        return cls(logged_arrays.grouped(batches), known_spaces)
+            batches["episodes"] = arrays.divide_at_endings(batches["terminated"])
+        return cls(arrays.grouped(batches), known_spaces)
 
     @classmethod
     def from_frame(
@@ -139,7 +141,7 @@ class Log:
                 earned. "drop" leaves out their rows, and estimates allow for what those may hide.
             decimal: "." or ",". By default ".", unless that could be a mark of thousands.
         """
-        return cls.trusted(*_sources().read_frame(frame, {"state": state, "action": action, **options}))
+        return cls.trusted(*_files().read_frame(frame, {"state": state, "action": action, **options}))
 
     @classmethod
     def from_csv(
@@ -155,7 +157,7 @@ class Log:
 
         Text is split by commas, semicolons, tabs or `|`. The file may be packed as .gz, .zip, .bz2 or .xz.
         """
-        return cls.trusted(*_sources().read_file(path, {"state": state, "action": action, **options}, encoding))
+        return cls.trusted(*_files().read_file(path, {"state": state, "action": action, **options}, encoding))
 
     @classmethod
     def from_parquet(
@@ -163,7 +165,7 @@ class Log:
     ) -> "Log":
         """As `from_frame`, from a Parquet file or a folder of them."""
         options |= {"state": state, "action": action}
-        return cls.trusted(*_sources().read_file(path, options, format="parquet"))
+        return cls.trusted(*_files().read_file(path, options, format="parquet"))
 
     @classmethod
     def from_minari(cls, dataset: Any, *, observation_keys: Sequence[str] | None = None) -> "Log":
@@ -171,14 +173,14 @@ class Log:
 
         `observation_keys` are the parts of a Dict observation to keep. By default, all but text that never changes.
         """
-        arrays = logged_arrays.read_minari(dataset, observation_keys)
-        next_masks, log = arrays.pop("next_masks", None), cls.from_arrays(**arrays)
+        given = arrays.read_minari(dataset, observation_keys)
+        next_masks, log = given.pop("next_masks", None), cls.from_arrays(**given)
         if next_masks is not None:
             log._batches["next_masks"] = next_masks
         return log
 
     def __len__(self) -> int:
-        return logged_arrays.count_rows(self.actions)
+        return arrays.count_rows(self.actions)
 
     def __repr__(self) -> str:
         if not self.has_rows:
@@ -251,7 +253,7 @@ class Log:
     def get_config(self) -> dict[str, Any]:
         """All but the rows, which an agent saves beside its weights."""
         return {
-            "structure": logged_arrays.structure_to_json(self._batches),
+            "structure": arrays.structure_to_json(self._batches),
             "spaces": {role: spaces.to_json(space) for role, space in self._known_spaces.items()},
             "columns": self.columns and self.columns.to_json(),
             **({"dropped": self.dropped._asdict()} if self.dropped else {}),
@@ -261,7 +263,7 @@ class Log:
     def from_config(cls, config: dict[str, Any]) -> "Log":
         known_spaces = {role: spaces.from_json(space) for role, space in config["spaces"].items()}
         columns = Columns.from_json(config["columns"]) if config["columns"] else None
-        log = cls(logged_arrays.structure_from_json(config["structure"]), known_spaces, columns)
+        log = cls(arrays.structure_from_json(config["structure"]), known_spaces, columns)
         log.dropped = Dropped(**config["dropped"]) if "dropped" in config else None
         return log
 
@@ -271,7 +273,7 @@ class Log:
     ) -> "Log":
         """From arrays that are known to fit the spaces, with no copy or check."""
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
-        log = cls(logged_arrays.grouped(batches), known_spaces, columns)
+        log = cls(arrays.grouped(batches), known_spaces, columns)
         log.dropped = dropped
         return log
 
@@ -306,8 +308,8 @@ class Log:
     def restore(self, store: Any) -> None:
         if not self.has_rows and "demonstrations.0" in store.keys():  # noqa: SIM118
             count = len(tf.nest.flatten(self._batches))
-            arrays = [np.array(store[f"demonstrations.{index}"]) for index in range(count)]
-            self._batches = tf.nest.pack_sequence_as(self._batches, arrays)
+            leaves = [np.array(store[f"demonstrations.{index}"]) for index in range(count)]
+            self._batches = tf.nest.pack_sequence_as(self._batches, leaves)
 
     def require_rows(self) -> None:
         if not self.has_rows:
@@ -340,9 +342,9 @@ class Log:
         return fit_to(space, batch, name, clips=not inferred)
 
 
-def _sources() -> ModuleType:
+def _files() -> ModuleType:
     """The readers of tables are imported late, since they need pandas."""
     checks.require("pandas", "csv")
-    from tfagents_lite.logs import sources
+    from tfagents_lite.logs import files
 
-    return sources
+    return files

@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from tfagents_lite import checks, spaces
-from tfagents_lite.logs import kinds
-from tfagents_lite.logs.columns import Column, Columns, Dropped, fold_name, spelling
-from tfagents_lite.logs.logged_arrays import MOST_CATEGORIES, divide_at_endings, pick_rows, storable_ids
+from tfagents_lite import checks
+from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import Column, Columns, Dropped, fold_name, spelling
+from tfagents_lite.logs import column_types
+from tfagents_lite.logs.arrays import MOST_CATEGORIES, divide_at_endings, pick_rows, storable_ids
 from tfagents_lite.logs.table import MISSING_MARKS, Table
 from tfagents_lite.logs.times import read_times
 
@@ -124,7 +125,7 @@ class Roles:
         texts = texts[[text not in MISSING_MARKS and text != "" for text in texts]]
         # Beside EU or ZA, NA is North America or Namibia.
         labels = {"NA"} if len(texts) and all(re.fullmatch("[A-Z]{2,}", text) for text in texts) else set()
-        is_text = not len(texts) or kinds.are_words(texts, table.parse(texts)).mean() > 0.5
+        is_text = not len(texts) or column_types.are_words(texts, table.parse(texts)).mean() > 0.5
         if name == self.episode or not (is_text or state in self.categorical or name in table.categorical):
             return MISSING_MARKS - labels
         # As a state, "unknown" is a category like any other, unless the user asks for something else.
@@ -222,9 +223,9 @@ class Roles:
             values = cells.numbers()
             column = Column.of_numbers(names[0], values)
         elif {*names} & {*self.categorical, *table.categorical}:
-            column, values = kinds.category(cells, self.categorical.get(names[0]))
+            column, values = column_types.category(cells, self.categorical.get(names[0]))
         else:
-            column, values = kinds.infer(cells, names[0] in self.action, rewards)
+            column, values = column_types.infer(cells, names[0] in self.action, rewards)
         return column, values[cells.codes].reshape(len(names), -1)
 
 

@@ -1,4 +1,4 @@
-"""A log as transitions: which row follows which, and where an episode ends."""
+"""A log as transitions: which row follows which, where an episode ends, and how late its rewards come."""
 
 import dataclasses
 import hashlib
@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
+import scipy.stats
 import tensorflow as tf
 
-from tfagents_lite import spaces
-from tfagents_lite.logs.columns import Column
+from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import Column
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.logs.arrays import join_masks, pick_rows
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import join_masks, pick_rows
-from tfagents_lite.trajectory import Nest
+
+_MOST_ROWS, _MOST_NUMBERS, _FEATURES = 20_000, 200, 64
+_LEAST_SHARE = 0.003
+"""An action's effect counts if it explains this share of the reward's variance."""
 
 
 class Transitions(NamedTuple):
@@ -129,3 +136,90 @@ def _chained(observations: Nest, successors: Nest) -> np.ndarray:
     """Whether each row but the last led to the row after it."""
     leaves = zip(tf.nest.flatten(observations), tf.nest.flatten(successors), strict=True)
     return np.all([(now[1:] == then[:-1]).all(axis=tuple(range(1, now.ndim))) for now, then in leaves], axis=0)
+
+
+def pairs(demonstrations: Log, env_spaces: EnvSpaces) -> tuple[Nest, Nest]:
+    """Observations and actions as the env has them. It refuses demonstrations that do not fit."""
+    observations = demonstrations.in_space("observations", env_spaces)
+    return observations, demonstrations.in_space("actions", env_spaces)
+
+
+def ending_rate(demonstrations: Log, time_limit: int | None) -> float | None:
+    """Real endings for each step, or None if the demonstrations do not say."""
+    if demonstrations.terminated is not None:
+        return float(demonstrations.terminated.mean())
+    if demonstrations.episodes is None:
+        return None
+    return float((np.bincount(demonstrations.episodes) < (time_limit or np.inf)).sum() / len(demonstrations))
+
+
+class LoggedEpisodes(NamedTuple):
+    """The steps whose successor is known, episode after episode."""
+
+    observations: Nest
+    actions: Nest
+    next_observations: Nest
+    elapsed: np.ndarray
+    """Of each of those steps, since its episode began."""
+    first_observations: Nest
+    longest: int
+    """The number of actions in the longest episode."""
+
+    @classmethod
+    def of(cls, demonstrations: Log, env_spaces: EnvSpaces) -> "LoggedEpisodes":
+        if demonstrations.next_observations is None and demonstrations.episodes is None:
+            raise ValueError(
+                "To learn a simulator, GAIL must know what each step led to: give from_csv `episode` or "
+                "`next_state`, or from_arrays `episodes` or `next_observations`."
+            )
+        steps = Transitions.of(demonstrations, env_spaces)
+        if not steps.has_successor.any():
+            raise ValueError("Every logged episode has only one row, so the log shows no transition to learn from.")
+        known = (steps.observations, steps.actions, steps.next_observations, steps.elapsed)
+        firsts, longest = pick_rows(steps.observations, steps.firsts), int(steps.elapsed.max()) + 1
+        return cls._make([*pick_rows(known, steps.has_successor), firsts, longest])
+
+    def stretches(self, horizon: int) -> tuple[Nest, np.ndarray]:
+        """The first state and the length of each piece, when episodes are cut every `horizon` steps."""
+        firsts = np.flatnonzero(self.elapsed % horizon == 0)
+        return pick_rows(self.observations, firsts), np.diff(firsts, append=len(self.elapsed))
+
+
+def hidden_delay(steps: Transitions, longest: int) -> int:
+    """The most steps later that a choice bears on the reward in a way that the next state does not explain, or 0.
+
+    Values that are bootstrapped sooner than that would see what the action costs, and not what it earns.
+    """
+    random, count = np.random.default_rng(0), len(steps.rewards)
+    rows = random.permutation(np.flatnonzero(steps.goes_on))[:_MOST_ROWS]
+    leaves = [leaf.reshape(count, -1) for leaf in tf.nest.flatten(steps.observations)]
+    if len(rows) < 5 * _FEATURES or sum(leaf.shape[1] for leaf in leaves) > _MOST_NUMBERS:
+        return 0
+    states = _standard_ranks(np.hstack([leaf[at] for leaf in leaves for at in (rows, rows + 1)]))
+    # Random ReLU features stand for whatever the state and the next state could explain.
+    projected = states @ random.normal(size=(states.shape[1], _FEATURES)) / states.shape[1] ** 0.5
+    known = np.hstack([np.ones((len(rows), 1)), states, np.maximum(projected + random.normal(size=_FEATURES), 0)])
+    parts = [part for leaf in tf.nest.flatten(steps.actions) for part in leaf.reshape(count, -1)[rows].T]
+    choices = np.hstack([part[:, None] == _commonest(part) for part in parts])
+
+    later = rows[:, None] + np.arange(1, longest + 1)
+    unbroken, later = np.cumsum(np.append(0, ~steps.goes_on)), np.minimum(later, count)
+    rewards = np.append(scipy.stats.rankdata(steps.rewards) - (count + 1) / 2, 0)[later]
+    rewards *= unbroken[later] == unbroken[rows, None]
+
+    basis = scipy.linalg.orth(known)
+    unexplained = scipy.linalg.orth(choices - basis @ (basis.T @ choices), 1e-6)
+    shares = np.square(unexplained.T @ rewards).sum(axis=0) / (np.square(rewards).sum(axis=0) + 1e-12)
+    by_chance = scipy.stats.chi2.isf(1e-5, max(unexplained.shape[1], 1)) / len(rows)
+    return int(np.flatnonzero(shares > max(_LEAST_SHARE, by_chance)).max(initial=-1)) + 1
+
+
+def _commonest(choices: np.ndarray) -> np.ndarray:
+    values, counts = np.unique(choices, return_counts=True)
+    return values[np.argsort(-counts)[:20]]
+
+
+def _standard_ranks(columns: np.ndarray) -> np.ndarray:
+    """Ranks, so that neither units nor outliers matter."""
+    ranks = scipy.stats.rankdata(columns, axis=0)
+    return (ranks - ranks.mean(axis=0)) / (ranks.std(axis=0) + 1e-12)

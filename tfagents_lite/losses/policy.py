@@ -1,10 +1,10 @@
-"""Policy losses. All arguments have the same shape, and each loss is a mean over it."""
+"""Losses and targets of policies: policy gradients, advantage-weighted cloning, and TDL's target distributions."""
 
 from typing import Any
 
 import tensorflow as tf
 
-from tfagents_lite.losses.shapes import check_same_shape
+from tfagents_lite.losses.value import check_same_shape
 
 
 def policy_gradient_loss(log_probs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -29,3 +29,43 @@ def approximate_kl(log_ratios: tf.Tensor) -> tf.Tensor:
 def standardize(values: tf.Tensor) -> tf.Tensor:
     centred = values - tf.reduce_mean(values)
     return centred / (tf.sqrt(tf.reduce_mean(tf.square(centred))) + 1e-8)
+
+
+def expectile_loss(errors: tf.Tensor, expectile: Any) -> tf.Tensor:
+    """`|expectile - (e < 0)| * e^2` for each error, which is a target less its estimate (Newey and Powell 1987)."""
+    return tf.where(errors < 0, 1 - expectile, expectile) * tf.square(errors)
+
+
+def advantage_weights(advantages: tf.Tensor, weight: Any, most_exponent: float) -> tf.Tensor:
+    """`exp(weight * standardised advantage)`, clipped, for `[N]`. They have a mean of 1 and no gradient."""
+    weights = tf.exp(tf.minimum(weight * standardize(advantages), most_exponent))
+    return tf.stop_gradient(weights / tf.reduce_mean(weights))
+
+
+def conservative_gap(candidates: tf.Tensor, taken: tf.Tensor) -> tf.Tensor:
+    """CQL's term (Kumar et al. 2020): the soft maximum of `[N, actions]` values, less that of the logged action."""
+    return tf.reduce_logsumexp(candidates, axis=1) - taken
+
+
+# Target distribution learning (Zhang, Li and Li 2019). An action is `mean + std * noise`. Noise is `[N, D]`,
+# advantages are `[N]`, and a shift is in units of the std.
+
+
+def direct_shifts(noise: tf.Tensor, advantages: tf.Tensor, max_kl: Any) -> tf.Tensor:
+    """Toward a good action and away from a bad one, shrunk so that `|shift|^2 / 2`, the KL, is at most `max_kl`."""
+    check_same_shape(noise=noise[:, 0], advantages=advantages)
+    divergence = 0.5 * tf.reduce_sum(tf.square(noise), axis=-1)
+    shrink = tf.sqrt(tf.math.divide_no_nan(tf.minimum(divergence, max_kl), divergence))
+    return (tf.sign(advantages) * shrink)[:, None] * noise
+
+
+def es_shifts(noise: tf.Tensor, advantages: tf.Tensor, step: Any) -> tf.Tensor:
+    """The share `step` of the way to a good action, as in an evolution strategy. A bad action moves nothing."""
+    check_same_shape(noise=noise[:, 0], advantages=advantages)
+    return tf.where(advantages[:, None] > 0, step * noise, 0.0)
+
+
+def std_factors(noise: tf.Tensor, advantages: tf.Tensor) -> tf.Tensor:
+    """`[D]`: `sqrt(mean(m))`, where m is the squared noise of a good action and 1 for a bad one."""
+    check_same_shape(noise=noise[:, 0], advantages=advantages)
+    return tf.sqrt(tf.reduce_mean(tf.where(advantages[:, None] >= 0, tf.square(noise), 1.0), axis=0))

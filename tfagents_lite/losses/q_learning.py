@@ -1,10 +1,11 @@
-"""The bootstrap and the loss of Q-learning."""
+"""Targets and losses of action values: plain, categorical (C51) and by quantiles."""
 
+import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.distributions import ILLEGAL
-from tfagents_lite.losses.shapes import check_same_shape
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.core.distributions import ILLEGAL
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.losses.value import check_same_shape
 
 _NEIGHBOURS, _NEAR = 64, 0.3
 
@@ -73,3 +74,58 @@ def noise_weights(values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> tf
     noise = tf.reduce_sum(nearness * tf.transpose(errors[:others])[:, None], axis=-1)
     noise = tf.math.divide_no_nan(noise, tf.reduce_sum(nearness, axis=-1))
     return tf.transpose(1 / tf.square(tf.maximum(noise, 1.0)))
+
+
+def project(values: tf.Tensor, probabilities: tf.Tensor, support: np.ndarray) -> tf.Tensor:
+    """Moves the probability of each value to the two atoms around it, so that the mean stays the same.
+
+    Args:
+        values, probabilities: `[..., K]`. Values beyond the support go to its ends.
+        support: `[atoms]`, rising, in steps of any size.
+
+    Returns:
+        `[..., atoms]`.
+    """
+    gaps = np.diff(support)
+    distances = tf.clip_by_value(values, support[0], support[-1])[..., None] - support
+    shares = tf.minimum(1 + distances / np.r_[gaps[:1], gaps], 1 - distances / np.r_[gaps, gaps[-1:]])
+    return tf.reduce_sum(tf.maximum(shares, 0.0) * probabilities[..., None], axis=-2)
+
+
+def quantile_loss(quantiles: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """The quantile Huber loss of each row (Dabney et al. 2018), with no gradient through the targets.
+
+        u[i, k] = targets[k] - quantiles[i],  tau[i] = (i + 1/2) / I
+        loss = sum over i of mean over k of |tau[i] - (u[i, k] < 0)| * huber(u[i, k])
+
+    Args:
+        quantiles: `[N, I]`, predicted, from the lowest to the highest.
+        targets: `[N, K]`, samples of the target distribution in any order.
+
+    Returns:
+        `[N]`.
+    """
+    quantiles, targets = tf.convert_to_tensor(quantiles), tf.convert_to_tensor(targets)
+    check_same_shape(quantile_rows=tf.TensorSpec(quantiles.shape[:-1]), target_rows=tf.TensorSpec(targets.shape[:-1]))
+    count = quantiles.shape[-1]
+    levels = tf.constant((np.arange(count)[:, None] + 0.5) / count, quantiles.dtype)
+    errors = tf.stop_gradient(targets)[..., None, :] - quantiles[..., None]
+    losses = tf.where(errors < 0, 1 - levels, levels) * _huber(errors)
+    return tf.reduce_sum(tf.reduce_mean(losses, axis=-1), axis=-1)
+
+
+def mean_and_quantile_loss(quantiles: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """Like `quantile_loss`, but that moves only the quantiles' spread, and a squared error moves their mean.
+
+    Ten quantiles alone are blind to any outcome that comes less than once in 20 times, however large it is.
+    """
+    mean = tf.reduce_mean(quantiles, axis=-1, keepdims=True)
+    of_spread = quantile_loss(quantiles - mean + tf.stop_gradient(mean), targets)
+    # For small errors this is as steep as the quantile loss would be.
+    return of_spread + quantiles.shape[-1] / 2 * squared_loss(mean[..., 0], tf.reduce_mean(targets, axis=-1))
+
+
+def _huber(errors: tf.Tensor) -> tf.Tensor:
+    """`e^2 / 2` within 1 of zero, and `|e| - 1/2` beyond."""
+    size = tf.abs(errors)
+    return tf.where(size < 1, 0.5 * tf.square(errors), size - 0.5)

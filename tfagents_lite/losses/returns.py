@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling.graph import scan
-from tfagents_lite.losses.shapes import check_same_shape
+from tfagents_lite.losses.value import check_same_shape
 
 
 def lambda_returns(

@@ -1,8 +1,14 @@
-"""Value losses."""
+"""Losses of state values, and the check of shapes that all losses share."""
 
 import tensorflow as tf
 
-from tfagents_lite.losses.shapes import check_same_shape
+
+def check_same_shape(**tensors: tf.Tensor) -> None:
+    shapes = {name: tf.TensorShape(tensor.shape) for name, tensor in tensors.items()}
+    first = next(iter(shapes.values()))
+    if not all(first.is_compatible_with(shape) for shape in shapes.values()):
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"These must have the same shape: {listed}.")
 
 
 def value_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

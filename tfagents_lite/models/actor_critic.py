@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.layers import mlp
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.torso import Torso
-from tfagents_lite.trajectory import Nest, PolicyInput
 
 
 class ActorCritic(Policy):

@@ -9,12 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import spaces
-from tfagents_lite.compiling import graph, private
-from tfagents_lite.distributions import join
+from tfagents_lite.compiling import graph
+from tfagents_lite.core import spaces
+from tfagents_lite.core.distributions import join
+from tfagents_lite.core.trajectory import Nest, zeros
 from tfagents_lite.models.layers import convolutions, dense, flatten
 from tfagents_lite.models.preprocessing import Preprocessor, as_floats
-from tfagents_lite.trajectory import Nest, zeros
+from tfagents_lite.system import private
 
 
 def channels_last(space: Any, images: tf.Tensor) -> tf.Tensor:

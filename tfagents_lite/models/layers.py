@@ -11,9 +11,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import spaces
-from tfagents_lite.compiling import private
-from tfagents_lite.distributions import join
+from tfagents_lite.core import spaces
+from tfagents_lite.core.distributions import join
+from tfagents_lite.system import private
 
 HIDDEN_GAIN = math.sqrt(2)
 _SMALL_GRID = 1024

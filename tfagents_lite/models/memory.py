@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.compiling import private
 from tfagents_lite.compiling.graph import scan
-from tfagents_lite.distributions import join
-from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch, select, shape_of, unfold_batch
+from tfagents_lite.core.distributions import join
+from tfagents_lite.core.trajectory import Nest, PolicyInput, fold_batch, select, shape_of, unfold_batch
+from tfagents_lite.system import private
 
 CELLS = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell}
 

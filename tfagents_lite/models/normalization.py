@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import private
 from tfagents_lite.models import outliers
+from tfagents_lite.system import private
 
 FROZEN_COUNT = 1e30
 """After so many values, no further ones move the statistics."""

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.trajectory import shape_of
+from tfagents_lite.core.trajectory import shape_of
 
 FAR = 30.0
 """Values are outliers if they are so many times farther out than all the others."""

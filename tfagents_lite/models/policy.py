@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfagents_lite import spaces
-from tfagents_lite.distributions import ActionCodec, join
+from tfagents_lite.core import spaces
+from tfagents_lite.core.distributions import ActionCodec, join
+from tfagents_lite.core.trajectory import Nest, PolicyInput, zeros
 from tfagents_lite.models.encoders import Trunk
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.torso import Torso
-from tfagents_lite.trajectory import Nest, PolicyInput, zeros
 
 _VALUES = ("value", "q_values", "quantiles", "option_values")
 

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.distributions import normal
+from tfagents_lite.core.distributions import normal
+from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.losses.q_learning import legal_only, values_of
 from tfagents_lite.models.layers import LayerNorm, NoiseScale, dense_stack
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.torso import Torso
-from tfagents_lite.trajectory import Nest, PolicyInput
 
 
 def epsilon_greedy(scores: tf.Tensor, mask: Nest, noise: tf.Tensor | None, epsilon: Any) -> tf.Tensor:

@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite import spaces
-from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionCodec
-from tfagents_lite.joining import Joiner
+from tfagents_lite.compiling.joining import Joiner
+from tfagents_lite.core import spaces
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionCodec
+from tfagents_lite.core.trajectory import Nest, PolicyInput, fold_batch, shape_of, unfold_batch, zero_where
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.memory import Memory
-from tfagents_lite.trajectory import Nest, PolicyInput, fold_batch, shape_of, unfold_batch, zero_where
 
 
 class Torso(keras.Layer):

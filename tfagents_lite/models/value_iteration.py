@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.trajectory import shape_of
+from tfagents_lite.core.trajectory import shape_of
 
 _WINDOW = 9
 """The cells of a 3x3 neighbourhood."""

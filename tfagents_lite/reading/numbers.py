@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfagents_lite import spaces
+from tfagents_lite.core import spaces
 
 WHOLE_ULPS, LEAST_SLACK, MOST_SLACK = 4, 1e-12, 1e-3
 """A float counts as whole within a few of its own rounding steps, so that `0.1 * 30` and `0.1 * 3 - 0.3` do."""

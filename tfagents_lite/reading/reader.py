@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from tfagents_lite import spaces
-from tfagents_lite.masks import NO_ACTION, allows_an_action, flat_mask, flat_masks
+from tfagents_lite.core import spaces
+from tfagents_lite.core.masks import NO_ACTION, allows_an_action, flat_mask, flat_masks
 from tfagents_lite.reading.numbers import Rule, all_true, as_numbers, cast
 from tfagents_lite.reading.protocol import Caller, Protocol, Source
 

@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import spaces
 from tfagents_lite.compiling import devices
+from tfagents_lite.core import spaces
+from tfagents_lite.core.trajectory import PolicyInput, Trajectory
 from tfagents_lite.replay.frames import FrameLayout, FramePool
 from tfagents_lite.replay.priorities import Priorities
 from tfagents_lite.replay.ring import Ring, check_fits
-from tfagents_lite.trajectory import PolicyInput, Trajectory
 
 
 class Draw(NamedTuple):

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks, spaces
-from tfagents_lite.batch import Batch
+from tfagents_lite import checks
+from tfagents_lite.core import spaces
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import PolicyInput, Trajectory, unfold_batch, zero_where
+from tfagents_lite.logs.arrays import pick_rows
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.replay.buffer import ReplayBuffer
 from tfagents_lite.replay.experience import ReplayedTransitions
-from tfagents_lite.trajectory import PolicyInput, Trajectory, unfold_batch, zero_where
 
 if TYPE_CHECKING:
     from tfagents_lite.learning.learner import Learner

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tfagents_lite.batch import Batch
-from tfagents_lite.distributions import ActionDistribution
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.trajectory import Nest, PolicyInput, Trajectory, fold_batch, select, take, unfold_batch
 from tfagents_lite.losses.returns import n_step_sums
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.replay.buffer import ReplayBuffer
 from tfagents_lite.replay.ring import step_specs
-from tfagents_lite.trajectory import Nest, PolicyInput, Trajectory, fold_batch, select, take, unfold_batch
 
 if TYPE_CHECKING:
     from tfagents_lite.learning.learner import Learner

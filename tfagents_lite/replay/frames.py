@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import spaces
 from tfagents_lite.compiling import graph
+from tfagents_lite.core import spaces
+from tfagents_lite.core.trajectory import shape_of
 from tfagents_lite.replay.ring import Head, Ring, check_fits, counter, put, put_head
-from tfagents_lite.trajectory import shape_of
 
 SPARE = 1.05
 """The pool has this many frames for each that it expects. The spare ones go to the starts of episodes."""

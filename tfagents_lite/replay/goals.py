@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from tfagents_lite import spaces
-from tfagents_lite.reading.members import RUN_BESIDE_ENV, layers_of
+from tfagents_lite.core import spaces
+from tfagents_lite.core.spaces import ACHIEVED, DESIRED
 from tfagents_lite.reading.numbers import as_number
-from tfagents_lite.spaces import ACHIEVED, DESIRED
+from tfagents_lite.reading.vector_members import RUN_BESIDE_ENV, layers_of
 
 _ENOUGH_STEPS, _ENOUGH_NEAR_THE_GOAL = 200, 16
 """How many real steps a check needs for its verdict."""

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.core.spaces import ACHIEVED, DESIRED
+from tfagents_lite.core.trajectory import PolicyInput, Trajectory, select
 from tfagents_lite.replay.experience import ReplayedTransitions
 from tfagents_lite.replay.goals import Goals, RestCheck
 from tfagents_lite.replay.ring import check_fits, put
-from tfagents_lite.spaces import ACHIEVED, DESIRED
-from tfagents_lite.trajectory import PolicyInput, Trajectory, select
 
 GOALS = 4
 """For each step, beside its real one."""

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import devices
 from tfagents_lite.compiling.packing import Packing
+from tfagents_lite.core.trajectory import Trajectory, fold_batch, shape_of
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.trajectory import Trajectory, fold_batch, shape_of
 
 PIECE_BYTES = 2**23
 """A table is saved and restored in pieces of this size, so that neither needs a copy of it."""

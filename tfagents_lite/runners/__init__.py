@@ -1,1 +1,1 @@
-"""Rollouts, targets, updates and evaluation."""
+"""Batched rollouts, and their extrinsic and intrinsic returns."""

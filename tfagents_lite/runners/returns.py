@@ -4,11 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfagents_lite.batch import Batch
-from tfagents_lite.learning.streams import Streams
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import fold_batch, shape_of, unfold_batch
+from tfagents_lite.learning.rewards.streams import Streams
 from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.models.actor_critic import ActorCritic
-from tfagents_lite.trajectory import fold_batch, shape_of, unfold_batch
 
 
 def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_: Any) -> Batch:

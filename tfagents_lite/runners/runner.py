@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
-from tfagents_lite.context import Context
+from tfagents_lite.core.context import Context
+from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory, zero_where
 from tfagents_lite.envs.batch import EnvBatch, Outcome
-from tfagents_lite.envs.steppers import with_remedy
+from tfagents_lite.envs.graph_env import FaultFinder
+from tfagents_lite.envs.host.steppers import with_remedy
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.runners.faults import FaultFinder
-from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.trajectory import Nest, PolicyInput, Rollout, Trajectory, zero_where
+from tfagents_lite.runners.episodes import EpisodeWindow
 
 
 class StepRecord(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
-from tfagents_lite.masks import flat_mask
+from tfagents_lite.core.masks import flat_mask
 from tfagents_lite.serving import protocol, transports
 from tfagents_lite.serving.protocol import Arrays, NotFound, Spec, named_columns, named_leaves
 

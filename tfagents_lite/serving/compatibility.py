@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from gymnasium.spaces import Box
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tfagents_lite import spaces
+from tfagents_lite.core import spaces
 from tfagents_lite.serving.protocol import Spec, named_leaves
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, specs_of
 

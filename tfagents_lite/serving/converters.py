@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.compiling import private
 from tfagents_lite.serving import verification
 from tfagents_lite.serving.signature import Signature, Tensors, recurrent_layers_with
-from tfagents_lite.startup import stderr_hidden
+from tfagents_lite.system import private
+from tfagents_lite.system.startup import stderr_hidden
 
 _ONNX_OPSET = 18
 _INWARDS = {"Maximum": 1, "Minimum": -1}

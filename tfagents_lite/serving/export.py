@@ -10,14 +10,14 @@ import tensorflow as tf
 from google.protobuf.wrappers_pb2 import BytesValue
 
 import tfagents_lite
-from tfagents_lite import atomic, checks
-from tfagents_lite.compiling import private
-from tfagents_lite.logs.columns import Columns
-from tfagents_lite.runners.inference import Inference
+from tfagents_lite import checks
+from tfagents_lite.acting.inference import Inference
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.serving import converters, verification, versions
 from tfagents_lite.serving.protocol import GREEDY, SAMPLE, Arrays
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
 from tfagents_lite.serving.signature import Signature, TableSignature, recurrent_layers_with
+from tfagents_lite.system import atomic, private
 
 _CONVERTERS = {"litert": converters.write_litert, "onnx": converters.write_onnx}
 

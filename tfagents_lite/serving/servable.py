@@ -14,8 +14,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
-from tfagents_lite.compiling import private
 from tfagents_lite.serving.protocol import GREEDY, Arrays, RequestError, Spec, UnknownSignature
+from tfagents_lite.system import private
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 DESCRIPTION_FILE = "assets.extra/policy.json"

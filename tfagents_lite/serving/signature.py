@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from tfagents_lite import spaces
-from tfagents_lite.compiling import private
-from tfagents_lite.distributions import leaves_a_choice
-from tfagents_lite.logs.columns import Column, Columns, decode
+from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import Column, Columns, decode
+from tfagents_lite.core.distributions import leaves_a_choice
+from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.protocol import ESTIMATES, Arrays, named_columns, named_leaves
-from tfagents_lite.trajectory import Nest, PolicyInput
+from tfagents_lite.system import private
 
 Tensors = dict[str, tf.Tensor]
 

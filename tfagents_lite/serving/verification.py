@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import private
 from tfagents_lite.serving.protocol import Arrays
 from tfagents_lite.serving.signature import Signature
+from tfagents_lite.system import private
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 

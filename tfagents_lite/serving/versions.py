@@ -9,8 +9,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tfagents_lite import atomic, checks
-from tfagents_lite.startup import import_tensorflow
+from tfagents_lite import checks
+from tfagents_lite.system import atomic
+from tfagents_lite.system.startup import import_tensorflow
 
 LEDGER = ".versions"
 """A folder with a file for each number that was ever given out. A rollback's holds the number that it copied."""

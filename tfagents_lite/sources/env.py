@@ -7,23 +7,23 @@ from contextlib import ExitStack, closing
 import gymnasium as gym
 import tensorflow as tf
 
+from tfagents_lite.acting.self_play import League
 from tfagents_lite.compiling import graph
-from tfagents_lite.envs import atari, opening
+from tfagents_lite.core.trajectory import Nest, Rollout
+from tfagents_lite.envs import ids, opening
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
-from tfagents_lite.envs.host import HostBatch
+from tfagents_lite.envs.host.batch import HostBatch
+from tfagents_lite.envs.host.steppers import EnvList
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
-from tfagents_lite.envs.steppers import EnvList
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.logs.env_columns import in_columns
-from tfagents_lite.runners import replaying
-from tfagents_lite.runners.continuing import HeldEnvs
-from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.runners.runner import Runner
-from tfagents_lite.runners.self_play import League
-from tfagents_lite.runners.uneven import EpisodeRunner, LaggingRunner, PackingRunner
+from tfagents_lite.runners.variable_length import EpisodeRunner, LaggingRunner, PackingRunner
+from tfagents_lite.sources import env_processes
+from tfagents_lite.sources.held_envs import HeldEnvs
 from tfagents_lite.sources.source import Needs, Request, Source, Spec
-from tfagents_lite.trajectory import Nest, Rollout
 
 USUAL_STEPS = 100_000
 LONG_FIT = 1000
@@ -186,7 +186,7 @@ def open_envs(request: Request, needs: Needs) -> EnvBatch:
     make = game_or_same(env)
     if isinstance(make, str):
         spec = find_spec(make)
-        if atari.is_stock_game(spec) or (twin_of(spec) and not (wanted or needs.info_keys)):
+        if ids.is_stock_game(spec) or (twin_of(spec) and not (wanted or needs.info_keys)):
             raise ValueError(CANNOT_SPREAD)
         make = functools.partial(gym.make, spec.id, disable_env_checker=True)
     if not opening.is_remade(make) or isinstance(make, GraphEnv):
@@ -195,6 +195,6 @@ def open_envs(request: Request, needs: Needs) -> EnvBatch:
         if not isinstance(sample, EnvList) or isinstance(sample.envs[0], GymnasiumView):
             raise ValueError(CANNOT_SPREAD)
     count = request.num_envs or max(needs.num_envs(sample.env_spaces), request.processes)
-    stepper = replaying.spread(make, sample, count, request.processes, [*wanted, *needs.info_keys], needs.seed)
+    stepper = env_processes.spread(make, sample, count, request.processes, [*wanted, *needs.info_keys], needs.seed)
     stepper.read_as(needs.env_spaces)
     return HostBatch(stepper, wanted, needs.info_keys)

@@ -5,19 +5,19 @@ from contextlib import ExitStack
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import spaces
+from tfagents_lite.core import spaces
+from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.logs.kinds import FEW_CHOICES
+from tfagents_lite.logs.arrays import pick_rows
+from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.logged_arrays import pick_rows
 from tfagents_lite.logs.transitions import Transitions, fingerprint
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.replay.data_set import CHUNK_BYTES, DataSet, check_masks
 from tfagents_lite.replay.experience import Experience
-from tfagents_lite.runners.monitor import EpisodeWindow
+from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.sources.source import Needs, Request, Source, Spec
-from tfagents_lite.trajectory import Nest
 
 
 class LogSource(Source):

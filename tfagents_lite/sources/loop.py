@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfagents_lite.compiling import graph, private
+from tfagents_lite.compiling import graph
+from tfagents_lite.compiling.executor import compile_loop
+from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.learning.minimizer import state_of
-from tfagents_lite.runners.executor import compile_loop
 from tfagents_lite.sources.source import Source
-from tfagents_lite.trajectory import Nest
+from tfagents_lite.system import private
 
 
 class Loop:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfagents_lite.core.columns import Columns
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.trajectory import Nest, Rollout
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.logs.columns import Columns
 from tfagents_lite.logs.transitions import Transitions
-from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.spaces import EnvSpaces
-from tfagents_lite.trajectory import Nest, Rollout
+from tfagents_lite.runners.episodes import EpisodeWindow
 
 
 @dataclasses.dataclass(frozen=True)

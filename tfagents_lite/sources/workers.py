@@ -12,23 +12,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import checks, stopping
-from tfagents_lite.copies.child import GRACE, PATIENCE
-from tfagents_lite.copies.parcel import Copy, Original, Parcel, Records
+from tfagents_lite import checks
+from tfagents_lite.acting.self_play import League
+from tfagents_lite.compiling.executor import compile_loop
+from tfagents_lite.copies.child_process import GRACE, PATIENCE
+from tfagents_lite.copies.env_transfer import Copy, Original, Parcel, Records
 from tfagents_lite.copies.variables import Variables
+from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, unfold_batch
 from tfagents_lite.envs import opening
+from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.logs.env_columns import in_columns
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.runners import cluster
-from tfagents_lite.runners.executor import compile_loop
-from tfagents_lite.runners.monitor import EpisodeWindow
-from tfagents_lite.runners.replaying import Replay, check_replays, replay
-from tfagents_lite.runners.self_play import League
+from tfagents_lite.runners.episodes import EpisodeWindow
+from tfagents_lite.sources import ray_cluster
 from tfagents_lite.sources.env import LONG_FIT, USUAL_STEPS, make_runner, open_envs
+from tfagents_lite.sources.env_processes import Replay, check_replays, replay
 from tfagents_lite.sources.source import Arrival, Needs, Request, Source, Spec
-from tfagents_lite.trajectory import Nest, Rollout, fold_batch, shape_of, unfold_batch
+from tfagents_lite.system import stopping
 
 DEATHS_IN_A_ROW = 3
 """A worker that dies this often without finishing a rollout ends the run."""
@@ -68,7 +69,7 @@ class WorkerSource(Source):
             raise ValueError(
                 f"The workers share the envs equally, but {workers} does not divide num_envs={request.num_envs}."
             )
-        cluster.check_room(workers)
+        ray_cluster.check_room(workers)
         checks.require("ray", "ray")
         self._request, self._needs, self._cleanup = request, needs, cleanup
         self._env = in_columns(request.env, needs.columns)
@@ -129,7 +130,7 @@ class WorkerSource(Source):
             code = sample.code()
         first = replay(env, Variables(env, code), masked)
         original = Original(env, code, copy_trainer)
-        ray = self._cleanup.enter_context(cluster.connected(workers))
+        ray = self._cleanup.enter_context(ray_cluster.connected(workers))
         self._pool = self._cleanup.enter_context(closing(WorkerPool(ray, workers, original, assignment, seeds)))
         there = [functools.partial(self._pool.replay, index, masked, first.steps) for index in range(min(workers, 2))]
         check_replays(first, lambda: replay(env, Variables(env, code), masked, first.steps), there)
@@ -285,5 +286,5 @@ class WorkerPool:
                 promise = getattr(self._actors[index], method).remote(*arguments)
 
     def _spawn(self) -> Any:
-        options = self._actor_type.options(runtime_env={"env_vars": cluster.WORKER_VARIABLES})
+        options = self._actor_type.options(runtime_env={"env_vars": ray_cluster.WORKER_VARIABLES})
         return options.remote(self.original.parcel, self._assignment, int(self._seeds.integers(2**32)))

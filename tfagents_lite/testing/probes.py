@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, Dict, Discrete
 
-from tfagents_lite import spaces
+from tfagents_lite.core import spaces
 from tfagents_lite.envs import GraphEnv
 from tfagents_lite.logs.log import Log
 

@@ -1,0 +1,1 @@
+"""A policy outside a rollout: on arrays, as a player, and scored."""

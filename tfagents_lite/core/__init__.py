@@ -1,0 +1,1 @@
+"""The records, spaces and distributions that every other part is written in."""

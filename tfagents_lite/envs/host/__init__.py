@@ -1,0 +1,1 @@
+"""Gymnasium envs, stepped in NumPy and called from a graph."""

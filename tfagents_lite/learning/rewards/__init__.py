@@ -1,0 +1,1 @@
+"""Reward streams: the env's own, and further ones such as RND."""

@@ -1,0 +1,1 @@
+"""Auxiliary tasks: losses on the features that actor and critic share."""

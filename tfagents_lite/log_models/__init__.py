@@ -1,0 +1,1 @@
+"""Models that are learnt from a log, for estimates and as simulators."""

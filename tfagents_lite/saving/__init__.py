@@ -1,0 +1,1 @@
+"""An agent as a Keras file, in every format that has been released."""

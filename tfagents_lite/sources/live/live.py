@@ -1,0 +1,286 @@
+"""`Live`: act now, and observe later."""
+
+import atexit
+import itertools
+import queue
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.acting.inference import Inference
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.logs.log import Log
+from tfagents_lite.sources.live.ledger import Ledger
+from tfagents_lite.sources.live.source import Explorer, LiveSource
+from tfagents_lite.sources.loop import Loop, diverged
+
+_LOG_STEPS, _LOG_BYTES = 100_000, 2**30
+_MOST_UNSAVED = 0.1
+"""The share of a loop's steps that may still wait for an update when the agent is saved."""
+
+
+class _Episode(NamedTuple):
+    number: int
+    steps: int
+    carry: Nest
+    last: np.ndarray | None
+    """The record of its latest step."""
+
+
+class Live:
+    """What `agent.online` returns. Every method may be called from any thread.
+
+    Args:
+        updating: is held through each update, so that a save does not catch half of one.
+        on_close: is told of any problem that is worth a warning.
+    """
+
+    def __init__(
+        self,
+        source: LiveSource,
+        loop: Loop,
+        inference: Inference,
+        updating: threading.RLock,
+        on_close: Callable[[str | None], None],
+        max_pending: int,
+        log_capacity: int | None,
+    ) -> None:
+        self._source, self._loop, self._layout = source, loop, source.layout
+        self._inference, self._updating, self._on_close = inference, updating, on_close
+        self._device, self._max_episodes = source.trainer.context.key.device, max_pending
+        self._loop.start(0)
+        self._loop.compile()
+        self._explorer = Explorer(source.collector, inference.generator)
+        # A replayed step needs the mask of the step after it, which comes with `observe` or the episode's next `act`.
+        self._awaits_masks = inference.reader.asks_for_masks and not source.trainer.learner.on_policy
+        log_capacity = log_capacity or max(1, min(_LOG_STEPS, _LOG_BYTES // self._layout.dtype.itemsize))
+        self._ledger = Ledger(self._layout.dtype, source.rollout_size, max_pending, log_capacity)
+        self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
+        self._names: dict[int, Hashable] = {}
+        self._numbers, self._closed = itertools.count(), False
+        self._lock, self._handing_over = threading.Lock(), threading.Lock()
+        # A short queue: the longer it is, the older the policy whose steps it holds.
+        self._due: queue.Queue[np.ndarray | None] = queue.Queue(maxsize=1)
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._learn_in_background, name="tfagents_lite.online", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
+
+    def act(self, observation: Any, episode: Hashable = None, action_mask: Any = None) -> tuple[Any, int]:
+        """An exploring action, and the ticket for `observe`. It never waits for an update.
+
+        Args:
+            observation: one, as the env would give it; or a row, for an agent that learnt from a table.
+            episode: a name that the steps of one episode share, such as a customer's id.
+            action_mask: for an agent with `action_mask=True`.
+        """
+        self._check_open()
+        inference = self._inference
+        if episode is None and inference.policy.torso.memory:
+            raise ValueError("This agent has memory, so act needs episode=..., with a new name for each episode.")
+        inputs, _ = inference.read(inference.observation_of(observation), action_mask, only_one=True)
+        known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._explorer.first_carry, None)
+        acted = self._explorer.act(inputs.observation, inputs.action_mask, known.steps, known.carry)
+        (actions, sample, log_propensity, carry), record = acted, np.zeros(1, self._layout.dtype)
+        self._layout.put(record, observation=inputs.observation, mask=inputs.action_mask, sample=sample)
+        self._layout.put(record, state=known.carry[0], next_state=carry[0])
+        if self._explorer.knows_propensities:
+            record["log_propensity"] = log_propensity
+        with self._lock:
+            known = self._episodes.pop(episode, known)
+            record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
+            if known.last is not None and episode is not None and self._inference.reader.asks_for_masks:
+                self._give_next_mask(known.last, inputs.action_mask)
+            self._episodes[episode] = _Episode(known.number, known.steps + 1, carry, record)
+            self._names[known.number] = episode
+            if len(self._episodes) > self._max_episodes:
+                _, oldest = self._episodes.popitem(last=False)
+                self._names.pop(oldest.number, None)
+                self._ledger.give_up(oldest.last)  # type: ignore[arg-type]
+            ticket = self._ledger.issue(record)
+        return inference.answer(actions, observation, single=True), ticket
+
+    def observe(
+        self,
+        ticket: int,
+        reward: float,
+        next_observation: Any = None,
+        terminated: bool = False,
+        truncated: bool = False,
+        next_action_mask: Any = None,
+    ) -> None:
+        """Gives what an action led to. It waits while the learner is behind. A refused call can be made again.
+
+        `next_observation` may be None where `terminated` is True. An agent with a replay and `action_mask=True` needs
+        `next_action_mask` where no later `act` shows it: for a step that is truncated, or has no `episode`.
+        """
+        self._check_open()
+        self._raise_failure()
+        reader = self._inference.reader
+        reward = reader.protocol.reward(reward, None)
+        reader.protocol.listed_rewards([reward])
+        terminated = reader.protocol.flag("terminated", terminated, None)
+        truncated = reader.protocol.flag("truncated", truncated, None)
+        successor = self._read_successor(next_observation, next_action_mask, terminated)
+        with self._lock:
+            record = self._ledger.find(ticket)
+            if terminated or truncated:
+                self._check_was_last(record)
+            hold = self._awaits_masks and not terminated and next_action_mask is None and self._waits(record, truncated)
+            self._layout.put(record, **successor or {"next_observation": self._layout.get(record, "observation")})
+            record["reward"], record["terminated"], record["truncated"] = reward, terminated, truncated
+            self._ledger.settle(ticket, hold)
+            if terminated or truncated:
+                self._end_episode(record)
+        with self._handing_over:
+            while not self._closed and (due := self._take_due()) is not None:
+                self._due.put(due)
+
+    def to_log(self) -> Log:
+        """The latest observed steps. They have propensities unless the actions are numbers, or the agent is QUOTA."""
+        with self._lock:
+            records = self._ledger.latest()
+        if not len(records):
+            raise ValueError("No step has been observed yet, so there is no log.")
+        return self._layout.log(records, self._inference.columns, self._explorer.knows_propensities)
+
+    @property
+    def pending(self) -> int:
+        """The tickets that wait for `observe`."""
+        return len(self._ledger.pending)
+
+    @property
+    def expired(self) -> int:
+        """The tickets that were given up, since `max_pending` later ones were waiting too, or no next mask came."""
+        return self._ledger.expired + self._ledger.without_mask
+
+    def close(self) -> None:
+        """Learns from every step that has been observed. `to_log` goes on working."""
+        with self._handing_over:
+            if self._closed:
+                return
+            self._closed = True
+            atexit.unregister(self.close)
+            try:
+                self._hand_over_all()
+                self._due.put(None)
+                self._thread.join()
+                self._raise_failure()
+            finally:
+                with self._updating, tf.device(self._device):
+                    self._source.finish()
+                self._on_close(self._give_up_held())
+
+    def __enter__(self) -> "Live":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+
+    def catch_up(self) -> None:
+        """Before a save. Frequent saves of a long loop leave its rollouts whole."""
+        with self._handing_over:
+            if self._closed:
+                return
+            if self._ledger.ready > _MOST_UNSAVED * self._ledger.observed:
+                self._hand_over_all()
+            self._due.join()
+
+    def _learn_in_background(self) -> None:
+        """After an error it drops the rest, and keeps the error."""
+        while (records := self._due.get()) is not None:
+            try:
+                if self._failure is None:
+                    self._learn(records)
+            except Exception as error:
+                self._failure = error
+            finally:
+                self._due.task_done()
+
+    def _learn(self, records: np.ndarray) -> None:
+        with self._updating, tf.device(self._device):
+            self._source.feed(records)
+            if not self._loop.run(until_steps=2**62, max_rounds=1):
+                raise diverged(int(self._source.trainer.context.env_steps))
+            self._explorer.refresh()
+
+    def _give_up_held(self) -> str | None:
+        for record in list(self._ledger.held.values()):
+            self._ledger.give_up(record)
+        if self._ledger.without_mask <= 0.1 * self._ledger.observed:
+            return None
+        return (
+            "Many steps were not learnt from, as their episode's next act never came to show its action_mask; "
+            "live.expired counts them. Pass next_action_mask to observe."
+        )
+
+    def _hand_over_all(self) -> None:
+        with self._lock:
+            batches = self._ledger.take_all()
+        for records in batches:
+            self._due.put(records)
+
+    def _read_successor(self, observation: Any, mask: Any, terminated: bool) -> dict[str, Any]:
+        if observation is None and not terminated:
+            raise ValueError("observe needs next_observation, unless the step ended its episode: terminated=True.")
+        if observation is None:
+            return {}
+        reader = self._inference.reader
+        arrays, _ = reader.observations(self._inference.observation_of(observation), only_one=True)
+        successor = {"next_observation": reader.observation(arrays)}
+        if mask is not None and not terminated:
+            successor["next_mask"] = reader.masks(arrays, mask, needed=True)
+        elif reader.mask_size and not reader.asks_for_masks:
+            successor["next_mask"] = reader.legal_actions(arrays, None, over=[0])
+        return successor
+
+    def _has_next_mask(self, record: np.ndarray) -> bool:
+        return bool(self._layout.get(record, "next_mask").any())
+
+    def _give_next_mask(self, record: np.ndarray, mask: Any) -> None:
+        if not self._has_next_mask(record):
+            self._layout.put(record, next_mask=mask)
+            self._ledger.revise(record)
+            self._ledger.release(record)
+
+    def _waits(self, record: np.ndarray, truncated: bool) -> bool:
+        """Whether its episode's next `act` is yet to bring the mask, without which the target would be wrong."""
+        if not truncated and self._has_next_mask(record):
+            return False
+        if truncated or not record["named"][0] or int(record["episode"][0]) not in self._names:
+            raise ValueError(
+                "observe needs next_action_mask here. This agent learns from the best legal action after each step, "
+                "and only a later act with the same episode=... could show which are legal."
+            )
+        return True
+
+    def _check_was_last(self, record: np.ndarray) -> None:
+        number = int(record["episode"][0])
+        if not self._inference.policy.torso.memory or number not in self._names:
+            return
+        if self._episodes[name := self._names[number]].last is not record:
+            raise ValueError(
+                f"This step ends the episode {name!r}, but act has been called with that name since, and so with the "
+                "memory of the old episode: give each episode a new name."
+            )
+
+    def _end_episode(self, record: np.ndarray) -> None:
+        number = int(record["episode"][0])
+        if number in self._names and self._episodes[self._names[number]].last is record:
+            del self._episodes[self._names.pop(number)]
+
+    def _take_due(self) -> np.ndarray | None:
+        with self._lock:
+            return self._ledger.take_due()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("This online loop is closed: call agent.online() for a new one.")
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure

@@ -1,0 +1,104 @@
+"""A live step as one NumPy record, and many of them as a rollout or a log."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.core.columns import Columns
+from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory
+from tfagents_lite.logs.log import Log
+from tfagents_lite.models.policy import Policy
+
+_SCALARS = {
+    "ticket": np.int64,
+    "arrival": np.int64,
+    "episode": np.int64,
+    "step": np.int32,
+    "named": bool,
+    "reward": np.float64,
+    "log_propensity": np.float32,
+    "terminated": bool,
+    "truncated": bool,
+}
+
+
+class Layout:
+    """The fields of a record: `_SCALARS`, and one for each leaf of the observations, masks, states and action."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, inputs = policy, policy.input_specs()
+        self._specs = {"observation": inputs.observation, "mask": inputs.action_mask, "state": inputs.state}
+        self._specs |= {f"next_{name}": specs for name, specs in self._specs.items()}
+        self._specs["sample"] = policy.codec.sample_specs()
+        leaves = {name: tf.nest.flatten(specs) for name, specs in self._specs.items()}
+        self._fields = {name: [f"{name}{index}" for index in range(len(specs))] for name, specs in leaves.items()}
+        pairs = zip(itertools.chain(*self._fields.values()), itertools.chain(*leaves.values()), strict=True)
+        nested = [(field, spec.dtype.as_numpy_dtype, tuple(spec.shape[1:])) for field, spec in pairs]
+        self.dtype = np.dtype([*_SCALARS.items(), *nested])
+
+    def put(self, records: np.ndarray, **nests: Nest) -> None:
+        for name, nest in nests.items():
+            if fields := self._fields[name]:
+                for field, leaf in zip(fields, tf.nest.flatten(nest), strict=True):
+                    records[field] = leaf
+
+    def get(self, records: np.ndarray, name: str) -> Nest:
+        return tf.nest.pack_sequence_as(self._specs[name], [records[field].copy() for field in self._fields[name]])
+
+    def rollout(self, records: np.ndarray, columns: int, with_propensities: bool) -> Rollout:
+        """Episode after episode down each column. A step is cut unless the next row is what followed it."""
+        records = _by_episode(records)
+        goes_on = self._goes_on(records) & np.append(np.diff(records["step"]) == 1, False)
+        goes_on.reshape(columns, -1)[:, -1] = False
+        starts = np.append(True, ~goes_on[:-1])
+        elapsed = records["step"]
+        reward, terminated = np.float32(records["reward"]), records["terminated"]
+        seen = [self.get(records, f"{when}{x}") for when in ("", "next_") for x in ("observation", "mask", "state")]
+        if self._policy.mask_size:
+            seen[4] |= ~seen[4].any(axis=1, keepdims=True)
+        inputs = PolicyInput(*seen[:3], np.float32(np.roll(reward, 1) * ~starts), elapsed)  # type: ignore[call-arg]
+        successor = PolicyInput(*seen[3:], reward, elapsed + 1)  # type: ignore[call-arg]
+        steps = Trajectory(inputs, self.get(records, "sample"), reward, terminated, ~goes_on & ~terminated, successor)
+        steps, propensities = tf.nest.map_structure(
+            lambda x: np.ascontiguousarray(x.reshape(columns, -1, *x.shape[1:]).swapaxes(0, 1)),
+            (steps, records["log_propensity"] if with_propensities else ()),
+        )
+        return Rollout(steps, tf.nest.map_structure(lambda x: x[-1], steps.successor), propensities)
+
+    def log(self, records: np.ndarray, columns: Columns | None, with_propensities: bool) -> Log:
+        records, policy = _by_episode(records), self._policy
+        actions, goes_on = policy.codec.to_env(self.get(records, "sample")), self._goes_on(records)
+        batches: dict[str, Any] = {
+            "observations": self.get(records, "observation"),
+            "actions": tf.nest.map_structure(np.asarray, actions),
+            "next_observations": self.get(records, "next_observation"),
+            "rewards": records["reward"].copy(),
+            "terminated": records["terminated"].copy(),
+            "times": (records["ticket"] - records["ticket"].min()).astype(np.float64),
+        }
+        # An unnamed step that neither ends nor leads to the next was interleaved with others, in unknown episodes.
+        is_loose = ~(goes_on | records["named"] | records["terminated"] | records["truncated"])
+        if not is_loose[records["ticket"] < records["ticket"].max()].any():
+            episodes = np.append(0, np.cumsum(~goes_on[:-1]))
+            places = np.arange(len(records)) - np.searchsorted(episodes, episodes)
+            steps = np.where(records["named"], records["step"], places)
+            batches |= {"episodes": episodes, "steps": steps, "truncated": records["truncated"].copy()}
+        if policy.mask_size:
+            batches |= {"masks": self.get(records, "mask"), "next_masks": self.get(records, "next_mask")}
+        if with_propensities and not policy.codec.continuous_size:
+            batches["propensities"] = np.exp(np.minimum(records["log_propensity"], 0), dtype=np.float64)
+        return Log.trusted(batches, policy.env_spaces, columns)
+
+    def _goes_on(self, records: np.ndarray) -> np.ndarray:
+        """Whether the next row is of the same episode. With no name for that, it must start where this one ended."""
+        joins = np.ones(len(records) - 1, bool)
+        for now, then in zip(self._fields["observation"], self._fields["next_observation"], strict=True):
+            joins &= (records[now][1:] == records[then][:-1]).all(axis=tuple(range(1, records[now].ndim)))
+        same = (np.diff(records["episode"]) == 0) & (joins | records["named"][1:])
+        return np.append(same, False) & ~records["terminated"] & ~records["truncated"]
+
+
+def _by_episode(records: np.ndarray) -> np.ndarray:
+    return records[np.lexsort((records["ticket"], records["episode"]))]

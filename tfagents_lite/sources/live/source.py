@@ -1,0 +1,137 @@
+"""A live system as a source: its answered steps come in as rollouts, and it acts on a copy of the weights."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.acting.inference import Inference
+from tfagents_lite.core.trajectory import Nest, PolicyInput
+from tfagents_lite.learning.exploration import PinkNoise, drift
+from tfagents_lite.learning.trainer import Trainer
+from tfagents_lite.models.layers import full_precision
+from tfagents_lite.models.policy import Policy
+from tfagents_lite.runners.episodes import EpisodeWindow
+from tfagents_lite.schedules import next_budget
+from tfagents_lite.sources.live.records import Layout
+from tfagents_lite.sources.source import Arrival, Source, Spec
+
+
+class LiveSource(Source):
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
+        learner, context = trainer.learner, trainer.context
+        if not learner.tolerates_lag():
+            raise ValueError(
+                "This agent learns only from its very latest policy, so it cannot learn online: use rl.PPO."
+            )
+        for option, reason in learner.online_refusals().items():
+            if reason:
+                raise ValueError(f"online cannot take {option}, since {reason}.")
+        steps, self._columns = trainer.experience.live_shape(self.spec.num_envs)
+        self.trainer, self.rollout_size, self.layout = trainer, steps * self._columns, Layout(learner.policy)
+        self.collector = trainer.start(self._columns, steps)
+        self._stretch_budget(self.spec.steps)
+        context.rate_is_scheduled.assign(True)
+        self._rate_share = tf.Variable(1.0, trainable=False)
+        self._recent = np.zeros(0, self.layout.dtype)
+        self._arrival = self._as_arrival(np.zeros(self.rollout_size, self.layout.dtype), 0)
+
+    def start(self, last_step: int) -> None:
+        super().start(last_step)
+        self.trainer.context.rate_share = self._rate_share
+        # Waiting for a second warm-up, loops that are short and saved without their replay would never learn.
+        self.trainer.experience.skip_warm_up(True)
+
+    def feed(self, records: np.ndarray) -> None:
+        """Fewer steps than a rollout are filled up with those before them, and learnt at their share of the rate."""
+        size = self.rollout_size
+        self._recent = np.concatenate([self._recent, records])[-size:]
+        self._arrival = self._as_arrival(_repeated(self._recent, size), len(records))
+        self._stretch_budget(len(records))
+        self._rate_share.assign(len(records) / size * self.trainer.experience.rate_share(size))
+
+    def wait(self) -> Arrival:
+        return self._arrival
+
+    def finish(self) -> None:
+        self.trainer.context.rate_share = None
+        self.trainer.experience.skip_warm_up(False)
+        self.trainer.finish()
+
+    def _as_arrival(self, records: np.ndarray, new_steps: int) -> Arrival:
+        return Arrival(self.layout.rollout(records, self._columns, self.trainer.learner.on_policy), np.int64(new_steps))
+
+    def _stretch_budget(self, steps: int) -> None:
+        context = self.trainer.context
+        budget, now = int(context.budget.numpy()), int(context.env_steps.numpy())
+        if (stretched := next_budget(budget, now, now + steps)) != budget:
+            context.budget.assign(stretched)
+
+
+def _repeated(records: np.ndarray, size: int) -> np.ndarray:
+    """`size` rows. Each copy of an episode counts as another one, so that its steps still follow each other."""
+    if len(records) == size:
+        return records
+    copies, rows = np.divmod(np.arange(size), len(records))
+    repeated = records[rows]
+    repeated["episode"] += copies * (records["episode"].max() + 1)
+    return repeated
+
+
+class Explorer:
+    """One exploring step on a copy of the weights. An update locks the variables themselves for as long as it runs.
+
+    An episode's `carry` is its policy's state and its pink noise, each with one row, or `()`.
+    """
+
+    def __init__(self, collector: Policy, generator: np.random.Generator) -> None:
+        self._is_pink, self._generator, self._noise_size = (
+            isinstance(collector, PinkNoise),
+            generator,
+            collector.noise_size,
+        )
+        self._inference = Inference(collector.policy if self._is_pink else collector)
+        policy, elapsed, drifts = self._inference.policy, (), ()
+        inputs, noise = policy.input_specs(1), tf.TensorSpec([1, self._noise_size])
+        if self._is_pink:
+            elapsed, drifts = (
+                inputs.elapsed,
+                tf.TensorSpec([1, policy.noise_size, self._noise_size // policy.noise_size]),
+            )
+        specs = inputs.observation, inputs.action_mask, elapsed, noise, (inputs.state, drifts)
+        self._function = self._inference.trace(self._step, specs, on_copies=True)
+        self.refresh()
+        observation, mask, *_, self.first_carry = tf.nest.map_structure(_zeros, specs)
+        # The first call optimises the graph.
+        self.knows_propensities = isinstance(self.act(observation, mask, 0, self.first_carry)[2], np.ndarray)
+
+    def refresh(self) -> None:
+        self._weights = self._inference.copy_weights()
+
+    def act(self, observation: Nest, mask: Nest, elapsed: int, carry: Nest) -> tuple[Nest, Nest, Any, Nest]:
+        """The action, its sample, its log-probability or `()`, and the next carry."""
+        noise = self._generator.random((1, self._noise_size), np.float32)
+        steps = np.array([elapsed], np.int32) if self._is_pink else ()
+        return self._function((observation, mask, steps, noise, carry), self._weights)
+
+    def _step(self, observation: Nest, mask: Nest, elapsed: Nest, noise: tf.Tensor, carry: Nest) -> Nest:
+        policy, (state, drifts) = self._inference.policy, carry
+        inputs = PolicyInput(observation, mask, state, tf.zeros([1]), tf.zeros([1], tf.int32))
+        if self._is_pink:
+            noise, drifts = drift(drifts, noise, elapsed)
+        with full_precision(policy):
+            decision = policy.step(inputs, noise)
+            log_propensity = policy.log_propensity(policy.features(inputs), inputs, noise, decision.sample)
+        return (
+            decision.action,
+            decision.sample,
+            () if log_propensity is None else log_propensity,
+            (decision.state, drifts),
+        )
+
+
+def _zeros(spec: tf.TensorSpec) -> np.ndarray:
+    return np.zeros(spec.shape, spec.dtype.as_numpy_dtype)
