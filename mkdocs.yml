@@ -25,7 +25,7 @@ not_in_nav: source/
 nav:
   - Start here: index.md
   - Starting: [installing.md, tutorial.md, tutorial-logs.md, migrating.md, glossary.md, troubleshooting.md]
-  - Agents: [agents.md, q-learning.md, continuous-control.md]
+  - Agents: [agents.md, defaults.md, q-learning.md, continuous-control.md]
   - Options: [memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
   - Envs: [envs.md, games.md, slow-envs.md]
   - Without a simulator: [learning-from-logs.md, offline.md, estimates.md, imitation.md, online.md]

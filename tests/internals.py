@@ -16,7 +16,7 @@ def build(agent, env_spaces):
 
 
 def learner_of(agent):
-    return agent._learner
+    return agent.built_learner
 
 
 def trainer_of(agent):

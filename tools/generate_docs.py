@@ -1,11 +1,17 @@
-"""Writes what the manual takes from elsewhere: the tables of agents, and the tutorial as a notebook."""
+"""Writes what the manual takes from elsewhere: the tables of agents and defaults, and the tutorial as a notebook."""
 
 import json
 import re
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
 import tfagents_lite as rl
+from tfagents_lite.agents import defaults
+from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.logs.transitions import Transitions
 
 DOCS = Path(__file__).parents[1] / "docs"
 AGENTS = {name: getattr(rl, name) for name in sorted(rl._ALGORITHMS)}
@@ -14,6 +20,32 @@ from pathlib import Path
 
 for wheel in Path().glob("tfagents_lite-*.whl"):
     get_ipython().run_line_magic("pip", f'install --quiet "{wheel}[serve]"')"""
+
+
+def numbers(count):
+    return Box(-1, 1, (count,), seed=0)
+
+
+CARTPOLE, PENDULUM = EnvSpaces(numbers(4), Discrete(2), 500), EnvSpaces(numbers(3), numbers(1), 200)
+HOPPER, SCREEN = EnvSpaces(numbers(11), numbers(3), 1000), Box(0, 255, (4, 84, 84), np.uint8)
+LONG = {"steps": defaults.LONG_RUN}
+TASKS = {
+    "Pendulum (small)": (PENDULUM, {}),
+    "Hopper (a body)": (HOPPER, {}),
+    "HalfCheetah (many joints), beside Hopper": (EnvSpaces(numbers(17), numbers(6), 1000), {}, HOPPER),
+    "CartPole, long": (CARTPOLE, LONG),
+    "Pendulum, long, beside short": (PENDULUM, LONG, PENDULUM),
+    "Hopper, long, beside short": (HOPPER, LONG, HOPPER),
+    "Many choices": (EnvSpaces(numbers(4), Discrete(50), 500), {}),
+    "A grid": (EnvSpaces(Box(0, 1, (10, 10, 4)), Discrete(2), 500), {}),
+    "Atari": (EnvSpaces(SCREEN, Discrete(6), is_atari=True), {}),
+    "A board game": (EnvSpaces(numbers(18), Discrete(9), game="turns"), {}),
+    "A parallel game": (EnvSpaces(numbers(18), Discrete(5), game="parallel"), {}),
+    "`memory`": (CARTPOLE, {"memory": "lstm"}),
+    "`intrinsic`": (CARTPOLE, {"intrinsic": rl.RND()}),
+    "`auxiliary`": (CARTPOLE, {"auxiliary": [rl.RewardPrediction()]}),
+}
+"""An example of each kind of task: its spaces, its arguments, and any other task that it is compared with."""
 
 
 def table(header, rows):
@@ -29,20 +61,69 @@ def agents_table():
     return table(["Agent", "What it is", "Learns from", "Actions", "Refuses"], [row(*x) for x in AGENTS.items()])
 
 
+def resolved(name, task, options):
+    """The settings that an agent's first `fit` would give it, as text; or None if it cannot take the task."""
+    kind, options = AGENTS[name], dict(options)
+    budget, log = options.pop("steps", 100_000), None
+    if not kind.supports.takes(task.action) or not options.keys() <= kind.__signature__.parameters.keys():
+        return None
+    if options.keys() & kind.supports.refuses.keys() or (kind.supports.clones and task.game):
+        return None
+    rows = rl.Log.from_arrays(*(np.stack([space.sample()] * 10) for space in (task.observation, task.action)))
+    if kind.supports.clones:  # It always starts from a log.
+        log = Transitions.of(rows, task)
+    kind = type("Documented", (kind,), {"budget": budget})
+    agent = kind(**options | ({"demonstrations": rows} if name == "GAIL" else {}))
+    settings = defaults.resolve(agent, defaults.Task(task, agent.settings, agent.arguments, budget, log))
+    return {argument: text_of(x) for argument, x in settings.as_dict().items() if argument not in options}
+
+
+def text_of(value):
+    if isinstance(value, rl.Log):
+        return "required"
+    if isinstance(value, rl.RewardStream | rl.AuxiliaryTask):
+        return type(value).__name__
+    if isinstance(value, tuple):
+        return f"({','.join(map(text_of, value))}{',' if len(value) == 1 else ''})"
+    return re.sub(r"\w+=| ", "", repr(value))
+
+
+def usual(name):
+    return resolved(name, CARTPOLE, {}) or resolved(name, PENDULUM, {})
+
+
 def defaults_table():
     holders = defaultdict(lambda: defaultdict(list))
-    for name, agent in AGENTS.items():
-        for argument in agent.__signature__.parameters.values():
-            default = "required" if argument.default is argument.empty else f"`{argument.default!r}`"
-            holders[argument.name][default].append(name)
+    for name in AGENTS:
+        for argument, value in usual(name).items():
+            holders[argument][f"`{value}`"].append(name)
 
     def cell(groups):
-        (usual, most), *others = sorted(groups.items(), key=lambda group: -len(group[1]))
-        is_shared = sum(map(len, groups.values())) == len(AGENTS)
-        first = usual if is_shared else f"{usual} on {', '.join(most)}"
-        return "; ".join([first, *(f"{value} on {', '.join(names)}" for value, names in others)])
+        (commonest, _), *others = sorted(groups.items(), key=lambda group: -len(group[1]))
+        return "; ".join([commonest, *(f"{value} on {', '.join(names)}" for value, names in others)])
 
     return table(["Argument", "Default"], [[f"`{name}`", cell(holders[name])] for name in sorted(holders)])
+
+
+def changes_table():
+    def cell(task, options, base=None):
+        found = {name: settings for name in AGENTS if (settings := resolved(name, task, options))}
+        holders = defaultdict(list)
+        for name, settings in found.items():
+            before = resolved(name, base, {}) if base else usual(name)
+            for argument, value in sorted(settings.items() - before.items()):
+                holders[argument, value].append(name)
+        groups = defaultdict(list)
+        for (argument, value), names in holders.items():
+            is_shared = all(settings.get(argument, value) == value for settings in found.values()) and len(names) > 3
+            groups["All" if is_shared else ", ".join(names)].append(f"`{argument}={value}`")
+        return " ".join(f"**{names}:** {', '.join(groups[names])}." for names in sorted(groups))
+
+    return table(["Task", "Changes"], [[name, cell(*task)] for name, task in TASKS.items()])
+
+
+def profiles_list():
+    return "".join(f"- `{name}`: {profile.description}\n" for name, profile in defaults.PROFILES.items())
 
 
 def notebook(page):
@@ -59,13 +140,19 @@ def notebook(page):
     return json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": kernel, "cells": cells}, indent=1) + "\n"
 
 
-def generated():
-    """Each file, and the text that it should have."""
-    page = (DOCS / "agents.md").read_text()
-    for name, text in {"agents": agents_table(), "defaults": defaults_table()}.items():
+def filled(path, **texts):
+    page = path.read_text()
+    for name, text in texts.items():
         start, rest = page.split(mark := f"<!-- generated: {name} -->\n")
         page = f"{start}{mark}\n{text}\n{rest[rest.index('<!-- end -->') :]}"
-    return {DOCS / "agents.md": page, DOCS / "tutorial.ipynb": notebook((DOCS / "tutorial.md").read_text())}
+    return {path: page}
+
+
+def generated():
+    """Each file, and the text that it should have."""
+    pages = filled(DOCS / "agents.md", agents=agents_table())
+    pages |= filled(DOCS / "defaults.md", defaults=defaults_table(), changes=changes_table(), profiles=profiles_list())
+    return pages | {DOCS / "tutorial.ipynb": notebook((DOCS / "tutorial.md").read_text())}
 
 
 if __name__ == "__main__":

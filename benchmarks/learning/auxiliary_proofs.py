@@ -29,7 +29,7 @@ def train_alone(task, env_spaces, trajectory, updates, seed):
         seed=seed, auxiliary=[task], auxiliary_replay=steps, encoder=keras.Sequential([keras.layers.Flatten(), encoder])
     )
     agent.build_from_config(env_spaces.to_json())
-    learner = agent._learner
+    learner = agent.built_learner
     learner.tasks.start(1, steps)
     learner.tasks.observe(trajectory)
     optimizer = keras.optimizers.Adam()

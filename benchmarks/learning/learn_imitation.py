@@ -95,7 +95,7 @@ def total_variations(agent, seed):
     """Of the policy and of the whole next state, each averaged over 50,000 fresh steps of the true system."""
     state, action, after, _ = true_steps(5000, 10_000 + seed)
     policy = np.abs(agent.estimates(state)["probabilities"][:, 1] - chance_of_action_1(state)).mean()
-    model = agent._learner.transitions
+    model = agent.built_learner.transitions
     sample = model.codec.from_env(model.outcome(state, after))
     learnt = model.distribution(state, action).log_prob(sample).numpy() - np.log(model.scaling.std.numpy()).sum()
     # TV(p, q) = E_p[max(0, 1 - q / p)]

@@ -62,7 +62,7 @@ def sweep():
 
 def timing():
     agent, observation = trained(), np.zeros(4, np.float32)
-    policy, inputs = agent._learner.policy, agent._learner.policy.zero_inputs(1)
+    policy, inputs = agent.built_learner.policy, agent.built_learner.policy.zero_inputs(1)
     greedy = tf.function(lambda x: policy.step(inputs._replace(observation=x), None).action, autograph=False)
     concrete = greedy.get_concrete_function(inputs.observation)
     calls = [lambda: agent.predict(observation), lambda: concrete(inputs.observation)]

@@ -1,4 +1,4 @@
-"""How an agent's defaults follow from its task. The manual's tables are written from this file and the agents' own.
+"""How an agent's defaults follow from its task. The manual's tables come from `resolve`.
 
 A profile names a kind of task. An agent's class lists what it changes in each, as `profiles = {"screen": {...}}`.
 """
@@ -20,7 +20,7 @@ from tfagents_lite.schedules import OverBudget
 LONG_RUN, MANY_ACTIONS = 500_000, 20
 
 Profiles = Mapping[str, Mapping[str, Any] | Callable[["Task"], dict[str, Any]]]
-"""For each profile, arguments; or a function that gives them, whose docstring goes into the manual."""
+"""For each profile, arguments; or a function that gives them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,6 @@ class Profile(NamedTuple):
     holds: Callable[[Task], Any]
 
 
-_PLAIN = "no screen, `memory`, `intrinsic` or `auxiliary`"
 PROFILES = {
     "any": Profile("every task", lambda task: True),
     "screen": Profile("an image with sides of 36 or more", lambda task: task.spaces.has_screen),
@@ -91,30 +90,33 @@ PROFILES = {
         "Box actions, not small, and no screen",
         lambda task: task.has_box_actions and not (task.spaces.is_small or task.spaces.has_screen),
     ),
-    "plain choices": Profile(f"no Box action; {_PLAIN}", lambda task: task.is_plain and not task.has_box_actions),
-    "plain box": Profile("as plain, with Box actions", lambda task: task.is_plain and task.has_box_actions),
+    "plain choices": Profile(
+        "no Box action, in a plain task: one with no screen, `memory`, `intrinsic` or `auxiliary`",
+        lambda task: task.is_plain and not task.has_box_actions,
+    ),
+    "plain box": Profile("a plain task with Box actions", lambda task: task.is_plain and task.has_box_actions),
     "plain body": Profile(
-        "that, and not small", lambda task: task.is_plain and task.has_box_actions and not task.spaces.is_small
+        "a plain task with a body", lambda task: task.is_plain and task.has_box_actions and not task.spaces.is_small
     ),
     "long choices": Profile(
-        f"plain choices, one player, and a budget of {LONG_RUN:,} or more",
+        f"no Box action, in a long task: a plain one with one player and a budget of {LONG_RUN:,} or more",
         lambda task: task.is_long and not task.has_box_actions,
     ),
     "long small": Profile(
-        "as long, with Box actions, and small",
+        "a long, small task with Box actions",
         lambda task: task.is_long and task.has_box_actions and task.spaces.is_small,
     ),
     "long few joints": Profile(
-        "as long, for a body without many joints",
+        "a long task with a body that has few joints",
         lambda task: (
             task.is_long and task.has_box_actions and not (task.spaces.is_small or task.spaces.has_many_joints)
         ),
     ),
     "time limit": Profile("an env with a time limit", lambda task: task.spaces.time_limit is not None),
     "turns": Profile("a turn-based game", lambda task: task.spaces.game == "turns"),
-    "plain game": Profile("plain, with several players", lambda task: task.is_plain and task.spaces.game),
+    "plain game": Profile("a plain task with several players", lambda task: task.is_plain and task.spaces.game),
     "board game": Profile(
-        "that, in turns, with a Discrete action",
+        "a plain game in turns, with a Discrete action",
         lambda task: (
             task.is_plain and task.spaces.game == "turns" and isinstance(task.spaces.action, gym.spaces.Discrete)
         ),
@@ -177,13 +179,11 @@ def check_names(profiles: Profiles, owner: str) -> None:
 
 
 def _for_hindsight(task: Task) -> dict[str, Any]:
-    """`n_step=1`; `gamma` from 0.95 to 0.99, to look one time limit ahead"""
-    # Longer targets are biased, as later steps aimed at the real goal.
+    """The discount reaches a goal an episode away. Longer targets are biased, as later steps aimed at the real goal."""
     return {"n_step": 1, "gamma": 1 - 1 / min(max(task.spaces.time_limit or 50, 20), 100)}
 
 
 def _for_log(task: Task) -> dict[str, Any]:
-    """sizes, rates and horizons that [suit the log](offline.md)"""
     steps, has_screen = task.log, task.spaces.has_screen
     assert steps is not None
     values: dict[str, Any] = {"action_mask": isinstance(steps.masks, np.ndarray), "target_update_rate": 0.02}

@@ -71,7 +71,6 @@ class BoxCQLLearner(SACLearner):
 
 
 def _noise_for_boxes(task: Task) -> dict[str, Any]:
-    """`correlated_noise` for Box actions"""
     return {"correlated_noise": task.has_box_actions}
 
 

@@ -12,7 +12,6 @@ from tfagents_lite.learning.tasks.unreal import suitable_tasks
 
 
 def _unreal_tasks(task: Task) -> dict[str, Any]:
-    """`auxiliary`: reward prediction, value replay and, for images, pixel control"""
     return {"auxiliary": suitable_tasks(task.spaces)}
 
 

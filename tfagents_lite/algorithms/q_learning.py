@@ -129,7 +129,6 @@ class QLearner(Learner):
 
 
 def _norm_for_parameter_noise(task: Task) -> dict[str, Any]:
-    """`layer_norm` only with `ParameterNoise`"""
     # The norm makes one scale of noise suit all layers.
     return {"layer_norm": isinstance(task.settings.exploration, ParameterNoise)}
 

@@ -177,7 +177,6 @@ class SACLearner(Learner):
 
 
 def _long_warm_up(task: Task) -> dict[str, Any]:
-    """`warmup_steps` is a twelfth of the budget, from 1,000 to 5,000"""
     # It must be long enough to stumble on a rare reward.
     return {"warmup_steps": min(max(task.budget // 12, 1000), 5000)}
 

@@ -121,7 +121,6 @@ class TD3Learner(rl.Learner):
 
 
 def _by_budget_and_action(task: Any) -> dict[str, Any]:
-    """`warmup_steps` is a twelfth of the budget, from 1,000 to 5,000; `cloning_weight=1.15` for one number"""
     # Above 1 the actor stays within the log's noise. The slope for several numbers is less sure than for one.
     cloning_weight = 1.15 if gym.spaces.flatdim(task.spaces.action) == 1 else 3.0
     return {"warmup_steps": min(max(task.budget // 12, 1000), 5000), "cloning_weight": cloning_weight}
