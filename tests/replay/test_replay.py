@@ -78,7 +78,7 @@ def learner():
 
 def replayed(**arguments):
     settings = LiveSettings(rl.ReplaySettings(**arguments), learner().context)
-    return ReplayedTransitions(settings, learner().policy, learner().streams, learner().context)
+    return ReplayedTransitions(learner(), settings)
 
 
 @given(fits, st.integers(1, 30), st.integers(1, 5), st.integers(0, 99))

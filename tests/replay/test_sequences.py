@@ -53,9 +53,9 @@ def test_each_row_of_a_sequence_gets_its_own_n_step_target(agent):
 
 def test_a_target_network_remembers_with_its_own_weights(agent):
     batch, learner = internals.replayed_batch(agent), internals.learner_of(agent)
-    before, bias = learner.lagged_outputs(batch), learner.torso.memory.cell.bias
+    before, bias = learner.target_outputs(batch), learner.torso.memory.cell.bias
     bias.assign(bias + 1)
-    after = learner.lagged_outputs(batch)
+    after = learner.target_outputs(batch)
     bias.assign(bias - 1)
     np.testing.assert_array_equal(before, after)
 
