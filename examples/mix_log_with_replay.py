@@ -1,14 +1,20 @@
-"""Fills a quarter of each of DQN's batches from a log of a rule, which shows it a goal that it would not find."""
+"""Fills a quarter of each of DQN's batches from a log, whose one episode shows a goal that is hard to find."""
+
+import gymnasium as gym
 
 import tfagents_lite as rl
 
 
-def swing(observation):
-    """Pushes the way that the car is moving."""
-    return 2 if observation[1] >= 0 else 0
+def make_env():
+    return gym.make("FrozenLake8x8-v1", is_slippery=False)
 
 
-LOG = rl.Log.record(swing, "MountainCar-v0", episodes=50, seed=0)
+def along_the_edge(cell):
+    """Right, and then down."""
+    return 2 if cell % 8 < 7 else 1
+
+
+LOG = rl.Log.record(along_the_edge, make_env, episodes=1, seed=0)
 
 
 class MixedLearner(rl.DQN.learner):
@@ -23,5 +29,5 @@ class MixedDQN(rl.DQN):
 if __name__ == "__main__":
     for kind in (rl.DQN, MixedDQN):
         agent = kind(seed=0)
-        agent.fit("MountainCar-v0", 30_000, verbose=0)
-        print(f"{kind.__name__}: return {agent.evaluate('MountainCar-v0', seed=0).mean:.0f}")
+        agent.fit(make_env, 8000, verbose=0)
+        print(f"{kind.__name__} reaches the goal in {agent.evaluate(make_env).mean:.0%} of its episodes")

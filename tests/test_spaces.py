@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, leaves_a_choice
-from tfagents_lite.core.masks import allows_an_action
+from tfagents_lite.core.masks import allows_an_action, flat_masks
 from tfagents_lite.models.preprocessing import as_floats
 
 HUGE = np.finfo(np.float32).max
@@ -121,3 +121,9 @@ def test_images_are_scaled_once(high, dtype):
 
 def test_discrete_observations_are_one_hot_from_their_start():
     assert as_floats(Discrete(3, start=2), tf.constant([2, 4])).numpy().tolist() == [[1, 0, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+def test_a_batch_of_masks_by_part_is_read_row_by_row(form):
+    masks = {"a": form([[1, 0], [0, 1]]), "b": form([[1, 1, 0], [0, 0, 1]])}
+    assert flat_masks(masks, 2, 5).reshape(2, 5).tolist() == [[1, 0, 1, 1, 0], [0, 1, 0, 0, 1]]

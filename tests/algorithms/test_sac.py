@@ -80,7 +80,9 @@ def test_targets_take_the_lower_lagging_twin_and_count_entropy_once():
 def test_tqc_drops_the_highest_quantiles_of_the_pool_and_climbs_the_mean_of_all():
     learner = internals.learner_of(fitted("TQC", lambda: Constant(TORQUE), steps=2, quantiles=3, dropped_quantiles=1))
     soft = tf.constant([[[7.0, 8.0, 9.0]], [[1.0, 2.0, 3.0]]])
-    assert learner.target_value(soft).numpy().tolist() == [[1, 2, 3, 7]] and learner.actor_objective(soft).numpy() == [5]
+    assert learner.target_value(soft).numpy().tolist() == [[1, 2, 3, 7]] and learner.actor_objective(soft).numpy() == [
+        5
+    ]
     with pytest.raises(ValueError, match="must be below"):
         rl.TQC(quantiles=2)
 

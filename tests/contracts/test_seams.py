@@ -1,5 +1,8 @@
 """Streams that read the info, mixed experience and profiles, each through public names alone."""
 
+import runpy
+from pathlib import Path
+
 import gymnasium as gym
 import keras
 import numpy as np
@@ -91,13 +94,13 @@ def mixed(base, log, share):
 
 
 def test_a_log_in_the_batches_teaches_what_the_env_alone_does_not():
-    log = rl.Log.record(lambda observation: 2 * int(observation[1] >= 0), "MountainCar-v0", 50, seed=0)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "mix_log_with_replay.py"))
     scores = []
-    for kind in (rl.DQN, mixed(rl.DQN, log, 0.25)):
-        agent = kind(seed=1)
-        agent.fit("MountainCar-v0", 30_000, verbose=0)
-        scores.append(agent.evaluate("MountainCar-v0", seed=0).mean)
-    assert scores[0] == -200 and scores[1] > -170
+    for kind in (rl.DQN, example["MixedDQN"]):
+        agent = kind(seed=10)
+        agent.fit(example["make_env"], 8000, verbose=0)
+        scores.append(agent.evaluate(example["make_env"], 1).mean)
+    assert scores == [0, 1]
 
 
 @pytest.mark.parametrize("options", [{"prioritized": True}, {"memory": "gru", "sequence_steps": 2, "burn_in": 1}])

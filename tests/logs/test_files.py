@@ -218,13 +218,14 @@ def test_parquet_files_whose_types_differ_are_widened_or_refused(tmp_path):
         read(1, "007")
 
 
-def test_a_zip_holds_one_file(tmp_path):
+def test_a_zip_holds_one_file_beside_what_macos_adds(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "log.csv.zip", "w") as archive:
         archive.writestr("log.csv", "id,x,a,r\n1,0.5,p,1\n")
+        archive.writestr("__MACOSX/._log.csv", "\0")
     assert len(rl.Log.from_csv(path, **ROLES)) == 1
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("more.csv", "id,x,a,r\n2,0.5,p,1\n")
-    with pytest.raises(ValueError, match=r"Only one file per ZIP.*more\.csv"):
+    with pytest.raises(ValueError, match=r"must hold one file.*more\.csv"):
         rl.Log.from_csv(path, **ROLES)
 
 

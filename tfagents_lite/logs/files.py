@@ -1,5 +1,6 @@
 """The named columns of a file or a DataFrame, read as a log."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -8,7 +9,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,21 @@ def _frame_table(source: str, frame: pd.DataFrame, roles: Roles) -> Table:
     return Table(source, frame.index, columns, roles.decimal)
 
 
-def _open(path: str, encoding: str | None = None) -> Any:
+@contextlib.contextmanager
+def _open(path: str, encoding: str | None = None) -> Iterator[Any]:
     """pandas's own opener, which unpacks by the suffix. With no encoding, its `handle` gives bytes."""
-    mode, path = "r" if encoding else "rb", os.path.abspath(path)  # An absolute path cannot be taken for a URL.
-    return get_handle(path, mode, encoding=encoding, compression="infer", is_text=bool(encoding))
+    with contextlib.ExitStack() as stack:
+        source: Any = os.path.abspath(path)  # An absolute path cannot be taken for a URL.
+        if path.lower().endswith(".zip"):  # pandas would count folders, and what macOS adds, as files.
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            members = [x for x in archive.namelist() if not (x.startswith("__MACOSX/") or x.endswith("/"))]
+            if len(members) != 1:
+                raise ValueError(f"{path} must hold one file, but holds {members[:20]}. Unpack it.")
+            source = stack.enter_context(archive.open(members[0]))
+        mode = "r" if encoding else "rb"
+        yield stack.enter_context(
+            get_handle(source, mode, encoding=encoding, compression="infer", is_text=bool(encoding))
+        )
 
 
 def _check_room(path: str) -> None:

@@ -61,9 +61,11 @@ def _are_recent(times: pd.Series) -> bool:
 
 
 def _in_format(values: np.ndarray, date_format: str) -> pd.Series:
-    """It first restores the zeros that a date loses when it is saved as a number: 01012025, or 10.2020."""
+    """It first restores the zeros that a date loses when it is saved as a number: 01012025, 10.2020 or 2019.10."""
     if values.dtype.kind == "f" and date_format.endswith((".%Y", ".%G")):
         values = np.array([f"{value:.4f}" for value in values], object)
+    elif values.dtype.kind == "f" and date_format.endswith((".%m", ".%V")):
+        values = np.array([f"{value:.2f}" for value in values], object)
     width = len(datetime.datetime(2000, 1, 1).strftime(date_format))
     texts = pd.Series([x.zfill(width) if x.isdecimal() else x for x in as_texts(values)], dtype=object)
     if "%V" in date_format and not re.search("%[uwaA]", date_format):  # pandas wants a day of the week too.
