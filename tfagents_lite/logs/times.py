@@ -42,6 +42,11 @@ def _readings(cells: Cells, date_format: str | None) -> list[pd.Series]:
     values = cells.values
     if values.dtype.kind in "mM":
         return [pd.Series(values)]
+    if values.dtype.kind == "f" and (date_format or "").endswith((".%m", ".%V")):
+        # As a number, 2019.10 is 2019.1. Only a leading zero in another row shows that it was not January.
+        padded = np.array([f"{value:.2f}" for value in values], object)
+        spellings = [padded] if any(".0" in text for text in padded) else [padded, values]
+        return [_in_format(x, str(date_format)) for x in spellings]
     if date_format and date_format != "number":
         return [_in_format(values, date_format)]
     if not date_format and np.isnan(cells.table.parse(values)).mean() >= 0.5:
@@ -61,11 +66,9 @@ def _are_recent(times: pd.Series) -> bool:
 
 
 def _in_format(values: np.ndarray, date_format: str) -> pd.Series:
-    """It first restores the zeros that a date loses when it is saved as a number: 01012025, 10.2020 or 2019.10."""
+    """It first restores the zeros that a date loses when it is saved as a number: 01012025, or 10.2020."""
     if values.dtype.kind == "f" and date_format.endswith((".%Y", ".%G")):
         values = np.array([f"{value:.4f}" for value in values], object)
-    elif values.dtype.kind == "f" and date_format.endswith((".%m", ".%V")):
-        values = np.array([f"{value:.2f}" for value in values], object)
     width = len(datetime.datetime(2000, 1, 1).strftime(date_format))
     texts = pd.Series([x.zfill(width) if x.isdecimal() else x for x in as_texts(values)], dtype=object)
     if "%V" in date_format and not re.search("%[uwaA]", date_format):  # pandas wants a day of the week too.
