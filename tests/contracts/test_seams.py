@@ -53,6 +53,9 @@ def test_each_of_several_streams_from_the_info_changes_what_is_best(kind, tmp_pa
     assert {"intrinsic_reward", "intrinsic_1_reward"} <= logs.keys()
 
     agent.save(tmp_path / "agent.keras", replay=True)
+    if kind is rl.DQN:
+        with pytest.raises(ValueError, match=r"holds the info keys \['cost', 'risk'\]"):
+            rl.load(tmp_path / "agent.keras", intrinsic=[Charge("risk"), Charge("toll")])
     loaded = rl.load(tmp_path / "agent.keras", run_eagerly=True)
     assert [stream.info_keys for stream in loaded.settings.intrinsic] == [("cost",), ("risk",)]
     assert max(loaded.fit(Offers, 16, verbose=0).history["mismatch"]) == 0
@@ -106,11 +109,30 @@ def test_a_log_in_the_batches_teaches_what_the_env_alone_does_not():
 @pytest.mark.parametrize("options", [{"prioritized": True}, {"memory": "gru", "sequence_steps": 2, "burn_in": 1}])
 def test_the_log_has_its_share_of_each_batch(options):
     rows = np.random.default_rng(0).random((40, 1), np.float32)
-    log = rl.Log.from_arrays(
-        rows, np.arange(40) % 3, rewards=np.full(40, 7.0), episodes=np.arange(40) // 4, terminated=True
-    )
+    log = rl.Log.from_arrays(rows, np.arange(40) % 3, rewards=np.full(40, 7.0), terminated=np.arange(40) % 4 == 3)
     agent = mixed(rl.DQN, log, 0.25)(seed=0, warmup_steps=0, batch_size=16, n_step=1, run_eagerly=True, **options)
     assert agent.fit(Offers, 24, num_envs=1, epochs=1, verbose=0).history["logged_share"] == [0.25]
+
+
+class Corridor(gym.Env):
+    """Each step costs a little. Only ten steps right in a row win the prize."""
+
+    observation_space, action_space = gym.spaces.Discrete(11), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place += 1
+        won = self.place == 10 and action == 1
+        return self.place, 10.0 if won else -0.01, won or action != 1, False, {}
+
+
+def test_a_logs_prize_counts_in_full_though_the_env_has_paid_only_small_costs():
+    agent = mixed(rl.DQN, rl.Log.record(lambda _: 1, Corridor, 1), 0.25)(seed=0)
+    agent.fit(Corridor, 4000, verbose=0)
+    assert agent.estimates(9)["q_values"][1] == pytest.approx(10, abs=1) and agent.evaluate(Corridor, 1).mean > 9
 
 
 def test_a_mix_needs_a_replay_and_rewards():
@@ -130,3 +152,32 @@ def test_a_subclass_adds_profiles_on_top_of_its_bases():
     assert (agent.settings.gamma, agent.settings.batch_size, agent.settings.rollout_size) == (0.5, 64, 64)
     with pytest.raises(ValueError, match=r"cannot have 'screens'\. Did you mean 'screen'"):
         type("Misspelt", (rl.PPO,), {"profiles": {"screens": {}}})
+
+
+@pytest.mark.parametrize("late", [{"seed": 0}, {"action_mask": True}, {"hindsight": "future"}])
+def test_a_profile_cannot_set_what_is_needed_before_the_task_is_known(late):
+    with pytest.raises(ValueError, match=f"cannot set {next(iter(late))}"):
+        type("Late", (rl.DQN,), {"profiles": {"any": late}})().fit(Offers)
+
+
+def test_a_fit_that_is_refused_leaves_an_agent_as_its_log_made_it():
+    generator = np.random.default_rng(0)
+    observations, actions = generator.normal(size=(200, 3)), generator.choice([-1.5, 1.5], (200, 1))
+    log = rl.Log.from_arrays(observations, actions + generator.normal(0, 0.01, (200, 1)), rewards=np.ones(200))
+    agent = rl.IQL(seed=0, run_eagerly=True)
+    agent.fit(log, 2, verbose=0)
+    before = agent.predict(observations)
+    with pytest.raises(ValueError, match="validation env"):
+        agent.fit("Pendulum-v1", validation_env="CartPole-v1", verbose=0)
+    assert (agent.predict(observations) == before).all() and agent.get_build_config()["lacks_log"]
+
+
+def test_a_fit_that_is_refused_leaves_no_runner_that_its_trainer_has_outgrown():
+    agent = rl.PPO(
+        seed=0, auxiliary=[rl.ValueReplay(sequence_steps=9)], rollout_size=96, update_epochs=1, run_eagerly=True
+    )
+    agent.fit("CartPole-v1", 8, num_envs=8, verbose=0)
+    with pytest.raises(ValueError, match="sequences of 9 steps"):
+        agent.fit("CartPole-v1", 8, num_envs=16, verbose=0)
+    agent.fit("CartPole-v1", 8, num_envs=8, verbose=0)
+    assert agent.env_steps == 192

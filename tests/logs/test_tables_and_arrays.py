@@ -172,7 +172,7 @@ def test_a_csv_log_fills_an_envs_spaces_in_the_order_named(read):
         ({"next_observations": [0.0, 1.0]}, "next_observations have shape"),
         ({"episodes": [0]}, "an id for each"),
         ({"episodes": [0, np.nan]}, "not an id"),
-        ({"action_masks": [[0, 2], [1, 2]]}, "holds 2. It is not a list of the legal actions"),
+        ({"action_masks": [[0, 2], [1, 2]]}, "such as 2. A mask is not a list of the legal actions"),
         ({"terminated": [0, 2]}, r"terminated\[1\]"),
         ({"action_space": Discrete(1)}, r"actions\[1\] holds 1, which is not in Discrete\(1\)"),
     ],

@@ -23,6 +23,7 @@ from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.keep_best import PlayOff
 from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.envs.host import info_metrics as metrics
+from tfagents_lite.envs.ids import game_or_same
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import fingerprint
@@ -99,16 +100,20 @@ class Agent(Trainable):
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
         wanted, keep = metrics.check(info_metrics), checks.one_of("best", "last")("keep", keep)
         request = Request(env, steps, num_envs, workers, checks.integer(1, 256)("processes", processes), wanted)
+        if isinstance(validation_env, str):
+            game_or_same(validation_env)  # An unknown id is refused before this fit's steps have chosen the defaults.
         backend.warn_of_unused_gpu()
         self._check_not_online("fit")
 
         with ExitStack() as cleanup:
             cleanup.enter_context(self._on_its_device())
-            loop = self._connect(source := self._open(request, cleanup))
+            source = self._open(request, cleanup)
+            self._prepare_for(source.spec)
             self._check_keras_habits(callbacks)
-            self._episodes.keep_infos(list(wanted))
             validation = evaluation.validation(self._inference, validation_env, validation_episodes, wanted)
             validate = cleanup.enter_context(validation)
+            loop = self._connect(source)
+            self._episodes.keep_infos(list(wanted))
             if verbose:
                 callbacks.append(Progress(verbose, source, ["success_rate", *wanted]))
             is_judged = self.seeks_env_reward and all(x.only_explores for x in self.settings.further_streams)
@@ -185,8 +190,9 @@ class Agent(Trainable):
         if self._loop:
             self._loop.source.close()
         with self._on_its_device():
-            loop = self._connect(source)
+            self._prepare_for(source.spec)
             self._check_keras_habits([])
+            loop = self._connect(source)
             self._live = Live(source, loop, self._inference, self._updating, self._end_online, *capacities)
         return self._live
 

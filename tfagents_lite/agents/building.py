@@ -36,7 +36,7 @@ from tfagents_lite.system import backend
 
 
 class Trainable(Storable):
-    """The half of `Agent` that meets its data. The verbs are in the other."""
+    """The base of `Agent`, whose verbs call `_open`, `_prepare_for` and `_connect`, in that order."""
 
     learner: ClassVar[type[Learner]] = Learner
     supports: ClassVar[Supports] = Supports()
@@ -54,7 +54,7 @@ class Trainable(Storable):
             raise TypeError(f"{kind} takes only keywords, and the env goes to fit: {kind}(seed=0).fit(env).")
         backend.check()
         arguments = self.learner.settings_type.check(kind, arguments)
-        if arguments.get("optimizer") is not None:
+        if arguments.get("optimizer", self.learner.settings_type.optimizer) is not None:
             arguments.setdefault("learning_rate", None)
         settings = self.learner.settings_type(**arguments)
         self.supports.check_options(kind, settings)
@@ -92,7 +92,7 @@ class Trainable(Storable):
 
     def _open(self, request: Request, cleanup: ExitStack) -> Source:
         """The last source again, if it can serve, and otherwise a new one."""
-        env, last = request.env, self._loop.source if self._loop else None
+        env, last = request.env, self._last_source
         if request.processes > 1 and (request.workers or isinstance(env, Log)):
             raise ValueError(CANNOT_SPREAD)
         source: Source
@@ -122,7 +122,7 @@ class Trainable(Storable):
         return Needs(
             env_spaces=self._learner.env_spaces if self.built else None,
             columns=self.columns,
-            masks=self.settings.action_mask if self.built else self.arguments.get("action_mask"),
+            masks=self.settings.action_mask or (False if self.built else self.arguments.get("action_mask")),
             info_keys=info_keys_of(self.settings.further_streams),
             num_envs=num_envs,
             takes=self.supports.takes,
@@ -131,9 +131,8 @@ class Trainable(Storable):
             copy_trainer=lambda: functools.partial(_trainer_of, *self._reduced(with_rows=False)),
         )
 
-    def _connect(self, source: Source) -> Loop:
-        """Builds the agent if this is its first source, and hands the source its trainer."""
-        spec, last = source.spec, self._loop.source if self._loop else None
+    def _prepare_for(self, spec: Spec) -> None:
+        """Builds the agent if this is its first source, and refuses one that does not suit it."""
         goals = self._goals(spec)
         if not self.built:
             if self.supports.clones and spec.log is None:
@@ -142,18 +141,25 @@ class Trainable(Storable):
             self._build(spec)
         self._check_suits(spec)
         self._parts.follow_freezing()
-        if spec.log is None and self._last_fit_was_on_log:
-            self._leave_log(last)
-        if modes := self._learner.policy.modes:
-            modes.applies.assign(0 if spec.log is None else 1)
-        if not (self._loop and last is source):
-            self._loop, last = Loop(source), None  # The last source's memory is free before the new one takes its own.
         self._trainer.experience.use_goals(goals)
+
+    def _connect(self, source: Source) -> Loop:
+        """Hands the source its trainer. Until that has worked, an agent that learnt from a log still has it."""
+        if isinstance(source, LogSource) and self._last_source is not source:
+            self._loop = None  # The last source's memory is free before a log takes its own.
         source.connect(self._trainer, self._episodes)
         if isinstance(source, LogSource):
             self._log_fingerprints |= {source.fingerprint}
-        self._last_fit_was_on_log = spec.log is not None
+        elif isinstance(self._last_source, LogSource) and self._last_fit_was_on_log:
+            self._last_source.hand_over(self._trainer.experience)
+        self._last_fit_was_on_log = isinstance(source, LogSource)
+        if not (self._loop and self._loop.source is source):
+            self._loop = Loop(source)
         return self._loop
+
+    @property
+    def _last_source(self) -> Source | None:
+        return self._loop.source if self._loop else None
 
     def _build(self, spec: Spec) -> None:
         """The one place where an agent gets its networks: for `fit`, `online` and `rl.load`."""
@@ -163,6 +169,7 @@ class Trainable(Storable):
         settings = defaults.resolve(
             self, defaults.Task(env_spaces, self.settings, self.arguments, self.budget, spec.log)
         )
+        self.supports.check_options(self.name, settings)
         sizes.check(settings, env_spaces, spec.num_envs)
         if settings.action_mask and not spaces.mask_size(env_spaces.action):
             raise ValueError(f"action_mask=True needs Discrete or MultiDiscrete actions, not {env_spaces.action}.")
@@ -191,6 +198,13 @@ class Trainable(Storable):
             raise ValueError(
                 f"The env's time limit is {theirs.time_limit}, but append_time learnt with {ours.time_limit}."
             )
+        starts_replay = spec.log is None and self._trainer.experience.buffer and not ours.has_screen
+        if starts_replay and self._last_fit_was_on_log and not isinstance(self._last_source, LogSource):
+            raise ValueError(
+                "This agent last learnt from a log, which is to start its replay, and a saved agent or a copy does not "
+                "hold the rows. Open it with rl.load(path, log=log), or with log=False to go on without them. On a "
+                "copy, call fit(log, 1) first."
+            )
 
     def _goals(self, spec: Spec) -> Goals | None:
         if spec.method is None:
@@ -202,16 +216,6 @@ class Trainable(Storable):
             self._warn_once(f'This env has goals. If they are rarely reached, {who} hindsight="future".')
         return None
 
-    def _leave_log(self, last: Source | None) -> None:
-        if isinstance(last, LogSource):
-            last.hand_over(self._trainer.experience)
-        elif self._trainer.experience.buffer and not self._learner.env_spaces.has_screen:
-            raise ValueError(
-                "This agent last learnt from a log, which is to start its replay, and a saved agent does not hold the "
-                "rows. Open it with rl.load(path, log=log), or with log=False to go on without them."
-            )
-        self._last_fit_was_on_log = False
-
     def _finish_loading(self, config: dict[str, Any], changed: dict[str, Any], log: Any) -> None:
         """What `rl.load`'s arguments ask for beyond the settings."""
         if changed.get("seed") is not None:
@@ -221,7 +225,9 @@ class Trainable(Storable):
         if log is False:
             self._last_fit_was_on_log = False
         elif log is not None:
-            self._connect(self._open(Request(checks.instance(Log, "an rl.Log, or False")("log", log)), ExitStack()))
+            source = self._open(Request(checks.instance(Log, "an rl.Log, or False")("log", log)), ExitStack())
+            self._prepare_for(source.spec)
+            self._connect(source)
 
     def _check_short_fits(self, source: Source) -> None:
         if source.restart_reason and not (int(self._episodes.count) or self._log_fingerprints):

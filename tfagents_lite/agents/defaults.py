@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.core.distributions import ActionCodec
 from tfagents_lite.core.spaces import EnvSpaces, leaves
+from tfagents_lite.learning.rewards.streams import info_keys_of
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.logs.transitions import Transitions, hidden_delay
 from tfagents_lite.schedules import OverBudget
@@ -153,7 +155,8 @@ def resolve(agent: Any, task: Task) -> Any:
     if agent.annealing and "learning_rate" not in task.given:
         values["learning_rate_factor"] = agent.annealing
     values |= chosen(FIRST, task)
-    values |= agent.defaults(task.spaces)  # Its classes' profiles, unless a subclass writes its own.
+    own = agent.defaults(task.spaces)  # Its classes' profiles, unless a subclass writes its own.
+    values |= _checked(agent.name, {name: x for name, x in own.items() if name not in task.given}, task)
     values |= {name: x for name, x in chosen(LAST, task).items() if name in task.settings.names()}
     return type(task.settings)(**values | dict(task.given))
 
@@ -176,6 +179,21 @@ def check_names(profiles: Profiles, owner: str) -> None:
     for name in profiles:
         if name not in PROFILES or name in LAST:
             raise ValueError(f"{owner}.profiles cannot have {name!r}.{checks.suggestion(name, PROFILES.keys() - LAST)}")
+
+
+def _checked(owner: str, arguments: dict[str, Any], task: Task) -> dict[str, Any]:
+    """Some arguments have been acted on before the task is known, when the agent was made or its source opened."""
+    arguments = task.settings.check(owner, arguments)
+    late = [name for name in ("seed", "optimizer", "action_mask", "hindsight") if name in arguments]
+    if info_keys_of(tf.nest.flatten(arguments.get("intrinsic") or ())):
+        late.append("intrinsic")
+    for name in late:
+        if arguments[name] != task.settings.as_dict()[name]:
+            raise ValueError(
+                f"{owner}'s profiles or defaults() cannot set {name}, which is needed before the task is known: pass "
+                "it as an argument, or give it a default in the settings class."
+            )
+    return arguments
 
 
 def _for_hindsight(task: Task) -> dict[str, Any]:

@@ -73,8 +73,8 @@ def estimate(agent: Any, log: Any) -> Any:
 
 
 def usual_updates(log: Any) -> int:
-    from tfagents_lite.learning.offline import default_updates
     from tfagents_lite.logs.transitions import Transitions
+    from tfagents_lite.sources.log import default_updates
 
     return default_updates(Transitions.of(log, log.env_spaces))
 

@@ -71,9 +71,9 @@ class Fingerprint:
         if kind in _GENERATORS:
             self.generators.append(value)
             return _pickled_parts(value) if self._with_randomness else kind
-        if issubclass(kind, gym.Space):  # Whether it has been sampled from says nothing about an env.
+        if issubclass(kind, gym.Space):  # Whether it has been sampled from or printed says nothing about an env.
             self.generators.append(value.np_random)
-            return kind, {name: x for name, x in vars(value).items() if name != "_np_random"}
+            return kind, {name: x for name, x in vars(value).items() if not name.endswith(("_np_random", "_repr"))}
         if issubclass(kind, gym.utils.EzPickle):  # Its pickle has only the constructor's arguments.
             return kind, vars(value)
         if any(str(base.__module__).startswith(("tensorflow.", "keras.")) for base in kind.__mro__):

@@ -15,6 +15,7 @@ from tfagents_lite.replay.experience import Experience
 from tfagents_lite.system import private
 
 _STATISTICS_BATCH = 256
+_INFO_KEYS = "info.keys"
 
 
 class Trainer:
@@ -82,9 +83,18 @@ class Trainer:
 
     def replay_arrays(self) -> dict[str, Any]:
         """What `save(replay=True)` stores. Each is an array, or a `Head` if it can be large."""
-        return {prefix + key: x for prefix, store in self._stores().items() for key, x in store.arrays().items()}
+        arrays = {prefix + key: x for prefix, store in self._stores().items() for key, x in store.arrays().items()}
+        if self.experience.buffer and arrays and self.learner.streams.info_keys:
+            arrays[_INFO_KEYS] = np.array(self.learner.streams.info_keys)
+        return arrays
 
     def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:
+        saved, wanted = list(map(str, arrays.pop(_INFO_KEYS, ()))), list(self.learner.streams.info_keys)
+        if self.experience.buffer and arrays and saved != wanted:
+            raise ValueError(
+                f"The saved replay holds the info keys {saved}, so intrinsic cannot read {wanted}. To do without that "
+                "replay, load the agent as it is, and save it without replay=True."
+            )
         for prefix, store in self._stores().items():
             if own := {key.removeprefix(prefix): arrays.pop(key) for key in list(arrays) if key.startswith(prefix)}:
                 store.restore(own)
@@ -94,6 +104,7 @@ class Trainer:
         return {prefix: store for prefix, store in stores.items() if store}
 
     def _update_as_due(self, fresh: Batch | None) -> None:
+        """`fresh` is the round's rollout, or None on a log."""
         due = self.experience.due(fresh)
         if warmup_steps := self.learner.streams.warmup_steps:
             due = tf.where(self.context.env_steps > warmup_steps, tf.cast(due, tf.int32), 0)

@@ -29,7 +29,7 @@ class DataSet(ReplayedTransitions):
 
     def __init__(self, learner: "Learner", log: Log | Transitions) -> None:
         self._learner = learner
-        self._steps = steps = log if isinstance(log, Transitions) else _checked(log, learner)
+        self.steps = steps = log if isinstance(log, Transitions) else _checked(log, learner)
         # Cloning needs no successor. A value does, and a row that was merely the last is no ending.
         self.rows = np.flatnonzero(steps.has_successor | steps.terminated | learner.on_policy)
         self._is_filled = False
@@ -49,11 +49,11 @@ class DataSet(ReplayedTransitions):
         for chunk in self._chunks(self.rows[-buffer.capacity :]):
             buffer.add(unfold_batch(chunk, len(chunk.reward), 1))
 
-    def rewards(self) -> tf.Tensor:
-        return tf.constant(self._steps.rewards[self.rows], tf.float32)
+    def start(self, collector: Any, num_envs: int, steps: int) -> Any:
+        raise ValueError("A DataSet takes no steps from an env: put it in an rl.Mix, or call fit(log).")
 
     def _chunks(self, rows: np.ndarray) -> Iterator[Trajectory]:
-        steps, policy = self._steps, self._learner.policy
+        steps, policy = self.steps, self._learner.policy
         goes_on = steps.goes_on[rows] & np.append(np.diff(rows) == 1, False)
         size = max(1, CHUNK_BYTES // (spaces.bytes_of(policy.env_spaces.observation) + 4 * policy.state_size + 64))
         for first in range(0, len(rows), size):
@@ -69,7 +69,7 @@ class DataSet(ReplayedTransitions):
 
     def _inputs(self, observations: Any, masks: Any, at: Any, before: Any, has_before: Any, later: int) -> PolicyInput:
         """A memory's state is not logged, so each sequence starts it from zeros and burns it in."""
-        steps, policy, state = self._steps, self._learner.policy, ()
+        steps, policy, state = self.steps, self._learner.policy, ()
         if memory := policy.torso.memory:
             taken = policy.codec.features(policy.codec.from_env(pick_rows(steps.actions, before)))
             cells = tf.zeros([len(at), policy.state_size - policy.codec.width * policy.uses_reward])
@@ -94,8 +94,8 @@ class Mix:
     def resume(self) -> None:
         self._replay.resume()
         self._data_set.resume()
-        if not self._replay.context.env_steps.numpy():  # The env may not pay as much as the log for a long time.
-            self._replay.streams.notice(self._data_set.rewards())
+        steps, rows = self._data_set.steps, self._data_set.rows
+        self._replay.streams.all[0].expect(steps.rewards[rows], steps.terminated[rows])
 
     def suits_xla(self) -> bool:
         return self._replay.suits_xla() and self._data_set.suits_xla()

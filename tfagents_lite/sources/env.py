@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import Any
 
 import gymnasium as gym
 import tensorflow as tf
@@ -49,29 +50,23 @@ class EnvSource(Source):
 
     def open(self, request: Request, needs: Needs, cleanup: ExitStack) -> None:
         self._env, options = request.env, (request.num_envs, request.processes, request.info_metrics)
-        earlier = self._held
-        waiting = earlier.left_by.envs if earlier and earlier.left_by else None
-        self.restart_reason = "the last one's envs are gone, or were used for scoring"
-        if earlier and waiting and not waiting.in_graph:
-            self.restart_reason = earlier.obstacle(request.env, options)
-        if earlier and self.restart_reason is None:
-            cleanup.push(earlier.end_fit)
-            earlier.go_on()
+        held = self._held
+        if not (held and held.left_by):
+            self.restart_reason = "the last one's envs are gone, or were used for scoring"
+            self._open_new(request, needs, options, cleanup)
+        elif held.left_by.envs.in_graph:  # Its episodes are all in the runner, so an equal env can take them up.
+            left_key, now_held = held.left_by.envs.key, self._open_new(request, needs, options, cleanup)
+            self.restart_reason = None if left_key == self.envs.key else "the env has changed"
+            if left_key == self.envs.key:
+                now_held.follow(held)
+        elif obstacle := held.obstacle(request.env, options):
+            self.restart_reason = obstacle
+            held.close()
+            self._open_new(request, needs, options, cleanup)
         else:
-            if earlier and waiting and not waiting.in_graph:
-                earlier.close()
-            with ExitStack() as on_failure:
-                self.envs = on_failure.enter_context(closing(open_envs(request, needs)))
-                if isinstance(self.envs, GraphBatch):
-                    # The twin of an id is our own, and reads only its attributes. Tracing it would take 0.1 s a fit.
-                    self.envs.identify(is_traced=not (needs.run_eagerly or isinstance(request.env, str)))
-                self._held = HeldEnvs(request.env, options, self.envs, earlier)
-                on_failure.pop_all()
-            cleanup.push(self._held.end_fit)
-            if earlier and waiting and waiting.in_graph:
-                self.restart_reason = None if waiting.key == self.envs.key else "the env has changed"
-                if self.restart_reason is None:
-                    self._held.follow(earlier)
+            self.restart_reason = None
+            cleanup.push(held.end_fit)
+            held.go_on()
         self.spec = Spec(
             self.envs.env_spaces, request.steps or USUAL_STEPS, self.envs.num_envs, method=self.envs.method
         )
@@ -87,6 +82,7 @@ class EnvSource(Source):
         grouped = self.spec.steps >= LONG_FIT and not envs.in_graph
         steps = trainer.experience.rollout_steps(envs.num_envs, grouped)
         if runner is None or (runner.envs.key, runner.steps) != (envs.key, steps):
+            self._runner = None  # If the next line is refused, the trainer is no longer set up for the old one.
             self._runner = runner = make_runner(trainer, envs, episodes, steps)
             self.version += 1
         elif runner.envs is not envs:
@@ -152,6 +148,17 @@ class EnvSource(Source):
     def runner(self) -> Runner:
         assert self._runner
         return self._runner
+
+    def _open_new(self, request: Request, needs: Needs, options: Any, cleanup: ExitStack) -> HeldEnvs:
+        with ExitStack() as on_failure:
+            self.envs = on_failure.enter_context(closing(open_envs(request, needs)))
+            if isinstance(self.envs, GraphBatch):
+                # The twin of an id is our own, and reads only its attributes. Tracing it would take 0.1 s a fit.
+                self.envs.identify(is_traced=not (needs.run_eagerly or isinstance(request.env, str)))
+            self._held = held = HeldEnvs(request.env, options, self.envs, self._held)
+            on_failure.pop_all()
+        cleanup.push(held.end_fit)
+        return held
 
     def _restart(self) -> None:
         self.trainer.resume()

@@ -50,7 +50,7 @@ class LogSource(Source):
                 raise ValueError(doubt)
         if is_first and "action" in env_spaces.inferred:
             _refuse_codes_as_floats(log)
-        self.spec = Spec(env_spaces, request.steps or _default_updates(steps), columns=columns, log=steps)
+        self.spec = Spec(env_spaces, request.steps or default_updates(steps), columns=columns, log=steps)
 
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
         if self._data_set:
@@ -74,7 +74,7 @@ class LogSource(Source):
             self._data_set.copy_to(experience.buffer)
 
 
-def _default_updates(steps: Transitions) -> int:
+def default_updates(steps: Transitions) -> int:
     """One-step rows have no values to pass back, and more passes only learn their noise."""
     rows = len(steps.rewards)
     return int(np.clip(rows // 10, 1000, 50_000) if steps.is_one_step else np.clip(rows // 4, 5000, 100_000))

@@ -26,6 +26,8 @@ class Loop:
     def start(self, last_step: int) -> None:
         self.source.start(last_step)
         learner = self.source.trainer.learner
+        if modes := learner.policy.modes:  # Only a log holds the policy to actions like its own.
+            modes.applies.assign(0 if self.source.spec.log is None else 1)
         self._trainable = [x.trainable for x in (*private.layers_in(learner), *learner.weights)]
 
     def run(self, until_steps: int, max_rounds: int) -> bool:

@@ -55,6 +55,11 @@ class RewardBounds(keras.Layer):
         if len(sizes := np.sort(np.abs(rewards[rewards != 0]))) >= 30:
             self.assign(GROWTH * sizes[-3], GROWTH * sizes[-3])
 
+    def widen(self, rewards: np.ndarray) -> None:
+        if self.floor.numpy():
+            self.floor.assign(max(float(self.floor), -rewards.min()))
+            self.ceiling.assign(max(float(self.ceiling), rewards.max()))
+
     def assign(self, floor: float, ceiling: float) -> None:
         self.floor.assign(floor)
         self.ceiling.assign(ceiling)

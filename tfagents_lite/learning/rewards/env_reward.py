@@ -122,6 +122,7 @@ class EnvReward(ScaledReward):
         self.awaits_review = self.add_weight((), "ones", "float32", name="awaits_review", **fixed)
         self.bounds = RewardBounds(self.context)
         self._sample = outliers.Reservoir(_SAMPLE_SIZE, (2,), tf.float64)
+        self._expected = np.zeros((2, 0))
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         if self._is_plain:
@@ -143,6 +144,11 @@ class EnvReward(ScaledReward):
         rewards = self._clipped(rewards) - tf.cast(self.offset * (1 - self.gamma), tf.float32)
         self.bounds.notice_gains(rewards, tf.constant(0.0))
         self._count(self.bounds.usual(rewards), None)
+
+    def expect(self, rewards: np.ndarray, terminated: np.ndarray) -> None:
+        """Takes those of a log that is learnt from beside the env. They count in full, though the env may pay less."""
+        self._expected = np.stack([rewards, terminated])
+        self._allow_expected(count=not self.context.env_steps.numpy())
 
     def centred(self, trajectory: Trajectory) -> tf.Tensor:
         shares = self._offset_shares(trajectory)
@@ -166,6 +172,7 @@ class EnvReward(ScaledReward):
         rewards = raw - self.offset.numpy() * shares
         rewards[np.abs(rewards) < 1e-12 * np.abs(raw)] = 0
         is_placed = bool(self.return_scale) and self.bounds.place(rewards)
+        self._allow_expected(count=False)
         # While all rewards are equal, or nearly all are 0, they do not show what is usual.
         self.awaits_review.assign(float(raw.min() == raw.max() or np.count_nonzero(rewards) < 3))
         if not (self.offset.numpy() or (is_placed and float(self.bounds.largest) > float(self.bounds.ceiling))):
@@ -173,6 +180,7 @@ class EnvReward(ScaledReward):
         self.bounds.largest.assign(np.abs(rewards).max())
         if self.return_scale:
             self.return_scale.restart(self.bounds.usual(np.float32(rewards)) if self._by_step else None)
+        self._allow_expected(count=True)
         return True
 
     def adapt(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
@@ -191,6 +199,14 @@ class EnvReward(ScaledReward):
     def follow_gamma(self, earlier: float) -> None:
         before, now = (1 - float(np.float32(x)) * (1 - float(self.ending_share)) for x in (earlier, self.gamma))
         self.offset.assign(self.offset.numpy() * before / now if now else 0.0)
+
+    def _allow_expected(self, count: bool) -> None:
+        """Widens the bounds around them, and with `count` adds them to the scale."""
+        rewards, terminated = self._expected
+        if len(rewards):
+            self.bounds.widen(rewards - self.offset.numpy() * (1 - self.gamma + self.gamma * terminated))
+            if count:
+                self.notice(tf.constant(rewards, tf.float32))
 
     def _find_constant(self, rewards: np.ndarray, shares: np.ndarray) -> None:
         if rewards.min() < rewards.max():
