@@ -83,10 +83,9 @@ def env_alone(env_id, num_envs, steps):
 
 def atari():
     """The games are opened once, as SB3's are. Each `fit` still seeds them, which reloads them, so it is a long one."""
-    from tfagents_lite.envs.ids import atari_env
-    from tfagents_lite.envs.opening import find_spec
+    from tfagents_lite.envs.opening import open_stepper
 
-    return ppo(atari_env(find_spec("ALE/Pong-v5"), 8), 8, 8192)
+    return ppo(open_stepper("ALE/Pong-v5", 8, None, False).envs[0], 8, 8192)
 
 
 def host_cartpole():
