@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfagents_lite.compiling import graph
 from tfagents_lite.core.context import Context
 from tfagents_lite.system import private
 
@@ -38,6 +39,8 @@ class Minimizer(keras.Layer):
         weights = list({id(weight): weight for group in groups for weight in group}.values())
         slots = build_optimizer(optimizer, weights)
         self.optimizer, self.context = optimizer, context
+        # Beside convolutions, which run without XLA, each of Adam's many ops would be a pass over all the weights.
+        self._fuses_optimizer = type(optimizer) is Adam and not all(map(graph.suits_xla, layers))
         # Held in functions, so that Keras does not take them for the weights of this layer.
         self.learnable, self.slots = lambda: weights, lambda: slots
         self.built = True
@@ -62,7 +65,7 @@ class Minimizer(keras.Layer):
         self.context.diverged.assign(self.context.diverged | ~tf.math.is_finite(checked))
         if max_grad_norm is not None:  # Keras's `global_clipnorm` would be a constant of the compiled program.
             gradients, _ = tf.clip_by_global_norm(gradients, max_grad_norm, use_norm=norm)
-        optimizer.apply(gradients, weights)
+        graph.fuse(lambda given: optimizer.apply(given, weights), self._fuses_optimizer)(gradients)
         return loss
 
     def finalize(self) -> None:
