@@ -1,4 +1,4 @@
-"""A second reward stream, read from the env's `info`: the pendulum also pays for the energy that it uses."""
+"""A second reward stream, read from the env's `info`: the cart also pays for its distance from a parking place."""
 
 import gymnasium as gym
 import keras
@@ -6,27 +6,27 @@ import keras
 import tfagents_lite as rl
 
 
-class Metered(gym.Wrapper):
+class Parking(gym.Wrapper):
     def step(self, action):
-        *outcome, info = self.env.step(action)
-        return *outcome, info | {"energy": float(action[0] ** 2)}
+        observation, *outcome, info = self.env.step(action)
+        return observation, *outcome, info | {"distance": abs(observation[0] - 1.0)}
 
 
 @keras.saving.register_keras_serializable("example")
-class EnergyCost(rl.RewardStream):
-    info_keys = ("energy",)
+class DistanceCost(rl.RewardStream):
+    info_keys = ("distance",)
 
     def rewards(self, trajectory):
-        return -trajectory.extras["energy"]
+        return -trajectory.extras["distance"]
 
 
 def make_env():
-    return Metered(gym.make("Pendulum-v1"))
+    return Parking(gym.make("CartPole-v1"))
 
 
 if __name__ == "__main__":
-    for price in (0.0, 3.0):
-        agent = rl.SAC(seed=0, intrinsic=[EnergyCost(weight=price)])
-        agent.fit(make_env, 10_000, verbose=0)
-        score = agent.evaluate(make_env, seed=0, info_metrics={"energy": "sum"})
-        print(f"price {price}: return {score.mean:.0f}, energy {score.info['energy'].mean():.0f}")
+    for price in (0.0, 0.5):
+        agent = rl.PPO(seed=0, intrinsic=[DistanceCost(weight=price)])
+        agent.fit(make_env, 200_000, verbose=0)
+        score = agent.evaluate(make_env, seed=0, info_metrics={"distance": "mean"})
+        print(f"price {price}: return {score.mean:.0f}, mean distance {score.info['distance'].mean():.2f}")

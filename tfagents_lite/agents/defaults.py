@@ -46,7 +46,7 @@ class Task:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.spaces.has_screen or any(map(self.uses, ("memory", "intrinsic", "auxiliary"))))
+        return not (self.spaces.has_screen or self.settings.has_bonus or self.uses("memory") or self.uses("auxiliary"))
 
     @property
     def has_box_actions(self) -> bool:
@@ -93,7 +93,7 @@ PROFILES = {
         lambda task: task.has_box_actions and not (task.spaces.is_small or task.spaces.has_screen),
     ),
     "plain choices": Profile(
-        "no Box action, in a plain task: one with no screen, `memory`, `intrinsic` or `auxiliary`",
+        "no Box action, in a plain task: one with no screen, `memory`, bonus or `auxiliary`",
         lambda task: task.is_plain and not task.has_box_actions,
     ),
     "plain box": Profile("a plain task with Box actions", lambda task: task.is_plain and task.has_box_actions),
@@ -127,11 +127,11 @@ PROFILES = {
         "a plain game with no turns", lambda task: task.is_plain and task.spaces.game == "parallel"
     ),
     "memory": Profile("`memory`", lambda task: task.uses("memory")),
-    "bonus": Profile("`intrinsic`", lambda task: task.uses("intrinsic")),
+    "bonus": Profile("an `intrinsic` stream that does not read the info", lambda task: task.settings.has_bonus),
     "auxiliary": Profile(
-        "`auxiliary`, with no screen, `memory` or `intrinsic`",
+        "`auxiliary`, with no screen, `memory` or bonus",
         lambda task: (
-            task.uses("auxiliary") and not (task.spaces.has_screen or task.uses("memory") or task.uses("intrinsic"))
+            task.uses("auxiliary") and not (task.spaces.has_screen or task.uses("memory") or task.settings.has_bonus)
         ),
     ),
     "noisy": Profile("`noisy`", lambda task: task.uses("noisy")),

@@ -84,5 +84,5 @@ class ActorCriticAgent(Agent):
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.
-        wide = (self.settings.memory or self.settings.intrinsic) and not env_spaces.has_screen
+        wide = (self.settings.memory or self.settings.has_bonus) and not env_spaces.has_screen
         return 32 if wide else super().default_num_envs(env_spaces)

@@ -180,7 +180,7 @@ class Learner(keras.Layer):
         settings = self.settings
         time_limit = self.env_spaces.time_limit if settings.append_time else None
         normalizes = settings.normalize_rewards
-        centres = normalizes or bool(settings.intrinsic)  # A bonus turns scaling off, but not the harm of a constant.
+        centres = normalizes or settings.has_bonus  # A bonus turns scaling off, but not the harm of a constant.
         return EnvReward(settings.gamma, settings.clip_rewards, normalizes, not self.on_policy, time_limit, centres)
 
     def replay_settings(self, **changes: Any) -> LiveSettings:

@@ -147,6 +147,11 @@ class Settings(Declared):
             return ()
         return self.intrinsic if isinstance(self.intrinsic, tuple) else (self.intrinsic,)
 
+    @property
+    def has_bonus(self) -> bool:
+        """Whether a stream has units of its own. One that reads the env's info is in those of the env's reward."""
+        return any(not stream.info_keys for stream in self.further_streams)
+
     # Only some agents have these arguments. For the others they are off.
 
     @property

@@ -106,7 +106,8 @@ class Streams(keras.Layer):
         """`[T, B, streams]` for a fresh rollout, which the streams learn from."""
         rewards = self._each(trajectory, is_fresh=True)
         for index in range(1, self.count):
-            self.context.log(**{f"{self.names[index]}_reward": tf.reduce_mean(rewards[..., index])})
+            unit = self.scale() if self.all[index].info_keys else 1.0
+            self.context.log(**{f"{self.names[index]}_reward": unit * tf.reduce_mean(rewards[..., index])})
         return rewards
 
     def score(self, trajectory: Trajectory) -> tf.Tensor:
@@ -141,5 +142,7 @@ class Streams(keras.Layer):
                     f"{type(stream).__name__}.{method.__name__} must return one reward for each step and env, of shape "
                     f"{shape}, not {rewards.shape}."
                 )
+            if stream.info_keys:  # Its weight is a price in the env's units, so it is scaled as they are.
+                rewards /= self.scale()
             columns.append(tf.ensure_shape(rewards, shape))
         return tf.stack(columns, axis=-1)
