@@ -77,7 +77,7 @@ def round_cost(capacity, prioritized, rounds=20_000):
     def one_round(index):
         replay.add(steps(1))
         batch = experience.sample(None)
-        experience.prioritize(batch, batch.extras["reward_sum"] + 1)
+        experience.write_back(batch, batch.extras["reward_sum"] + 1)
         total.assign_add(tf.reduce_sum(batch.inputs.observation + batch.successor.observation))
 
     replay.open(4, 1)
