@@ -5,7 +5,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar, Self
 
 import keras
@@ -177,15 +177,16 @@ class Agent(Trainable):
         limit = checks.integer(1, 10**8)
         capacities = limit("max_pending", max_pending), checks.optional(limit)("log_capacity", log_capacity)
         if self.built:
-            known = self._learner.env_spaces
-            observation_space = known.observation if observation_space is None else observation_space
-            action_space = known.action if action_space is None else action_space
-            known.check_matches(EnvSpaces(observation_space, action_space), "The loop")
+            env_spaces = self._learner.env_spaces
+            observation_space = env_spaces.observation if observation_space is None else observation_space
+            action_space = env_spaces.action if action_space is None else action_space
+            env_spaces.check_matches(EnvSpaces(observation_space, action_space), "The loop")
         elif observation_space is None or action_space is None:
             raise ValueError(
                 "This agent has not been fitted, so online needs an observation_space and an action_space."
             )
-        env_spaces = self._learner.env_spaces if self.built else EnvSpaces(observation_space, action_space)
+        else:
+            env_spaces = EnvSpaces(observation_space, action_space)
         source = LiveSource(Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces)))
         if self._loop:
             self._loop.source.close()
@@ -305,4 +306,4 @@ class Agent(Trainable):
         self._warn_once(problem)
 
     def _on_its_device(self) -> Any:
-        return tf.device(self._context.key.device) if self.built else ExitStack()
+        return tf.device(self._context.key.device) if self.built else nullcontext()

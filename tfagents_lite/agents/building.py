@@ -134,23 +134,24 @@ class Trainable(Storable):
     def _prepare_for(self, spec: Spec) -> None:
         """Builds the agent if this is its first source, and refuses one that does not suit it."""
         goals = self._goals(spec)
-        if not self.built:
+        if self.built:
+            self._check_suits(spec)
+        else:
             if self.supports.clones and spec.log is None:
                 raise ValueError(f"{self.name} starts from a log: call fit(log) first, or use rl.PPO in an env.")
             self._context.budget.assign(spec.steps if spec.log else max(spec.steps, LEAST_BUDGET))
             self._build(spec)
-        self._check_suits(spec)
         self._parts.follow_freezing()
         self._trainer.experience.use_goals(goals)
 
     def _connect(self, source: Source) -> Loop:
-        """Hands the source its trainer. Until that has worked, an agent that learnt from a log still has it."""
+        """Hands the source its trainer. An agent that goes from a log to an env keeps the log until that has worked."""
         if isinstance(source, LogSource) and self._last_source is not source:
             self._loop = None  # The last source's memory is free before a log takes its own.
         source.connect(self._trainer, self._episodes)
         if isinstance(source, LogSource):
             self._log_fingerprints |= {source.fingerprint}
-        elif isinstance(self._last_source, LogSource) and self._last_fit_was_on_log:
+        elif isinstance(self._last_source, LogSource):
             self._last_source.hand_over(self._trainer.experience)
         self._last_fit_was_on_log = isinstance(source, LogSource)
         if not (self._loop and self._loop.source is source):
