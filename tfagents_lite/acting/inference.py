@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.compiling.executor import executor_for
-from tfagents_lite.core import spaces
+from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.reading.reader import ArgumentReader
+from tfagents_lite.reading.reader import AnyLengthReader, ArgumentReader
 from tfagents_lite.system import private
 
 Weights = Sequence[tf.Tensor]
@@ -34,7 +34,8 @@ class Inference:
     ) -> None:
         self.policy, self.columns, self._run_eagerly = policy, columns, run_eagerly
         self.generator = np.random.default_rng(seed)
-        self.reader = ArgumentReader(policy.env_spaces, bool(policy.mask_size))
+        reader_type = AnyLengthReader if policy.env_spaces.lists else ArgumentReader
+        self.reader = reader_type(policy.env_spaces, bool(policy.mask_size))
         self._functions: dict[tuple[bool, bool, bool], Callable[..., Any]] = {}
 
     def read(
@@ -42,6 +43,8 @@ class Inference:
     ) -> tuple[PolicyInput, bool]:
         """Checks what a user passed. Returns it as a batch, and whether it was a single observation."""
         arrays, single = self.reader.observations(observation, only_one)
+        if action_mask is None and isinstance(self.reader, AnyLengthReader):
+            action_mask = self.reader.mask_in(observation)
         masks, count = self.reader.masks(arrays, action_mask, needs_mask), len(arrays[0])
         state = np.zeros((count, self.policy.state_size), np.float32) if self.policy.state_size else ()
         reward, elapsed = np.zeros(count, np.float32), np.zeros(count, np.int32)
@@ -80,10 +83,10 @@ class Inference:
         """The actions and next states for a batch: with the policy's own weights, or with a copy."""
         shape = (len(inputs.reward), self.policy.noise_size)
         noise = () if deterministic else (generator or self.generator).random(shape, np.float32)
-        return self._function(deterministic, False, bool(weights))((self._needed(inputs), noise), weights)
+        return self._function(deterministic, False, bool(weights))((self._needed(self._packed(inputs)), noise), weights)
 
     def estimate(self, inputs: PolicyInput) -> dict[str, np.ndarray]:
-        return self._function(True, True, False)((self._needed(inputs), ()))
+        return self._function(True, True, False)((self._needed(self._packed(inputs)), ()))
 
     @functools.cached_property
     def copy_weights(self) -> Callable[[], Weights]:
@@ -117,6 +120,24 @@ class Inference:
     def _variables(self) -> list[keras.Variable]:
         return list({id(x): x for x in self.policy.weights}.values())
 
+    def _packed(self, inputs: PolicyInput) -> PolicyInput:
+        """An env's own batch in the form that `read` gives, which has the same shapes at any length."""
+        if not self.policy.env_spaces.lists:
+            return inputs
+        observation = inputs.observation
+        for leaf in self.policy.env_spaces.lists:
+            given = leaf.pick(observation)
+            if not (isinstance(given, np.ndarray) and given.dtype == object):
+                observation = nests.replaced(observation, leaf.path, leaf.pack_rows(observation))
+        wanted = self.reader.env_spaces.observation
+        return inputs._replace(observation=spaces.map_leaves(lambda leaf: leaf.pick(observation), wanted))
+
+    def _input_specs(self) -> PolicyInput:
+        specs = self.policy.input_specs()._replace(observation=spaces.tensor_specs(self.reader.env_spaces.observation))
+        if self.policy.env_spaces.picks and self.policy.mask_size:
+            return specs._replace(action_mask=tf.TensorSpec([None, None], tf.bool))
+        return specs
+
     def _needed(self, inputs: PolicyInput) -> PolicyInput:
         """Each tensor that goes in costs as much as a layer. As in an export, acting does not see the time."""
         return inputs._replace(reward=inputs.reward if self.policy.uses_reward else (), elapsed=())
@@ -132,7 +153,7 @@ class Inference:
 
         if use not in self._functions:
             noise = () if deterministic else tf.TensorSpec([None, policy.noise_size])
-            self._functions[use] = self.trace(step, (self._needed(policy.input_specs()), noise), on_copies)
+            self._functions[use] = self.trace(step, (self._needed(self._input_specs()), noise), on_copies)
         return self._functions[use]
 
 

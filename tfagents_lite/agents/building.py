@@ -117,7 +117,7 @@ class Trainable(Storable):
     def _needs(self) -> Needs:
         def num_envs(env_spaces: EnvSpaces) -> int:
             # Each move of the opponents is a call into TensorFlow, which many games must share.
-            return max(self.default_num_envs(env_spaces), 32 if env_spaces.game == "turns" else 1)
+            return max(self.default_num_envs(self._with_roles(env_spaces)), 32 if env_spaces.game == "turns" else 1)
 
         return Needs(
             env_spaces=self._learner.env_spaces if self.built else None,
@@ -164,8 +164,8 @@ class Trainable(Storable):
 
     def _build(self, spec: Spec) -> None:
         """The one place where an agent gets its networks: for `fit`, `online` and `rl.load`."""
-        env_spaces = spec.env_spaces
-        self.supports.check_actions(self.name, env_spaces.action, on_log=spec.log is not None)
+        env_spaces = self._with_roles(spec.env_spaces)
+        self.supports.check_actions(self.name, env_spaces, on_log=spec.log is not None)
         learner_type = self.learner_for(env_spaces)
         settings = defaults.resolve(
             self, defaults.Task(env_spaces, self.settings, self.arguments, self.budget, spec.log)
@@ -191,10 +191,15 @@ class Trainable(Storable):
         self._inference = Inference(learner.policy, seed, settings.run_eagerly, spec.columns)
         self.settings, self.columns, self.built = settings, spec.columns, True
 
+    def _with_roles(self, env_spaces: EnvSpaces) -> EnvSpaces:
+        return env_spaces.with_roles(self.settings.candidates, self.settings.sets)
+
     def _check_suits(self, spec: Spec) -> None:
         ours, theirs = self._learner.env_spaces, spec.env_spaces
         sizes.check(self.settings, theirs, spec.num_envs)
         ours.check_matches(theirs)
+        if ours.lists:
+            _check_same_sizes(ours, theirs)
         if self.settings.append_time and ours.time_limit != theirs.time_limit:
             raise ValueError(
                 f"The env's time limit is {theirs.time_limit}, but append_time learnt with {ours.time_limit}."
@@ -238,6 +243,17 @@ class Trainable(Storable):
         if problem and problem not in self._warned:
             self._warned |= {problem}
             warnings.warn(problem, stacklevel=4)
+
+
+def _check_same_sizes(ours: EnvSpaces, theirs: EnvSpaces) -> None:
+    """Acting takes any number of rows and places, but rollouts and replays are laid out for the first."""
+    for role in ("observation", "action"):
+        pair = getattr(ours, role), getattr(theirs, role)
+        if found := spaces.difference(role, *pair, ours.standardized, role in ours.inferred):
+            raise ValueError(
+                f"This agent can act on these spaces, but not learn from them: {found}. To train on lists of several "
+                "lengths, declare a Sequence, and in the action space the most that there can be."
+            )
 
 
 def _trainer_of(make_agent: Callable[..., Trainable], arguments: tuple[Any, ...]) -> Trainer:

@@ -58,7 +58,8 @@ class Task:
 
     @property
     def has_many_choices(self) -> bool:
-        return isinstance(action := self.spaces.action, gym.spaces.Discrete) and action.n > MANY_ACTIONS
+        action = self.spaces.action
+        return isinstance(action, gym.spaces.Discrete) and action.n > MANY_ACTIONS and not self.spaces.picks
 
 
 class Profile(NamedTuple):
@@ -81,13 +82,15 @@ PROFILES = {
     "small": Profile("at most 8 numbers in an observation and an action", lambda task: task.spaces.is_small),
     "compact": Profile(
         "at most 128 numbers in an observation, and no `memory`",
-        lambda task: gym.spaces.flatdim(task.spaces.observation) <= 128 and not task.uses("memory"),
+        lambda task: task.spaces.observation_size <= 128 and not task.uses("memory"),
     ),
     "one number": Profile(
         "one number in an action, and no screen", lambda task: task.numbers == 1 and not task.spaces.has_screen
     ),
     "many joints": Profile("over 4 numbers in an action", lambda task: task.spaces.has_many_joints),
-    "many choices": Profile(f"a Discrete action with over {MANY_ACTIONS}", lambda task: task.has_many_choices),
+    "many choices": Profile(
+        f"a Discrete action with over {MANY_ACTIONS}, and no `candidates`", lambda task: task.has_many_choices
+    ),
     "body": Profile(
         "Box actions, not small, and no screen",
         lambda task: task.has_box_actions and not (task.spaces.is_small or task.spaces.has_screen),
@@ -126,6 +129,8 @@ PROFILES = {
     "parallel game": Profile(
         "a plain game with no turns", lambda task: task.is_plain and task.spaces.game == "parallel"
     ),
+    "lists": Profile("a `Sequence`, a `Graph`, `sets` or `candidates`", lambda task: task.spaces.lists),
+    "candidates": Profile("`candidates`", lambda task: task.spaces.picks),
     "memory": Profile("`memory`", lambda task: task.uses("memory")),
     "bonus": Profile("an `intrinsic` stream that does not read the info", lambda task: task.settings.has_bonus),
     "auxiliary": Profile(
@@ -184,7 +189,9 @@ def check_names(profiles: Profiles, owner: str) -> None:
 def _checked(owner: str, arguments: dict[str, Any], task: Task) -> dict[str, Any]:
     """Some arguments have been acted on before the task is known, when the agent was made or its source opened."""
     arguments = task.settings.check(owner, arguments)
-    late = [name for name in ("seed", "optimizer", "action_mask", "hindsight") if name in arguments]
+    late = [
+        name for name in ("seed", "optimizer", "action_mask", "hindsight", "candidates", "sets") if name in arguments
+    ]
     if info_keys_of(tf.nest.flatten(arguments.get("intrinsic") or ())):
         late.append("intrinsic")
     for name in late:
@@ -211,7 +218,8 @@ def _for_log(task: Task) -> dict[str, Any]:
     units, rate = (64, 3e-3) if rows < 20_000 else (128, 2e-3) if rows < 200_000 else (256, 1e-3)
     if not has_screen:
         values["hidden_units"] = (units, units)
-    if task.numbers or sum(part.size for part in ActionCodec(task.spaces.action).parts) > 1:
+    has_parts = sum(part.size for part in ActionCodec(task.spaces.action).parts) > 1
+    if task.numbers or (has_parts and not task.spaces.picks):  # A slate's picks depend on each other already.
         values["action_modes"] = 8  # A single choice has every mode already.
     if not isinstance(task.settings, ReplaySettings):
         return values

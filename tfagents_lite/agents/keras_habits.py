@@ -55,7 +55,7 @@ def _check_overrides(agent: keras.Model, learner: Learner) -> None:
 
 def _check_ids(learner: Learner) -> None:
     """The layers of a Sequential or functional model all read the observation, so without raw inputs none gets ids."""
-    encoder, suspects = learner.torso.trunk.encoder, _scaled_ids(learner)
+    encoder, suspects = learner.torso.encoded_by.encoder, _scaled_ids(learner)
     if suspects and suspects[0].space.dtype.kind != "f" and not learner.settings.raw_inputs:
         for layer in encoder.layers if isinstance(encoder, keras.Sequential | keras.Function) else [encoder]:
             if isinstance(layer, _TAKE_IDS):
@@ -80,7 +80,7 @@ def _is_random(layer: keras.Layer) -> bool:
 
 def _scaled_ids(learner: Learner) -> list[spaces.Leaf]:
     """The scaled leaves that may hold ids: those of whole numbers, or any if the encoder gets nothing raw."""
-    preprocessor = learner.torso.trunk.preprocessor
+    preprocessor = learner.torso.encoded_by.preprocessor
     scaled = [leaf for leaf in spaces.leaves(preprocessor.space) if preprocessor.changes_values(leaf)]
     whole = [leaf for leaf in scaled if leaf.space.dtype.kind != "f"]
     return whole if whole or learner.settings.raw_inputs else scaled

@@ -15,7 +15,7 @@ MOST_ROLLOUT_STEPS = 10**7
 
 def check(settings: Settings, env_spaces: spaces.EnvSpaces, num_envs: int = 1) -> None:
     given = settings.as_dict()
-    for name in ("hidden_units", "discriminator_units"):
+    for name in ("hidden_units", "item_units", "discriminator_units"):
         limits.at_most(MOST_UNITS, f"The sum of {name}", sum(given.get(name, ())))
     limits.at_most(MOST_MEMORY_UNITS, "memory_units", settings.memory_units)
     limits.at_most(MOST_UPDATE_EPOCHS, "update_epochs", given.get("update_epochs", 0))

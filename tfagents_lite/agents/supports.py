@@ -22,11 +22,13 @@ class Supports:
         actions: "any", "discrete" (one Discrete space), "box" (Box spaces, which may be nested) or "discrete or box".
         refuses: for each argument that must stay off, the reason.
         learns_from: "env"; "env or log", if it is safe where no action can be tried out; or "log, then env".
+        candidates: whether its networks can score the items of a list.
     """
 
     actions: str = "any"
     refuses: Mapping[str, str] = dataclasses.field(default_factory=dict)
     learns_from: str = "env"
+    candidates: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of(*_NEEDS)("actions", self.actions)
@@ -42,7 +44,11 @@ class Supports:
         kind = "box" if is_box else "discrete" if isinstance(action_space, Discrete) else "any"
         return self.actions == "any" or kind in self.actions
 
-    def check_actions(self, agent: str, action_space: Any, on_log: bool) -> None:
+    def check_actions(self, agent: str, env_spaces: spaces.EnvSpaces, on_log: bool) -> None:
+        action_space = env_spaces.action
+        if env_spaces.picks and not self.takes(action_space):
+            able = "IQL or BC" if on_log else "PPO or A2C"
+            raise ValueError(f"{agent} has one value for each item, and a slate is more than its items: use {able}.")
         if not self.takes(action_space):
             able = [x for x in tfagents_lite._ALGORITHMS if getattr(tfagents_lite, x).supports.takes(action_space)]
             able = ["IQL", "BC"] if on_log else able
@@ -61,6 +67,11 @@ class Supports:
             raise ValueError(f"{agent} needs rewards, and this log has none: name them with reward=..., or use rl.BC.")
 
     def check_options(self, agent: str, settings: Any) -> None:
+        if settings.candidates is not None and not self.candidates:
+            raise ValueError(
+                f"{agent} cannot take candidates, since it does not score the items of a list: use PPO, DQN or IQL. "
+                "For a list that the action does not pick from, pass sets=[...]."
+            )
         for option, reason in self.refuses.items():
             if settings.as_dict()[option]:
                 raise ValueError(f"{agent} cannot take {option}, since {reason}.")

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles
+from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.distributions import ActionDistribution
 from tfagents_lite.core.spaces import EnvSpaces
@@ -80,7 +81,12 @@ class ActorCriticLearner(Learner):
 class ActorCriticAgent(Agent):
     """The defaults that A2C and PPO share."""
 
-    profiles: ClassVar[Profiles] = {"bonus": {"entropy_weight": 0.001}, "screen": {"entropy_weight": 0.01}}
+    supports = Supports(candidates=True)
+    profiles: ClassVar[Profiles] = {
+        "lists": {"activation": "relu"},
+        "bonus": {"entropy_weight": 0.001},
+        "screen": {"entropy_weight": 0.01},
+    }
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.

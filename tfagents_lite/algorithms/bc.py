@@ -11,6 +11,7 @@ from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.ppo import PPO, PPOLearner, PPOSettings
 from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.picks import vector_of
 from tfagents_lite.core.trajectory import fold_batch
 from tfagents_lite.learning.settings import setting
 from tfagents_lite.models.mixture import LEAST_STD, ActionModes
@@ -42,7 +43,8 @@ class BCLearner(PPOLearner):
                 modes_loss, same_mode = policy.modes.fit(features, batch, distribution.choose(None))
             log_likelihood = batch.mean(same_mode * distribution.log_prob(steps.action))
             # The critic only follows, so that rewards do not change what is cloned.
-            value_loss = batch.mean(tf.square(policy.values(tf.stop_gradient(features), steps.inputs) - target)[:, 0])
+            detached = tf.stop_gradient(vector_of(features))
+            value_loss = batch.mean(tf.square(policy.values(detached, steps.inputs) - target)[:, 0])
             self.log(log_likelihood=log_likelihood, value_loss=value_loss)
             return self.settings.value_weight * value_loss - log_likelihood + modes_loss
 
@@ -61,6 +63,7 @@ class BC(PPO):
     learner = BCLearner
     supports = Supports(
         learns_from="log, then env",
+        candidates=True,
         refuses={"append_time": "a log has no time limit"}
         | dict.fromkeys(["intrinsic", "auxiliary"], "it needs an env"),
     )

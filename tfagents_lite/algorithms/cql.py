@@ -41,7 +41,7 @@ class CQLLearner(QLearner):
 
     def step_losses(self, outputs: tf.Tensor, steps: Batch) -> tf.Tensor:
         q_values = self.policy.scores(outputs)
-        gap = conservative_gap(legal_only(q_values, steps.inputs.action_mask), values_of(q_values, steps.action))
+        gap = conservative_gap(legal_only(q_values, self.policy.legal(steps.inputs)), values_of(q_values, steps.action))
         self.log(conservative_gap=tf.reduce_mean(gap))
         return super().step_losses(outputs, steps) + self.settings.conservative_weight * gap
 
@@ -83,7 +83,7 @@ class CQL(Agent):
     """
 
     learner = CQLLearner
-    supports = Supports(actions="discrete or box", learns_from="env or log")
+    supports = Supports(actions="discrete or box", learns_from="env or log", candidates=True)
     profiles: ClassVar[Profiles] = {"screen": {"hidden_units": (256,), "batch_size": 32}, "any": _noise_for_boxes}
 
     def learner_for(self, env_spaces: EnvSpaces) -> Any:

@@ -19,6 +19,7 @@ from tfagents_lite.learning.settings import ReplaySettings, setting
 from tfagents_lite.losses.policy import advantage_weights, expectile_loss
 from tfagents_lite.models import Critics, TargetNetwork
 from tfagents_lite.models.actor_critic import ActorCritic
+from tfagents_lite.models.layers import flatten
 from tfagents_lite.models.mixture import LEAST_STD, ActionModes
 from tfagents_lite.models.torso import Torso
 
@@ -39,16 +40,26 @@ class IQLPolicy(ActorCritic):
 
     def __init__(self, torso: Torso, settings: Any, streams: int) -> None:
         super().__init__(torso, settings.activation, streams, append_time=False, trains_std=True)
-        self.critics = Critics(torso.size + self.codec.width, settings.hidden_units, settings.activation, streams)
+        action_size = self.env_spaces.picks * torso.trunk.item_size if self.env_spaces.picks else self.codec.width
+        self.critics = Critics(torso.size + action_size, settings.hidden_units, settings.activation, streams)
         if settings.action_modes:
             self.modes = ActionModes(self, settings)
 
-    def distribution(self, features: tf.Tensor, inputs: PolicyInput) -> ActionDistribution:
+    def distribution(self, features: tf.Tensor, inputs: PolicyInput) -> Any:
+        if self.env_spaces.picks:
+            return super().distribution(features, inputs)
         log_std = tf.math.log(0.5 * tf.exp(self.log_std) + LEAST_STD) if self.codec.continuous_size else ()
         return ActionDistribution(self.codec, self.actor(features), log_std, inputs.action_mask)
 
     def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
-        return self.critics.least(features, self.codec.features(action))
+        return self.critics.least(*self.critic_inputs(features, inputs, action))
+
+    def critic_inputs(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tuple[tf.Tensor, tf.Tensor]:
+        """The state and the action. A pick is known by its item, since its place means nothing."""
+        if not self.env_spaces.picks:
+            return features, self.codec.features(action)
+        found = self.torso.with_items(features, inputs)
+        return found.vector, flatten(found.at(tf.reshape(action, [-1, self.env_spaces.picks])))
 
     def value_outputs(self) -> Any:
         last = self.critic.layers[-1]
@@ -82,7 +93,8 @@ class IQLLearner(Learner):
 
     def loss(self, batch: Batch) -> tf.Tensor:
         policy, steps, features = self.policy, batch.folded(), self.torso.encode(batch, training=True)
-        errors = steps.extras["target"] - tf.stack(policy.critics.values(features, policy.codec.features(steps.action)))
+        taken = policy.critics.values(*policy.critic_inputs(features, steps.inputs, steps.action))
+        errors = steps.extras["target"] - tf.stack(taken)
         critic_loss = batch.mean(tf.reduce_sum(tf.square(errors), axis=[0, 2]))
         values = policy.values(features, steps.inputs)
         advantages = steps.extras["taken"] - values
@@ -111,7 +123,7 @@ class IQL(Agent):
     """
 
     learner = IQLLearner
-    supports = Supports(learns_from="env or log")
+    supports = Supports(learns_from="env or log", candidates=True)
     profiles: ClassVar[Profiles] = {
         "screen": {"hidden_units": (256,)},
         # The few best rows of a batch can place one number, but not several.

@@ -87,7 +87,7 @@ class QLearner(Learner):
         """`[N, streams, quantiles]`: the target network's view of each successor's best legal action."""
         policy, double = self.policy, self.settings.double and self.target
         selector = self.outputs(self.torso.encode_successors(batch)) if double else target_outputs
-        mask = fold_batch(batch.successor.action_mask)
+        mask = policy.legal(fold_batch(batch.successor))
         return double_q_values(policy.scores(selector), policy.quantiles(target_outputs), mask)
 
     def loss(self, batch: Batch) -> tf.Tensor:
@@ -136,7 +136,7 @@ def _norm_for_parameter_noise(task: Task) -> dict[str, Any]:
 class QAgent(Agent):
     """The defaults that all Q-learning agents share."""
 
-    supports = Supports(actions="discrete")
+    supports = Supports(actions="discrete", candidates=True)
     # At a constant rate the greedy policy keeps losing what it has learnt.
     annealing = OverBudget(1.0, 0.05, share=0.8)
     profiles: ClassVar[Profiles] = {

@@ -1,6 +1,7 @@
 """Where tensors go, and how much memory is left there."""
 
 import platform
+from contextlib import nullcontext
 from pathlib import Path
 
 import tensorflow as tf
@@ -19,6 +20,12 @@ def current() -> str:
 
 def has_accelerator() -> bool:
     return not current().endswith(HOST)
+
+
+def state_variable(initial: tf.Tensor) -> tf.Variable:
+    """For state that is no weight. Only the host can hold strings, which is what lists are."""
+    with tf.device(HOST) if initial.dtype == tf.string else nullcontext():
+        return tf.Variable(initial, trainable=False)
 
 
 def allows_xla() -> bool:

@@ -28,7 +28,7 @@ def compile_loop(
     if learner.settings.run_eagerly:
         return function
     traced = tf.function(function, input_signature=signature, autograph=False)
-    if devices.has_accelerator() or not graph.suits_xla(learner):
+    if devices.has_accelerator() or not graph.is_light(learner):
         # A `tf.device` scope holds for one thread, and `serve` runs the graph on another.
         threaded = functools.partial(_call_on, devices.current(), traced.get_concrete_function())
         return threaded if envs is None else lambda *arguments: envs.serve(lambda: threaded(*arguments))
@@ -48,7 +48,7 @@ def compile_loop(
 
 def executor_for(layer: keras.Layer) -> Callable[[], AbstractContextManager[Any]]:
     """Makes the scope in which to trace and call one step of a network. The choice is that of `compile_loop`."""
-    if devices.has_accelerator() or not graph.suits_xla(layer):
+    if devices.has_accelerator() or not graph.is_light(layer):
         return nullcontext
     return functools.partial(tf.experimental.function_executor_type, _INLINE)
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.compiling.devices import allows_xla, has_accelerator
+from tfagents_lite.compiling.devices import allows_xla, has_accelerator, state_variable
 from tfagents_lite.compiling.shared_programs import call_compiled
 from tfagents_lite.core.trajectory import Nest, shape_of, take
 from tfagents_lite.system import private
@@ -17,7 +17,13 @@ _IN_GPU_LISTS = {tf.uint8: tf.float16, tf.int8: tf.float16, tf.uint16: tf.float3
 
 
 def suits_xla(layer: keras.layers.Layer) -> bool:
-    """False for layers that XLA cannot compile, and for convolutions on a CPU, where oneDNN is faster."""
+    """False for layers that XLA cannot compile, for lists, and for convolutions on a CPU, where oneDNN is faster."""
+    takes_lists = any(hasattr(part, "takes_lists") for part in private.layers_in(layer))
+    return is_light(layer) and not takes_lists
+
+
+def is_light(layer: keras.layers.Layer) -> bool:
+    """`suits_xla`, but for lists. XLA would compile anew for each number of items."""
     layers = private.layers_in(layer)
     kinds = {kind for part in layers if not hasattr(part, "is_matrix_product") for kind in type(part).__mro__}
     convolves = any(kind.__name__.startswith(_CONVOLUTIONS) for kind in kinds)
@@ -102,7 +108,7 @@ class Carried:
 
     def __init__(self, initial: Nest) -> None:
         self._specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, initial)
-        self._variables = [tf.Variable(self._widen(x), trainable=False) for x in tf.nest.flatten(initial)]
+        self._variables = [state_variable(self._widen(x)) for x in tf.nest.flatten(initial)]
 
     def read(self, rows: tf.Tensor | None = None) -> Nest:
         """All of it, or some rows of each tensor."""

@@ -69,7 +69,7 @@ class Packing:
         for index in indices:
             start, end, rank = end, end + self._sizes[index], len(self._leaves[index].shape)
             places.append((index, np.s_[:, start:end] if rank else np.s_[:, start], rank < 2))
-        return np.dtype(dtype), end, places
+        return np.dtype(tf.as_dtype(dtype).as_numpy_dtype), end, places
 
     def unpack(self, tables: Tables) -> Nest:
         """The tables can have any leading axes."""

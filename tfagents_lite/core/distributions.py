@@ -122,7 +122,7 @@ def one_hot(sizes: np.ndarray, indices: tf.Tensor) -> tf.Tensor:
     return join([part.features(x) for part, x in zip(parts, _split(indices, [x.size for x in parts]), strict=True)])
 
 
-def leaves_a_choice(action_space: gym.Space, mask: tf.Tensor) -> tf.Tensor:
+def allows_each_part(action_space: gym.Space, mask: tf.Tensor) -> tf.Tensor:
     """Whether each flat mask allows a value of every component."""
     parts = [part for part in ActionCodec(action_space).parts if part.masked]
     pairs = zip(parts, _split(mask, [part.width for part in parts]), strict=True)

@@ -47,6 +47,24 @@ def allows_an_action(masks: np.ndarray, parts: Sequence[slice]) -> Any:
     return np.logical_or.reduceat(masks, [part.start for part in parts], axis=-1).all(axis=-1)
 
 
+def candidate_mask(flat: np.ndarray, length: int, picks: int, places: int) -> np.ndarray | None:
+    """`[picks, length]`, or None if `flat` has no size that fits.
+
+    It may have an entry for each item, for each of the action's places, or for each place of each pick.
+    """
+    if flat.size not in (length, places, picks * places):
+        return None
+    parts = flat.reshape(picks, places) if flat.size == picks * places else flat[None]
+    return np.broadcast_to(parts[:, :length], (picks, length))
+
+
+def fills_slate(legal: np.ndarray) -> np.ndarray:
+    """For `[N, picks, places]`: whether each pick has a legal item left, whatever the earlier ones took."""
+    counts = legal.astype(np.float32)
+    rivals = np.tril(counts @ counts.swapaxes(1, 2) > 0, -1).sum(axis=2)
+    return np.asarray((counts.sum(axis=2) > rivals).all(axis=1))
+
+
 def _parts(mask: Any) -> list[Any]:
     """The arrays that a mask is made of, or none if it is one array. None stands for a part with no mask."""
     if isinstance(mask, np.ndarray):

@@ -1,23 +1,33 @@
-"""Gymnasium spaces as nests of leaves: their values, their JSON form, and when one can stand in for another."""
+"""Gymnasium spaces: their values, their JSON form, and when one can stand in for another."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
+
+from tfagents_lite.core import nests
+from tfagents_lite.core.lists import MOST_ITEMS, ListLeaf, Path, find_lists, path_of, picks_and_places, row_space
+from tfagents_lite.core.nests import Leaf as Leaf
+from tfagents_lite.core.nests import leaves as leaves
+from tfagents_lite.core.nests import map_leaves as map_leaves
+from tfagents_lite.core.nests import pack as pack
+from tfagents_lite.core.nests import row as row
+from tfagents_lite.core.nests import rows as rows
 
 if TYPE_CHECKING:
     from tfagents_lite.core.trajectory import Nest
 
 ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
-"""The kinds of leaf that a network can use."""
+"""The kinds of leaf that a network can use, alone or in the items of a list."""
 MASK_KEY, ACHIEVED, DESIRED = "action_mask", "achieved_goal", "desired_goal"
 _SCREEN_SIDE = 36
 """The smallest side that the Nature CNN's three convolutions accept."""
@@ -43,23 +53,69 @@ class EnvSpaces:
     """Whether a game says which actions are legal."""
     inferred: tuple[str, ...] = field(default=(), compare=False)
     """Which of "observation" and "action" are only what a log's arrays suggest. The env's own may be wider."""
+    candidates: Path | None = field(default=None, compare=False)
+    """Where the list is that the action picks from. Like the next, it comes from the agent's arguments."""
+    sets: tuple[Path, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         check_usable(self.observation, "observation")
         check_usable(self.action, "action")
+        if self.candidates is not None:
+            self._check_candidates()
+
+    def with_roles(self, candidates: Any, sets: Any) -> EnvSpaces:
+        """For an agent with these arguments."""
+        path = None if candidates is None else path_of(candidates)
+        return replace(self, candidates=path, sets=tuple(map(path_of, sets)))
+
+    @functools.cached_property
+    def lists(self) -> list[ListLeaf]:
+        """With the candidates last."""
+        return find_lists(self.observation, self.candidates, self.sets)
+
+    @property
+    def picks(self) -> int:
+        """How many of the candidates an action takes. It is 0 if there are none."""
+        return 0 if self.candidates is None else picks_and_places(self.action)[0]
+
+    @property
+    def rest(self) -> Any:
+        """The space of what is in no list. The mask of the candidates belongs to them, and so is not here."""
+        is_mask_apart = self.picks and self.mask_in_observation
+        return nests.without(self.observation, [x.path for x in self.lists] + ([(MASK_KEY,)] if is_mask_apart else []))
+
+    @property
+    def at_any_length(self) -> EnvSpaces:
+        """As a trained policy takes them: rows are a `Sequence`, and a mask of candidates is not in the observation."""
+        observation = self.observation
+        for leaf in self.lists:
+            observation = nests.replaced(observation, leaf.path, leaf.space.original)
+        if self.picks and isinstance(observation, Dict):
+            observation = Dict({key: part for key, part in observation.spaces.items() if key != MASK_KEY})
+        return replace(self, observation=observation)
+
+    @property
+    def most_candidates(self) -> int:
+        """That a trained policy takes. A `Sequence` or a `Graph` has said so by its action space, and rows have not."""
+        return MOST_ITEMS if self.lists[-1].rows else picks_and_places(self.action)[1]
+
+    @property
+    def observation_size(self) -> float:
+        """How many numbers an observation is to a network. With a list, there is no bound."""
+        return math.inf if self.lists else gym.spaces.flatdim(self.observation)
 
     @property
     def has_image(self) -> bool:
-        return any(image_axes(leaf.space) for leaf in leaves(self.observation))
+        return any(image_axes(leaf.space) for leaf in leaves(self.rest))
 
     @property
     def has_screen(self) -> bool:
-        return any(is_screen(leaf.space) for leaf in leaves(self.observation))
+        return any(is_screen(leaf.space) for leaf in leaves(self.rest))
 
     @property
     def is_small(self) -> bool:
         """Whether an observation and an action together are at most 8 numbers."""
-        return gym.spaces.flatdim(self.observation) + gym.spaces.flatdim(self.action) <= 8
+        return self.observation_size + gym.spaces.flatdim(self.action) <= 8
 
     @property
     def has_many_joints(self) -> bool:
@@ -76,7 +132,9 @@ class EnvSpaces:
         return isinstance(self.observation, Dict) and {ACHIEVED, DESIRED} <= self.observation.spaces.keys()
 
     def check_matches(self, other: EnvSpaces, holder: str = "The env", owner: str = "this agent was built for") -> None:
-        """Refuses `other` if it has a `difference` from these spaces."""
+        """Refuses `other` if it has a `difference` from these spaces. Its lists may have other lengths."""
+        if self.lists:
+            other = other._resized_like(self)
         for role in ("observation", "action"):
             ours, theirs = getattr(self, role), getattr(other, role)
             if found := difference(role, ours, theirs, self.standardized, role in self.inferred):
@@ -88,7 +146,37 @@ class EnvSpaces:
         if built_for is None:
             return self
         built_for.check_matches(self, holder)
-        return replace(built_for, time_limit=self.time_limit, is_atari=self.is_atari, game=self.game)
+        resized = built_for._resized_like(self) if built_for.lists else built_for
+        return replace(resized, time_limit=self.time_limit, is_atari=self.is_atari, game=self.game)
+
+    def _resized_like(self, other: EnvSpaces) -> EnvSpaces:
+        """With as many rows and places as `other` has, wherever one of the two says that their number is free."""
+        roles = self if self.candidates is not None or self.sets else other
+        paths = [leaf.path for leaf in roles.lists if leaf.rows]
+        paths += [(MASK_KEY,)] if roles.picks else []
+        theirs, observation = {leaf.path: leaf.space for leaf in leaves(other.observation)}, self.observation
+        for leaf in leaves(observation):
+            like = theirs.get(leaf.path)
+            if any(leaf.path[: len(path)] == path for path in paths) and _has_rows(leaf.space) and _has_rows(like):
+                observation = nests.replaced(observation, leaf.path, _with_rows(leaf.space, like.shape))
+        action = self.action
+        if roles.picks and type(action) is type(other.action) and action.shape == other.action.shape:
+            sizes = other.action.n if isinstance(action, Discrete) else other.action.nvec
+            action = type(action)(sizes, start=action.start, dtype=action.dtype)
+        return replace(self, observation=observation, action=action)
+
+    def _check_candidates(self) -> None:
+        (picks, places), leaf = picks_and_places(self.action), self.lists[-1]
+        if leaf.rows and not picks <= leaf.rows <= places:
+            raise ValueError(
+                f"{leaf.name('observation')} has {leaf.rows} rows, so they cannot be the candidates of {self.action}. "
+                "Each item must be a row, along the first axis."
+            )
+        if any(x.path[:1] == (MASK_KEY,) for x in self.lists):
+            raise ValueError(
+                f"observation[{MASK_KEY!r}] cannot be a list: make it a MultiBinary({places}), or give the mask in the "
+                "info, where it may be as long as the candidates."
+            )
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observation": to_json(self.observation), "action": to_json(self.action)}
@@ -101,67 +189,6 @@ class EnvSpaces:
         return cls(observation, action, description["time_limit"], inferred=tuple(description.get("inferred", ())))
 
 
-# Nests of leaves
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """One array of a possibly nested space."""
-
-    path: tuple[Any, ...]
-    space: Any
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.space.shape)
-
-    def name(self, root: str) -> str:
-        """As a message shows it: `observation['goal'][0]`."""
-        return root + "".join(f"[{key!r}]" for key in self.path)
-
-    def pick(self, value: Nest) -> Any:
-        for key in self.path:
-            value = value[key]
-        return value
-
-
-def leaves(space: gym.Space, path: tuple[Any, ...] = ()) -> list[Leaf]:
-    """The leaves in `tf.nest` order, which sorts a Dict's keys."""
-    if isinstance(space, Dict):
-        return [leaf for key in sorted(space.spaces) for leaf in leaves(space[key], (*path, key))]
-    if isinstance(space, Tuple):
-        return [leaf for index, part in enumerate(space.spaces) for leaf in leaves(part, (*path, index))]
-    return [Leaf(path, space)]
-
-
-def map_leaves(function: Callable[[Leaf], Any], space: gym.Space, path: tuple[Any, ...] = ()) -> Nest:
-    """Dicts and tuples shaped like `space`, with `function(leaf)` at the leaves."""
-    if isinstance(space, Dict):
-        return {key: map_leaves(function, space[key], (*path, key)) for key in sorted(space.spaces)}
-    if isinstance(space, Tuple):
-        return tuple(map_leaves(function, part, (*path, index)) for index, part in enumerate(space.spaces))
-    return function(Leaf(path, space))
-
-
-def pack(space: gym.Space, values: Sequence[Any]) -> Nest:
-    """One value per leaf, put in the structure of `space`."""
-    remaining = iter(values)
-    return map_leaves(lambda _: next(remaining), space)
-
-
-def row(leaf: Leaf, batch: Nest, index: int) -> Any:
-    """One element of a NumPy batch, as its space wants it: a scalar for Discrete, and an array otherwise."""
-    return leaf.pick(batch)[index] if isinstance(leaf.space, Discrete) else leaf.pick(batch)[index, ...]
-
-
-def rows(space: gym.Space, batch: Nest) -> list[Any]:
-    """Each element of a NumPy batch."""
-    if isinstance(space, Box):
-        return [batch[index, ...] for index in range(len(batch))]
-    parts = leaves(space)
-    return [pack(space, [row(leaf, batch, index) for leaf in parts]) for index in range(len(parts[0].pick(batch)))]
-
-
 def tensor_specs(space: gym.Space, batch: int | None = None) -> Nest:
     import tensorflow as tf  # Late, because the processes of an AsyncVectorEnv import this module too.
 
@@ -169,24 +196,58 @@ def tensor_specs(space: gym.Space, batch: int | None = None) -> Nest:
 
 
 def bytes_of(space: gym.Space) -> int:
-    """The size of one value."""
+    """The size of one value, without the items of its lists."""
     return sum(leaf.size * leaf.space.dtype.itemsize for leaf in leaves(space))
 
 
 def check_usable(space: gym.Space, role: str) -> None:
-    """Refuses a space with a leaf that is not an array of a fixed shape."""
+    """Refuses a space with a leaf that is not an array of a fixed shape, or in an observation a list of those."""
     if not isinstance(space, gym.Space):
         raise TypeError(f"The env's {role}_space must be a Gymnasium space, not {space!r}.")
     if not leaves(space):
         raise ValueError(f"The env's {role} space is empty.")
     for leaf in leaves(space):
-        if not isinstance(leaf.space, ARRAY_SPACES):
+        if leaf.is_list and role == "observation":
+            _check_items(leaf)
+        elif not isinstance(leaf.space, ARRAY_SPACES):
+            kind = type(leaf.space.original if leaf.is_list else leaf.space).__name__
             wrapper = "FilterObservation" if leaf.path else "TransformObservation"
             wrapper = wrapper if role == "observation" else "TransformAction"
             raise ValueError(
-                f"{leaf.name(role)} is a {type(leaf.space).__name__} space, which a network cannot use: "
+                f"{leaf.name(role)} is a {kind} space, which a network cannot use: "
                 f"drop or convert it with gymnasium.wrappers.{wrapper}."
             )
+
+
+def _check_items(leaf: Leaf) -> None:
+    original = leaf.space.original
+    for space in (original.node_space, original.edge_space) if leaf.space.is_graph else (original.feature_space,):
+        parts = [] if space is None else leaves(space)
+        if space is not None and not parts:
+            raise ValueError(f"The items of {leaf.name('observation')} are empty.")
+        for part in parts:
+            if not isinstance(part.space, ARRAY_SPACES):
+                raise ValueError(
+                    f"The items of {leaf.name('observation')} hold {part.space}, which a network cannot use. An item "
+                    "is a nest of Box, Discrete, MultiDiscrete and MultiBinary: give text as a Box of token ids."
+                )
+
+
+def _has_rows(space: Any) -> bool:
+    return isinstance(space, Box | MultiBinary | MultiDiscrete) and bool(space.shape)
+
+
+def _with_rows(space: Any, like: tuple[int, ...]) -> gym.Space:
+    """With the first axis of the shape `like`."""
+    shape = (like[0], *space.shape[1:])
+    if shape == space.shape:
+        return space
+    if isinstance(space, MultiBinary):
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    low, high = (np.broadcast_to(x, shape).copy() for x in value_range(row_space(space)))
+    if isinstance(space, Box):
+        return Box(low, high, shape, space.dtype.type)
+    return MultiDiscrete(high - low + 1, start=low, dtype=space.dtype.type)
 
 
 # The values of a leaf, and the layout of action masks
@@ -283,6 +344,11 @@ def to_json(space: Any) -> dict[str, Any]:
         return {"type": "Dict", "spaces": [[key, to_json(space[key])] for key in sorted(space.spaces)]}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [to_json(part) for part in space.spaces]}
+    if isinstance(space, Sequence):
+        return {"type": "Sequence", "items": to_json(space.feature_space), "stack": space.stack}
+    if isinstance(space, Graph):
+        edges = None if space.edge_space is None else to_json(space.edge_space)
+        return {"type": "Graph", "nodes": to_json(space.node_space), "edges": edges}
     common = {"shape": [int(size) for size in space.shape], "dtype": space.dtype.name}
     if isinstance(space, Box):
         return {"type": "Box", **common, "low": _bound_json(space.low), "high": _bound_json(space.high)}
@@ -298,6 +364,10 @@ def from_json(description: dict[str, Any]) -> gym.Space:
         return Dict({key: from_json(part) for key, part in description["spaces"]})
     if kind == "Tuple":
         return Tuple([from_json(part) for part in description["spaces"]])
+    if kind == "Sequence":
+        return Sequence(from_json(description["items"]), stack=description["stack"])
+    if kind == "Graph":
+        return Graph(from_json(description["nodes"]), description["edges"] and from_json(description["edges"]))
     shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"]).type
     if kind == "Box":
         low, high = (np.resize(np.array(description[side], object).astype(dtype), shape) for side in ("low", "high"))
@@ -332,6 +402,10 @@ def difference(
         if leaf.path not in others:
             return f"{leaf.name(role)} is missing" if leaf.path else f"{role} is nested"
         space, other = leaf.space, others.pop(leaf.path).space
+        if leaf.is_list or isinstance(other, nests.Packed):
+            if found := _list_difference(space, other, standardized, inferred):
+                return leaf.name(role) + found
+            continue
         if inferred and _could_come_from(role, space, other):
             continue
         found = _form_difference(space, other)
@@ -343,6 +417,18 @@ def difference(
         if found:
             return leaf.name(role) + found
     return next((f"{leaf.name(role)} is extra" for leaf in others.values()), None)
+
+
+def _list_difference(ours: Any, theirs: Any, standardized: bool, inferred: bool) -> str | None:
+    kinds = [type(x.original if isinstance(x, nests.Packed) else x).__name__ for x in (ours, theirs)]
+    if type(ours) is not type(theirs) or ours.is_graph != theirs.is_graph:
+        return f" is a {kinds[1]}, not a {kinds[0]}"
+    if not ours.is_graph and isinstance(ours.tables[0].space, Tuple) and ours.original.stack != theirs.original.stack:
+        return f" has stack={theirs.original.stack}, not {ours.original.stack}"  # Both forms are tuples of tuples.
+    for name, own, other in zip(("item", "edge"), ours.tables, theirs.tables, strict=False):
+        if found := difference("observation", own.space, other.space, standardized, inferred):
+            return f"'s {name}{found.removeprefix('observation')}"
+    return None
 
 
 def _could_come_from(role: str, ours: Any, theirs: Any) -> bool:

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tfagents_lite.compiling import shared_programs
 from tfagents_lite.copies.variables import Fingerprint, Variables
 from tfagents_lite.core import spaces
-from tfagents_lite.core.distributions import leaves_a_choice
 from tfagents_lite.core.masks import NO_ACTION, NOT_A_MASK
+from tfagents_lite.core.picks import leaves_a_choice
 from tfagents_lite.core.trajectory import Nest, Trajectory, select, shape_of, take, unfold_batch
 from tfagents_lite.envs.batch import EnvBatch, Outcome, View
 from tfagents_lite.reading.numbers import NOT_FINITE, Ops, Rule, checked_cast, not_bits
@@ -76,6 +76,11 @@ class GraphBatch(EnvBatch):
         self.env, self.num_envs, self._masked = env, num_envs, masked
         self.supports_xla = env.supports_xla
         own_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
+        if own_spaces.lists:
+            raise ValueError(
+                "A GraphEnv's tensors have fixed shapes, so it cannot give a Sequence or a Graph: give the items as "
+                "the rows of a Box, and name that in candidates or sets."
+            )
         self.env_spaces = own_spaces.read_as(built_for)
         self._converts_actions = spaces.to_json(self.env_spaces.action) != spaces.to_json(own_spaces.action)
         self._checksums: dict[str, list[int]] = {}
@@ -241,7 +246,7 @@ class FaultFinder:
 
     def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
         self._leaves = spaces.leaves(env_spaces.observation)
-        self._action_space = env_spaces.action
+        self._env_spaces = env_spaces
         self._problems: list[tuple[str, str]] = []
         self.fault = tf.Variable([-1, 0, 0], dtype=tf.int64, trainable=False)  # problem, env, step
 
@@ -267,7 +272,7 @@ class FaultFinder:
                 bad[key, NOT_A_MASK] = anywhere(not_bits(before))
         bad["reward", NOT_FINITE] = ~tf.math.is_finite(trajectory.reward)
         if tf.is_tensor(mask):
-            bad["action_mask", NO_ACTION] = ~leaves_a_choice(self._action_space, mask)
+            bad["action_mask", NO_ACTION] = ~leaves_a_choice(self._env_spaces, mask)
         self._problems = list(bad)
         flat = tf.reshape(tf.stack(list(bad.values()), axis=-1), [-1])
         first = tf.argmax(tf.cast(flat, tf.int32))

@@ -12,7 +12,7 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.distributions import normal
-from tfagents_lite.core.trajectory import PolicyInput, select
+from tfagents_lite.core.trajectory import PolicyInput, select, shape_of
 from tfagents_lite.losses.q_learning import legal_only
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.models.q_networks import QNetwork
@@ -87,13 +87,16 @@ class ParameterNoise(Exploration):
         learner.every(_ADAPT_EVERY, lambda: self._rescale(learner.policy, batch.folded().inputs, learner.context))
 
     def _rescale(self, network: QNetwork, inputs: PolicyInput, context: Context) -> None:
-        features = network.features(inputs)
+        features, legal = network.torso.step(inputs)[0], network.legal(inputs)
         clean, noisy = (
-            tf.nn.log_softmax(legal_only(network.scores(network.outputs(features, head)), inputs.action_mask))
+            tf.nn.log_softmax(legal_only(network.scores(network.outputs(features, head)), legal))
             for head in (network.head, _as_head(network, _perturbed(network, context.seed())))
         )
         distance = tf.reduce_mean(tf.reduce_sum(tf.exp(clean) * (clean - noisy), axis=1))
-        wanted = -tf.math.log(1 - network.epsilon.value * (1 - 1 / network.actions))
+        choices = network.actions
+        if network.has_candidates:
+            choices = tf.reduce_mean(tf.reduce_sum(tf.cast(legal, tf.float32), axis=1))
+        wanted = -tf.math.log(1 - network.epsilon.value * (1 - 1 / choices))
         scale = network.noise_scale * tf.where(distance < wanted, self.adaptation, 1 / self.adaptation)
         network.noise_scale.assign(tf.clip_by_value(scale, *_SCALE_BOUNDS))
         context.log(noise_scale=network.noise_scale.value, noise_kl=distance)
@@ -118,7 +121,7 @@ class PerturbedPolicy(Collector):
 
         # The draw must depend on the loop's index: XLA would otherwise move it out, and pay for it at every step.
         graph.repeat(starts_so_far[-1], redraw)
-        outputs = network.outputs(features, _as_head(network, self._copies.read_value()))
+        outputs = network.outputs(features, _as_head(network, network.for_head(features, self._copies.read_value())))
         return network.decide(outputs, inputs, noise[:, 2:], epsilon=0.0)
 
 
@@ -139,7 +142,7 @@ def _perturbed(network: QNetwork, seed: tf.Tensor) -> tf.Tensor:
 def _as_head(network: QNetwork, flat: tf.Tensor) -> list[Any]:
     """Such a vector, or a row of them for each env, as dense layers again."""
     pairs = zip(tf.split(flat, _sizes(network), axis=-1), _head_weights(network), strict=True)
-    weights = [tf.reshape(piece, [*flat.shape[:-1], *like.shape]) for piece, like in pairs]
+    weights = [tf.reshape(piece, [*shape_of(flat)[:-1], *like.shape]) for piece, like in pairs]
     return [functools.partial(_affine, *pair) for pair in zip(weights[::2], weights[1::2], strict=True)]
 
 

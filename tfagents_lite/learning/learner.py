@@ -56,7 +56,7 @@ class Learner(keras.Layer):
         streams = [self.main_stream(), *settings.further_streams]
         self.streams = Streams(streams, env_spaces, context, settings.gamma)
         self.torso = Torso(env_spaces, settings)
-        readers = [settings.encoder, settings.auxiliary, settings.hindsight]
+        readers = [settings.encoder, settings.auxiliary, settings.hindsight, env_spaces.lists]
         is_plain = type(self).__module__.startswith("tfagents_lite.") and [type(x) for x in streams] == [EnvReward]
         if is_plain and not any(readers):  # Any other part is given observations as the env gave them.
             self.torso.joiner = self.torso.trunk.preprocessor.joiner
@@ -220,7 +220,9 @@ class Learner(keras.Layer):
         policy, stream = self.policy, self.streams.all[0]
 
         def were_greedy() -> tf.Tensor:
-            greedy = Choice(*policy.choose(policy.features(steps.inputs), steps.inputs, None)).sample
+            greedy = Choice(*policy.choose(self.torso.step(steps.inputs)[0], steps.inputs, None)).sample
+            if self.env_spaces.picks:
+                return tf.reduce_all(tf.reshape(tf.equal(steps.action, greedy), [-1, self.env_spaces.picks]), axis=1)
             gaps = policy.codec.features(steps.action) - policy.codec.features(greedy)
             distances = tf.reduce_sum(tf.square(gaps), axis=1)
             return distances <= tf.reduce_mean(distances)  # No explored number is exactly the greedy one.

@@ -97,6 +97,26 @@ def _raw_inputs(name: str, value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else checks.flag(f"{name}, unless it lists keys,", value)
 
 
+def _list_name(name: str, value: Any) -> Any:
+    keys = value if isinstance(value, list | tuple) else [value]
+    if value is not True and not (keys and all(type(key) in (str, int) for key in keys)):
+        raise TypeError(
+            f"{name} must be a key of the observation, a tuple of keys that leads into it, or True for all of it, "
+            f"not {value!r}."
+        )
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _candidates(name: str, value: Any) -> Any:
+    return None if value is None or value is False else _list_name(name, value)
+
+
+def _sets(name: str, value: Any) -> Any:
+    if value is None or value is False:
+        return ()
+    return tuple(_list_name(f"Each of {name}", x) for x in (value if isinstance(value, list | tuple) else [value]))
+
+
 def _streams(name: str, value: Any) -> Any:
     a_stream = checks.instance(RewardStream, "a stream such as rl.RND()")
     if isinstance(value, list | tuple):
@@ -124,6 +144,9 @@ class Settings(Declared):
     clip_rewards: bool = setting(False, checks.flag)
     correlated_noise: bool = setting(False, checks.flag)
     action_mask: bool = setting(False, checks.flag)
+    candidates: Any = setting(None, _candidates)
+    sets: tuple[Any, ...] = setting((), _sets)
+    item_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
     memory: Any = setting(None, _memory)
     memory_units: int = setting(64, checks.integer())
     previous_action_reward: bool = setting(False, checks.flag)
@@ -137,6 +160,11 @@ class Settings(Declared):
     def __post_init__(self) -> None:
         if self.previous_action_reward and not self.memory:
             raise ValueError('previous_action_reward=True feeds the memory, so it needs memory="lstm" or another.')
+        if self.previous_action_reward and self.candidates is not None:
+            raise ValueError(
+                "previous_action_reward would show a place in a list that is gone, so it cannot go with candidates: "
+                "put the item that was chosen into the observation."
+            )
         if self.raw_inputs and self.encoder is None:
             raise ValueError("raw_inputs go to an encoder of your own, such as an Embedding: pass encoder=... too.")
 

@@ -53,12 +53,12 @@ class Trainer:
             fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
             observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
             if not learner.on_policy:
-                learner.torso.trunk.preprocessor.update(observations)
+                learner.torso.trunk.update_statistics(observations)
             self.experience.add(fresh)
             self._update_as_due(fresh)
             if learner.on_policy:
                 # Update the statistics last: PPO's ratio needs those that the rollout used.
-                learner.torso.trunk.preprocessor.update(observations)
+                learner.torso.trunk.update_statistics(observations)
                 self._update_batch_statistics(observations, learner.optimizer.iterations - steps_before)
         learner.between_rollouts()
 

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core.distributions import ILLEGAL
-from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.core.trajectory import Nest, shape_of
 from tfagents_lite.losses.value import check_same_shape
 
 _NEIGHBOURS, _NEAR = 64, 0.3
@@ -18,7 +18,7 @@ def legal_only(q_values: tf.Tensor, mask: Nest) -> tf.Tensor:
 def values_of(q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """`q_values[n, actions[n]]`, from `[N, A, ...]` and `[N]`."""
     # The gradient of a gather is a scatter, which costs more than this product.
-    chosen = tf.one_hot(actions, q_values.shape[1], dtype=q_values.dtype)
+    chosen = tf.one_hot(actions, shape_of(q_values)[1], dtype=q_values.dtype)
     return tf.reduce_sum(q_values * chosen[(..., *[None] * (len(q_values.shape) - 2))], axis=1)
 
 

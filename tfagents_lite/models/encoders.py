@@ -75,8 +75,17 @@ def _cnn(space: gym.Space, name: str) -> keras.Sequential:
 class Trunk(keras.Layer):
     """Casts, normalises and encodes a batch `[N, ...]` of raw observations to `[N, size]`."""
 
-    def __init__(self, space: gym.Space, encoder: keras.Layer, normalize: bool, raw_inputs: Any = False) -> None:
-        super().__init__(name="trunk")
+    def __init__(
+        self,
+        space: gym.Space,
+        encoder: keras.Layer,
+        normalize: bool,
+        raw_inputs: Any = False,
+        name: str = "trunk",
+        given: str = "observations",
+    ) -> None:
+        super().__init__(name=name)
+        self.normalizes = normalize
         self.preprocessor = Preprocessor(space, normalize, raw_inputs)
         self.encoder = encoder
         example = zeros(spaces.tensor_specs(space, 2))
@@ -90,10 +99,14 @@ class Trunk(keras.Layer):
                 lambda x: f"{x.dtype.name} {x.shape[1:]}", self.preprocessor.convert(example)
             )
             raise ValueError(
-                f"The encoder {encoder.name!r} must take a batch of observations like {shapes} "
+                f"The encoder {encoder.name!r} must take a batch of {given} like {shapes} "
                 f"and return one tensor, but it raised {type(error).__name__}: {error}"
             ) from error
         self.built = True
+
+    def update_statistics(self, observation: Nest) -> None:
+        """Shows a batch to the normalisers."""
+        self.preprocessor.update(observation)
 
     def encode(self, observation: Nest, training: bool = False) -> tf.Tensor:
         encoder, convert = self.encoder, self.preprocessor.convert
@@ -103,7 +116,7 @@ class Trunk(keras.Layer):
             return encoder.features([], [self.preprocessor.vector(observation)])
         # XLA casts and transposes screens six times faster. It would compile for each size of an open batch,
         # and exports, whose batch is open or 1, must hold no XLA.
-        batch = tf.nest.flatten(observation)[0].shape[0] or 1
+        batch = spaces.leaves(encoder.space)[0].pick(observation).shape[0] or 1
         fuses = batch > 1 and any(spaces.is_screen(leaf.space) for leaf in spaces.leaves(encoder.space))
         arranged = graph.fuse(lambda x: encoder.arrange(convert(x)), fuses)(observation)
         return encoder.features(*arranged)

@@ -69,6 +69,8 @@ class ActionModes(keras.Layer):
 
     def __init__(self, policy: Any, settings: Any) -> None:
         super().__init__(name="modes")
+        if policy.env_spaces.picks:
+            raise ValueError("action_modes has no use with candidates, where every choice is a mode: leave it out.")
         codec, count = policy.codec, settings.action_modes
         self._codec, self._count, self._sizes = codec, count, [1, codec.width, codec.continuous_size]
         units, outputs = settings.hidden_units, count * sum(self._sizes)

@@ -6,7 +6,8 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.distributions import ActionCodec, join
+from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, join
+from tfagents_lite.core.picks import Picks, legal_places, vector_of
 from tfagents_lite.core.trajectory import Nest, PolicyInput, zeros
 from tfagents_lite.models.encoders import Trunk
 from tfagents_lite.models.layers import full_precision
@@ -51,7 +52,7 @@ class Policy(keras.Model):
         self.torso, self.env_spaces = torso, torso.env_spaces
         self.codec = ActionCodec(self.env_spaces.action)
         self.mask_size = spaces.mask_size(self.env_spaces.action) if torso.masked else 0
-        self.noise_size = self.codec.width
+        self.noise_size = self.env_spaces.picks or self.codec.width
         self.value_scale = self.add_weight((), "ones", "float32", trainable=False, name="value_scale")
         """Takes the value of the env's rewards, as the networks learn it, back to the env's units."""
         self.value_offset = self.add_weight((), "zeros", "float32", trainable=False, name="value_offset")
@@ -94,13 +95,30 @@ class Policy(keras.Model):
             state.append(own_state)
         return Decision(self.codec.to_env(sample), sample, join(state) if state else (), estimates)
 
+    def legal(self, inputs: PolicyInput) -> Nest:
+        """The mask that fits one value for each choice: with candidates, as wide as the batch's longest list."""
+        return legal_places(self.env_spaces, inputs)[:, 0] if self.env_spaces.picks else inputs.action_mask
+
+    def random_actions(self, inputs: PolicyInput, noise: tf.Tensor) -> tuple[Nest, Any]:
+        """Uniform legal samples from noise `[N, picks or codec.width]`, and their distribution if they are choices."""
+        codec = self.codec
+        if self.env_spaces.picks:
+            legal = legal_places(self.env_spaces, inputs)
+            picks = Picks(self.env_spaces, lambda _: tf.zeros_like(legal[:, 0], tf.float32), legal)
+            return picks.choose(noise), picks
+        # The mode of each part: the legal choice with the highest noise, a fair bit, or a point in the bounds.
+        spread = ActionDistribution(codec, 2 * noise - 1, tf.zeros([codec.continuous_size]), inputs.action_mask)
+        if codec.continuous_size:
+            return spread.choose(None), None
+        return spread.choose(None), ActionDistribution(codec, tf.zeros_like(noise), (), inputs.action_mask)
+
     def features(self, inputs: PolicyInput) -> tf.Tensor:
         """The torso's features of independent steps `[N, ...]`, each from the state that it carries."""
-        return self.torso.step(inputs)[0]
+        return vector_of(self.torso.step(inputs)[0])
 
     def unroll(self, inputs: PolicyInput) -> tf.Tensor:
         """The torso's features of sequences `[T, B, ...]`, folded to `[T * B, feature_size]`."""
-        return self.torso.unroll(inputs)[0]
+        return vector_of(self.torso.unroll(inputs)[0])
 
     @property
     def trunk(self) -> Trunk:

@@ -10,16 +10,21 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core.distributions import normal
-from tfagents_lite.core.trajectory import Nest, PolicyInput
+from tfagents_lite.core.picks import draw
+from tfagents_lite.core.trajectory import Nest, PolicyInput, shape_of
 from tfagents_lite.losses.q_learning import legal_only, values_of
-from tfagents_lite.models.layers import LayerNorm, NoiseScale, dense_stack
+from tfagents_lite.models.layers import LayerNorm, NoiseScale, dense_stack, mlp
 from tfagents_lite.models.policy import Choice, Policy
+from tfagents_lite.models.scorer import Recall
 from tfagents_lite.models.torso import Torso
 
 
 def epsilon_greedy(scores: tf.Tensor, mask: Nest, noise: tf.Tensor | None, epsilon: Any) -> tf.Tensor:
     """The best legal choice of each row of `[N, A]`. With noise `[N, A + 1]`, each row instead makes
-    a uniform legal choice with probability `epsilon`, and ties are broken at random."""
+    a uniform legal choice with probability `epsilon`, and ties are broken at random. Candidates, whose number is
+    not known, take noise `[N, 1]`."""
+    if noise is not None and noise.shape[1] == 1:
+        return draw(epsilon_greedy_chances(scores, mask, epsilon), noise[:, 0])
     scores = legal_only(scores, mask)
     if noise is not None:
         passed_over = (scores < tf.reduce_max(scores, axis=1, keepdims=True)) & (noise[:, :1] >= epsilon)
@@ -46,6 +51,8 @@ class QNetwork(Policy):
 
     It acts on the sum over the streams, weighted by `stream_weights`. A dueling head splits only in its last
     layer. `extra_outputs` follow the others, for a subclass.
+
+    With candidates, the same layers run on each item, and `state_head` gives what belongs to no item.
     """
 
     def __init__(
@@ -53,15 +60,24 @@ class QNetwork(Policy):
     ) -> None:
         super().__init__(torso)
         self.dueling, self.quantile_count, self.stream_weights = settings.dueling, quantiles, tuple(stream_weights)
-        self.actions, self.noise_size = self.codec.width, self.codec.width + 1
+        self.has_candidates, self._extra_outputs = bool(self.env_spaces.picks), extra_outputs
+        self.actions = self.codec.width
+        self.noise_size = self._choice_noise_size = 1 if self.has_candidates else self.actions + 1
         self._activation, units = keras.activations.get(settings.activation), torso.head_units
-        self._table_shape = (self.actions + self.dueling, len(stream_weights), quantiles)
-        self._table_size = math.prod(self._table_shape)
+        self._cell_shape = (len(stream_weights), quantiles)
+        cell_size, self.state_head = math.prod(self._cell_shape), None
+        if self.has_candidates:
+            self.recall = Recall(torso)
+            input_size, self._table_size, extra_outputs = torso.trunk.item_size, cell_size, 0
+            if of_state := self.dueling * cell_size + self._extra_outputs:
+                self.state_head = mlp(torso.size, units, settings.activation, of_state, name="state_head")
+        else:
+            input_size, self._table_size = torso.size, (self.actions + self.dueling) * cell_size
         self.head = dense_stack(units, None, self._table_size + extra_outputs, gain=1.0)
-        for layer, size in zip(self.head, [torso.size, *units], strict=True):
+        for layer, size in zip(self.head, [input_size, *units], strict=True):
             layer.build((None, size))
         # With no hidden layer here, the torso's features are the last hidden layer.
-        sizes = (units or [torso.size]) if settings.layer_norm else ()
+        sizes = (units or [input_size]) if settings.layer_norm else ()
         self.norms = [LayerNorm(size, f"norm_{index}") for index, size in enumerate(sizes)]
         self.sigmas = [NoiseScale(x, f"sigma_{index}") for index, x in enumerate(self.head) if settings.noisy]
         self.layer_noise_size = sum(sum(sigma.kernel.shape) for sigma in self.sigmas)
@@ -70,13 +86,14 @@ class QNetwork(Policy):
         self.noise_scale = self.add_weight((), "zeros", "float32", trainable=False, name="noise_scale")
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
-        head, noise = self._drawn_head(noise)
+        features = self.torso.with_items(features, inputs) if self.has_candidates else features
+        head, noise = self._drawn_head(features, noise)
         return self.decide(self.outputs(features, head), inputs, noise, self.epsilon.value)
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
         """With noisy layers, under the weights that were drawn."""
-        scores = self.scores(self.outputs(features, self._drawn_head(noise)[0]))
-        return tf.math.log(values_of(epsilon_greedy_chances(scores, inputs.action_mask, self.epsilon.value), sample))
+        scores = self.scores(self.outputs(features, self._drawn_head(features, noise)[0]))
+        return tf.math.log(values_of(epsilon_greedy_chances(scores, self.legal(inputs), self.epsilon.value), sample))
 
     def noisy_head(self, noise: tf.Tensor) -> list[Any]:
         """The dense layers with noise on their weights, from uniform noise `[N or 1, layer_noise_size]`."""
@@ -85,6 +102,23 @@ class QNetwork(Policy):
 
     def outputs(self, features: tf.Tensor, head: Sequence[Callable[[tf.Tensor], tf.Tensor]] = ()) -> tf.Tensor:
         """The last layer's outputs. `head`, if given, replaces the dense layers with perturbed ones."""
+        if not self.has_candidates:
+            return self._run_head(features, head)
+        table = features.segments.pad(self._run_head(self.recall.added_to(features), head), tf.shape(features.legal)[2])
+        of_state = self.state_head(features.vector) if self.state_head else None
+        if self.dueling:
+            value, of_state = tf.split(of_state, [self._table_size, self._extra_outputs], axis=1)
+            legal = tf.cast(features.legal[:, 0, :, None], tf.float32)
+            mean = tf.reduce_sum(table * legal, axis=1) / tf.maximum(tf.reduce_sum(legal, axis=1), 1.0)
+            table += (value - mean)[:, None]
+        table = tf.reshape(table, [shape_of(features.vector)[0], tf.shape(table)[1] * self._table_size])
+        return tf.concat([table, of_state], axis=1) if self._extra_outputs else table
+
+    def for_head(self, features: Any, per_step: tf.Tensor) -> tf.Tensor:
+        """`[N, ...]`, with a row for each row that the head takes."""
+        return features.segments.spread(per_step) if self.has_candidates else per_step
+
+    def _run_head(self, features: tf.Tensor, head: Sequence[Callable[[tf.Tensor], tf.Tensor]]) -> tf.Tensor:
         *hidden, last = head or self.head
         if self.norms and not hidden:
             features = self.norms[0](features)
@@ -95,7 +129,11 @@ class QNetwork(Policy):
 
     def quantiles(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, actions, streams, quantiles]`."""
-        table = tf.reshape(outputs[:, : self._table_size], [-1, *self._table_shape])
+        if self.has_candidates:
+            count, size = shape_of(outputs)
+            places = (size - self._extra_outputs) // self._table_size
+            return tf.reshape(outputs[:, : places * self._table_size], [count, places, *self._cell_shape])
+        table = tf.reshape(outputs[:, : self._table_size], [-1, self.actions + self.dueling, *self._cell_shape])
         return dueling(table, axis=1) if self.dueling else table
 
     def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
@@ -108,12 +146,16 @@ class QNetwork(Policy):
 
     def target_layers(self) -> list[keras.Layer]:
         """The layers that a target network copies."""
-        return [self.torso, *self.head, *self.norms, *self.sigmas]
+        of_candidates = [self.recall, self.state_head] if self.has_candidates else []
+        return [self.torso, *self.head, *self.norms, *self.sigmas, *filter(None, of_candidates)]
 
     def value_outputs(self) -> Any:
-        streams = np.indices(self._table_shape)[1].ravel()
-        extras = np.arange(self.head[-1].units - self._table_size) % len(self.stream_weights)
-        return [(layer[-1], np.r_[streams, extras] == 0) for layer in (self.head, self.sigmas) if layer]
+        cell, extras = np.indices(self._cell_shape)[0].ravel(), np.arange(self._extra_outputs) % self._cell_shape[0]
+        streams = np.r_[np.resize(cell, self._table_size), extras][: self.head[-1].units]
+        outputs = [(layer[-1], streams == 0) for layer in (self.head, self.sigmas) if layer]
+        if self.state_head:
+            outputs.append((self.state_head.layers[-1], (np.r_[cell, extras] if self.dueling else extras) == 0))
+        return outputs
 
     def scores(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, actions]`: what the policy maximises."""
@@ -125,23 +167,25 @@ class QNetwork(Policy):
         return sum((weight * x for weight, x in zip(self.stream_weights[1:], others, strict=True)), main)
 
     def action_values(self, features: tf.Tensor, inputs: PolicyInput, action: Nest) -> tf.Tensor:
+        features = self.torso.with_items(features, inputs) if self.has_candidates else features
         return values_of(self.q_values(self.outputs(features)), action)
 
     def decide(self, outputs: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None, epsilon: Any) -> Choice:
-        sample = epsilon_greedy(self.scores(outputs), inputs.action_mask, noise, epsilon)
+        sample = epsilon_greedy(self.scores(outputs), self.legal(inputs), noise, epsilon)
         return Choice(sample, self._estimates(outputs, inputs))
 
-    def _drawn_head(self, noise: Any) -> tuple[list[Any], Any]:
+    def _drawn_head(self, features: Any, noise: Any) -> tuple[list[Any], Any]:
         """The head to act with, and the noise that is left."""
         if noise is None or not self.sigmas:
             return self.head, noise
-        return self.noisy_head(noise[:, : self.layer_noise_size]), noise[:, self.layer_noise_size :]
+        of_layers, noise = tf.split(noise, [self.layer_noise_size, -1], axis=1)
+        return self.noisy_head(self.for_head(features, of_layers)), noise
 
     def _estimates(self, outputs: tf.Tensor, inputs: PolicyInput) -> dict[str, tf.Tensor]:
         """The values of the env's rewards alone, in the env's units."""
         q_values = self.q_values(outputs)[:, :, 0] * self.value_scale
-        value = values_of(q_values, epsilon_greedy(self.scores(outputs), inputs.action_mask, None, 0.0))
-        estimates = {"value": value, "q_values": legal_only(q_values, inputs.action_mask)}
+        value = values_of(q_values, epsilon_greedy(self.scores(outputs), self.legal(inputs), None, 0.0))
+        estimates = {"value": value, "q_values": legal_only(q_values, self.legal(inputs))}
         return estimates | self._quantile_estimates(self.quantiles(outputs)[:, :, 0])
 
     def _quantile_estimates(self, quantiles: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -209,7 +253,7 @@ class OptionNetwork(QNetwork):
 
     def option_values(self, outputs: tf.Tensor) -> tf.Tensor:
         """`[N, options, streams]`."""
-        return tf.reshape(outputs[:, self._table_size :], [-1, self.options, len(self.stream_weights)])
+        return tf.reshape(outputs[:, -self._extra_outputs :], [-1, self.options, len(self.stream_weights)])
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
         return None
@@ -223,15 +267,16 @@ class OptionNetwork(QNetwork):
             # When acting greedily, an option lasts exactly as long as it would on average.
             ends, option_noise = age * self.termination_probability >= 1 - 1e-6, None
         else:
-            coin, option_noise, noise = tf.split(noise, [1, self.options + 1, self.actions + 1], axis=1)
+            coin, option_noise, noise = tf.split(noise, [1, self.options + 1, self._choice_noise_size], axis=1)
             ends = coin[:, 0] < self.termination_probability
         ends |= option < 0
         option_values = self.option_values(outputs)
         best = epsilon_greedy(self.mix(option_values), (), option_noise, self.option_epsilon.value)
         option, block_size = tf.where(ends, best, option), self.quantile_count // self.options
-        blocks = tf.reshape(self.mix(self.quantiles(outputs)), [-1, self.actions, self.options, block_size])
+        quantiles = self.mix(self.quantiles(outputs))
+        blocks = tf.reshape(quantiles, [*shape_of(quantiles)[:2], self.options, block_size])
         scores = values_of(tf.transpose(tf.reduce_mean(blocks, axis=3), [0, 2, 1]), option)
-        sample = epsilon_greedy(scores, inputs.action_mask, noise, epsilon)
+        sample = epsilon_greedy(scores, self.legal(inputs), noise, epsilon)
         state = tf.stack([tf.cast(option, tf.float32) + 1, tf.where(ends, 0.0, age) + 1], axis=1)
         estimates = self._estimates(outputs, inputs) | {"option_values": option_values[..., 0] * self.value_scale}
         return Choice(sample, estimates, state)

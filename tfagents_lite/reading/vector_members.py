@@ -16,8 +16,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.core import spaces
+from tfagents_lite.reading.leaves import LeafReader, read_mask
 from tfagents_lite.reading.protocol import Protocol, Source, Step
-from tfagents_lite.reading.reader import LeafReader, find_mask, find_method, read_mask
+from tfagents_lite.reading.reader import find_mask, find_method
 
 RUN_BESIDE_ENV = "tfagents_lite_run"
 """Envs in other processes offer this `method`. It calls `function(find, *arguments)` in the first env's process, where

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tfagents_lite.core.batch import Batch
-from tfagents_lite.core.distributions import ActionDistribution
 from tfagents_lite.core.trajectory import Nest, PolicyInput, Trajectory, fold_batch, select, take, unfold_batch
 from tfagents_lite.losses.returns import n_step_sums
 from tfagents_lite.models.policy import Choice, Collector, Policy
@@ -90,22 +89,24 @@ class WarmUp(Collector):
     """Takes uniformly random legal actions instead of the policy's, while `active` is 1."""
 
     def __init__(self, policy: Policy) -> None:
-        super().__init__(policy, policy.codec.width)
+        super().__init__(policy, policy.env_spaces.picks or policy.codec.width)
         self.active = self.add_weight((), "ones", "float32", trainable=False, name="active")
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
-        codec, (noise, uniform) = self.codec, tf.split(noise, [self.policy.noise_size, self.codec.width], axis=1)
+        noise, uniform = tf.split(noise, [self.policy.noise_size, -1], axis=1)
         choice = Choice(*self.policy.choose(features, inputs, noise))
-        # The mode of each part: the legal choice with the highest noise, a fair bit, or a point in the bounds.
-        spread = ActionDistribution(codec, 2 * uniform - 1, tf.zeros([codec.continuous_size]), inputs.action_mask)
-        return choice._replace(sample=select(self.active.value > 0, spread.choose(None), choice.sample))
+        random = self.random_actions(inputs, uniform)[0]
+        return choice._replace(sample=select(self.active.value > 0, random, choice.sample))
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
-        own = self.policy.log_propensity(features, inputs, noise[:, : self.policy.noise_size], sample)
-        if own is None or self.codec.continuous_size:
+        noise, uniform = tf.split(noise, [self.policy.noise_size, -1], axis=1)
+        own, random = (
+            self.policy.log_propensity(features, inputs, noise, sample),
+            self.random_actions(inputs, uniform)[1],
+        )
+        if own is None or random is None:
             return None
-        uniform = ActionDistribution(self.codec, tf.zeros_like(noise[:, -self.codec.width :]), (), inputs.action_mask)
-        return tf.where(self.active.value > 0, uniform.log_prob(sample), own)
+        return tf.where(self.active.value > 0, random.log_prob(sample), own)
 
 
 class Stored(Experience):

@@ -86,7 +86,7 @@ class Ring:
     def __init__(self, specs: Trajectory, capacity: int) -> None:
         self.capacity, self._packing = capacity, _packing(specs)
         self._tables = {
-            name: tf.Variable(tf.zeros(spec.shape, spec.dtype), trainable=False)
+            name: devices.state_variable(tf.zeros(spec.shape, spec.dtype))
             for name, spec in self._packing.table_specs(capacity).items()
         }
         self.written, self.oldest, self.stride = counter(), counter(), counter()

@@ -23,10 +23,12 @@ def with_advantages(batch: Batch, policy: ActorCritic, streams: Streams, lambda_
     inputs = tf.nest.map_structure(
         lambda x, later: tf.concat([x, later[-1:]], 0), batch.inputs, batch.extras["following"]
     )
-    features = policy.features(fold_batch(inputs))
-    values = unfold_batch(policy.values(features, fold_batch(inputs)), steps + 1, envs)
-    distribution = policy.distribution(features[: steps * envs], fold_batch(batch.inputs))
-    log_prob = unfold_batch(distribution.log_prob(fold_batch(batch.action)), steps, envs)
+    # The last row is there for its value. It repeats an action, whose probability is dropped.
+    actions = tf.nest.map_structure(lambda x: tf.concat([x, x[-1:]], 0), batch.action)
+    inputs, actions = fold_batch((inputs, actions))
+    features = policy.torso.step(inputs)[0]
+    values = unfold_batch(policy.values(features, inputs), steps + 1, envs)
+    log_prob = unfold_batch(policy.distribution(features, inputs).log_prob(actions), steps + 1, envs)[:-1]
     values, following_values = values[:-1], values[1:]
 
     def evaluate_successors() -> tf.Tensor:

@@ -42,7 +42,7 @@ class Names:
         self.user_parts: dict[str, keras.Layer] = {}
         self._of: dict[int, str] = {}
         settings, torso = learner.settings.given, learner.torso
-        roles = {"encoder": torso.trunk.encoder, "cell": torso.memory and torso.memory.cell}
+        roles = {"encoder": torso.encoded_by.encoder, "cell": torso.memory and torso.memory.cell}
         roles |= dict(zip(learner.streams.names, learner.streams.all, strict=True))
         roles |= {f"auxiliary_{index}": task for index, task in enumerate(learner.tasks.tasks)}
         self._roles = {id(layer): role for role, layer in roles.items() if layer}

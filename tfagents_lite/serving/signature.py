@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Column, Columns, decode
-from tfagents_lite.core.distributions import leaves_a_choice
+from tfagents_lite.core.picks import leaves_a_choice
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
@@ -147,7 +147,7 @@ class Signature:
 
     def _mask_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         if self.policy.mask_size:
-            yield leaves_a_choice(self.policy.env_spaces.action, self._mask(inputs)), "action_mask allows no action."
+            yield leaves_a_choice(self.policy.env_spaces, self._mask(inputs)), "action_mask allows no action."
 
 
 class TableSignature(Signature):

@@ -74,6 +74,10 @@ class EnvSource(Source):
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
         envs, runner = self.envs, self._runner
         self.trainer, self._episodes = trainer, episodes
+        if (
+            env_spaces := trainer.learner.env_spaces
+        ).lists:  # Envs that were opened before it was built lack its roles.
+            envs.read_as(env_spaces)
         count = envs.num_envs // (envs.stepper.columns_per_env if envs.stepper else 1)
         self.description = opening.describe(self._env, envs, count)
         if envs.env_spaces.game == "turns":

@@ -96,11 +96,11 @@ def _refuse_codes_as_floats(log: Log) -> None:
 
 def _adapt_normalizer(learner: Learner, steps: Transitions, rows: np.ndarray) -> None:
     """In a random order, since values far from the earlier ones count for less."""
-    preprocessor, rows = learner.torso.trunk.preprocessor, np.random.default_rng(0).permutation(rows)
-    size = max(1, CHUNK_BYTES // spaces.bytes_of(preprocessor.space))
-    for first in range(0, len(rows) if preprocessor.moments else 0, size):
-        preprocessor.update(pick_rows(steps.observations, rows[first : first + size]))
-    review_normalizers(preprocessor)
+    trunk, rows = learner.torso.trunk, np.random.default_rng(0).permutation(rows)
+    size = max(1, CHUNK_BYTES // spaces.bytes_of(learner.env_spaces.observation))
+    for first in range(0, len(rows) if learner.env_spaces.lists or trunk.preprocessor.moments else 0, size):
+        trunk.update_statistics(pick_rows(steps.observations, rows[first : first + size]))
+    review_normalizers(trunk)
 
 
 def _start_values(learner: Learner, steps: Transitions) -> None:

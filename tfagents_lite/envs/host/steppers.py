@@ -113,6 +113,8 @@ class Stepper:
 
     def _view(self, arrays: Arrays, masks: Any, over: Collection[int] = ()) -> View:
         reader = self._reader
+        if reader.candidates:
+            reader.candidates.check_lengths(arrays, over)
         if not reader.mask_size:
             return View(reader.observation(arrays), ())
         try:

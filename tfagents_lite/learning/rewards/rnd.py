@@ -17,6 +17,7 @@ from tfagents_lite.learning.rewards.env_reward import ReturnScale
 from tfagents_lite.learning.rewards.streams import RewardStream
 from tfagents_lite.models.encoders import newest_frame
 from tfagents_lite.models.layers import HIDDEN_GAIN, convolutions, dense_stack, flatten
+from tfagents_lite.models.list_trunk import ListTrunk
 from tfagents_lite.models.normalization import Normalizer, WideNormalizer
 from tfagents_lite.models.preprocessing import as_floats
 
@@ -63,7 +64,7 @@ class RND(RewardStream):
         return {name: getattr(self, name) for name in names}
 
     def setup(self, env_spaces: spaces.EnvSpaces) -> None:
-        self.networks = Distillation(env_spaces.observation, name="networks")
+        self.networks = Distillation(env_spaces, name="networks")
         self.return_scale = ReturnScale()
         optimizer = Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
         self._minimizer = Minimizer(optimizer, [self.networks.predictor], self.context, "optimizer")
@@ -85,7 +86,10 @@ class RND(RewardStream):
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         networks, warm = self.networks, self.context.env_steps > self.warmup_steps
-        selected = networks.select(fold_batch(trajectory.next_observation))
+        observations = fold_batch(trajectory.next_observation)
+        if networks.lists:
+            networks.lists.update_statistics(observations)
+        selected = networks.select(observations)
         # A rollout is whitened by the statistics of those before it, once there are such.
         early = ~warm | (networks.moments[0].count.value == 0)
         graph.when(early, lambda: networks.update_moments(selected))
@@ -148,11 +152,12 @@ def _normalizer_of(batch: np.ndarray, name: str) -> Normalizer:
 class Distillation(keras.Layer):
     """A frozen random target, a predictor of it, and the whitening of what both see."""
 
-    def __init__(self, space: gym.Space, **kwargs: Any) -> None:
+    def __init__(self, env_spaces: spaces.EnvSpaces, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        leaves = spaces.leaves(space)
-        self.space = space
-        example = self.select(zeros(spaces.tensor_specs(space, 1)))
+        self.space, leaves = env_spaces.rest, spaces.leaves(env_spaces.rest)
+        # Both networks see lists through a third, which stays random.
+        self.lists = ListTrunk(env_spaces, [32], normalize=True, name="lists") if env_spaces.lists else None
+        example = self.select(zeros(spaces.tensor_specs(env_spaces.observation, 1)))
         self.moments = [_normalizer_of(leaf.numpy(), f"leaf_{index}") for index, leaf in enumerate(example)]
         has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
         self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")
@@ -171,7 +176,8 @@ class Distillation(keras.Layer):
             is_numbers = isinstance(space, gym.spaces.Box) and not spaces.image_axes(space)
             return flatten(tf.convert_to_tensor(values) if is_numbers else as_floats(space, values))
 
-        return [selected(leaf.space, leaf.pick(observation)) for leaf in spaces.leaves(self.space)]
+        leaves = [selected(leaf.space, leaf.pick(observation)) for leaf in spaces.leaves(self.space)]
+        return [*leaves, self.lists.encode(observation)] if self.lists else leaves
 
     def update_moments(self, selected: list[tf.Tensor]) -> None:
         for moments, leaf in zip(self.moments, selected, strict=True):
@@ -213,6 +219,8 @@ def _fingerprints(observation: Nest) -> tf.Tensor:
     """int64 `[N]`: a weighted sum of the bits. Whole numbers, since a sum of floats can depend on the row's place."""
     generator, total = np.random.default_rng(0), 0
     for leaf in map(flatten, tf.nest.flatten(observation)):
+        if leaf.dtype == tf.string:
+            leaf = tf.strings.to_hash_bucket_fast(leaf, 2**31)
         bits = flatten(tf.bitcast(leaf, tf.int16)) if leaf.dtype.is_floating else leaf
         total += tf.reduce_sum(tf.cast(bits, tf.int64) * generator.integers(2**30, size=bits.shape[1]), axis=1)
     return total

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ILLEGAL, join
-from tfagents_lite.core.trajectory import Nest, Trajectory, fold_batch, shape_of, unfold_batch
+from tfagents_lite.core.trajectory import Nest, Trajectory, fold_batch, shape_of, take, unfold_batch
 from tfagents_lite.learning.tasks.base import AuxiliaryTask
 from tfagents_lite.losses.returns import lambda_returns
 from tfagents_lite.losses.value import check_same_shape, value_loss
@@ -61,7 +61,7 @@ def _n_step_loss(
 
 def _changing_leaves(env_spaces: spaces.EnvSpaces) -> list[spaces.Leaf]:
     """The images if there are any, and else the other Box leaves."""
-    boxes = [leaf for leaf in spaces.leaves(env_spaces.observation) if isinstance(leaf.space, Box)]
+    boxes = [leaf for leaf in spaces.leaves(env_spaces.rest) if isinstance(leaf.space, Box)]
     boxes = [leaf for leaf in boxes if (leaf.space.low < leaf.space.high).any() and leaf.path != (spaces.MASK_KEY,)]
     return [leaf for leaf in boxes if spaces.image_axes(leaf.space)] or boxes
 
@@ -114,6 +114,8 @@ class PixelControl(_Task):
 
     @staticmethod
     def _obstacle(env_spaces: spaces.EnvSpaces) -> str | None:
+        if env_spaces.picks:
+            return "learns a Q-value for each action, so it cannot go with candidates"
         if not isinstance(env_spaces.action, Discrete) or env_spaces.action.n < 2:
             return f"learns Q-values, so it needs a Discrete space of two or more actions, not {env_spaces.action}"
         if not _changing_leaves(env_spaces):
@@ -192,7 +194,10 @@ class RewardPrediction(_Task):
         self.rewarded_share = checks.optional(checks.number(0, 1))("rewarded_share", rewarded_share)
 
     def setup(self, policy: Policy) -> None:
-        size = self.sequence_steps * policy.trunk.size + policy.codec.width
+        picks = policy.env_spaces.picks
+        size = self.sequence_steps * policy.trunk.size + (
+            picks * policy.trunk.item_size if picks else policy.codec.width
+        )
         self.head = mlp(size, [128], "relu", 3, gain=0.1, name="head")
 
     def logits(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
@@ -202,7 +207,14 @@ class RewardPrediction(_Task):
         features = unfold_batch(policy.trunk.encode(fold_batch(trajectory.observation)), *shape_of(trajectory.reward))
         same_episode = tf.range(steps)[::-1, None] <= trajectory.inputs.elapsed[-1]
         features = tf.unstack(features * tf.cast(same_episode, tf.float32)[..., None], steps)
-        return self.head(join([*features, policy.codec.features(trajectory.action)[-1]]))
+        if picks := policy.env_spaces.picks:  # A pick is known by its item.
+            last = take(trajectory, steps - 1)
+            action = flatten(
+                policy.torso.with_items(features[-1], last.inputs).at(tf.reshape(last.action, [-1, picks]))
+            )
+        else:
+            action = policy.codec.features(trajectory.action)[-1]
+        return self.head(join([*features, action]))
 
     def loss(self, policy: Policy, trajectory: Trajectory) -> tf.Tensor:
         return reward_sign_loss(self.logits(policy, trajectory), trajectory.reward[-1])

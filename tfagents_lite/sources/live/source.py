@@ -124,7 +124,7 @@ class Explorer:
             noise, drifts = drift(drifts, noise, elapsed)
         with full_precision(policy):
             decision = policy.step(inputs, noise)
-            log_propensity = policy.log_propensity(policy.features(inputs), inputs, noise, decision.sample)
+            log_propensity = policy.log_propensity(policy.torso.step(inputs)[0], inputs, noise, decision.sample)
         return (
             decision.action,
             decision.sample,
