@@ -1,5 +1,6 @@
 """`agent.actor()`, with the policy on a server."""
 
+import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,7 +12,9 @@ from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
 from tfagents_lite.core.masks import flat_mask
+from tfagents_lite.reading.reader import AnyLengthReader
 from tfagents_lite.serving import protocol, transports
+from tfagents_lite.serving.padding import Layout
 from tfagents_lite.serving.protocol import Arrays, NotFound, Spec, named_columns, named_leaves
 
 _TRANSPORTS: dict[str, Any] = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
@@ -60,6 +63,8 @@ class Client:
         """For each row of `_state`, whether its episode has begun."""
         self._versions: list[int | None] = []
         """For each row of `_state`, the version that wrote it. One version's memory means nothing to another."""
+        self._layout: Layout | None = None
+        self._starting_version: int | None = None
         self._transport = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
         try:
             self._take_signature(*self._transport.specs(self._version))
@@ -82,7 +87,7 @@ class Client:
         """The action for one observation, or the actions for a batch. `reward` is what the previous action earned.
 
         A batch has the structure of one observation, with a leading axis on each array, as a vector env gives it.
-        A model of a table takes a dict of its columns, and gives one.
+        A model of a table takes a dict of its columns, and gives one. Lists may have any lengths, as in `predict`.
         """
         starts_an_episode = self._state is None or not self._playing.all()
         if "next_state" in self._wanted and starts_an_episode and self._version is None:
@@ -136,6 +141,10 @@ class Client:
         return outputs
 
     def _take_signature(self, specs: transports.Signature, version: int | None) -> None:
+        if not any(spec.is_list for spec in specs[0].values()):
+            self._layout = None
+        elif not self._layout or version is None or version != self._starting_version:
+            self._take_lists(version, masked="action_mask" in specs[0])
         self._specs, self._starting_version = specs, version
         self._inputs, outputs = specs
         leaves = named_leaves("action", self._action_space, taken=self._inputs)
@@ -152,8 +161,34 @@ class Client:
         extras = ("action_mask", "state", "reward") if "next_state" in outputs else ("action_mask",)
         self._extras = [name for name in extras if name in self._inputs]
 
+    def _take_lists(self, version: int | None, masked: bool) -> None:
+        """A signature does not say how its arrays make up lists, so the model is asked for its spaces."""
+        wanted = {"spaces": Spec(np.dtype(object), ())}
+        answer, _ = self._transport.predict(version, {"rows": np.zeros(1, np.int32)}, wanted, protocol.DESCRIBE)
+        self._layout = Layout.from_json(json.loads(answer["spaces"][0]))
+        self._reader = AnyLengthReader(self._layout.env_spaces, masked)
+
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[Arrays, bool]:
         """The model's inputs as a batch, and whether there was a single observation."""
+        if mask is not None and "action_mask" not in self._inputs:
+            own = observation.get("action_mask") if isinstance(observation, Mapping) else None
+            if own is None or not np.array_equal(flat_mask(own), flat_mask(mask)):
+                raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
+        if self._layout:
+            inputs, single = self._read_lists(self._layout, observation, mask)
+        else:
+            inputs, single = self._read_arrays(observation, mask)
+        return inputs | self._memory(len(next(iter(inputs.values()))), reward), single
+
+    def _read_lists(self, layout: Layout, observation: Any, mask: Any) -> tuple[Arrays, bool]:
+        arrays, single = self._reader.observations(observation, only_one=False)
+        inputs = layout.pad(arrays)
+        if "action_mask" in self._inputs:
+            mask = self._reader.mask_in(observation) if mask is None else mask
+            inputs["action_mask"] = layout.pad_mask(self._reader.masks(arrays, mask, needed=True), inputs)
+        return inputs, single
+
+    def _read_arrays(self, observation: Any, mask: Any) -> tuple[Arrays, bool]:
         if self._is_table:
             columns = named_columns(dict(observation), self._extras)
             given = {name: observation[column] for name, column in columns.items()}
@@ -171,11 +206,7 @@ class Client:
         inputs = {name: x if batch else x[None] for name, x in leaves.items()}
         if "action_mask" in self._inputs:
             inputs["action_mask"] = _masks(mask, count, *self._inputs["action_mask"].shape)
-        elif mask is not None:
-            own = observation.get("action_mask") if isinstance(observation, Mapping) else None
-            if own is None or not np.array_equal(flat_mask(own), flat_mask(mask)):
-                raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
-        return inputs | self._memory(count, reward), not batch
+        return inputs, not batch
 
     def _memory(self, count: int, reward: Any) -> Arrays:
         """The state and the last reward, where the model takes them. Both are 0 as an episode starts."""

@@ -1,6 +1,5 @@
 """Whether the clients of one version can go on with the next."""
 
-import json
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,8 +12,9 @@ from gymnasium.spaces import Box
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfagents_lite.core import spaces
+from tfagents_lite.serving.padding import Layout
 from tfagents_lite.serving.protocol import Spec, named_leaves
-from tfagents_lite.serving.servable import DESCRIPTION_FILE, specs_of
+from tfagents_lite.serving.servable import description_of, specs_of
 
 
 def check(draft: Path, versions: dict[int, Path], refuse: bool) -> None:
@@ -26,7 +26,7 @@ def check(draft: Path, versions: dict[int, Path], refuse: bool) -> None:
         if signatures := _signatures(last):
             changes = list(_signature_changes(signatures, _signatures(draft)))
             if not changes:
-                changes = list(_space_changes(_description(last), _description(draft)))
+                changes = list(_space_changes(description_of(last), description_of(draft)))
             problem = f"the clients of version {number} in {last.parent}: {'; '.join(dict.fromkeys(changes))}"
             if changes and refuse:
                 raise ValueError(
@@ -66,20 +66,16 @@ def _tensor_changes(side: str, old: dict[str, Spec], new: dict[str, Spec]) -> It
             yield f"the {side} {name!r} was {old[name]} and is now {new[name]}"
 
 
-def _description(version: Path) -> dict[str, Any]:
-    """Empty for a SavedModel that something else wrote."""
-    with suppress(OSError, ValueError):
-        return json.loads((version / DESCRIPTION_FILE).read_bytes())
-    return {}
-
-
 def _space_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     """What equal signatures can hide: a choice that is no longer taken, and an action that the env does not know."""
     for name, label in _lost_labels(old.get("inputs", {}), new.get("inputs", {})):
         yield f"the input {name!r} no longer takes {label!r}"
     for name, label in _lost_labels(new.get("outputs", {}), old.get("outputs", {})):
         yield f"the output {name!r} can now be {label!r}"
-    for role in ("observation", "action"):
+    if "candidates" in old and "candidates" in new:
+        yield from _list_changes(Layout.from_json(old), Layout.from_json(new))
+    # A pick is a place in the list that was sent, however many places the action space has.
+    for role in ("observation", "action") if new.get("candidates") is None else ("observation",):
         before, after = _leaves(old, role), _leaves(new, role)
         for name in sorted(before.keys() & after.keys()):
             was, now = before[name], after[name]
@@ -91,6 +87,22 @@ def _space_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
                 yield f"{name!r} was in {was} and is now in {now}"
 
 
+def _list_changes(old: Layout, new: Layout) -> Iterator[str]:
+    were, are = ({leaf.path: leaf for leaf in layout.env_spaces.lists} for layout in (old, new))
+    if old.env_spaces.candidates != new.env_spaces.candidates:
+        was, now = ([x.name("observation") for x in lists.values() if x.is_candidates] for lists in (were, are))
+        yield f"the action picked from {was[0] if was else 'no list'} and now picks from {now[0] if now else 'none'}"
+    elif old.candidates and new.candidates:
+        before, after = old.env_spaces.action, new.env_spaces.action
+        if not np.array_equal(before.start, after.start):
+            yield f"'action' was in {before} and is now in {after}"
+        if new.candidates.most < old.candidates.most:
+            yield f"it took {old.candidates.most:,} candidates and now takes {new.candidates.most:,}"
+    for path, leaf in are.items():
+        if leaf.is_ordered and path in were and not were[path].is_ordered:
+            yield f"the order of {leaf.name('observation')} now counts"
+
+
 def _lost_labels(sender: dict[str, Any], receiver: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """For each tensor, the first few labels that one side may send and the other does not know."""
     for name, tensor in sorted(sender.items()):
@@ -100,6 +112,8 @@ def _lost_labels(sender: dict[str, Any], receiver: dict[str, Any]) -> Iterator[t
 
 def _leaves(description: dict[str, Any], role: str) -> dict[str, Any]:
     with suppress(ValueError, KeyError):
+        if role == "observation" and "candidates" in description:
+            return {name: leaf.space for name, leaf in Layout.from_json(description).leaves.items()}
         space = spaces.from_json(description[f"{role}_space"])
         return {name: leaf for name, (_, leaf) in named_leaves(role, space).items()}
     return {}

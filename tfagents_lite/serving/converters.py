@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks
+from tfagents_lite.models.preprocessing import Preprocessor
 from tfagents_lite.serving import verification
 from tfagents_lite.serving.signature import Signature, Tensors, recurrent_layers_with
 from tfagents_lite.system import private
@@ -25,7 +26,10 @@ _SCOPED_NAME = re.compile(r"import/([\w.\-/]+)")
 
 def write_litert(signature: Signature, path: Path) -> None:
     runtime = checks.require("ai_edge_litert.interpreter", "litert")
-    with signature.policy.trunk.preprocessor.without_64_bits("LiteRT"):
+    with ExitStack() as narrowed:
+        for layer in private.layers_in(signature.policy.trunk):
+            if isinstance(layer, Preprocessor):
+                narrowed.enter_context(layer.without_64_bits("LiteRT"))
         try:
             # LiteRT takes a loop over time only for a fixed batch size.
             with recurrent_layers_with(signature.policy, unroll=True):

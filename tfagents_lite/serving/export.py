@@ -14,7 +14,8 @@ from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.serving import converters, verification, versions
-from tfagents_lite.serving.protocol import GREEDY, SAMPLE, Arrays
+from tfagents_lite.serving.list_signature import ListSignature
+from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, SAMPLE, Arrays
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
 from tfagents_lite.serving.signature import Signature, TableSignature, recurrent_layers_with
 from tfagents_lite.system import atomic, private
@@ -40,14 +41,15 @@ def export(
     checks.flag("compatible", compatible)
     atomic.check_local(directory)
     policy, path = inference.policy, Path(directory)
+    plain = ListSignature if policy.env_spaces.lists else Signature
     # Where there is a GPU, Keras would trace an op that no CPU can run.
     with recurrent_layers_with(policy, use_cudnn=False):
         if format == "saved_model":
-            signature = TableSignature(policy, columns) if columns else Signature(policy)
+            signature = TableSignature(policy, columns) if columns else plain(policy)
             return str(_export_version(signature, path, compatible))
         file = versions.single_file(path, format)
         with atomic.replacing(file) as draft:
-            _CONVERTERS[format](Signature(policy), draft)  # These formats take a table's label as its index.
+            _CONVERTERS[format](plain(policy), draft)  # These formats take a table's label as its index.
         return str(file)
 
 
@@ -76,14 +78,15 @@ def _write_saved_model(signature: Signature, path: Path) -> None:
     module.weights = list({id(x): x for function in functions.values() for x in function.variables}.values())
     module.tables = [x.lookup_table for x in private.layers_in(signature.policy) if hasattr(x, "lookup_table")]
     module.tables += signature.tables
-    tf.saved_model.save(module, str(path), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    served = functions | signature.other_functions()
+    tf.saved_model.save(module, str(path), served, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
 
     example = signature.examples(1)
     (path / WARMUP_FILE).parent.mkdir()
     with tf.io.TFRecordWriter(str(path / WARMUP_FILE)) as writer:
         for name in functions:
             writer.write(_prediction_log(name, example))
-    description = _describe(signature, functions[GREEDY].structured_outputs, example)
+    description = _describe(signature, served, example)
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in description.items()]
     (path / DESCRIPTION_FILE).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -92,22 +95,21 @@ def _write_saved_model(signature: Signature, path: Path) -> None:
     servable.method(SAMPLE)(example)
 
 
-def _describe(signature: Signature, outputs: dict[str, tf.Tensor], example: Arrays) -> dict[str, Any]:
+def _describe(signature: Signature, functions: dict[str, Any], example: Arrays) -> dict[str, Any]:
     def tensors(specs: dict[str, Any]) -> dict[str, Any]:
+        shapes = {name: [ANY_WIDTH if size is None else size for size in x.shape[1:]] for name, x in specs.items()}
         return {
-            name: {"dtype": spec.dtype.name, "shape": [-1, *spec.shape[1:]]} | signature.describe(name)
+            name: {"dtype": spec.dtype.name, "shape": [-1, *shapes[name]]} | signature.describe(name)
             for name, spec in specs.items()
         }
 
-    env_spaces = signature.policy.env_spaces.to_json()
     return {
         "format_version": 1,
         "written_by": f"tfagents-lite {tfagents_lite.__version__}",
-        "observation_space": env_spaces["observation"],
-        "action_space": env_spaces["action"],
-        "signatures": [GREEDY, SAMPLE],
+        **signature.describe_spaces(),
+        "signatures": list(functions),
         "inputs": tensors(signature.specs),
-        "outputs": tensors(outputs),
+        "outputs": tensors(functions[GREEDY].structured_outputs),
         "example_request": {"instances": [{name: array.tolist()[0] for name, array in example.items()}]},
     }
 

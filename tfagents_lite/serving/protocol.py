@@ -4,24 +4,31 @@ The client imports this, so it must not import TensorFlow.
 """
 
 import base64
+import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Tuple
 
 GREEDY, SAMPLE = "serving_default", "sample"
+DESCRIBE = "describe"
+"""The signature that gives the spaces of a policy with lists."""
 ESTIMATES = ("value", "probabilities", "q_values", "next_state")
 """The outputs that are not actions, of the agents that learn from a table."""
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_BATCH = 16_384
+MAX_PLACES = 2**20
+"""Of one list in one request: the batch size times the padded width."""
 MAX_NESTING = 32
 MAX_LABEL_BYTES = 4096
 
 VERSION_HEADER = "X-Model-Version"
 """Which version answered over REST, where Serving's reply has no place for it."""
+
+ANY_WIDTH = -1
 
 Arrays = dict[str, np.ndarray]
 KeyPath = tuple[Any, ...]
@@ -48,11 +55,16 @@ class TooLarge(RequestError):
 class Spec(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
-    """Of one row, without the batch axis."""
+    """Of one row, without the batch axis. The array of a list begins with `ANY_WIDTH`."""
+
+    @property
+    def is_list(self) -> bool:
+        return self.shape[:1] == (ANY_WIDTH,)
 
     def __str__(self) -> str:
         dtype = "string" if self.dtype == object else self.dtype
-        return f"{dtype} of shape [{', '.join(map(str, ('batch', *self.shape)))}]"
+        sizes = ["width" if size == ANY_WIDTH else str(size) for size in self.shape]
+        return f"{dtype} of shape [{', '.join(['batch', *sizes])}]"
 
 
 def from_base64(value: dict[str, Any]) -> Any:
@@ -82,28 +94,44 @@ def check_batch(sizes: Mapping[str, int]) -> None:
         raise RequestError(f"The batch size is {size:,}, but must be from 1 to the limit of {MAX_BATCH:,}.")
 
 
+def check_padded(name: str, shape: Sequence[int], dtype: np.dtype) -> None:
+    """One long list makes every row as wide, so a small request could otherwise take any amount of memory."""
+    count, width = shape[:2]
+    if count * width > MAX_PLACES or math.prod(shape) * dtype.itemsize > MAX_BODY_BYTES:
+        raise TooLarge(
+            f"The input {name!r} has {count:,} rows, padded to {width:,} entries each. The limits are {MAX_PLACES:,} "
+            f"entries and {MAX_BODY_BYTES >> 20} MiB in all: send smaller batches, and long lists on their own."
+        )
+
+
 def named_leaves(root: str, nest: Any, taken: Collection[str] = ()) -> dict[str, tuple[KeyPath, Any]]:
-    """`{tensor name: (path, leaf)}` for a space or a value of one, in `tf.nest` order.
+    """`{tensor name: (path, leaf)}` for a space or a value of one, in `tf.nest` order."""
+    leaves = _leaves(nest, ())
+    names = named_paths(root, leaves, taken)
+    return {names[path]: (path, leaf) for path, leaf in leaves.items()}
+
+
+def named_paths(root: str, paths: Collection[KeyPath], taken: Collection[str] = ()) -> dict[KeyPath, str]:
+    """The name of each path's tensor.
 
     A name is `root_<key>` as a lower-case identifier. Where names would be the same, a key that needed no
     change keeps its name, and the others get `_2`, `_3`, ...
     """
-    leaves = _leaves(nest, ())
-    spelled = {path: "_".join(map(str, (root, *path))) for path in leaves}
+    spelled = {path: "_".join(map(str, (root, *path))) for path in paths}
     wanted = {path: re.sub(r"[^a-z0-9_]", "_", name.lower()) for path, name in spelled.items()}
     names, used, reserved = {}, set(taken), set(wanted.values())
-    for path in sorted(leaves, key=lambda path: wanted[path] != spelled[path]):
+    for path in sorted(paths, key=lambda path: wanted[path] != spelled[path]):
         name, number = wanted[path], 1
         while name in used or (number > 1 and name in reserved):
             number += 1
             name = f"{wanted[path]}_{number}"
         names[path] = name
         used.add(name)
-    return {names[path]: (path, leaf) for path, leaf in leaves.items()}
+    return names
 
 
 def named_columns(columns: Collection[str], taken: Collection[str] = ()) -> dict[str, str]:
-    """`{tensor name: column}`. A tensor has its column's own name, changed as in `named_leaves` if it must be."""
+    """`{tensor name: column}`. A tensor has its column's own name, changed as in `named_paths` if it must be."""
     found = named_leaves("column", dict.fromkeys(columns), [f"column_{name}" for name in taken])
     short = {name: name.removeprefix("column_") for name in found}
     return {short[name] if short[name][:1].isalpha() else name: path[0] for name, (path, _) in found.items()}

@@ -17,9 +17,9 @@ from aiohttp.http import HttpProcessingError
 from google.protobuf.json_format import MessageToDict
 from prometheus_client.exposition import choose_encoder
 
-from tfagents_lite.serving import protocol
+from tfagents_lite.serving import padding, protocol
 from tfagents_lite.serving.metrics import Metrics
-from tfagents_lite.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_NESTING, RequestError, Spec, TooLarge
+from tfagents_lite.serving.protocol import MAX_BATCH, MAX_BODY_BYTES, MAX_NESTING, Arrays, RequestError, Spec, TooLarge
 from tfagents_lite.serving.repository import Repository, log
 from tfagents_lite.serving.servable import Method, Servable
 
@@ -184,7 +184,7 @@ def _predict_json(servable: Servable, body: bytes) -> bytes:
         if not isinstance(column, list):
             raise RequestError(f"The input {name!r} must be a list with the batch axis first: {method.inputs[name]}.")
     protocol.check_batch({name: len(column) for name, column in columns.items()})
-    arrays = method({name: _array(name, column, method.inputs[name]) for name, column in columns.items()})
+    arrays = method(_arrays(columns, method.inputs, servable.lengths))
 
     outputs: Any = {name: array.tolist() for name, array in arrays.items()}
     outputs |= {name: _texts(name, array) for name, array in arrays.items() if array.dtype == object}
@@ -207,7 +207,8 @@ def _check_size(servable: Servable, body: bytes) -> None:
     opened = body.count(b"[") + body.count(b"{")
     if opened <= MAX_NESTING and len(body) <= MAX_BATCH:
         return
-    shapes = max(([spec.shape for spec in method.inputs.values()] for method in servable.methods.values()), key=len)
+    specs = max((method.inputs.values() for method in servable.methods.values()), key=len)
+    shapes = [(protocol.MAX_PLACES // MAX_BATCH, *spec.shape[1:]) if spec.is_list else spec.shape for spec in specs]
     rows = 2 * MAX_BATCH  # The slack lets a batch that is just too large get an exact error.
     texts = max(sum(spec.dtype == object for spec in method.inputs.values()) for method in servable.methods.values())
     most_lists = rows * (1 + texts + sum(math.prod(shape[:axis]) for shape in shapes for axis in range(len(shape))))
@@ -220,7 +221,8 @@ def _check_size(servable: Servable, body: bytes) -> None:
         or body.count(b'"') > 2 * rows * (len(shapes) + 2 * texts)
         or body.count(b",") > rows * sum(map(math.prod, shapes))
     ):
-        raise RequestError(f"The body holds more values than fit the batch size limit of {MAX_BATCH:,} rows.")
+        of_lists = f" and {protocol.MAX_PLACES:,} entries of a list" if servable.lengths else ""
+        raise RequestError(f"The body holds more values than fit the batch size limit of {MAX_BATCH:,} rows{of_lists}.")
 
 
 def _without_extras(inputs: Any, method: Method) -> Any:
@@ -253,22 +255,40 @@ def _columns(instances: Any, specs: dict[str, Spec]) -> dict[str, Any]:
     return {name: [row[name] for row in rows] for name in specs}
 
 
+def _arrays(columns: dict[str, list[Any]], specs: dict[str, Spec], lengths: dict[str, str]) -> Arrays:
+    """Pads lists that differ in length, which Serving would refuse."""
+    arrays = {name: _array(name, column, specs[name]) for name, column in columns.items()}
+    for name in (name for name in columns if specs[name].is_list):
+        sent = np.array([len(row) for row in columns[name]])
+        # The model could not tell this server's padding from items. Without a length, none may be added.
+        needed = arrays[lengths[name]] if name in lengths else sent.max()
+        if (sent < needed).any():
+            row = int((sent < needed).argmax())
+            wanted = lengths.get(name, "the longest row")
+            raise RequestError(
+                f"The input {name!r} has {sent[row]} entries in row {row}, which is fewer than {wanted}."
+            )
+        arrays[name] = padding.pad(name, arrays[name], sent)
+    return arrays
+
+
 def _array(name: str, column: list[Any], spec: Spec) -> np.ndarray:
-    """Stricter than NumPy, which would take `true` for a float and cut 1.5 to an int."""
+    """Stricter than NumPy, which would take `true` for a float and cut 1.5 to an int. Lists come out end to end."""
     values = column
     for axis, size in enumerate(spec.shape, 1):
         for value in values:
-            if type(value) is not list or len(value) != size:
+            if type(value) is not list or size not in (len(value), protocol.ANY_WIDTH):
                 found = f"has size {len(value)}" if isinstance(value, list) else "is missing"
                 raise RequestError(f"The input {name!r} must be {spec}, but its axis {axis} {found}.")
         values = list(chain.from_iterable(values))
     for kind in set(map(type, values)) - _JSON_TYPES[spec.dtype.kind]:
         problem = "has too many axes" if kind is list else f"has the wrong type: it holds {_TYPE_NAMES[kind]}"
         raise RequestError(f"The input {name!r} must be {spec}, but {problem}.")
+    shape = (sum(map(len, column)), *spec.shape[1:]) if spec.is_list else (len(column), *spec.shape)
     if spec.dtype == object:
         values = [text.encode(errors="replace") for text in values]
     try:
         with np.errstate(over="ignore"):  # The model itself refuses what is not finite.
-            return np.array(values, spec.dtype).reshape(len(column), *spec.shape)
+            return np.array(values, spec.dtype).reshape(shape)
     except OverflowError:
         raise RequestError(f"The input {name!r} holds a number that is out of range for {spec.dtype}.") from None

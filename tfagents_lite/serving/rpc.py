@@ -115,20 +115,23 @@ def _write_tensor(proto: TensorProto, array: np.ndarray) -> None:
 def _read_tensors(protos: Mapping[str, TensorProto], specs: Mapping[str, Spec]) -> Arrays:
     """Checks shapes first: a proto may hold one value and ask for it to be repeated to any size."""
     protocol.check_names(protos, specs)
-    sizes = {}
+    shapes = {}
     for name, spec in specs.items():
         proto = protos[name]
         if proto.dtype != tf.as_dtype(spec.dtype).as_datatype_enum:
             given = DataType.Name(proto.dtype) if proto.dtype in DataType.values() else proto.dtype
             raise RequestError(f"The input {name!r} must be {spec}, but has the wrong type, {given}.")
         shape = [dim.size for dim in proto.tensor_shape.dim[: len(spec.shape) + 8]]
-        if not shape or tuple(shape[1:]) != spec.shape:
+        row = (max(shape[1], 0), *spec.shape[1:]) if spec.is_list and len(shape) > 1 else spec.shape
+        if not shape or tuple(shape[1:]) != row:
             raise RequestError(f"The input {name!r} must be {spec}, but has shape {shape}.")
         if max(map(len, proto.string_val), default=0) > MAX_LABEL_BYTES:
             raise TooLarge(f"The input {name!r} holds a label of more than {MAX_LABEL_BYTES:,} bytes.")
-        sizes[name] = shape[0]
-    protocol.check_batch(sizes)
-    if sum(sizes[name] * math.prod(spec.shape) * spec.dtype.itemsize for name, spec in specs.items()) > MAX_BODY_BYTES:
+        if spec.is_list:
+            protocol.check_padded(name, shape, spec.dtype)
+        shapes[name] = shape
+    protocol.check_batch({name: shape[0] for name, shape in shapes.items()})
+    if sum(math.prod(shapes[name]) * spec.dtype.itemsize for name, spec in specs.items()) > MAX_BODY_BYTES:
         raise TooLarge(f"The inputs take more than the limit of {MAX_BODY_BYTES >> 20} MiB.")
     arrays = {}
     for name in specs:

@@ -1,11 +1,12 @@
 """One version of a SavedModel, run as TensorFlow Serving runs it: in a session of its own."""
 
+import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,9 @@ class Servable:
             warmup = folder / WARMUP_FILE
             records = tf.data.TFRecordDataset(str(warmup)).as_numpy_iterator() if warmup.exists() else ()
             self.warmup_records: list[bytes] = list(records)
+        inputs = description_of(Path(path)).get("inputs", {})
+        self.lengths: dict[str, str] = {name: x["length"] for name, x in inputs.items() if "length" in x}
+        """For each array of a list, the input that gives its length."""
         self.methods = {
             name: Method(session, definition) for name, definition in self.signature_defs.items() if definition.inputs
         }
@@ -66,6 +70,13 @@ class Servable:
             known = sorted(self.methods)
             raise UnknownSignature(f"Serving signature name {name[:80]!r} not found: the model has {known}.")
         return self.methods[name or GREEDY]
+
+
+def description_of(version: Path) -> dict[str, Any]:
+    """Empty for a SavedModel that something else wrote."""
+    with suppress(OSError, ValueError):
+        return json.loads((version / DESCRIPTION_FILE).read_bytes())
+    return {}
 
 
 def specs_of(tensors: Mapping[str, Any]) -> dict[str, Spec]:

@@ -21,6 +21,8 @@ from tfagents_lite.serving.protocol import ESTIMATES, Arrays, named_columns, nam
 from tfagents_lite.system import private
 
 Tensors = dict[str, tf.Tensor]
+Conditions = Callable[[Tensors], Iterator[tuple[tf.Tensor, str]]]
+"""What must hold of the inputs, each with the refusal if it does not."""
 
 
 class Signature:
@@ -60,11 +62,13 @@ class Signature:
         """`step`, refusing what `predict` refuses. The checks are ops, so that any server runs them."""
 
         def checked_step(inputs: Tensors) -> Tensors:
-            checks = [
-                tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[problem])
-                for holds, problem in self._conditions(inputs)
-            ]
-            with tf.control_dependencies(checks):
+            with ExitStack() as after:
+                for conditions in self._stages():
+                    checks = [
+                        tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[problem])
+                        for holds, problem in conditions(inputs)
+                    ]
+                    after.enter_context(tf.control_dependencies(checks))
                 return step({name: tf.identity(tensor) for name, tensor in inputs.items()})
 
         return checked_step
@@ -99,14 +103,29 @@ class Signature:
                 examples[name][0] = 0
         return examples
 
+    def trials(self) -> list[Arrays]:
+        """The batches on which an export is compared with the live policy."""
+        return [self.examples(8)]
+
+    def settle_ties(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        """The outputs in a form that is the same for actions that are equally right."""
+        return outputs
+
+    def other_functions(self) -> dict[str, Any]:
+        """The SavedModel's signatures that are no step of the policy."""
+        return {}
+
+    def describe_spaces(self) -> dict[str, Any]:
+        env_spaces = self.policy.env_spaces.to_json()
+        return {"observation_space": env_spaces["observation"], "action_space": env_spaces["action"]}
+
     def describe(self, name: str) -> dict[str, Any]:
         """What an input or output stands for, in the export's description."""
         leaves = self.observations | self.actions
         return {"path": list(leaves[name].path)} if name in leaves else {}
 
     def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
-        count = self._batch_size(inputs)
-        observation = spaces.pack(self.policy.env_spaces.observation, [inputs[name] for name in self.observations])
+        count, observation = self._batch_size(inputs), self._observation(inputs)
         reward = inputs["reward"] if "reward" in inputs else tf.zeros([count])
         elapsed = tf.zeros([count], tf.int32)
         decision = self.policy.step(
@@ -114,6 +133,9 @@ class Signature:
         )
         outputs = {name: leaf.pick(decision.action) for name, leaf in self.actions.items()} | decision.estimates
         return outputs | {"next_state": decision.state} if self.policy.state_size else outputs
+
+    def _observation(self, inputs: Tensors) -> Nest:
+        return spaces.pack(self.policy.env_spaces.observation, [inputs[name] for name in self.observations])
 
     def _batch_size(self, inputs: Tensors) -> tf.Tensor:
         return tf.shape(inputs[next(iter(self.observations))])[0]
@@ -124,8 +146,17 @@ class Signature:
         names = [name for name, leaf in self.observations.items() if leaf.path[0] == spaces.MASK_KEY]
         return tf.concat([tf.cast(flatten(inputs[name]), tf.bool) for name in names], axis=1)
 
+    def _stages(self) -> list[Conditions]:
+        """Each is checked only once those before it hold."""
+        return [self._conditions]
+
     def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         yield from self._shape_conditions(inputs)
+        yield from self._finite_conditions(inputs)
+        yield from self._category_conditions(inputs)
+        yield from self._mask_conditions(inputs)
+
+    def _category_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for name, leaf in self.observations.items():
             if isinstance(space := leaf.space, Discrete | MultiDiscrete):
                 sizes, starts = spaces.categories(space)
@@ -134,7 +165,6 @@ class Signature:
             is_mask = self.policy.mask_size and leaf.path[:1] == (spaces.MASK_KEY,)
             if (is_mask or isinstance(space, MultiBinary)) and space.dtype != bool:
                 yield tf.equal(inputs[name], 0) | tf.equal(inputs[name], 1), f"{name} must hold only 0 and 1."
-        yield from self._mask_conditions(inputs)
 
     def _shape_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for name, tensor in inputs.items():
@@ -142,6 +172,9 @@ class Signature:
             row = list(self.specs[name].shape[1:])
             fits = tf.equal(tf.shape(tensor), [self._batch_size(inputs), *row])
             yield fits, f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]."
+
+    def _finite_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
+        for name, tensor in inputs.items():
             if tensor.dtype.is_floating:
                 yield tf.math.is_finite(tensor), f"{name} holds a value that is not finite."
 
@@ -217,6 +250,7 @@ class TableSignature(Signature):
                 problem = "must hold one 1" if column.one_hot else "holds a label that is not in the log"
                 yield self._index(column, inputs) >= 0, f"{names} {problem}."
         yield from self._shape_conditions(inputs)
+        yield from self._finite_conditions(inputs)
         yield from self._mask_conditions(inputs)
 
 

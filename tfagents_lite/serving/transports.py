@@ -1,7 +1,7 @@
 """How a client reaches a server. Both transports give the same arrays and the same errors.
 
 Each call takes the version to ask, or None for the newest. It also returns the version that answered, if the server
-says.
+says. `predict` may name an `other` signature than the client's own.
 """
 
 import http.client
@@ -47,10 +47,13 @@ class Rest:
         specs = _specs(reply["metadata"]["signature_def"]["signature_def"], self._signature_name)
         return specs, int(answered) if answered else version
 
-    def predict(self, version: int | None, inputs: Arrays, wanted: Specs) -> tuple[Arrays, int | None]:
-        request = {"signature_name": self._signature_name, "inputs": {k: v.tolist() for k, v in inputs.items()}}
+    def predict(self, version: int | None, inputs: Arrays, wanted: Specs, other: str = "") -> tuple[Arrays, int | None]:
+        columns = {name: array.tolist() for name, array in inputs.items()}
+        request = {"signature_name": other or self._signature_name, "inputs": columns}
         reply, answered = self._request("POST", version, ":predict", json.dumps(request).encode())
-        return {name: np.array(reply["outputs"][name], spec.dtype) for name, spec in wanted.items()}, answered
+        outputs = reply["outputs"]
+        outputs = outputs if isinstance(outputs, dict) else dict.fromkeys(wanted, outputs)  # A single one has no name.
+        return {name: np.array(outputs[name], spec.dtype) for name, spec in wanted.items()}, answered
 
     def close(self) -> None:
         self._connection.close()
@@ -100,12 +103,12 @@ class Grpc:
         signatures = MessageToDict(SignatureDefMap.FromString(packed.value), preserving_proto_field_name=True)
         return _specs(signatures["signature_def"], self._signature_name), _version_of(reply, version)
 
-    def predict(self, version: int | None, inputs: Arrays, wanted: Specs) -> tuple[Arrays, int | None]:
+    def predict(self, version: int | None, inputs: Arrays, wanted: Specs, other: str = "") -> tuple[Arrays, int | None]:
         import tensorflow as tf
         from tensorflow_serving.apis.predict_pb2 import PredictRequest
 
         protos = {name: tf.make_tensor_proto(array) for name, array in inputs.items()}
-        request = PredictRequest(model_spec=self._model_spec(version), inputs=protos, output_filter=wanted)
+        request = PredictRequest(model_spec=self._model_spec(version, other), inputs=protos, output_filter=wanted)
         reply = self._call(self._stub.Predict, request)
         outputs = {name: tf.make_ndarray(reply.outputs[name]) for name in wanted}
         for array in outputs.values():
@@ -116,9 +119,9 @@ class Grpc:
     def close(self) -> None:
         self._channel.close()
 
-    def _model_spec(self, version: int | None) -> dict[str, Any]:
+    def _model_spec(self, version: int | None, other: str = "") -> dict[str, Any]:
         pinned = {} if version is None else {"version": {"value": version}}
-        return {"name": self._name, "signature_name": self._signature_name, **pinned}
+        return {"name": self._name, "signature_name": other or self._signature_name, **pinned}
 
     def _call(self, method: Any, request: Any) -> Any:
         try:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.serving.protocol import Arrays
 from tfagents_lite.serving.signature import Signature
 from tfagents_lite.system import private
@@ -35,17 +36,22 @@ def check_portable(function: Any, policy: keras.Model) -> None:
 
 
 def check_equal(signature: Signature, exported: Callable[[Arrays], Arrays]) -> None:
-    """Compares an exported greedy policy with the live one, on a batch and on a single row.
+    """Compares an exported greedy policy with the live one, on each trial batch and on its first row.
 
     Both run on the CPU: a recent GPU multiplies in TF32, whose rounding would fail a good export.
     """
-    inputs = signature.examples(8)
+    for inputs in signature.trials():
+        _check_equal_on(inputs, signature, exported)
+
+
+def _check_equal_on(inputs: Arrays, signature: Signature, exported: Callable[[Arrays], Arrays]) -> None:
     with tf.device("/CPU:0"):
-        live = signature.greedy({name: tf.constant(array) for name, array in inputs.items()})
+        tensors = signature.greedy({name: tf.constant(array) for name, array in inputs.items()})
+    live = signature.settle_ties(inputs, {name: tensor.numpy() for name, tensor in tensors.items()})
     for count in (8, 1):
-        outputs = exported({name: array[:count] for name, array in inputs.items()})
-        for name, tensor in live.items():
-            ours, theirs = tensor.numpy()[:count], outputs[name]
+        outputs = signature.settle_ties(inputs, exported({name: array[:count] for name, array in inputs.items()}))
+        for name, array in live.items():
+            ours, theirs = array[:count], outputs[name]
             # Rounding may break a near tie the other way, and a next state may hold that choice.
             allowed = 1 if name in signature.actions or name == "next_state" else 0
             if ours.shape != theirs.shape or ours.dtype != theirs.dtype or _rows_that_differ(ours, theirs) > allowed:
@@ -82,7 +88,9 @@ def layer_of(op_name: str, policy: keras.Model) -> str | None:
 
 def _rows_that_differ(ours: np.ndarray, theirs: np.ndarray) -> int:
     if ours.dtype.kind == "f":
-        scale = max(1.0, float(np.median(np.abs(ours))))
+        # Where most actions are illegal, their value would make any error in the others look small.
+        legal = ours[ours > np.float64(ILLEGAL / 2)]
+        scale = max(1.0, float(np.median(np.abs(legal)))) if legal.size else 1.0
         same = np.isclose(ours, theirs, rtol=1e-3, atol=1e-3 * scale)
     else:
         same = ours == theirs
