@@ -80,7 +80,7 @@ class Reader:
         if masks is None:
             pairs = zip(self.leaves, arrays, strict=True)
             parts = [array.reshape(count, -1) for leaf, array in pairs if leaf.leaf.path[0] == spaces.MASK_KEY]
-            masks = self.mask(np.concatenate(parts, axis=1), None, count)
+            masks = self.mask(np.concatenate(parts, axis=1), None, 1 if self.candidates else count)
         if self.candidates:
             each = masks.reshape(count, -1) if isinstance(masks, np.ndarray) else masks
             return self.candidates.legal(self.candidates.lengths(arrays), each, over)
