@@ -240,6 +240,8 @@ def _wave(
             )
             steps.append(tf.nest.map_structure(operator.itemgetter(playing), step))
         counts, ended = playing.repeat(seats) & outcome.real, outcome.terminated | outcome.truncated
+        if isinstance(player, AgentPlayer) and player.ever_legal:  # The mask of an env that only waits means nothing.
+            player.ever_legal.check(view.action_mask[counts])
         scores, took_part, lengths = scores + counts * outcome.reward, took_part | counts, lengths + playing
         figures |= {column: envs.tally.latest[column] for column in np.flatnonzero(counts & ended).tolist()}
         playing &= ~(envs.over if isinstance(envs, Games) else ended)

@@ -13,6 +13,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling.executor import executor_for
 from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.columns import Columns
+from tfagents_lite.core.ever_legal import EverLegal
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.reading.reader import AnyLengthReader, ArgumentReader
@@ -27,11 +28,18 @@ class Inference:
 
     Args:
         columns: of the table that the agent learnt from. Users then give rows, and get rows back.
+        ever_legal: of the agent's training, to check masks against.
     """
 
     def __init__(
-        self, policy: Policy, seed: int = 0, run_eagerly: bool = False, columns: Columns | None = None
+        self,
+        policy: Policy,
+        seed: int = 0,
+        run_eagerly: bool = False,
+        columns: Columns | None = None,
+        ever_legal: EverLegal | None = None,
     ) -> None:
+        self.ever_legal = ever_legal if ever_legal and ever_legal.size else None
         self.policy, self.columns, self._run_eagerly = policy, columns, run_eagerly
         self.generator = np.random.default_rng(seed)
         reader_type = AnyLengthReader if policy.env_spaces.lists else ArgumentReader
@@ -46,6 +54,8 @@ class Inference:
         if action_mask is None and isinstance(self.reader, AnyLengthReader):
             action_mask = self.reader.mask_in(observation)
         masks, count = self.reader.masks(arrays, action_mask, needs_mask), len(arrays[0])
+        if self.ever_legal and (action_mask is not None or not self.reader.asks_for_masks):
+            self.ever_legal.check(masks)
         state = np.zeros((count, self.policy.state_size), np.float32) if self.policy.state_size else ()
         reward, elapsed = np.zeros(count, np.float32), np.zeros(count, np.int32)
         return PolicyInput(self.reader.observation(arrays), masks, state, reward, elapsed), single

@@ -41,7 +41,7 @@ class AgentPlayer:
 
     def __init__(self, inference: Inference, deterministic: bool) -> None:
         self._inference, self._deterministic = inference, deterministic
-        self.state_size = inference.policy.state_size
+        self.state_size, self.ever_legal = inference.policy.state_size, inference.ever_legal
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
         mask = view.action_mask if self._inference.policy.mask_size else ()

@@ -110,6 +110,7 @@ class Agent(Trainable):
             source = self._open(request, cleanup)
             self._prepare_for(source.spec)
             self._check_keras_habits(callbacks)
+            cleanup.enter_context(self._learner.ever_legal.quiet())
             validation = evaluation.validation(self._inference, validation_env, validation_episodes, wanted)
             validate = cleanup.enter_context(validation)
             loop = self._connect(source)

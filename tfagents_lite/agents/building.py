@@ -188,7 +188,7 @@ class Trainable(Storable):
             learner.trainable = False
         self._parts.claim(learner)
         self._keeper = Keeper(learner, self._episodes)
-        self._inference = Inference(learner.policy, seed, settings.run_eagerly, spec.columns)
+        self._inference = Inference(learner.policy, seed, settings.run_eagerly, spec.columns, learner.ever_legal)
         self.settings, self.columns, self.built = settings, spec.columns, True
 
     def _with_roles(self, env_spaces: EnvSpaces) -> EnvSpaces:

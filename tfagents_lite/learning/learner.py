@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.context import Context
+from tfagents_lite.core.ever_legal import EverLegal
 from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Rollout, Trajectory, fold_batch
 from tfagents_lite.learning.minimizer import Adam, Minimizer
@@ -63,6 +64,7 @@ class Learner(keras.Layer):
         self.setup()
         if not isinstance(getattr(self, "policy", None), Policy):
             raise TypeError(f"{type(self).__name__}.setup must set self.policy to an rl.Policy.")
+        self.ever_legal = EverLegal(env_spaces, bool(self.policy.mask_size))
         trained = self.optimized()
         self.tasks = AuxiliaryTasks(settings.auxiliary, self.policy, context, settings.gamma, settings.auxiliary_replay)
         trained[MAIN] = [*trained[MAIN], self.tasks]
@@ -198,6 +200,7 @@ class Learner(keras.Layer):
     def receive(self, rollout: Rollout) -> Batch:
         """A fresh rollout as a batch, once the streams and the tasks have seen it."""
         trajectory = rollout.trajectory._replace(terminated=self.endings(rollout))
+        self.ever_legal.add(trajectory.inputs.action_mask)
         self.check_floor(fold_batch(trajectory))
         had_scale = not self.on_policy and self.streams.all[0].has_scale()
         rewards = self.streams.rewards(trajectory)

@@ -38,6 +38,7 @@ class DataSet(ReplayedTransitions):
     def resume(self) -> None:
         if not self._is_filled:
             self.copy_to(self.buffer)
+            self._learner.ever_legal.add(self.steps.masks)
             self._is_filled = True
 
     def due(self, fresh: Batch | None) -> int:

@@ -23,7 +23,7 @@ from tfagents_lite.schedules import LEAST_BUDGET
 from tfagents_lite.sources.source import Spec
 from tfagents_lite.system import private
 
-_WEIGHTS, _REPLAY = "weights.", "replay."
+_WEIGHTS, _REPLAY, _EVER_LEGAL = "weights.", "replay.", "ever_legal"
 
 
 @dataclasses.dataclass
@@ -113,6 +113,8 @@ class Storable(keras.Model):
             names = Names(self._trainer.learner)
             for name, variable in names.variables.items():
                 store[_WEIGHTS + name] = variable.numpy()
+            if (ever_legal := self._trainer.learner.ever_legal).size:
+                store[_EVER_LEGAL] = ever_legal.seen.numpy()
             layers = names.user_parts
         self._left_to_keras = _LeftToKeras(layers)
 
@@ -135,7 +137,11 @@ class Storable(keras.Model):
             self._left_to_keras.layers = names.user_parts
         for name, variable in self._counters().items():
             variable.assign(store[name][()] if version > 1 or name != "budget" else LEAST_BUDGET)
-        if self.built:  # Format 1 kept a replay among the weights.
+        if self.built:
+            # Added to the agent's own, so that a callback which loads earlier weights does not undo any.
+            ever_legal = self._trainer.learner.ever_legal
+            ever_legal.add(store[_EVER_LEGAL][()] if _EVER_LEGAL in keys else np.ones(ever_legal.size, bool))
+            # Format 1 kept a replay among the weights.
             self._trainer.restore_replay({format_1.replay_name(name): x for name, x in arrays(_REPLAY).items()})
 
     def load_assets(self, dir_path: str) -> None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs.log import Log
+from tfagents_lite.reading.reader import ArgumentReader
 from tfagents_lite.sources.live.ledger import Ledger
 from tfagents_lite.sources.live.source import Explorer, LiveSource
 from tfagents_lite.sources.loop import Loop, diverged
@@ -51,7 +52,11 @@ class Live:
     ) -> None:
         self._source, self._loop, self._layout = source, loop, source.layout
         self._inference, self._updating, self._on_close = inference, updating, on_close
+        # Not the agent's own reader, which takes any number of rows: a step is stored in the shapes of training.
+        self._reader = ArgumentReader(inference.policy.env_spaces, bool(inference.policy.mask_size))
         self._device, self._max_episodes = source.trainer.context.key.device, max_pending
+        # Taken now, since reading it later would wait for an update.
+        self._untrained = source.trainer.learner.ever_legal.untrained()
         self._loop.start(0)
         self._loop.compile()
         self._explorer = Explorer(source.collector, inference.generator)
@@ -82,19 +87,22 @@ class Live:
         inference = self._inference
         if episode is None and inference.policy.torso.memory:
             raise ValueError("This agent has memory, so act needs episode=..., with a new name for each episode.")
-        inputs, _ = inference.read(inference.observation_of(observation), action_mask, only_one=True)
+        arrays, _ = self._reader.observations(inference.observation_of(observation), only_one=True)
+        seen, mask = self._reader.observation(arrays), self._reader.masks(arrays, action_mask, needed=True)
+        if inference.ever_legal and self._untrained is not None:
+            inference.ever_legal.check(mask, self._untrained)
         known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._explorer.first_carry, None)
-        acted = self._explorer.act(inputs.observation, inputs.action_mask, known.steps, known.carry)
+        acted = self._explorer.act(seen, mask, known.steps, known.carry)
         (actions, sample, log_propensity, carry), record = acted, np.zeros(1, self._layout.dtype)
-        self._layout.put(record, observation=inputs.observation, mask=inputs.action_mask, sample=sample)
+        self._layout.put(record, observation=seen, mask=mask, sample=sample)
         self._layout.put(record, state=known.carry[0], next_state=carry[0])
         if self._explorer.knows_propensities:
             record["log_propensity"] = log_propensity
         with self._lock:
             known = self._episodes.pop(episode, known)
             record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
-            if known.last is not None and episode is not None and self._inference.reader.asks_for_masks:
-                self._give_next_mask(known.last, inputs.action_mask)
+            if known.last is not None and episode is not None and self._reader.asks_for_masks:
+                self._give_next_mask(known.last, mask)
             self._episodes[episode] = _Episode(known.number, known.steps + 1, carry, record)
             self._names[known.number] = episode
             if len(self._episodes) > self._max_episodes:
@@ -120,7 +128,7 @@ class Live:
         """
         self._check_open()
         self._raise_failure()
-        reader = self._inference.reader
+        reader = self._reader
         reward = reader.protocol.reward(reward, None)
         reader.protocol.listed_rewards([reward])
         terminated = reader.protocol.flag("terminated", terminated, None)
@@ -229,7 +237,7 @@ class Live:
             raise ValueError("observe needs next_observation, unless the step ended its episode: terminated=True.")
         if observation is None:
             return {}
-        reader = self._inference.reader
+        reader = self._reader
         arrays, _ = reader.observations(self._inference.observation_of(observation), only_one=True)
         successor = {"next_observation": reader.observation(arrays)}
         if mask is not None and not terminated:
