@@ -123,6 +123,7 @@ class Trainable(Storable):
             env_spaces=self._learner.env_spaces if self.built else None,
             columns=self.columns,
             masks=self.settings.action_mask or (False if self.built else self.arguments.get("action_mask")),
+            candidates=self.settings.candidates,
             info_keys=info_keys_of(self.settings.further_streams),
             num_envs=num_envs,
             takes=self.supports.takes,
@@ -247,7 +248,9 @@ class Trainable(Storable):
 
 def _check_same_sizes(ours: EnvSpaces, theirs: EnvSpaces) -> None:
     """Acting takes any number of rows and places, but rollouts and replays are laid out for the first."""
-    for role in ("observation", "action"):
+    # Candidates from a log with no action space have room for any list, and no masks to lay out.
+    has_any_places = ours.picks and "action" in ours.inferred
+    for role in ("observation",) if has_any_places else ("observation", "action"):
         pair = getattr(ours, role), getattr(theirs, role)
         if found := spaces.difference(role, *pair, ours.standardized, role in ours.inferred):
             raise ValueError(

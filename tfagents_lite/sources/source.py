@@ -26,6 +26,8 @@ class Needs:
     """Those of the table that it was built for, if any."""
     masks: bool | None
     """Whether to read action masks. None takes those of a game that has some."""
+    candidates: Any
+    """Its argument of that name."""
     info_keys: tuple[str, ...]
     """What its reward streams read from the env's info."""
     num_envs: Callable[[EnvSpaces], int]
