@@ -1,7 +1,7 @@
 """Nested batches of logged steps, as NumPy arrays: their checks, and the spaces that they fit."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +13,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling.graph import Carried
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import is_blurred_by_float32, spelling
+from tfagents_lite.core.lists import Path
 from tfagents_lite.core.masks import flat_mask
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.reading.numbers import cast
@@ -21,31 +22,50 @@ MOST_CATEGORIES = 10_000
 """Networks see a category as one-hot, so each one costs a column in every batch."""
 
 
-def copy_batch(name: str, batch: Any, rows: int | None = None) -> Nest:
-    """Dicts and tuples of finite arrays, with one row for each step."""
+def copy_batch(
+    name: str, batch: Any, rows: int | None = None, packers: Mapping[Path, Callable[[Any], np.ndarray]] | None = None
+) -> Nest:
+    """Dicts and tuples of finite arrays, with one row for each step. `packers` read the lists, each at its path."""
+    packers = packers or {}
+    if () in packers:
+        return _counted(name, packers[()](batch), rows)
     if isinstance(batch, Mapping | tuple):
         keys = sorted(batch) if isinstance(batch, Mapping) else range(len(batch))
         if not keys:
             raise ValueError(f"{name} is empty.")
         parts = {}
         for key in keys:
-            parts[key] = copy_batch(f"{name}[{key!r}]", batch[key], rows)
+            inner = {path[1:]: pack for path, pack in packers.items() if path[0] == key}
+            parts[key] = copy_batch(f"{name}[{key!r}]", batch[key], rows, inner)
             rows = count_rows(parts[key])
         return parts if isinstance(batch, Mapping) else tuple(parts.values())
     try:
         array = np.array(batch)
     except ValueError:
-        raise ValueError(f"The rows of {name} differ in shape: join the episodes end to end.") from None
+        raise ValueError(
+            f"The rows of {name} differ in shape: join the episodes end to end. If each row is an observation's list "
+            "of items, pass an observation_space that has a Sequence there."
+        ) from None
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise TypeError(f"{name} must be an array of numbers with a row for each step, or a dict or tuple of them.")
-    if not array.size:
-        raise ValueError(f"{name} is empty.")
-    if rows not in (None, len(array)):
-        raise ValueError(f"{name} has {len(array):,} rows, but there are {rows:,} steps.")
+    _counted(name, array, rows)
     _refuse_masked(name, batch)
     if array.dtype.kind == "f":
         _refuse(name, array, ~np.isfinite(array), "is not finite")
     return array
+
+
+def _counted(name: str, array: np.ndarray, rows: int | None) -> np.ndarray:
+    if not array.size:
+        raise ValueError(f"{name} is empty.")
+    if rows not in (None, len(array)):
+        raise ValueError(f"{name} has {len(array):,} rows, but there are {rows:,} steps.")
+    return array
+
+
+def is_python_list(batch: Any) -> bool:
+    """Or an array or a Series of objects: a container whose rows may differ in shape."""
+    return isinstance(batch, list) or (getattr(batch, "dtype", None) == np.dtype(object) and np.ndim(batch) == 1)
 
 
 def one_number_each(name: str, values: Any, rows: int) -> np.ndarray:
@@ -118,6 +138,37 @@ def pick_rows(batch: Nest, rows: Any) -> Nest:
     return tf.nest.map_structure(lambda array: array[rows], batch)
 
 
+def byte_counts(packed: np.ndarray) -> np.ndarray:
+    """Of each string in an array of packed lists."""
+    return np.fromiter(map(len, packed.flat), np.int64, packed.size).reshape(packed.shape)
+
+
+def chunks(batch: Nest, rows: np.ndarray, most_bytes: int, more_each: int = 0) -> Iterator[slice]:
+    """Pieces of `rows`, each of one row or of at most so many bytes. A list counts with its real length."""
+    sizes = np.full(len(rows), more_each)
+    for array in tf.nest.flatten(batch):
+        sizes += byte_counts(array[rows]).sum(axis=1) if array.dtype == object else array[:1].nbytes
+    starts, first = np.append(0, np.cumsum(sizes)), 0
+    while first < len(rows):
+        end = max(first + 1, int(np.searchsorted(starts, starts[first] + most_bytes, "right")) - 1)
+        yield slice(first, end)
+        first = end
+
+
+def store_array(store: Any, key: str, array: np.ndarray) -> None:
+    """Packed lists go in as plain numbers: their bytes end to end, and how many each has."""
+    if array.dtype == object:
+        store[f"{key}.sizes"], array = byte_counts(array), np.frombuffer(b"".join(array.flat), np.uint8)
+    store[key] = array
+
+
+def restore_array(store: Any, key: str) -> np.ndarray:
+    if f"{key}.sizes" not in store.keys():  # noqa: SIM118
+        return np.array(store[key])
+    data, sizes = np.array(store[key]).tobytes(), np.array(store[f"{key}.sizes"])
+    return np.array([data[span] for span in spaces.spans(sizes.ravel().tolist())], object).reshape(sizes.shape)
+
+
 def outline(batch: Nest) -> Nest:
     """The structure, with the shape of one row at each leaf."""
     return tf.nest.map_structure(lambda array: str(array.shape[1:]), batch)
@@ -136,6 +187,8 @@ def fit_to(space: gym.Space, batch: Nest, name: str, clips: bool = True) -> Nest
         raise ValueError(f"The log's {name} have shape {outline(batch)}, but {space} has {wanted}.")
 
     def convert(leaf: spaces.Leaf) -> np.ndarray:
+        if leaf.is_list:  # It was checked as it was packed.
+            return leaf.pick(batch)
         space, where, problem = leaf.space, leaf.name(f"The log's {name}"), f"is not in {leaf.space}"
         array = leaf.pick(batch).reshape(-1, *space.shape)
         if isinstance(space, Box) and name == "actions":

@@ -15,7 +15,7 @@ from tfagents_lite.acting import evaluation
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Columns, Dropped, decode, lay_out, to_cells
 from tfagents_lite.core.trajectory import Nest
-from tfagents_lite.logs import arrays
+from tfagents_lite.logs import arrays, lists
 from tfagents_lite.logs.arrays import copy_batch, fit_to, infer_space, outline
 from tfagents_lite.system import limits
 
@@ -32,6 +32,8 @@ class Log:
     ) -> None:
         self._batches, self._known_spaces, self.columns = batches, known_spaces, columns
         self.dropped: Dropped | None = None
+        self._has_inferred_lists = False
+        """Packed lists need a space, so that of their observations is among the known ones even if it was inferred."""
 
     @classmethod
     def record(
@@ -71,11 +73,12 @@ class Log:
         """Copies arrays with one row for each step. For Dict and Tuple spaces, pass dicts and tuples of arrays.
 
         Args:
-            observations: as the env gives them.
+            observations: as the env gives them. For a Sequence or a Graph, a Python list with one for each step.
             actions: as the env takes them.
             rewards: what each step earned.
             propensities: the probability with which each action was chosen.
-            action_masks: the actions that were legal, `[steps, mask size]`.
+            action_masks: the actions that were legal, `[steps, mask size]`. With candidates, each step's may be as
+                long as its list.
             next_observations: what each step led to. By default, the next row of the same episode.
             episodes: an id for each row. Episodes may be interleaved.
             terminated: whether each step really ended its episode. By default none did, but GAIL counts an
@@ -84,14 +87,20 @@ class Log:
             observation_space: by default the env's, or with no env what the dtypes suggest.
             action_space: likewise.
         """
-        batches = {"observations": copy_batch("observations", observations)}
+        if observation_space is None:
+            found = lists.find([observations] if next_observations is None else [observations, next_observations])
+        else:
+            spaces.check_usable(observation_space, "observation")
+            found = lists.spaces_in(observation_space)
+        batches = {"observations": copy_batch("observations", observations, None, lists.packers(found, "observations"))}
         rows = arrays.count_rows(batches["observations"])
         batches["actions"] = copy_batch("actions", actions, rows)
         choices = batches["actions"]
         if isinstance(choices, np.ndarray) and choices.dtype.kind in "iu" and choices.shape[1:] == (1,):
             batches["actions"] = choices[:, 0]  # As other libraries store Discrete actions.
         if next_observations is not None:
-            batches["next_observations"] = copy_batch("next_observations", next_observations, rows)
+            packers = lists.packers(found, "next_observations")
+            batches["next_observations"] = copy_batch("next_observations", next_observations, rows, packers)
             before, after = outline(batches["observations"]), outline(batches["next_observations"])
             if before != after:
                 raise ValueError(f"next_observations have shape {after}, but observations have {before}.")
@@ -102,7 +111,9 @@ class Log:
             if values is not None:
                 batches[name] = arrays.one_number_each(name, values, rows)
         if action_masks is not None:
-            batches["masks"] = arrays.join_masks(copy_batch("action_masks", np.asanyarray(action_masks), rows))
+            batches["masks"] = lists.copy_masks(action_masks, rows)
+        if infers_lists := bool(found) and observation_space is None:
+            observation_space = lists.infer_space(found, [x for name, x in batches.items() if "observation" in name])
         given = {"observation": observation_space, "action": action_space}
         known_spaces = {role: space for role, space in given.items() if space is not None}
         for role, space in known_spaces.items():
@@ -112,7 +123,9 @@ class Log:
             batches |= arrays.number_episodes(episodes, rows)
         elif terminated is not None and next_observations is None:
             batches["episodes"] = arrays.divide_at_endings(batches["terminated"])
-        return cls(arrays.grouped(batches), known_spaces)
+        log = cls(arrays.grouped(batches), known_spaces)
+        log._has_inferred_lists = infers_lists
+        return log
 
     @classmethod
     def from_frame(
@@ -190,7 +203,8 @@ class Log:
 
     @property
     def observations(self) -> Nest:
-        return self.batch("observations")
+        """A Sequence or a Graph comes as a new Python list, with one for each step."""
+        return lists.unpacked(self._known_spaces.get("observation"), self.batch("observations"))
 
     @property
     def actions(self) -> Nest:
@@ -206,7 +220,7 @@ class Log:
 
     @property
     def next_observations(self) -> Nest | None:
-        return self.batch("next_observations")
+        return lists.unpacked(self._known_spaces.get("observation"), self.batch("next_observations"))
 
     @property
     def episodes(self) -> np.ndarray | None:
@@ -248,7 +262,10 @@ class Log:
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each step, in the log's own columns, labels and units if it has such."""
         self.require_rows()
-        return checks.require("pandas", "csv").DataFrame(to_cells(self._batches, self.columns))
+        space, batches = self._known_spaces.get("observation"), dict(self._batches)
+        for name in {"observations", "next_observations"} & batches.keys():  # A list takes one cell.
+            batches[name] = lists.unpacked(space, batches[name], lambda cells: np.fromiter(cells, object))
+        return checks.require("pandas", "csv").DataFrame(to_cells(batches, self.columns))
 
     def get_config(self) -> dict[str, Any]:
         """All but the rows, which an agent saves beside its weights."""
@@ -257,6 +274,7 @@ class Log:
             "spaces": {role: spaces.to_json(space) for role, space in self._known_spaces.items()},
             "columns": self.columns and self.columns.to_json(),
             **({"dropped": self.dropped._asdict()} if self.dropped else {}),
+            **({"inferred_lists": True} if self._has_inferred_lists else {}),
         }
 
     @classmethod
@@ -265,13 +283,14 @@ class Log:
         columns = Columns.from_json(config["columns"]) if config["columns"] else None
         log = cls(arrays.structure_from_json(config["structure"]), known_spaces, columns)
         log.dropped = Dropped(**config["dropped"]) if "dropped" in config else None
+        log._has_inferred_lists = config.get("inferred_lists", False)
         return log
 
     @classmethod
     def trusted(
         cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
     ) -> "Log":
-        """From arrays that are known to fit the spaces, with no copy or check."""
+        """From arrays that are known to fit the spaces, with no copy or check. Lists come packed."""
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
         log = cls(arrays.grouped(batches), known_spaces, columns)
         log.dropped = dropped
@@ -289,8 +308,13 @@ class Log:
 
     @property
     def env_spaces(self) -> spaces.EnvSpaces:
-        inferred = tuple(role for role in ("observation", "action") if role not in self._known_spaces)
-        return spaces.EnvSpaces(self.observation_space, self.action_space, inferred=inferred)
+        return spaces.EnvSpaces(self.observation_space, self.action_space, inferred=self.inferred)
+
+    @property
+    def inferred(self) -> tuple[str, ...]:
+        """Which of "observation" and "action" have a space that is only what the arrays suggest."""
+        given = self._known_spaces.keys() - ({"observation"} if self._has_inferred_lists else set())
+        return tuple(role for role in ("observation", "action") if role not in given)
 
     @property
     def times(self) -> np.ndarray | None:
@@ -303,12 +327,12 @@ class Log:
 
     def store(self, store: Any) -> None:
         for index, array in enumerate(tf.nest.flatten(self._batches) if self.has_rows else []):
-            store[f"demonstrations.{index}"] = array
+            arrays.store_array(store, f"demonstrations.{index}", array)
 
     def restore(self, store: Any) -> None:
         if not self.has_rows and "demonstrations.0" in store.keys():  # noqa: SIM118
             count = len(tf.nest.flatten(self._batches))
-            leaves = [np.array(store[f"demonstrations.{index}"]) for index in range(count)]
+            leaves = [arrays.restore_array(store, f"demonstrations.{index}") for index in range(count)]
             self._batches = tf.nest.pack_sequence_as(self._batches, leaves)
 
     def require_rows(self) -> None:
@@ -319,6 +343,7 @@ class Log:
             )
 
     def batch(self, name: str) -> Any:
+        """As the library holds it, with lists packed."""
         self.require_rows()
         return self._batches.get(name)
 
@@ -333,13 +358,15 @@ class Log:
         space, known, inferred = getattr(env_spaces, role), self._known_spaces.get(role), role in env_spaces.inferred
         if known is not None and spaces.to_json(known) == spaces.to_json(space):
             return batch
+        if self.columns is not None and lists.spaces_in(space):
+            raise ValueError(f"A table holds no lists, but the env's {role} space is {space}: use rl.Log.from_arrays.")
         if self.columns is not None and role == "action":
             batch = lay_out(self.columns.action, self.columns.unpack_actions(batch), space, role)
         elif self.columns is not None:
             batch = lay_out(self.columns.state, batch, space, role)
-        elif known is not None and not inferred and (found := spaces.difference(role, known, space)):
+        elif role not in self.inferred and not inferred and (found := spaces.difference(role, known, space)):
             raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
-        return fit_to(space, batch, name, clips=not inferred)
+        return fit_to(space, lists.repacked(batch, known, space, name), name, clips=not inferred)
 
 
 def _files() -> ModuleType:

@@ -45,7 +45,8 @@ class Table:
             except TypeError:
                 raise ValueError(
                     f"{source}, column {name!r}: a cell must hold one number or label. Give each part a column, as "
-                    "pandas.json_normalize does for nested objects, and use rl.Log.from_frame."
+                    "pandas.json_normalize does for nested objects, and use rl.Log.from_frame. For a list of items "
+                    "in each row, use rl.Log.from_arrays."
                 ) from None
             values, absent = self._tidied(np.asarray(values))
             blank = np.full(1, "" if values.dtype == object else 0, values.dtype)

@@ -14,7 +14,8 @@ from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Column
 from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
-from tfagents_lite.logs.arrays import join_masks, pick_rows
+from tfagents_lite.logs import picks
+from tfagents_lite.logs.arrays import byte_counts, join_masks, pick_rows
 from tfagents_lite.logs.log import Log
 
 _MOST_ROWS, _MOST_NUMBERS, _FEATURES = 20_000, 200, 64
@@ -40,11 +41,13 @@ class Transitions(NamedTuple):
     masks: Nest
     next_masks: Nest
     """bool `[N, mask_size]`, or `()` for a log that has none."""
+    counts: np.ndarray | None
+    """How many candidates each row has, if the action picks from some."""
 
     @classmethod
     def of(cls, log: Log, env_spaces: spaces.EnvSpaces) -> "Transitions":
         observations, rows = log.in_space("observations", env_spaces), np.arange(len(log))
-        given = None if log.next_observations is None else log.in_space("next_observations", env_spaces)
+        given = None if log.batch("next_observations") is None else log.in_space("next_observations", env_spaces)
         if log.episodes is not None:
             same = np.diff(log.episodes) == 0
         else:
@@ -55,22 +58,37 @@ class Transitions(NamedTuple):
         steps = rows if log.batch("steps") is None else log.batch("steps")
         goes_on = np.append(~starts[1:] & (np.diff(steps) == 1), False)
         successors = pick_rows(observations, rows + goes_on) if given is None else given
+        has_successor, counts = goes_on | (given is not None), None
         masks, next_masks = log.batch("masks"), log.batch("next_masks")
         if env_spaces.mask_in_observation:
             masks, next_masks = (join_masks(x[spaces.MASK_KEY]) for x in (observations, successors))
         elif masks is not None and next_masks is None:
             next_masks = masks[rows + goes_on]
+            if env_spaces.picks:  # A row's own mask cannot stand in for its successor's, whose items are others.
+                has_successor = goes_on
+        if env_spaces.picks:
+            counts = picks.candidate_counts(env_spaces, observations)
+            next_counts = picks.candidate_counts(env_spaces, successors, "next_observations")
+            if masks is not None:
+                masks = picks.legal_masks(env_spaces, masks, counts)
+                next_masks = picks.legal_masks(env_spaces, next_masks, next_counts, "next_observations")
+        elif masks is not None and masks.dtype == object:
+            raise ValueError("The log's masks differ in length, as only those of candidates may: pass candidates=...")
+        actions = log.in_space("actions", env_spaces)
+        if counts is not None:
+            picks.check_actions(env_spaces, actions, counts)
         return cls(
             observations,
-            log.in_space("actions", env_spaces),
+            actions,
             np.zeros(len(log)) if log.rewards is None else log.rewards,
             successors,
             terminated,
-            goes_on | (given is not None),
+            has_successor,
             goes_on,
             np.cumsum(starts) - 1,
             steps - steps[np.maximum.accumulate(rows * starts)],
             *(((), ()) if masks is None else (masks, next_masks | ~next_masks.any(axis=1, keepdims=True))),
+            counts,
         )
 
     @property
@@ -94,6 +112,11 @@ class Transitions(NamedTuple):
         """Signs that the log misleads: rewards dropped unevenly, or episodes that end though it does not say so."""
         if log.dropped and log.dropped.uneven:
             yield log.dropped.uneven
+        if log.batch("next_observations") is not None and np.mean(self.has_successor | self.terminated) < 0.5:
+            yield (
+                "Most of the log's next_observations are not its next rows, so their candidates have no masks: put the "
+                'mask in the observations, under "action_mask", or give whole episodes.'
+            )
         last = self.lasts
         # With no ids, rows that seldom lead to the next one are loose transitions, and show no episodes.
         are_loose = log.episodes is None and 3 * len(last) > len(log)
@@ -128,7 +151,8 @@ def fingerprint(log: Log) -> str:
 
 def _stand_apart(observations: Nest, rows: np.ndarray) -> bool:
     """Whether some number, such as a clock, is higher in all these rows than in any other, or lower."""
-    parts = [(leaf[rows], leaf[~rows]) for leaf in tf.nest.flatten(observations)]
+    leaves = [byte_counts(x) if x.dtype == object else x for x in tf.nest.flatten(observations)]  # A list's length.
+    parts = [(leaf[rows], leaf[~rows]) for leaf in leaves]
     return any(((these.min(0) > rest.max(0)) | (these.max(0) < rest.min(0))).any() for these, rest in parts)
 
 
@@ -140,8 +164,10 @@ def _chained(observations: Nest, successors: Nest) -> np.ndarray:
 
 def pairs(demonstrations: Log, env_spaces: EnvSpaces) -> tuple[Nest, Nest]:
     """Observations and actions as the env has them. It refuses demonstrations that do not fit."""
-    observations = demonstrations.in_space("observations", env_spaces)
-    return observations, demonstrations.in_space("actions", env_spaces)
+    observations, actions = (demonstrations.in_space(name, env_spaces) for name in ("observations", "actions"))
+    if env_spaces.picks:
+        picks.check_actions(env_spaces, actions, picks.candidate_counts(env_spaces, observations))
+    return observations, actions
 
 
 def ending_rate(demonstrations: Log, time_limit: int | None) -> float | None:
@@ -167,7 +193,7 @@ class LoggedEpisodes(NamedTuple):
 
     @classmethod
     def of(cls, demonstrations: Log, env_spaces: EnvSpaces) -> "LoggedEpisodes":
-        if demonstrations.next_observations is None and demonstrations.episodes is None:
+        if demonstrations.batch("next_observations") is None and demonstrations.episodes is None:
             raise ValueError(
                 "To learn a simulator, GAIL must know what each step led to: give from_csv `episode` or "
                 "`next_state`, or from_arrays `episodes` or `next_observations`."
@@ -193,6 +219,8 @@ def hidden_delay(steps: Transitions, longest: int) -> int:
     random, count = np.random.default_rng(0), len(steps.rewards)
     rows = random.permutation(np.flatnonzero(steps.goes_on))[:_MOST_ROWS]
     leaves = [leaf.reshape(count, -1) for leaf in tf.nest.flatten(steps.observations)]
+    if steps.counts is not None or any(leaf.dtype == object for leaf in leaves):
+        return 0  # The test needs a state that is a vector, and actions that mean the same in every row.
     if len(rows) < 5 * _FEATURES or sum(leaf.shape[1] for leaf in leaves) > _MOST_NUMBERS:
         return 0
     states = _standard_ranks(np.hstack([leaf[at] for leaf in leaves for at in (rows, rows + 1)]))

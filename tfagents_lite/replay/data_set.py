@@ -10,7 +10,7 @@ from tfagents_lite import checks
 from tfagents_lite.core import spaces
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import PolicyInput, Trajectory, unfold_batch, zero_where
-from tfagents_lite.logs.arrays import pick_rows
+from tfagents_lite.logs.arrays import chunks, pick_rows
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.replay.buffer import ReplayBuffer
@@ -56,14 +56,13 @@ class DataSet(ReplayedTransitions):
     def _chunks(self, rows: np.ndarray) -> Iterator[Trajectory]:
         steps, policy = self.steps, self._learner.policy
         goes_on = steps.goes_on[rows] & np.append(np.diff(rows) == 1, False)
-        size = max(1, CHUNK_BYTES // (spaces.bytes_of(policy.env_spaces.observation) + 4 * policy.state_size + 64))
-        for first in range(0, len(rows), size):
-            at = rows[first : first + size]
+        for piece in chunks(steps.observations, rows, CHUNK_BYTES, policy.mask_size + 4 * policy.state_size + 64):
+            at = rows[piece]
             has_before = (at > 0) & steps.goes_on[at - 1]
             inputs = self._inputs(steps.observations, steps.masks, at, at - 1, has_before, 0)
             successor = self._inputs(steps.next_observations, steps.next_masks, at, at, at >= 0, 1)
             action, terminated = policy.codec.from_env(pick_rows(steps.actions, at)), steps.terminated[at]
-            truncated = ~goes_on[first : first + size] & ~terminated
+            truncated = ~goes_on[piece] & ~terminated
             chunk = Trajectory(inputs, action, successor.reward, terminated, truncated, successor)
             chunk = tf.nest.map_structure(tf.convert_to_tensor, chunk)
             yield policy.torso.joiner.within(chunk) if policy.torso.joiner else chunk
@@ -72,9 +71,10 @@ class DataSet(ReplayedTransitions):
         """A memory's state is not logged, so each sequence starts it from zeros and burns it in."""
         steps, policy, state = self.steps, self._learner.policy, ()
         if memory := policy.torso.memory:
-            taken = policy.codec.features(policy.codec.from_env(pick_rows(steps.actions, before)))
-            cells = tf.zeros([len(at), policy.state_size - policy.codec.width * policy.uses_reward])
-            state = memory.next_state(cells, zero_where(tf.constant(~has_before), taken))
+            state = tf.zeros([len(at), policy.state_size - policy.codec.width * policy.uses_reward])
+            if policy.uses_reward:
+                taken = policy.codec.features(policy.codec.from_env(pick_rows(steps.actions, before)))
+                state = memory.next_state(state, zero_where(tf.constant(~has_before), taken))
         reward, elapsed = np.float32(steps.rewards[before] * has_before), np.int32(steps.elapsed[at] + later)
         return PolicyInput(pick_rows(observations, at), masks[at] if policy.mask_size else (), state, reward, elapsed)
 

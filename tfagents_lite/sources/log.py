@@ -5,13 +5,13 @@ from contextlib import ExitStack
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core import spaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.logs.arrays import pick_rows
+from tfagents_lite.logs.arrays import chunks, pick_rows
 from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.picks import spaces_with
 from tfagents_lite.logs.transitions import Transitions, fingerprint
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.replay.data_set import CHUNK_BYTES, DataSet, check_masks
@@ -42,13 +42,13 @@ class LogSource(Source):
         if columns and is_first and not needs.takes(log.action_space):
             columns = columns.with_ranked_actions()
         rows = log.in_columns(columns) if columns and log.columns not in (None, columns) else log
-        env_spaces = needs.env_spaces or rows.env_spaces
+        env_spaces = needs.env_spaces or spaces_with(rows, needs.candidates)
         self._steps = steps = Transitions.of(rows, env_spaces)
         check_masks(steps, env_spaces, needs.masks)
         if self._learns_values and self._is_new:
             for doubt in steps.doubts(log):
                 raise ValueError(doubt)
-        if is_first and "action" in env_spaces.inferred:
+        if is_first and "action" in env_spaces.inferred and not env_spaces.picks:
             _refuse_codes_as_floats(log)
         self.spec = Spec(env_spaces, request.steps or default_updates(steps), columns=columns, log=steps)
 
@@ -97,9 +97,9 @@ def _refuse_codes_as_floats(log: Log) -> None:
 def _adapt_normalizer(learner: Learner, steps: Transitions, rows: np.ndarray) -> None:
     """In a random order, since values far from the earlier ones count for less."""
     trunk, rows = learner.torso.trunk, np.random.default_rng(0).permutation(rows)
-    size = max(1, CHUNK_BYTES // spaces.bytes_of(learner.env_spaces.observation))
-    for first in range(0, len(rows) if learner.env_spaces.lists or trunk.preprocessor.moments else 0, size):
-        trunk.update_statistics(pick_rows(steps.observations, rows[first : first + size]))
+    if learner.env_spaces.lists or trunk.preprocessor.moments:
+        for chunk in chunks(steps.observations, rows, CHUNK_BYTES):
+            trunk.update_statistics(pick_rows(steps.observations, rows[chunk]))
     review_normalizers(trunk)
 
 
