@@ -249,7 +249,9 @@ def test_the_client_remembers_as_an_actor_does_while_lists_change_in_length(serv
     with Client(getattr(model.server, url), "model") as client:
         for counts in [(3, 40), (17, 1), (1, 1), (9, 2)]:
             graphs = [
-                GraphInstance(random.random((n, 1)), random.integers(2, size=n - 1), random.integers(n, size=(n - 1, 2)))
+                GraphInstance(
+                    random.random((n, 1)), random.integers(2, size=n - 1), random.integers(n, size=(n - 1, 2))
+                )
                 for n in counts
             ]
             assert client(graphs).tolist() == [actor(x) for actor, x in zip(actors, graphs, strict=True)]

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
-from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of
+from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of, shared_candidates
 from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.column_view import in_columns
@@ -83,6 +83,7 @@ def evaluate(
     max_steps: int | None = None,
     info_metrics: Any = None,
     opponent: Any = None,
+    candidates: Any = None,
 ) -> Evaluation:
     """Plays whole episodes and returns their raw scores. The same seed gives every policy the same episodes.
 
@@ -97,6 +98,8 @@ def evaluate(
         info_metrics: keys of the env's info, or a dict from each to "last", "sum", "mean" or "max".
         opponent: in a game, who takes the other seats: "random", an agent or a function. The policy takes each seat
             in turn. By default a turn-based game is against "random", and in a parallel one it takes all seats.
+        candidates: the list that the action picks from, named as for an agent. "random" then picks different items
+            of it, and a function's picks are checked. By default it is that of an agent who plays.
     """
     inference = inference_of(policy, "evaluate")
     networks = inference.policy if inference else None
@@ -107,10 +110,16 @@ def evaluate(
     # A function may remember its last step, so it plays one episode at a time.
     has_rule = any(callable(x) and not inference_of(x, "evaluate") for x in (policy, opponent))
     count = 1 if has_rule else min(episodes, 10)
-    with closing(open_envs(networks, env, count, metrics.check(info_metrics), opponent)) as envs:
+    candidates, wanted = shared_candidates("candidates", candidates, [policy, opponent]), metrics.check(info_metrics)
+    with closing(open_envs(networks, env, count, wanted, opponent, candidates=candidates)) as envs:
         refuse_scaled_rewards(envs.layers(), "The env")
         player = as_player(policy, envs.env_spaces, "policy", deterministic)
-        return play(player, envs, episodes, seed, max_steps)
+        try:
+            return play(player, envs, episodes, seed, max_steps)
+        except Exception as error:
+            if isinstance(policy, str) and candidates is None and envs.env_spaces.lists:
+                error.add_note('If the action picks from a list, "random" must be told which: pass candidates=...')
+            raise
 
 
 def record(
@@ -137,7 +146,13 @@ def record(
 
 
 def open_envs(
-    policy: Policy | None, env: Any, count: int, wanted: dict[str, str], opponent: Any = None, holder: str = "The env"
+    policy: Policy | None,
+    env: Any,
+    count: int,
+    wanted: dict[str, str],
+    opponent: Any = None,
+    holder: str = "The env",
+    candidates: Any = None,
 ) -> Stepper:
     """Up to `count` envs for an agent's policy, or for a rule. Masks are read for whoever may need them."""
     masked = bool(policy and policy.mask_size)
@@ -148,6 +163,7 @@ def open_envs(
         env, None, lambda _: count, reading, built_for, holder, one_seat, for_agent=policy is not None, for_scoring=True
     )
     try:
+        envs.pick_from(candidates)
         envs.needs_masks = masked
         envs.tally.track(wanted)
         if isinstance(envs, OneSeat):

@@ -27,7 +27,7 @@ class League:
     def __init__(self, policy: Policy) -> None:
         self._inference = Inference(policy)
         self._newest, self._earlier = _PastPolicy(self._inference), _PastPolicy(self._inference)
-        self._random = RandomPlayer(policy.env_spaces.action, is_yardstick=True)
+        self._random = RandomPlayer(policy.env_spaces, is_yardstick=True)
         self.archive: list[Weights] = []
         self._episodes, self._spacing = 0, _FIRST_SPACING
 
@@ -55,9 +55,10 @@ class _PastPolicy(AgentPlayer):
 
     def __init__(self, inference: Inference) -> None:
         super().__init__(inference, deterministic=False)
-        self.weights, self._random = inference.copy_weights(), RandomPlayer(inference.policy.env_spaces.action)
+        self.weights, self._random = inference.copy_weights(), RandomPlayer(inference.policy.env_spaces)
         # Now, since its first move comes while a compiled program is running.
-        inference.act(inference.policy.zero_inputs(1), False, weights=self.weights)
+        inputs = tf.nest.map_structure(lambda tensor: tensor.numpy(), inference.policy.zero_inputs(1))
+        inference.act(inputs, False, weights=self.weights)
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
         actions, state = super().act(view, state, reward, generator)

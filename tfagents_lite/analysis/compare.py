@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from tfagents_lite import checks
 from tfagents_lite.acting.evaluation import evaluate
+from tfagents_lite.acting.players import shared_candidates
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.analysis import readable
 from tfagents_lite.analysis.process_pool import in_processes
@@ -132,6 +133,7 @@ class _Plan(NamedTuple):
     steps: int
     episodes: int
     info_metrics: dict[str, str]
+    picks_from: Any
 
 
 _Job = tuple[str, int]
@@ -146,6 +148,7 @@ def compare(
     seeds: int | Sequence[int] = 5,
     episodes: int = 20,
     info_metrics: Any = None,
+    picks_from: Any = None,
     verbose: bool = True,
 ) -> Comparison:
     """Trains each agent once for each seed, on all cores, and scores all candidates on the same new episodes.
@@ -159,6 +162,7 @@ def compare(
         seeds: how many, counted from 0; or a list. They replace the agents' own.
         episodes: greedy episodes in each score.
         info_metrics: as for `evaluate`.
+        picks_from: `evaluate`'s `candidates`, for "random" and functions. By default it is the agents' `candidates`.
         verbose: whether to show a progress bar.
     """
     checks.instance(Mapping, "a dict from a name to an agent or a rule")("candidates", candidates)
@@ -173,10 +177,11 @@ def compare(
     if not candidates or not numbers or len(set(numbers)) < len(numbers):
         raise ValueError("compare needs at least one candidate and one seed, and no seed twice.")
     game_or_same(env)  # It refuses an unknown id.
-    plan = _Plan(dict(candidates), steps, episodes, metrics.check(info_metrics))
+    picks_from = shared_candidates("picks_from", picks_from, candidates.values())
+    plan = _Plan(dict(candidates), steps, episodes, metrics.check(info_metrics), picks_from)
     # A wrong key would otherwise show only after the training.
     if info_metrics:
-        evaluate("random", env, 1, seed=0, info_metrics=info_metrics)
+        evaluate("random", env, 1, seed=0, info_metrics=info_metrics, candidates=picks_from)
 
     jobs = [(name, seed) for seed in numbers for name in candidates]
     runs = dict(tqdm(_finished(env, plan, jobs, verbose), "compare", len(jobs), unit="run", disable=not verbose))
@@ -222,9 +227,9 @@ def _run_apart(env: Any, plan: _Plan, jobs: list[_Job]) -> Iterator[tuple[_Job, 
     try:
         with closing(opening.open_one(env, masked=True)) as sample:
             code = sample.code()
-        first = replay(env, Variables(env, code), masked=True)
+        first = replay(env, Variables(env, code), masked=True, candidates=plan.picks_from)
         original = Original(env, code, plan)
-        again = replay(env, Variables(env, code), masked=True, steps=first.steps)
+        again = replay(env, Variables(env, code), masked=True, steps=first.steps, candidates=plan.picks_from)
     except NotTheSameError:
         raise
     except Exception as error:  # The candidates may avoid what random play ran into.
@@ -257,7 +262,7 @@ class _Runs:
     def _unpack(self) -> Copy:
         unpacked = Copy(self._parcel)
         try:
-            played = replay(unpacked.env, unpacked.variables(), True, self._expected.steps)
+            played = replay(unpacked.env, unpacked.variables(), True, self._expected.steps, unpacked.more.picks_from)
         except Exception as error:
             raise NotTheSameError(f"in another the env fails with {_sentence(error)}") from None
         if not played.is_like(self._expected):
@@ -267,7 +272,7 @@ class _Runs:
 
 
 def _run(env: Any, plan: _Plan, job: _Job) -> _Run:
-    (candidates, steps, episodes, wanted), (name, seed) = plan, job
+    (candidates, steps, episodes, wanted, picks_from), (name, seed) = plan, job
     candidate = candidates[name]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -277,7 +282,8 @@ def _run(env: Any, plan: _Plan, job: _Job) -> _Run:
                 candidate = candidate.unfitted_copy(seed=seed)
                 logs = candidate.fit(env, steps, verbose=0).history
                 curve = np.column_stack([logs["env_steps"], logs["episode_return"]])
-            result = evaluate(candidate, env, episodes, seed=_FIRST_SCORING_SEED + seed, info_metrics=wanted)
+            how = {"info_metrics": wanted, "candidates": None if isinstance(candidate, Agent) else picks_from}
+            result = evaluate(candidate, env, episodes, seed=_FIRST_SCORING_SEED + seed, **how)
         except Exception as error:
             return _Run.failed(error)
     warned = dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning)

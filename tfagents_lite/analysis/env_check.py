@@ -119,7 +119,7 @@ class _RandomPlay:
 
     def __init__(self, envs: EnvList, seed: int) -> None:
         self.envs, self._generator = envs, np.random.default_rng([seed, 1])
-        self._player, self.leaves = RandomPlayer(envs.env_spaces.action), spaces.leaves(envs.env_spaces.observation)
+        self._player, self.leaves = RandomPlayer(envs.env_spaces), spaces.leaves(envs.env_spaces.observation)
         self.rewards: list[float] = []
         self.episodes: list[tuple[float, int, bool]] = []
         self.seconds, self.uses_masks, self._first = 0.0, False, 0

@@ -30,11 +30,38 @@ class ListLeaf(Leaf):
     is_ordered: bool
     is_candidates: bool
 
+    def lengths(self, observation: Any) -> np.ndarray:
+        """In each of a NumPy batch."""
+        given = self.pick(observation)
+        if self.rows is None:
+            return self.space.lengths(given)
+        return np.full(len(self.space.tables[0].leaves[0].pick(given)), self.rows)
+
     def pack_rows(self, observation: Any) -> np.ndarray:
         """The arrays of a NumPy batch, as the bytes of a `Sequence`."""
         table, arrays = self.space.tables[0], self.pick(observation)
         columns = [np.asarray(leaf.pick(arrays), leaf.space.dtype) for leaf in table.leaves]
         return np.array([table.pack(items) for items in zip(*columns, strict=True)], object).reshape(-1, 1)
+
+
+def _list_name(name: str, value: Any) -> Any:
+    keys = value if isinstance(value, list | tuple) else [value]
+    if value is not True and not (keys and all(type(key) in (str, int) for key in keys)):
+        raise TypeError(
+            f"{name} must be a key of the observation, a tuple of keys that leads into it, or True for all of it, "
+            f"not {value!r}."
+        )
+    return tuple(value) if isinstance(value, list) else value
+
+
+def check_candidates(name: str, value: Any) -> Any:
+    return None if value is None or value is False else _list_name(name, value)
+
+
+def check_sets(name: str, value: Any) -> Any:
+    if value is None or value is False:
+        return ()
+    return tuple(_list_name(f"Each of {name}", x) for x in (value if isinstance(value, list | tuple) else [value]))
 
 
 def path_of(name: Any) -> Path:

@@ -223,7 +223,7 @@ def _check_items(leaf: Leaf) -> None:
     original = leaf.space.original
     for space in (original.node_space, original.edge_space) if leaf.space.is_graph else (original.feature_space,):
         parts = [] if space is None else leaves(space)
-        if space is not None and not parts:
+        if space is not None and not any(x.space.shape is None or x.size for x in parts):
             raise ValueError(f"The items of {leaf.name('observation')} are empty.")
         for part in parts:
             if not isinstance(part.space, ARRAY_SPACES):

@@ -58,12 +58,6 @@ class EnvBatch:
         """Whether something else has stepped or reset the envs, so that they need a `reset`."""
         return False
 
-    def read_as(self, built_for: EnvSpaces) -> None:
-        """Holds the envs to an agent's spaces, which have the same shapes and dtypes as the present ones."""
-        self.env_spaces = self.env_spaces.read_as(built_for)
-        if self.stepper:
-            self.stepper.read_as(built_for)
-
     def draw(self, steps: int, seed: tf.Tensor) -> Nest:
         """The randomness of `steps` steps, one row for each."""
         return ()

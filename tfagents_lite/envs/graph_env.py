@@ -10,7 +10,8 @@ import tensorflow as tf
 from tfagents_lite.compiling import shared_programs
 from tfagents_lite.copies.variables import Fingerprint, Variables
 from tfagents_lite.core import spaces
-from tfagents_lite.core.masks import NO_ACTION, NOT_A_MASK
+from tfagents_lite.core.lists import picks_and_places
+from tfagents_lite.core.masks import NO_ACTION, NOT_A_MASK, candidate_mask
 from tfagents_lite.core.picks import leaves_a_choice
 from tfagents_lite.core.trajectory import Nest, Trajectory, select, shape_of, take, unfold_batch
 from tfagents_lite.envs.batch import EnvBatch, Outcome, View
@@ -128,8 +129,19 @@ class GraphBatch(EnvBatch):
         mask = observation[spaces.MASK_KEY] if self.env_spaces.mask_in_observation else self.env.action_mask(state)
         if mask is None:
             raise ValueError(f"action_mask=True, but {type(self.env).__name__} has no action_mask method.")
+        if self.env_spaces.picks:
+            mask = self._for_each_pick(tf.convert_to_tensor(mask))
         mask = self._shaped("action_mask", mask, (spaces.mask_size(self.env_spaces.action),))
         return View(observation, tf.cast(mask, tf.bool)), misfits
+
+    def _for_each_pick(self, mask: tf.Tensor) -> tf.Tensor:
+        """A mask of candidates in any of its forms, as `[B, picks * places]`. Any other is left to be refused."""
+        (picks, places), rows = picks_and_places(self.env_spaces.action), self.env_spaces.lists[-1].rows or 0
+        width = mask.shape[1] if mask.shape.rank == 2 else None
+        if (columns := candidate_mask(np.arange(width or 0), rows, picks, places)) is None:
+            return mask
+        legal = tf.gather(tf.cast(mask, tf.bool), columns, axis=1)
+        return tf.reshape(tf.pad(legal, [[0, 0], [0, 0], [0, places - rows]]), [-1, picks * places])
 
     def _shaped(self, name: str, value: Any, shape: tuple[int, ...]) -> tf.Tensor:
         value, expected = tf.convert_to_tensor(value), (self.num_envs, *shape)

@@ -38,11 +38,12 @@ def open_batch(
     built_for: EnvSpaces | None = None,
     info_metrics: dict[str, str] | None = None,
     info_keys: tuple[str, ...] = (),
+    candidates: Any = None,
 ) -> EnvBatch:
     """Envs for training. An id with an in-graph twin runs on the twin; objects and factories are never swapped.
 
     `built_for` is the spaces of an agent that has some: the envs must suit them, and are read into them.
-    `masked=None` takes the masks of a game that has some.
+    `masked=None` takes the masks of a game that has some. `candidates` is for an agent that has no spaces yet.
     """
     if isinstance(env := game_or_same(env), str):
         env = env if info_metrics or info_keys else twin_of(find_spec(env)) or env
@@ -50,14 +51,15 @@ def open_batch(
         copies = _Copies(env)
         env = copies.first if isinstance(copies.first, GraphEnv) else copies
     if not isinstance(env, GraphEnv):
-        return HostBatch(open_stepper(env, num_envs, default_count, masked, built_for), info_metrics, info_keys)
+        stepper = open_stepper(env, num_envs, default_count, masked, built_for, candidates=candidates)
+        return HostBatch(stepper, info_metrics, info_keys)
     if info_metrics or info_keys:
         reader = "info_metrics" if info_metrics else "the reward stream's info_keys"
         raise ValueError(f"An in-graph env has no info: leave {reader} out, or use a Gymnasium env.")
     env_spaces = EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
     num_envs = num_envs or default_count(env_spaces)
     limits.check_room("num_envs", num_envs, _bytes_per_env(env_spaces))
-    return GraphBatch(env, num_envs, bool(masked), built_for)
+    return GraphBatch(env, num_envs, bool(masked), built_for or env_spaces.with_roles(candidates, ()))
 
 
 def open_stepper(
@@ -70,6 +72,7 @@ def open_stepper(
     one_seat: bool = False,
     for_agent: bool = True,
     for_scoring: bool = False,
+    candidates: Any = None,
 ) -> Stepper:
     """Envs on the host. An id gives what `gym.make` does, but a stock Atari id ale-py's native vector env.
 
@@ -89,13 +92,14 @@ def open_stepper(
         if for_agent and (keeper := stepper.statistics_keeper()):
             raise ValueError(normalizing_wrappers.refusal(holder, keeper))
         stepper.read_as(built_for, holder)
+        stepper.pick_from(candidates)
         on_failure.pop_all()
     return stepper
 
 
-def open_one(env: Any, masked: bool) -> Stepper:
+def open_one(env: Any, masked: bool, candidates: Any = None) -> Stepper:
     """One env on the host, or one vector env, to look at."""
-    return open_stepper(env, None, _one, masked, for_agent=False)
+    return open_stepper(env, None, _one, masked, for_agent=False, candidates=candidates)
 
 
 def is_remade(env: Any) -> bool:

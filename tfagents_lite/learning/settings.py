@@ -7,6 +7,7 @@ import keras
 
 from tfagents_lite import checks
 from tfagents_lite.core.context import Context
+from tfagents_lite.core.lists import check_candidates, check_sets
 from tfagents_lite.learning.rewards.streams import RewardStream
 from tfagents_lite.learning.tasks.base import AuxiliaryTask
 from tfagents_lite.models.memory import CELLS
@@ -97,26 +98,6 @@ def _raw_inputs(name: str, value: Any) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else checks.flag(f"{name}, unless it lists keys,", value)
 
 
-def _list_name(name: str, value: Any) -> Any:
-    keys = value if isinstance(value, list | tuple) else [value]
-    if value is not True and not (keys and all(type(key) in (str, int) for key in keys)):
-        raise TypeError(
-            f"{name} must be a key of the observation, a tuple of keys that leads into it, or True for all of it, "
-            f"not {value!r}."
-        )
-    return tuple(value) if isinstance(value, list) else value
-
-
-def _candidates(name: str, value: Any) -> Any:
-    return None if value is None or value is False else _list_name(name, value)
-
-
-def _sets(name: str, value: Any) -> Any:
-    if value is None or value is False:
-        return ()
-    return tuple(_list_name(f"Each of {name}", x) for x in (value if isinstance(value, list | tuple) else [value]))
-
-
 def _streams(name: str, value: Any) -> Any:
     a_stream = checks.instance(RewardStream, "a stream such as rl.RND()")
     if isinstance(value, list | tuple):
@@ -144,8 +125,8 @@ class Settings(Declared):
     clip_rewards: bool = setting(False, checks.flag)
     correlated_noise: bool = setting(False, checks.flag)
     action_mask: bool = setting(False, checks.flag)
-    candidates: Any = setting(None, _candidates)
-    sets: tuple[Any, ...] = setting((), _sets)
+    candidates: Any = setting(None, check_candidates)
+    sets: tuple[Any, ...] = setting((), check_sets)
     item_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
     memory: Any = setting(None, _memory)
     memory_units: int = setting(64, checks.integer())

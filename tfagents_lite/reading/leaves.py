@@ -35,7 +35,7 @@ class LeafReader:
 
     def snapshot(self, observation: Any, env: int) -> Any:
         """This leaf of one observation, as numbers in the space's shape that the env cannot change."""
-        value = self._pick(observation, env) if self._path else observation
+        value = pick_leaf(self.leaf, observation, self._source, env) if self._path else observation
         if type(value) is np.ndarray:
             if value.shape == self.shape and value.dtype.kind in "biuf":
                 return value.copy()
@@ -48,7 +48,7 @@ class LeafReader:
 
     def numbers(self, observation: Any, env: int | None) -> np.ndarray:
         """This leaf of an observation or a batch, in whatever shape and dtype it has."""
-        value = self._pick(observation, env) if self._path else observation
+        value = pick_leaf(self.leaf, observation, self._source, env) if self._path else observation
         return value if type(value) is np.ndarray and value.dtype is self.dtype else self._numbers(value, env)
 
     def fits_one(self, value: np.ndarray) -> bool:
@@ -105,12 +105,6 @@ class LeafReader:
         if problem := self._rounding.problem_after(batch):
             raise self._source.error(self.key, None, problem)
 
-    def _pick(self, observation: Any, env: int | None) -> Any:
-        try:
-            return self.leaf.pick(observation)
-        except (KeyError, IndexError, TypeError, ValueError):
-            raise self._source.error(self.key, env, f"is missing from {reprlib.repr(observation)}") from None
-
     def _numbers(self, value: Any, env: int | None) -> np.ndarray:
         if (array := as_numbers(value)) is None:
             raise self._source.error(self.key, env, f"is not numbers that fit {self.leaf.space}: {reprlib.repr(value)}")
@@ -151,6 +145,13 @@ class RoundingWatch:
             f"is lost in {self._dtype}. Declare the space with dtype=np.float64, for a new agent; or, if such changes "
             f"do not matter, have the env give {self._dtype}"
         )
+
+
+def pick_leaf(leaf: spaces.Leaf, observation: Any, source: Source, env: int | None) -> Any:
+    try:
+        return leaf.pick(observation)
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise source.error(leaf.name("observation"), env, f"is missing from {reprlib.repr(observation)}") from None
 
 
 def read_mask(source: Source, given: Any, env: int | None, count: int = 1, size: int = 0) -> np.ndarray:

@@ -1,19 +1,22 @@
 """Reads the lists of an observation into bytes, and holds the candidates and their masks to their rules."""
 
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import GraphInstance, Tuple
+from gymnasium.spaces import Dict, GraphInstance, Tuple
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.lists import MOST_EDGES, MOST_ITEMS, picks_and_places
 from tfagents_lite.core.masks import NO_ACTION, candidate_mask, fills_slate
 from tfagents_lite.core.nests import EDGE, LINK, Table
-from tfagents_lite.reading.leaves import LeafReader, read_mask
+from tfagents_lite.reading.leaves import LeafReader, pick_leaf, read_mask
 from tfagents_lite.reading.numbers import as_numbers
 from tfagents_lite.reading.protocol import Caller, Source
+
+_MOST_AXES = 8
 
 
 class _Items(Source):
@@ -34,38 +37,58 @@ class TableReader:
     def __init__(self, space: Any, source: Source, key: str, most: int, is_stacked: bool = True) -> None:
         self._table, self._source, self._most, self._is_stacked = Table(space), _Items(source, key), most, is_stacked
         self._readers = [LeafReader(leaf, self._source) for leaf in self._table.leaves]
+        self._tuples = _tuples_in(space)
 
-    def columns(self, items: Any, env: int | None) -> list[np.ndarray]:
-        """`[items, ...]` for each leaf, in its dtype."""
+    def columns(self, items: Any, env: int | None, is_strict: bool = False) -> list[np.ndarray]:
+        """`[items, ...]` for each leaf, in its dtype. Unless `is_strict`, an item of one number may be a plain one."""
         self._source.env = env
-        if not isinstance(items, np.ndarray | Mapping | list | tuple):
-            items = self._as_array(items)
-        columns = [self._column(reader, items) for reader in self._readers]
-        if len({len(column) for column in columns}) > 1:
+        if type(items) is not np.ndarray or items.dtype.kind == "O":
+            items = self._as_container(items)
+        if self._tuples:
+            self._check_tuples(items)
+        columns = [self._column(reader, items, is_strict) for reader in self._readers]
+        if len(columns) > 1 and len(set(map(len, columns))) > 1:
             counts = {reader.leaf.name("item"): len(x) for reader, x in zip(self._readers, columns, strict=True)}
             raise self._source.error("", None, f"has parts of different lengths: {counts}")
         return columns
 
-    def _column(self, reader: LeafReader, items: Any) -> np.ndarray:
-        values = self._values(reader, items) if reader.leaf.path else items
+    def _column(self, reader: LeafReader, items: Any, is_strict: bool) -> np.ndarray:
+        values = self._values(reader.leaf, items) if reader.leaf.path else items
         array = values if type(values) is np.ndarray and values.dtype is reader.dtype else as_numbers(values)
         if array is None or not array.ndim or array.shape[1:] != reader.shape:
-            array = self._reshaped(reader, values, array)
-        if len(array) > self._most:
-            raise self._source.error("", None, f"has {len(array):,} entries, and the limit is {self._most:,}")
+            array = self._reshaped(reader, values, array, is_strict)
+        self._check_length(array)
         return reader.read(array)
 
-    def _values(self, reader: LeafReader, items: Any) -> Any:
-        # A Tuple's two forms look alike, so there the space says which it is.
-        is_stacked = self._is_stacked if isinstance(self._table.space, Tuple) else isinstance(items, Mapping)
-        try:
-            return reader.leaf.pick(items) if is_stacked and len(items) else list(map(reader.leaf.pick, items))
-        except (KeyError, IndexError, TypeError):
-            raise self._source.error(reader.key, None, f"is missing from {reprlib.repr(items)}") from None
+    def _check_length(self, items: Sized) -> None:
+        if len(items) > self._most:
+            raise self._source.error("", None, f"has {len(items):,} entries, and the limit is {self._most:,}")
 
-    def _reshaped(self, reader: LeafReader, values: Any, array: np.ndarray | None) -> np.ndarray:
+    def are_stacked(self, items: Any) -> bool:
+        # A Tuple's two forms look alike, so there the space says which it is.
+        if isinstance(self._table.space, Tuple):
+            return self._is_stacked and not (isinstance(items, list | tuple) and not items)
+        return isinstance(items, Mapping)
+
+    def _values(self, leaf: spaces.Leaf, items: Any) -> Any:
+        try:
+            return leaf.pick(items) if self.are_stacked(items) else list(map(leaf.pick, items))
+        except (KeyError, IndexError, TypeError):
+            raise self._source.error(leaf.name(""), None, f"is missing from {reprlib.repr(items)}") from None
+
+    def _check_tuples(self, items: Any) -> None:
+        """Otherwise, items that are stacked where they should not be, or the reverse, would be read as other ones."""
+        is_stacked = self.are_stacked(items)
+        for leaf in self._tuples:
+            values = self._values(leaf, items)
+            for index, value in [(None, values)] if is_stacked else enumerate(values):
+                if not isinstance(value, tuple | list) or len(value) != len(leaf.space):
+                    parts = f"{len(leaf.space)} {'arrays, with a row for each item' if is_stacked else 'parts'}"
+                    raise self._source.error(leaf.name(""), index, f"must be a tuple of {parts}: {reprlib.repr(value)}")
+
+    def _reshaped(self, reader: LeafReader, values: Any, array: np.ndarray | None, is_strict: bool) -> np.ndarray:
         """Takes `[]` for no items, and a plain number for an item of one. It names the first item that is wrong."""
-        if array is not None and array.ndim == 1 and (not len(array) or reader.leaf.size == 1):
+        if array is not None and array.ndim == 1 and (not len(array) or (reader.leaf.size == 1 and not is_strict)):
             return array.reshape(len(array), *reader.shape)
         is_list = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.ndim)
         for index, item in enumerate(values if is_list else ()):
@@ -75,11 +98,24 @@ class TableReader:
                 raise self._source.error(reader.key, index, f"has shape {numbers.shape}, but must have {reader.shape}")
         raise self._source.error(reader.key, None, f"is not a list of {reader.leaf.space}: {reprlib.repr(values)}")
 
-    def _as_array(self, items: Any) -> np.ndarray:
+    def _as_container(self, items: Any) -> Any:
         """From a deque, a tensor or the like. A set has no order, so no place in it could be named."""
+        if isinstance(items, Mapping):
+            return items
         if isinstance(items, str | bytes) or not hasattr(items, "__getitem__"):
             raise self._source.error("", None, f"is not a list of items: {reprlib.repr(items)}")
-        return list(items) if isinstance(items, Sequence) else np.asarray(items)  # type: ignore[return-value]
+        if isinstance(items, Sequence):
+            self._check_length(items)
+            return items if isinstance(items, list | tuple) else list(items)
+        array = np.asanyarray(items)
+        return list(array) if array.dtype.kind == "O" and array.ndim else array
+
+
+def _tuples_in(space: Any, path: tuple[Any, ...] = ()) -> list[spaces.Leaf]:
+    """From the outside in."""
+    own = [spaces.Leaf(path, space)] if isinstance(space, Tuple) else []
+    parts = enumerate(space.spaces) if own else space.spaces.items() if isinstance(space, Dict) else ()
+    return own + [leaf for key, part in parts for leaf in _tuples_in(part, (*path, key))]
 
 
 class ListReader(LeafReader):
@@ -99,28 +135,29 @@ class ListReader(LeafReader):
             self._edges = TableReader(space.edge_space, source, f"{self.key}.{EDGE}", MOST_EDGES)
 
     def snapshot(self, observation: Any, env: int) -> np.ndarray:
-        return self.pack(self._pick(observation, env), env)
+        return self.pack(pick_leaf(self.leaf, observation, self._source, env), env)
 
     def numbers(self, observation: Any, env: int | None) -> np.ndarray:
         """A vector env's batch; or from a caller, one list or a batch."""
-        given = self._pick(observation, env)
+        given = pick_leaf(self.leaf, observation, self._source, env)
         if not isinstance(self._source, Caller):
             return self.pack_each(given)
         try:
             return self.pack(given, env)
         except ValueError:
-            if not self._begins_with_list(given):
+            if not self._looks_like_batch(given):
                 raise
-        return self.pack_each(given)
+        # Strictly, or a ragged list of items of one number would pass for a batch of lists of plain numbers.
+        return self.pack_each(given, is_strict=True)
 
-    def pack(self, given: Any, env: int | None) -> np.ndarray:
+    def pack(self, given: Any, env: int | None, is_strict: bool = False) -> np.ndarray:
         """One list, as an array of bytes in the leaf's shape."""
         if self.leaf.space.is_graph:
             return np.array(self._graph(given, env), object)
-        return np.array([self._tables[0].pack(self._items.columns(given, env))], object)
+        return np.array([self._tables[0].pack(self._items.columns(given, env, is_strict))], object)
 
-    def pack_each(self, batch: Any) -> np.ndarray:
-        return self.stack([self.pack(given, index) for index, given in enumerate(self._split(batch))])
+    def pack_each(self, batch: Any, is_strict: bool = False) -> np.ndarray:
+        return self.stack([self.pack(given, index, is_strict) for index, given in enumerate(self._split(batch))])
 
     def stack(self, snapshots: list[Any]) -> np.ndarray:
         return np.array(snapshots, object).reshape(len(snapshots), *self.shape)
@@ -129,17 +166,29 @@ class ListReader(LeafReader):
         return batch
 
     def _split(self, batch: Any) -> Sequence[Any]:
-        """A batch holds one list after the other, or is a dict whose arrays have a leading batch axis."""
-        if isinstance(batch, Mapping) and not self.leaf.space.is_graph:
-            table = self._tables[0]
-            return [spaces.pack(table.space, x) for x in zip(*(x.pick(batch) for x in table.leaves), strict=True)]
-        if isinstance(batch, Mapping | GraphInstance | str) or not np.iterable(batch):
+        """A batch holds one list after the other, or is a dict or a tuple whose arrays have a leading batch axis."""
+        table = self._tables[0]
+        if table.leaves[0].path and not self.leaf.space.is_graph and isinstance(batch, Mapping | tuple):
+            with suppress(KeyError, IndexError, TypeError, ValueError):
+                arrays = [leaf.pick(batch) for leaf in table.leaves]
+                # Gymnasium's batch is a tuple too: of tuples, or of whatever its envs gave in their place.
+                others = tuple | Mapping if isinstance(self._source, Caller) else tuple | Mapping | list
+                if isinstance(batch, Mapping) or not any(isinstance(x, others) for x in arrays):
+                    lists = [spaces.pack(table.space, x) for x in zip(*arrays, strict=True)]
+                    return lists if self._items.are_stacked(lists[0]) else batch
+        if isinstance(batch, Mapping | GraphInstance | str | bytes) or not np.iterable(batch):
             raise self._source.error(self.key, None, f"is not a batch of lists: {reprlib.repr(batch)}")
         return batch
 
-    def _begins_with_list(self, given: Any) -> bool:
+    def _looks_like_batch(self, given: Any) -> bool:
+        """Of what is not one list: whether it begins with one, or has the axes of a batch whose first list is wrong."""
+        if self.leaf.space.is_graph:
+            return type(given) in (list, tuple) and bool(given) and isinstance(given[0], GraphInstance | Mapping)
+        leaf = self._tables[0].leaves[0]
+        if _depth(given, leaf.path) > 1 + len(leaf.space.shape):
+            return True
         try:
-            self.pack(self._split(given)[0], None)
+            self.pack(self._split(given)[0], None, is_strict=True)
         except (ValueError, KeyError, IndexError, TypeError):
             return False
         return True
@@ -164,6 +213,17 @@ class ListReader(LeafReader):
         return [self._tables[0].pack(nodes), self._tables[1].pack([links, *edges])]
 
 
+def _depth(given: Any, path: tuple[Any, ...]) -> int:
+    """The axes above the first number of the leaf at `path`, in whichever form the items come."""
+    keys, depth = [key for key in path if isinstance(key, str)], 0
+    for _ in range(len(path) + _MOST_AXES):
+        if isinstance(given, Mapping) and keys:
+            given = given.get(keys.pop(0))
+        elif isinstance(given, list | tuple) and given:
+            given, depth = given[0], depth + 1
+    return depth + len(getattr(given, "shape", ())) - sum(isinstance(key, int) for key in path)
+
+
 class CandidateRules:
     """Each step that an action follows must have enough legal candidates, and none may have too many.
 
@@ -175,6 +235,8 @@ class CandidateRules:
         self._leaf, self._source, self._action = env_spaces.lists[-1], source, env_spaces.action
         self._picks, self._places = picks_and_places(env_spaces.action)
         self._key, self._trained_rows = self._leaf.name("observation"), trained_rows
+        nameable = int(np.iinfo(self._action.dtype).max) - int(np.max(self._action.start)) + 1
+        self._most = nameable if trained_rows else self._places
         paths = [leaf.path for leaf in spaces.leaves(env_spaces.observation)]
         self._index = None if self._leaf.rows else paths.index(self._leaf.path)
 
@@ -187,8 +249,11 @@ class CandidateRules:
     def check_lengths(self, arrays: Sequence[np.ndarray], over: Collection[int] = ()) -> None:
         """No action follows in the envs that are `over`."""
         for env, length in enumerate(self.lengths(arrays)):
-            if length > self._places and not self._trained_rows:
-                problem = f"has {length} candidates, but the action space {self._action} has places for {self._places}"
+            if length > self._most:
+                holder = (
+                    f"an action of {self._action.dtype}" if self._trained_rows else f"the action space {self._action}"
+                )
+                problem = f"has {length} candidates, but {holder} has places for {self._most}"
                 raise self._source.error(self._key, env, problem)
             if length < self._picks and env not in over:
                 problem = f"has {length} candidates, too few for a slate of {self._picks}"
@@ -203,7 +268,9 @@ class CandidateRules:
         legal = np.zeros((len(lengths), self._picks, width), bool)
         for env, (length, flat) in enumerate(zip(lengths, masks, strict=True)):
             places = length if self._trained_rows not in (None, length) else self._places
-            if (mask := candidate_mask(flat, length, self._picks, places)) is not None:
+            if flat.size == length:
+                legal[env, :, :length] = flat
+            elif (mask := candidate_mask(flat, length, self._picks, places)) is not None:
                 legal[env, :, :length] = mask
             elif env not in over:
                 problem = f"has {flat.size} entries, for {length} candidates and the action space {self._action}"
@@ -218,7 +285,12 @@ class CandidateRules:
 
     def one_for_each(self, given: Any, count: int) -> list[np.ndarray]:
         """The flat masks of a caller's batch, which may differ in length. One mask may serve them all."""
-        is_batch = isinstance(given, list | tuple | np.ndarray) and len(given) == count and count and np.ndim(given[0])
-        if is_batch:
-            return [read_mask(self._source, mask, env) for env, mask in enumerate(given)]
+        given = np.asarray(given) if hasattr(given, "shape") else given
+        is_listed = isinstance(given, list | tuple) or np.ndim(given) > 0
+        if is_listed and len(given) and np.iterable(given[0]):
+            if len(given) == count:
+                return [read_mask(self._source, mask, env) for env, mask in enumerate(given)]
+            if len(given) not in (1, self._picks):
+                wanted = "one observation" if count == 1 else f"a batch of {count}"
+                raise ValueError(f"action_mask is a batch of {len(given)} masks, for {wanted}.")
         return [read_mask(self._source, given, None)] * count

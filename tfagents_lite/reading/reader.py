@@ -59,7 +59,7 @@ class Reader:
     def mask(self, given: Any, env: int | None, count: int = 1) -> np.ndarray:
         """The new flat mask of one env, or those of `count` envs end to end."""
         flat = read_mask(self.source, given, env, count, self.mask_size)
-        if self.candidates and count == 1:  # It may be as long as the list, which `legal_actions` knows.
+        if self.candidates:  # It may be as long as the list, which `legal_actions` knows.
             return flat
         if flat.size != count * self.mask_size:
             problem = f"has {flat.size} entries, but {self.env_spaces.action} needs {self.mask_size}"
@@ -80,7 +80,7 @@ class Reader:
         if masks is None:
             pairs = zip(self.leaves, arrays, strict=True)
             parts = [array.reshape(count, -1) for leaf, array in pairs if leaf.leaf.path[0] == spaces.MASK_KEY]
-            masks = self.mask(np.concatenate(parts, axis=1), None, 1 if self.candidates else count)
+            masks = self.mask(np.concatenate(parts, axis=1), None, count)
         if self.candidates:
             each = masks.reshape(count, -1) if isinstance(masks, np.ndarray) else masks
             return self.candidates.legal(self.candidates.lengths(arrays), each, over)
@@ -118,7 +118,7 @@ class ArgumentReader(Reader):
         if any(count is not None and not leaf.fits_one(x) for count, (leaf, x) in zip(rows, pairs, strict=True)):
             if is_batch:
                 raise ValueError("An actor plays one episode, so it takes one observation, not a batch.")
-            shapes = ", ".join(f"{leaf.key} has {x.shape}" for leaf, x in pairs)
+            shapes = ", ".join(f"{leaf.key} {_form_of(leaf, x)}" for leaf, x in pairs)
             raise ValueError(f"The parts of the observation have different batch shapes: {shapes}.")
         return [leaf.read(leaf.shaped(x, None)[None]) for leaf, x in pairs], True
 
@@ -170,6 +170,12 @@ class AnyLengthReader(ArgumentReader):
         if self.candidates and self.mask_size and given is None and not needed:
             given = [np.ones(length, bool) for length in self.candidates.lengths(arrays)]
         return super().masks(arrays, given, needed)
+
+
+def _form_of(reader: LeafReader, value: np.ndarray) -> str:
+    if reader.leaf.is_list:
+        return f"is a batch of {len(value)} lists" if value.ndim > 1 else "is one list"
+    return f"has {value.shape}"
 
 
 def find_method(env: gym.Env, name: str) -> Any:

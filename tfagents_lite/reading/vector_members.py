@@ -4,6 +4,7 @@ Gymnasium batches what they return without copying or checking it: it casts 0.9 
 lets a reset overwrite the final observation of an env that reuses its array. Afterwards that cannot be seen.
 """
 
+import copy
 import functools
 import gc
 import operator
@@ -16,7 +17,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.core import spaces
-from tfagents_lite.reading.leaves import LeafReader, read_mask
+from tfagents_lite.reading.leaves import LeafReader, pick_leaf, read_mask
 from tfagents_lite.reading.protocol import Protocol, Source, Step
 from tfagents_lite.reading.reader import find_mask, find_method
 
@@ -73,7 +74,7 @@ class CheckedEnv:
         self._source, self._protocol, self._space = source, Protocol(source), env.observation_space
         usable = [leaf for leaf in spaces.leaves(self._space) if isinstance(leaf.space, spaces.ARRAY_SPACES)]
         self._readers = {leaf.path: LeafReader(leaf, source) for leaf in usable}
-        self._whole = self._readers.get(())
+        self._whole, self._has_lists = self._readers.get(()), any(x.is_list for x in spaces.leaves(self._space))
         self._dtype, self._shape = self._whole and self._whole.dtype, self._space.shape
         self._scalar = int if self._shape == () and self._dtype == np.int64 else None
 
@@ -94,6 +95,8 @@ class CheckedEnv:
             return self._leaf(self._whole, observation, terminated)
 
         def read(leaf: spaces.Leaf) -> Any:
+            if leaf.is_list:  # Gymnasium casts none, so it only needs a copy.
+                return copy.deepcopy(pick_leaf(leaf, observation, self._source, self._index))
             reader = self._readers.get(leaf.path)  # A vector wrapper may drop the other leaves.
             return self._leaf(reader, observation, terminated) if reader else leaf.pick(observation)
 
@@ -109,6 +112,10 @@ class CheckedEnv:
     def _with_mask(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
         if (given := find_mask(self.env, info)) is None:
             return info
+        if (
+            self._has_lists
+        ):  # The masks may differ in length, and Gymnasium would try to stack them if they were arrays.
+            return {**info, spaces.MASK_KEY: bytearray(read_mask(self._source, given, self._index))}
         # An array keeps its form, since a vector wrapper may read it too.
         plain = type(given) is np.ndarray and given.dtype.kind in "biuf"
         return {**info, spaces.MASK_KEY: given.copy() if plain else read_mask(self._source, given, self._index)}

@@ -74,10 +74,6 @@ class EnvSource(Source):
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
         envs, runner = self.envs, self._runner
         self.trainer, self._episodes = trainer, episodes
-        if (
-            env_spaces := trainer.learner.env_spaces
-        ).lists:  # Envs that were opened before it was built lack its roles.
-            envs.read_as(env_spaces)
         count = envs.num_envs // (envs.stepper.columns_per_env if envs.stepper else 1)
         self.description = opening.describe(self._env, envs, count)
         if envs.env_spaces.game == "turns":
@@ -192,7 +188,14 @@ def open_envs(request: Request, needs: Needs) -> EnvBatch:
     env, wanted = in_columns(request.env, needs.columns), request.info_metrics
     if request.processes == 1:
         return opening.open_batch(
-            env, request.num_envs, needs.num_envs, needs.masks, needs.env_spaces, wanted, needs.info_keys
+            env,
+            request.num_envs,
+            needs.num_envs,
+            needs.masks,
+            needs.env_spaces,
+            wanted,
+            needs.info_keys,
+            needs.candidates,
         )
     make = game_or_same(env)
     if isinstance(make, str):
@@ -202,10 +205,12 @@ def open_envs(request: Request, needs: Needs) -> EnvBatch:
         make = functools.partial(gym.make, spec.id, disable_env_checker=True)
     if not opening.is_remade(make) or isinstance(make, GraphEnv):
         raise ValueError(CANNOT_SPREAD)
-    with closing(opening.open_stepper(make, None, lambda _: 1, needs.masks, needs.env_spaces)) as sample:
+    sample = opening.open_stepper(make, None, lambda _: 1, needs.masks, needs.env_spaces, candidates=needs.candidates)
+    with closing(sample):
         if not isinstance(sample, EnvList) or isinstance(sample.envs[0], GymnasiumView):
             raise ValueError(CANNOT_SPREAD)
     count = request.num_envs or max(needs.num_envs(sample.env_spaces), request.processes)
     stepper = env_processes.spread(make, sample, count, request.processes, [*wanted, *needs.info_keys], needs.seed)
     stepper.read_as(needs.env_spaces)
+    stepper.pick_from(needs.candidates)
     return HostBatch(stepper, wanted, needs.info_keys)

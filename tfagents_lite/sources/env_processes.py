@@ -54,25 +54,26 @@ class Replay(NamedTuple):
         return self.env_spaces == other.env_spaces and bool(self.matches(other).all())
 
 
-def replay(env: Any, variables: Variables, masked: bool, steps: int | None = None) -> Replay:
+def replay(env: Any, variables: Variables, masked: bool, steps: int | None = None, candidates: Any = None) -> Replay:
     """Plays a new env. Without `steps` that is a whole episode and 100 steps or more, if a second is enough."""
     quiet = warnings.catch_warnings(action="ignore")  # Training gives them, for its own steps.
-    with quiet, variables.seeded_alike(), closing(opening.open_one(env, masked)) as envs:
+    with quiet, variables.seeded_alike(), closing(opening.open_one(env, masked, candidates)) as envs:
         return _play(envs, steps)
 
 
 def play_at_random(envs: Stepper, seed: int) -> Iterator[list[float]]:
     """The rows of a `Replay`, without end. Each is played only when it is asked for, and the first is the reset."""
-    player, generator = RandomPlayer(envs.env_spaces.action), np.random.default_rng(seed)
+    player, generator = RandomPlayer(envs.env_spaces), np.random.default_rng(seed)
     envs.needs_masks = False
     if isinstance(envs, OneSeat):
         envs.opponents = lambda _: player
     view, nothing = envs.reset(seed), np.zeros(envs.num_envs)
-    yield [0.0, 0.0, _sum_of(view)]
+    sum_of = functools.partial(_sum_of, spaces.leaves(envs.env_spaces.observation))
+    yield [0.0, 0.0, sum_of(view)]
     while True:
         outcome = envs.step(player.act(view, nothing, nothing, generator)[0])
         view, ending = outcome.next, outcome.terminated + 2 * outcome.truncated
-        yield [outcome.reward.sum(), ending.sum(), _sum_of(outcome.final) + _sum_of(view)]
+        yield [outcome.reward.sum(), ending.sum(), sum_of(outcome.final) + sum_of(view)]
 
 
 def _play(envs: Stepper, steps: int | None) -> Replay:
@@ -86,9 +87,13 @@ def _play(envs: Stepper, steps: int | None) -> Replay:
     return Replay(np.array(rows, np.float64), envs.env_spaces.to_json())
 
 
-def _sum_of(view: View) -> float:
+def _sum_of(leaves: list[spaces.Leaf], view: View) -> float:
     """Each number has a weight of its own, so that their order counts."""
-    return sum(float(np.ravel(x) @ np.linspace(1, 2, x.size)) for x in tf.nest.flatten(view))
+    arrays = [x for x in [view.action_mask] if not isinstance(x, tuple)]
+    for leaf in leaves:
+        batch = leaf.pick(view.observation)
+        arrays += tf.nest.flatten([leaf.space.unpack(x) for x in batch]) if leaf.is_list else [batch]
+    return sum(float(np.ravel(x) @ np.linspace(1, 2, x.size)) for x in arrays if x is not None)
 
 
 def check_replays(first: Replay, here: Callable[[], Replay], there: Sequence[Callable[[], Replay]]) -> None:
@@ -126,12 +131,14 @@ def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[
     limits.check_copies(count, spaces.bytes_of(sample.env_spaces.observation))
     limits.check_room("processes", processes, _BYTES_PER_PROCESS)
     started = time.perf_counter()
-    first = replay(make, Variables(make, code), masked)
+    candidates = sample.env_spaces.candidates
+    first = replay(make, Variables(make, code), masked, None, candidates)
     original, slowest = Original(make, code), time.perf_counter() - started
 
     def there(child: Child) -> Replay:
         with closing(SpreadEnvs(sample.envs[0], 1, masked, original, [child])) as trial:
             trial.make([None])
+            trial.pick_from(candidates)
             return _play(trial, first.steps)
 
     with ExitStack() as cleanup:
@@ -146,7 +153,7 @@ def spread(make: Any, sample: EnvList, count: int, processes: int, wanted: list[
         for child in children:
             child.receive(is_start=True)
         trials = [functools.partial(there, child) for child in children[:2]]
-        check_replays(first, lambda: replay(make, Variables(make, code), masked, first.steps), trials)
+        check_replays(first, lambda: replay(make, Variables(make, code), masked, first.steps, candidates), trials)
         envs = SpreadEnvs(sample.envs[0], count, masked, original, children)
         envs.make(np.random.default_rng(seed).integers(2**32, size=processes).tolist())
         envs.cleanup = cleanup.pop_all()

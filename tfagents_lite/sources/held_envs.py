@@ -56,8 +56,8 @@ class HeldEnvs:
             if not isinstance(self._stepper, SpreadEnvs):
                 self._first_attributes = _checksums(attributes_of(self._stepper.envs[0]))
             if isinstance(stepper := self._stepper, EnvList) and stepper.num_envs > 1:
-                check = functools.partial(shared_simulator.check, env, stepper.code(), stepper.masked, self._checksums)
-                stepper.checks_after_first_steps.append(check)
+                arguments = env, stepper.code(), stepper.masked, stepper.env_spaces.candidates, self._checksums
+                stepper.checks_after_first_steps.append(functools.partial(shared_simulator.check, *arguments))
 
     def obstacle(self, env: Any, options: Any) -> str | None:
         """Why the waiting host envs cannot serve a `fit` with these arguments, or None."""

@@ -1,8 +1,9 @@
 """Finds copies of an env that play in one simulator, such as a global or a class attribute."""
 
 import copy
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -15,7 +16,7 @@ _STEPS = 16
 _PLAIN = (type(None), bool, int, float, str, list, dict, set)
 
 
-def check(env: Any, code: Sequence[Any], masked: bool, checksums: dict[str, list[int]]) -> None:
+def check(env: Any, code: Sequence[Any], masked: bool, candidates: Any, checksums: dict[str, list[int]]) -> None:
     """Call it after the first steps, with the `checksums` from before them. Most envs have changed no variable.
 
     A tally, such as a curriculum's count, is shared on purpose. It differs from a simulator in that no reset clears it.
@@ -23,9 +24,10 @@ def check(env: Any, code: Sequence[Any], masked: bool, checksums: dict[str, list
     variables = Variables(env, code)
     if not (changed := [name for name in variables.changed_since(checksums) if name in variables.users]):
         return
+    opener = functools.partial(open_one, masked=masked, candidates=candidates)
     try:
         with warnings.catch_warnings(action="ignore"):
-            alone, after, beside = (_trial(env, code, masked, changed, x) for x in ("never", "before", "in turns"))
+            alone, after, beside = (_trial(env, code, opener, changed, x) for x in ("never", "before", "in turns"))
     except Exception:  # It cannot be copied, or takes no random actions.
         return
     if alone == after != beside:  # Another copy matters only while it plays: a reset clears what it left.
@@ -35,7 +37,9 @@ def check(env: Any, code: Sequence[Any], masked: bool, checksums: dict[str, list
         )
 
 
-def _trial(env: Any, code: Sequence[Any], masked: bool, changed: list[str], other_plays: str) -> list[Any]:
+def _trial(
+    env: Any, code: Sequence[Any], opener: Callable[[Any], Stepper], changed: list[str], other_plays: str
+) -> list[Any]:
     """The rows of a new env's seeded steps. It plays on copies of the user's variables, which stay as they were."""
     with ExitStack() as undo:
         copies: dict[int, Any] = {}
@@ -48,7 +52,7 @@ def _trial(env: Any, code: Sequence[Any], masked: bool, changed: list[str], othe
         env = copy.deepcopy(env, copies)
         variables = Variables(env, code)
         undo.enter_context(variables.seeded_alike())
-        steppers = [undo.enter_context(closing(open_one(env, masked))) for _ in range(2)]
+        steppers = [undo.enter_context(closing(opener(env))) for _ in range(2)]
         ours, other = (_steps(envs, variables, seed) for seed, envs in enumerate(steppers))
         if other_plays == "in turns":
             return [row for row, _ in zip(ours, other, strict=True)]

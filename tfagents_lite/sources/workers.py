@@ -128,12 +128,14 @@ class WorkerSource(Source):
         seeds = np.random.default_rng(self.trainer.context.seed().numpy().view(np.uint32))
         with closing(opening.open_one(env, masked)) as sample:
             code = sample.code()
-        first = replay(env, Variables(env, code), masked)
+        candidates = self._needs.candidates
+        first = replay(env, Variables(env, code), masked, None, candidates)
         original = Original(env, code, copy_trainer)
         ray = self._cleanup.enter_context(ray_cluster.connected(workers))
         self._pool = self._cleanup.enter_context(closing(WorkerPool(ray, workers, original, assignment, seeds)))
-        there = [functools.partial(self._pool.replay, index, masked, first.steps) for index in range(min(workers, 2))]
-        check_replays(first, lambda: replay(env, Variables(env, code), masked, first.steps), there)
+        how = masked, first.steps, candidates
+        there = [functools.partial(self._pool.replay, index, *how) for index in range(min(workers, 2))]
+        check_replays(first, lambda: replay(env, Variables(env, code), *how), there)
 
     def _order(self, env_steps: int) -> None:
         self._pool.order([x.numpy() for x in self._collector.weights], env_steps)
@@ -172,8 +174,8 @@ class Worker:
         infos = self._envs.stepper.tally.drain() if self._envs.stepper else []
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), report), infos
 
-    def replay(self, masked: bool, steps: int) -> tuple[Replay, Records]:
-        return replay(self._copy.env, self._copy.variables(), masked, steps), self.changes()
+    def replay(self, masked: bool, steps: int, candidates: Any) -> tuple[Replay, Records]:
+        return replay(self._copy.env, self._copy.variables(), masked, steps, candidates), self.changes()
 
     def changes(self) -> Records:
         return self._copy.changes()

@@ -64,10 +64,12 @@ class Games(Stepper):
         return self._view(arrays, masks if self._reader.asks_for_masks else None, idle)
 
     def _blank(self) -> Any:
-        return spaces.map_leaves(
-            lambda x: np.zeros(x.space.shape, x.space.dtype) + getattr(x.space, "start", 0),
-            self._own_spaces.observation,
-        )
+        def blank(leaf: spaces.Leaf) -> Any:
+            if leaf.is_list:
+                return leaf.space.unpack([b""] * leaf.size)
+            return np.zeros(leaf.space.shape, leaf.space.dtype) + getattr(leaf.space, "start", 0)
+
+        return spaces.map_leaves(blank, self._own_spaces.observation)
 
     def _count(self, index: int, seen: Seen, **more: float) -> None:
         if self.tally.watching:

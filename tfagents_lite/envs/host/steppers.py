@@ -58,6 +58,11 @@ class Stepper:
         self._reader = Reader(self.env_spaces, self._masked, self._source)
         self._converts_actions = spaces.to_json(self.env_spaces.action) != spaces.to_json(self._own_spaces.action)
 
+    def pick_from(self, candidates: Any) -> None:
+        """Holds the envs to the rules for `candidates` from the next `reset` on, unless `read_as` has already."""
+        if candidates is not None and not self.env_spaces.picks:
+            self.read_as(self.env_spaces.with_roles(candidates, self.env_spaces.sets))
+
     def reset(self, seed: int | None) -> View:
         """Env i gets `seed + i`."""
         self.watch.claim()

@@ -122,22 +122,29 @@ class VectorStepper(Stepper):
         if masks is not None:
             final_info = info.get("final_info")
             known = isinstance(final_info, Mapping) and spaces.MASK_KEY in final_info
-            masks = _merge_masks(masks, self._masks(info["final_info"], self._none) if known else True, ended)
+            unknown = np.ones((self.num_envs, self._reader.mask_size), bool)
+            masks = _merge_masks(masks, self._masks(info["final_info"], self._none) if known else unknown, ended)
         return self._view(self._reader.stack(snapshots, _indices(terminated)), masks, over)
 
-    def _masks(self, info: Mapping[str, Any], acting: np.ndarray) -> np.ndarray | None:
-        """`[B, mask_size]`, which must be given if any env is `acting`. An env that gave none gets all ones."""
+    def _masks(self, info: Mapping[str, Any], acting: np.ndarray) -> Any:
+        """`[B, mask_size]`, which must be given if any env is `acting`. An env that gave none gets all ones.
+
+        Masks of candidates may differ in length, so they are a list.
+        """
         reader, count = self._reader, self.num_envs
         if not reader.asks_for_masks:
             return None
-        masks = np.ones((count, reader.mask_size), bool)
+        ones = np.ones((count, reader.mask_size), bool)
+        masks: Any = list(ones) if reader.candidates else ones
         if (rows := info.get(spaces.MASK_KEY)) is None and (rows := _ask_for_masks(self._env)) is None:
             if acting.any() and self.needs_masks:
                 raise ValueError(NO_MASK)
             return masks
         given = _indices(info.get(f"_{spaces.MASK_KEY}", self._all))
-        if len(given) == count:
+        if len(given) == count and not reader.env_spaces.lists:
             return reader.mask(rows, None, count).reshape(masks.shape)
+        if isinstance(rows, Mapping) or len(rows) != count:
+            raise self._source.error(spaces.MASK_KEY, None, f"must hold one mask for each of the {count} envs")
         for index in given:
             masks[index] = reader.mask(rows[index], index)
         return masks
@@ -156,6 +163,8 @@ def _indices(flags: np.ndarray) -> list[int]:
 
 
 def _merge_masks(old: Any, new: Any, chosen: np.ndarray) -> Any:
+    if isinstance(old, list):
+        return [new[env] if is_new else old[env] for env, is_new in enumerate(chosen)]
     return None if old is None else np.where(chosen[:, None], new, old)
 
 
