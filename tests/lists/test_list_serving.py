@@ -12,8 +12,10 @@ import catalog
 import cpp_loader
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import requests
+from ai_edge_litert.interpreter import Interpreter
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, Sequence, Tuple
 from list_envs import Neighbour, Shelf
 
@@ -172,6 +174,20 @@ def test_a_sample_is_legal_and_never_padding(served, name):
     assert (picks < inputs["length_items"][:, None]).all()
     assert inputs["action_mask"][np.arange(300)[:, None], picks].all()
     assert all(len(set(row)) == len(row) for row in picks)
+
+
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+@pytest.mark.parametrize("name", [catalog.swept(name, always=("shelf", "depot")) for name in MODELS])
+def test_single_files_take_any_length_too(served, name, format, tmp_path):
+    model = served(name)
+    path = model.agent.export(tmp_path, format)
+    inputs = with_junk(model, request_for(model, name), 150)
+    if format == "litert":
+        outputs = Interpreter(model_path=path).get_signature_runner(GREEDY)(**inputs)
+    else:
+        session = onnxruntime.InferenceSession(path)
+        outputs = dict(zip([x.name for x in session.get_outputs()], session.run(None, inputs), strict=True))
+    check_answers(model, name, outputs)
 
 
 def put(key, index, value):

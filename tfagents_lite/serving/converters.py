@@ -20,6 +20,8 @@ from tfagents_lite.system.startup import stderr_hidden
 
 _ONNX_OPSET = 18
 _INWARDS = {"Maximum": 1, "Minimum": -1}
+_SEGMENT_OPS = {"UnsortedSegmentSum": ("add", 0), "UnsortedSegmentMax": ("max", np.finfo(np.float32).min)}
+"""ONNX's name for each reduction, and what an empty segment gets."""
 _NAMED_OP = re.compile(r"'tf\.(\w+)' op|No Op registered for (\w+)")
 _SCOPED_NAME = re.compile(r"import/([\w.\-/]+)")
 
@@ -51,7 +53,9 @@ def write_onnx(signature: Signature, path: Path) -> None:
     step = _frozen(signature, function, "ONNX")
     flat = tf.function(lambda *inputs: step(dict(zip(signature.specs, inputs, strict=True))), autograph=False)
     with _converting(signature, function, "ONNX"):
-        model = tf2onnx.convert.from_function(flat, list(signature.specs.values()), _ONNX_OPSET)[0].SerializeToString()
+        handlers = {op: (_scatter, []) for op in _SEGMENT_OPS} if signature.policy.env_spaces.lists else None
+        specs = list(signature.specs.values())
+        model = tf2onnx.convert.from_function(flat, specs, _ONNX_OPSET, None, handlers)[0].SerializeToString()
         # tf2onnx leaves an op that it does not know in the file, so only loading shows that it failed.
         session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
         session.run(None, signature.examples(1))
@@ -104,6 +108,8 @@ def _frozen(signature: Signature, function: Any, target: str) -> Callable[[Tenso
             del node.attr[private.CUSTOM_GRADIENT]
         if node.op == "Log1p" or (target == "ONNX" and node.op in ("Erfc", "Expm1")):
             _expand(graph, node)
+        if node.op == "StridedSlice" and target == "LiteRT" and signature.policy.env_spaces.lists:
+            _add_axes_first(graph, node)
     if not has_float64:
         _narrow_float64(graph)
 
@@ -127,6 +133,38 @@ def _expand(graph: Any, node: Any) -> None:
     graph.node.add(name=one, op="Const", attr={"dtype": kind, "value": {"tensor": tf.make_tensor_proto(1, kind.type)}})
     graph.node.add(name=inner, op=inner_op, input=inner_inputs, attr={"T": kind})
     node.op, node.input[:1] = outer_op, outer_inputs
+
+
+def _add_axes_first(graph: Any, node: Any) -> None:
+    """LiteRT cannot add an axis in a slice, as `x[:, :, None]` does, where two sizes are open."""
+    if node.attr["ellipsis_mask"].i or not (new := node.attr["new_axis_mask"].i):
+        return
+    for axis in (axis for axis in range(new.bit_length()) if new >> axis & 1):
+        name, value = f"{node.name}/axis_{axis}", tf.make_tensor_proto(axis)
+        graph.node.add(name=f"{name}/at", op="Const", attr={"dtype": {"type": value.dtype}, "value": {"tensor": value}})
+        graph.node.add(name=name, op="ExpandDims", input=[node.input[0], f"{name}/at"], attr={"T": node.attr["T"]})
+        node.input[0] = name
+    node.attr["new_axis_mask"].i = 0
+    for side in ("begin_mask", "end_mask"):
+        node.attr[side].i |= new
+
+
+def _scatter(graph: Any, node: Any, *_: Any) -> None:
+    """A segment op for tf2onnx. Its own fails on no rows, and pads every segment to the longest."""
+    from tf2onnx import utils
+
+    def make(op: str, *inputs: Any, **attributes: Any) -> str:
+        names = [x if isinstance(x, str) else graph.make_const(utils.make_name("const"), x).output[0] for x in inputs]
+        return graph.make_node(op, names, attributes).output[0]
+
+    (rows, owners, count), (reduction, empty) = node.input, _SEGMENT_OPS[node.type]
+    dtype, int64 = utils.map_onnx_to_numpy_type(graph.get_dtype(rows)), utils.map_numpy_to_onnx_dtype(np.int64)
+    count = make("Reshape", make("Cast", count, to=int64), np.ones(1, np.int64))
+    start = make("Expand", np.array(empty, dtype), make("Concat", count, make("Shape", rows, start=1), axis=0))
+    if (rank := graph.get_rank(rows)) > 1:
+        owners = make("Expand", make("Unsqueeze", owners, np.arange(1, rank, dtype=np.int64)), make("Shape", rows))
+    node.type = "Identity"
+    graph.replace_inputs(node, [make("ScatterElements", start, owners, rows, reduction=reduction)])
 
 
 def _narrow_float64(graph: Any) -> None:

@@ -111,8 +111,8 @@ class ListSignature(Signature):
             # The policy's are as wide as the longest list.
             values, others = outputs[name], len(outputs[name].shape) - 2
             wide = tf.pad(values, [[0, 0], [0, tf.shape(is_real)[1] - tf.shape(values)[1]], *[[0, 0]] * others])
-            kept = tf.where(is_real[(..., *[None] * others)], wide, _PAST_THE_END[name])
-            outputs[name] = tf.ensure_shape(kept, [None, None, *values.shape[2:]])
+            outputs[name] = tf.where(is_real[:, :, None] if others else is_real, wide, _PAST_THE_END[name])
+            outputs[name].set_shape([None, None, *values.shape[2:]])
         return outputs
 
     def _observation(self, inputs: Tensors) -> Nest:
