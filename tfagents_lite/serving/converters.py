@@ -42,7 +42,8 @@ def write_litert(signature: Signature, path: Path) -> None:
     with _converting(signature, function, "LiteRT"):
         model = tf.lite.TFLiteConverter.from_concrete_functions([signature.trace(step)], tf.Module()).convert()
         runner = runtime.Interpreter(model_content=model).get_signature_runner()
-        runner(**signature.examples(1))  # Some ops convert, and then have no kernel for their types.
+        for inputs in (signature.examples(1), *signature.trials()):
+            runner(**inputs)  # Some ops convert, and then have no kernel for their types, or fail on an empty list.
     verification.check_equal(signature, lambda inputs: runner(**inputs))
     path.write_bytes(model)
 
@@ -53,12 +54,13 @@ def write_onnx(signature: Signature, path: Path) -> None:
     step = _frozen(signature, function, "ONNX")
     flat = tf.function(lambda *inputs: step(dict(zip(signature.specs, inputs, strict=True))), autograph=False)
     with _converting(signature, function, "ONNX"):
-        handlers = {op: (_scatter, []) for op in _SEGMENT_OPS} if signature.policy.env_spaces.lists else None
+        handlers: Any = {op: (_scatter, []) for op in _SEGMENT_OPS} if signature.policy.env_spaces.lists else None
         specs = list(signature.specs.values())
         model = tf2onnx.convert.from_function(flat, specs, _ONNX_OPSET, None, handlers)[0].SerializeToString()
         # tf2onnx leaves an op that it does not know in the file, so only loading shows that it failed.
         session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
-        session.run(None, signature.examples(1))
+        for inputs in (signature.examples(1), *signature.trials()):
+            session.run(None, inputs)
     names = [output.name for output in session.get_outputs()]
     verification.check_equal(signature, lambda inputs: dict(zip(names, session.run(None, inputs), strict=True)))
     path.write_bytes(model)
