@@ -51,7 +51,7 @@ class Depot(gym.Env):
             ),
             "vans": (random.random((count // 2, 2), np.float32), random.integers(2, size=count // 2)),
         }
-        return self.seen, {"action_mask": np.arange(4) != count % 4}
+        return self.seen, {"action_mask": np.arange(4) != random.integers(4)}
 
     def step(self, action):
         return self.seen, float(action), True, False, {"action_mask": np.ones(4, bool)}
