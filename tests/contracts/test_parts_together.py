@@ -122,7 +122,7 @@ def test_each_part_is_logged_apart_from_the_raw_return(agent):
 
 
 def test_a_loaded_agent_has_every_weight_and_trains_on_with_other_envs(agent, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfagents_lite.replay.ring.PIECE_BYTES", 100)  # The replay is saved in many pieces.
+    monkeypatch.setattr("tfagents_lite.replay.tables.PIECE_BYTES", 100)  # The replay is saved in many pieces.
     agent.save(tmp_path / "agent.keras", replay=True)
     loaded = rl.load(tmp_path / "agent.keras")
 

@@ -16,7 +16,7 @@ from tfagents_lite.core.trajectory import PolicyInput, select, shape_of
 from tfagents_lite.losses.q_learning import legal_only
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.models.q_networks import QNetwork
-from tfagents_lite.replay.ring import put
+from tfagents_lite.replay.tables import put
 from tfagents_lite.schedules import OverBudget, Schedule, scheduled
 
 _EPSILON = OverBudget(1.0, 0.02, share=0.15)

@@ -25,6 +25,8 @@ class Trainer:
         self.learner, self.experience, self.context = learner, experience, learner.context
         self.next_review = _review_after(0)
         """The env step at which `between_calls` is to review the normalisers."""
+        self.last_step = 0
+        """The env step up to which rollouts are expected, for the replays' memory."""
 
     def start(self, num_envs: int, steps: int) -> Policy:
         """Makes room for `[steps, num_envs]` rollouts, before `learn` is traced. Returns the policy that collects."""
@@ -69,7 +71,10 @@ class Trainer:
     def between_calls(self) -> None:
         """Called eagerly, for what a graph cannot do."""
         self.experience.between_calls()
-        if (steps := int(self.context.env_steps.numpy())) >= self.next_review:
+        steps = int(self.context.env_steps.numpy())
+        for store in self._stores().values() if self.learner.env_spaces.lists else ():
+            store.check_lists(max(0, self.last_step - steps))
+        if steps >= self.next_review:
             self.next_review = _review_after(steps)
             self.learner.review()
 

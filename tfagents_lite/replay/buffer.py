@@ -1,5 +1,6 @@
 """The replay of the off-policy agents: a ring, with a frame pool for each screen and optional priorities."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -7,11 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import devices
-from tfagents_lite.core import spaces
+from tfagents_lite.core import nests, spaces
+from tfagents_lite.core.lists import Path
 from tfagents_lite.core.trajectory import PolicyInput, Trajectory
 from tfagents_lite.replay.frames import FrameLayout, FramePool
 from tfagents_lite.replay.priorities import Priorities
-from tfagents_lite.replay.ring import Ring, check_fits
+from tfagents_lite.replay.ring import Ring
+from tfagents_lite.replay.tables import check_fits
 
 
 class Draw(NamedTuple):
@@ -28,7 +31,7 @@ class ReplayBuffer:
     Args:
         specs: one step of one env, from `ring.step_specs`.
         priority_exponent: None samples uniformly.
-        pools_frames: whether each frame of a stacked screen is stored once.
+        unpooled: the paths in `space` under which screens are stored whole, and not each frame once. `()` is all.
     """
 
     ring: Ring
@@ -42,10 +45,10 @@ class ReplayBuffer:
         space: gym.Space,
         capacity: int,
         priority_exponent: float | None = None,
-        pools_frames: bool = True,
+        unpooled: Sequence[Path] = (),
     ) -> None:
         self.capacity, self._space, self._exponent = capacity, space, priority_exponent
-        self._screens = [leaf for leaf in spaces.leaves(space) if pools_frames and spaces.is_screen(leaf.space)]
+        self._screens = [leaf for leaf in spaces.leaves(nests.without(space, unpooled)) if spaces.is_screen(leaf.space)]
         self._layouts = {leaf.path: FrameLayout(leaf.space) for leaf in self._screens}
         ids = {path: tf.TensorSpec([layout.depth], tf.int64) for path, layout in self._layouts.items()}
         self._specs = specs._replace(inputs=self._swap(specs.inputs, ids), successor=self._swap(specs.successor, ids))
@@ -82,6 +85,10 @@ class ReplayBuffer:
         for pool in self._pools.values():
             with tf.device(self.device):
                 pool.grow_if_needed()
+
+    def check_lists(self, steps_to_come: int) -> None:
+        if self._parts:
+            self.ring.check_lists(steps_to_come, "replay_capacity")
 
     def add(self, trajectory: Trajectory) -> None:
         before, after = {}, {}

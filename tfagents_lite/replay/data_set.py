@@ -47,8 +47,11 @@ class DataSet(ReplayedTransitions):
     def copy_to(self, buffer: ReplayBuffer) -> None:
         """Adds the latest rows that fit."""
         buffer.open(1, 1)
+        left = min(len(self.rows), buffer.capacity)
         for chunk in self._chunks(self.rows[-buffer.capacity :]):
             buffer.add(unfold_batch(chunk, len(chunk.reward), 1))
+            left -= len(chunk.reward)
+            buffer.check_lists(left)
 
     def start(self, collector: Any, num_envs: int, steps: int) -> Any:
         raise ValueError("A DataSet takes no steps from an env: put it in an rl.Mix, or call fit(log).")

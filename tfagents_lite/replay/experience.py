@@ -123,7 +123,9 @@ class Stored(Experience):
         space, self._recurrent = learner.env_spaces.observation, bool(learner.torso.memory)
         extras = {key: tf.TensorSpec([]) for key in self.streams.info_keys}
         specs = step_specs(learner.policy)._replace(extras=extras or ())
-        self.buffer = ReplayBuffer(specs, space, settings.replay_capacity, exponent, self.pools_frames)
+        # The rows of a large Box can look like a screen.
+        unpooled = [leaf.path for leaf in learner.env_spaces.lists] if self.pools_frames else [()]
+        self.buffer = ReplayBuffer(specs, space, settings.replay_capacity, exponent, unpooled)
         self.warmup_steps, self._unsaved_steps = settings.warmup_steps, 0
         self._burn_in = settings.burn_in if self._recurrent else 0
         self._warm_up: WarmUp | None = None

@@ -9,7 +9,8 @@ import tensorflow as tf
 from tfagents_lite.compiling import graph
 from tfagents_lite.core import spaces
 from tfagents_lite.core.trajectory import shape_of
-from tfagents_lite.replay.ring import Head, Ring, check_fits, counter, put, put_head
+from tfagents_lite.replay.ring import Ring
+from tfagents_lite.replay.tables import Head, check_fits, counter, put, put_head
 
 SPARE = 1.05
 """The pool has this many frames for each that it expects. The spare ones go to the starts of episodes."""

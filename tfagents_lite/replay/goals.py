@@ -44,6 +44,12 @@ class Goals:
             missing.append("a method compute_reward(achieved_goal, desired_goal, info)")
         if missing:
             raise ValueError(f"hindsight needs an env with goals, and this one lacks {' and '.join(missing)}.")
+        for leaf in env_spaces.lists:
+            if leaf.path[:1] in ((), (ACHIEVED,), (DESIRED,)):
+                raise ValueError(
+                    f"hindsight cannot take a goal that is a list, as {leaf.name('observation')} is: describe it in a "
+                    "few numbers. A list beside the goals is fine."
+                )
         achieved, desired = (env_spaces.observation[key] for key in (ACHIEVED, DESIRED))
         if not isinstance(achieved, spaces.ARRAY_SPACES) or achieved.shape != desired.shape:
             raise ValueError(f"hindsight needs goals that are arrays of one shape, not {achieved} and {desired}.")

@@ -13,7 +13,7 @@ from tfagents_lite.core.spaces import ACHIEVED, DESIRED
 from tfagents_lite.core.trajectory import PolicyInput, Trajectory, select
 from tfagents_lite.replay.experience import ReplayedTransitions
 from tfagents_lite.replay.goals import Goals, RestCheck
-from tfagents_lite.replay.ring import check_fits, put
+from tfagents_lite.replay.tables import check_fits, put
 
 GOALS = 4
 """For each step, beside its real one."""
@@ -64,7 +64,7 @@ class HindsightTransitions(ReplayedTransitions):
         self._read = tf.function(self._needed, autograph=False).get_concrete_function(numbers)
 
     def _needed(self, numbers: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        steps, strides = self.buffer.ring.read_with_strides(numbers)
+        steps, strides = self.buffer.ring.read_with_strides(numbers, with_lists=False)
         reached, wanted = steps.next_observation[ACHIEVED], steps.observation[DESIRED]
         return reached, wanted, steps.reward, steps.terminated, steps.ended, strides
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.replay.ring import Head, put
+from tfagents_lite.replay.tables import Head, put
 
 FAN_OUT = 16
 """A wide tree has few levels, and each level costs the same few ops."""

@@ -1,7 +1,5 @@
 """The latest steps of all envs, in variables that a compiled program updates in place."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,12 @@ from tfagents_lite.compiling import devices
 from tfagents_lite.compiling.packing import Packing
 from tfagents_lite.core.trajectory import Trajectory, fold_batch, shape_of
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.replay.list_table import BYTES_EACH, ListTable
+from tfagents_lite.replay.tables import Head, check_fits, counter, put, put_head
 
-PIECE_BYTES = 2**23
-"""A table is saved and restored in pieces of this size, so that neither needs a copy of it."""
+_LISTS = tf.string.name
+_CALL_GROWTH = 4
+"""A compiled call takes at most so many times the steps of the one before."""
 
 
 def step_specs(policy: Policy) -> Trajectory:
@@ -23,53 +24,6 @@ def step_specs(policy: Policy) -> Trajectory:
         inputs = inputs._replace(observation=joiner.specs([None]))
     batched = Trajectory(inputs, policy.codec.sample_specs(), inputs.reward, flag, flag, inputs)
     return tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape[1:], spec.dtype), batched)
-
-
-def check_fits(size: int, capacity: int, argument: str = "replay_capacity") -> None:
-    """Refuses a replay of `size` bytes that the present device cannot hold. The system would end the process."""
-    free = devices.free_bytes(devices.current())
-    if size > free:
-        raise ValueError(
-            f"A replay of {capacity:,} steps needs {size / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free: "
-            f"lower {argument} to under {capacity * free // size:,}."
-        )
-
-
-def counter() -> tf.Variable:
-    return tf.Variable(0, dtype=tf.int64, trainable=False)
-
-
-class Head:
-    """The first rows of a large variable, which are copied only when they are read."""
-
-    def __init__(self, table: tf.Variable, rows: int) -> None:
-        self._table, self.shape = table, (rows, *table.shape[1:])
-        self.dtype = table.dtype.as_numpy_dtype
-
-    def pieces(self) -> Iterator[np.ndarray]:
-        return (self._rows(first, end) for first, end in _spans(self._table, self.shape[0]))
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self._rows(0, self.shape[0]), dtype)
-
-    def _rows(self, first: int, end: int) -> np.ndarray:
-        return np.asarray(self._table.sparse_read(tf.range(first, end)))  # A slice would first copy all of it.
-
-
-def put_head(table: tf.Variable, rows: np.ndarray) -> None:
-    """The inverse of `Head`."""
-    for first, end in _spans(table, len(rows)):
-        put(table, tf.range(first, end), rows[first:end])
-
-
-def _spans(table: tf.Variable, rows: int) -> Iterator[tuple[int, int]]:
-    length = max(1, PIECE_BYTES // (table.dtype.size * math.prod(table.shape[1:])))
-    return ((first, min(first + length, rows)) for first in range(0, rows, length))
-
-
-def put(table: tf.Variable, slots: tf.Tensor, rows: tf.Tensor | np.ndarray) -> None:
-    """Writes rows in place. `scatter_update` also returns the variable's value, which can cost a copy."""
-    tf.raw_ops.ResourceScatterUpdate(resource=table.handle, indices=slots, updates=rows)
 
 
 class Ring:
@@ -85,15 +39,18 @@ class Ring:
 
     def __init__(self, specs: Trajectory, capacity: int) -> None:
         self.capacity, self._packing = capacity, _packing(specs)
-        self._tables = {
-            name: devices.state_variable(tf.zeros(spec.shape, spec.dtype))
-            for name, spec in self._packing.table_specs(capacity).items()
-        }
+        tables = self._packing.table_specs(capacity)
+        self._lists = ListTable(*tables.pop(_LISTS).shape) if _LISTS in tables else None
+        self._tables = {name: tf.Variable(tf.zeros(x.shape, x.dtype), trainable=False) for name, x in tables.items()}
         self.written, self.oldest, self.stride = counter(), counter(), counter()
+        self._checked = 0, 0
+        """The steps that had been written at the last `check_lists`, and the bytes of their lists."""
 
     @staticmethod
     def step_bytes(specs: Trajectory) -> int:
-        return sum(row.dtype.size * row.shape[1] for row in _packing(specs).table_specs(1).values())
+        """Without the items of its lists."""
+        rows = _packing(specs).table_specs(1)
+        return sum((BYTES_EACH if name == _LISTS else row.dtype.size) * row.shape[1] for name, row in rows.items())
 
     @property
     def size(self) -> tf.Tensor:
@@ -119,6 +76,27 @@ class Ring:
         if len(numbers):
             steps, strides = self.read_with_strides(numbers)
             self._write(numbers, steps._replace(truncated=~steps.terminated), strides)
+        self._checked = self._fill()
+
+    def check_lists(self, steps_to_come: int, argument: str) -> None:
+        """Called eagerly. It refuses once the lists so far show that those to come will not fit in memory."""
+        if not self._lists:
+            return
+        (written_before, held_before), (written, held) = self._checked, self._fill()
+        self._checked = written, held
+        if written <= written_before:
+            return
+        used = min(written, self.capacity)
+        planned = min(used + steps_to_come, self.capacity)
+        # Lists that are getting longer take more even in a full ring, so the next call's must fit too.
+        next_call = (held - held_before) * min(_CALL_GROWTH, steps_to_come / (written - written_before))
+        growth, free = max((planned - used) * held / used, next_call), devices.free_bytes(devices.HOST)
+        if growth > free:
+            raise ValueError(
+                f"The lists in a replay of {planned:,} steps need at least {(held + growth) / 1e9:,.1f} GB of memory, "
+                f"but {(held + free) / 1e9:,.1f} GB is free: lower {argument} to under "
+                f"{int(planned * (held + free) / (held + growth)):,}, or give shorter lists."
+            )
 
     def read(self, numbers: tf.Tensor) -> Trajectory:
         """The steps with these int64 numbers, which can have any shape."""
@@ -142,7 +120,7 @@ class Ring:
         """
         if length == 1:
             return self.read(starts[None]), starts[None]
-        stride = self.read_with_strides(starts)[1]
+        stride = self.read_with_strides(starts, with_lists=False)[1]
         rows = tf.minimum(tf.range(length, dtype=tf.int64)[:, None], (self.written - 1 - starts) // stride)
         numbers = starts + rows * stride
         steps, strides = self.read_with_strides(numbers)
@@ -157,22 +135,37 @@ class Ring:
     def arrays(self) -> dict[str, Any]:
         used = min(int(self.written), self.capacity)
         tables = {name: Head(table, used) for name, table in self._tables.items()}
+        tables |= self._lists.arrays(used) if self._lists else {}
         return {**tables, "counters": np.array([int(x) for x in (self.written, self.oldest, self.stride)])}
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         for name, table in self._tables.items():
             put_head(table, arrays[name])
+        if self._lists:
+            self._lists.restore(arrays)
         for variable, value in zip((self.written, self.oldest, self.stride), arrays["counters"], strict=True):
             variable.assign(value)
 
     def _write(self, numbers: tf.Tensor, steps: Trajectory, strides: tf.Tensor) -> None:
         slots = numbers % self.capacity
         for name, rows in self._packing.pack((steps, strides)).items():
-            put(self._tables[name], slots, rows)
+            if self._lists and name == _LISTS:
+                self._lists.put(slots, rows)
+            else:
+                put(self._tables[name], slots, rows)
 
-    def read_with_strides(self, numbers: tf.Tensor) -> tuple[Trajectory, tf.Tensor]:
+    def _fill(self) -> tuple[int, int]:
+        return (int(self.written.numpy()), int(self._lists.total_bytes.numpy())) if self._lists else (0, 0)
+
+    def read_with_strides(self, numbers: tf.Tensor, with_lists: bool = True) -> tuple[Trajectory, tf.Tensor]:
+        """Without its lists, which then come empty, a step is cheap to read."""
         slots = numbers % self.capacity
-        return self._packing.unpack({name: table.sparse_read(slots) for name, table in self._tables.items()})
+        tables = {name: table.sparse_read(slots) for name, table in self._tables.items()}
+        if self._lists and with_lists:
+            tables[_LISTS] = self._lists.strings.sparse_read(slots)
+        elif self._lists:
+            tables[_LISTS] = tf.zeros([*shape_of(slots), self._lists.strings.shape[1]], tf.string)
+        return self._packing.unpack(tables)
 
 
 def _packing(specs: Trajectory) -> Packing:
@@ -214,6 +207,9 @@ class RecentSteps:
         takes_rewarded = ((coins < rewarded_share) & (totals[1] > 0)) | tf.equal(totals[0], 0)
         starts = tf.gather(numbers, tf.where(takes_rewarded, slots[1], slots[0])) - span
         return ring.window(tf.maximum(starts, ring.oldest), length)[0]  # There may be no whole sequence yet.
+
+    def check_lists(self, steps_to_come: int) -> None:
+        self.ring.check_lists(steps_to_come, "auxiliary_replay")
 
     def arrays(self) -> dict[str, Any]:
         return self.ring.arrays() | {"rewarded": self._rewarded.numpy()}

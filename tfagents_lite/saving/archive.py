@@ -15,7 +15,7 @@ import numpy as np
 from packaging.version import Version
 
 import tfagents_lite
-from tfagents_lite.replay.ring import Head
+from tfagents_lite.replay.tables import Head
 from tfagents_lite.saving import overrides
 from tfagents_lite.system.atomic import replacing
 

@@ -24,6 +24,7 @@ class Loop:
         self._traced_for: tuple[int, list[bool]] | None = None
 
     def start(self, last_step: int) -> None:
+        self.source.trainer.last_step = 0 if self.source.spec.log else last_step
         self.source.start(last_step)
         learner = self.source.trainer.learner
         if modes := learner.policy.modes:  # Only a log holds the policy to actions like its own.
