@@ -1,7 +1,7 @@
 """The agents that pin a saved format: one of each kind, and of each part that has weights.
 
 `python tests/pinned.py FOLDER [CASE ...]` writes them, each beside a record of its tensors and outputs. Run it
-once for a new format, and never again for that one.
+once for a new format. Later it may add new cases to that folder, but it never writes a file again.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 from catalog import small, takes
 from gymnasium.spaces import Box, Dict, Discrete
+from list_envs import History, Neighbour, Shelf
 from probes import AnySpaces, Masked
 
 import tfagents_lite as rl
@@ -148,6 +149,18 @@ CASES = {
     "tqc": ("TQC", env(actions=TORQUE), lambda: {"quantiles": 3, "hidden_units": (4,)}),
     "gail": ("GAIL", env(), lambda: {"discriminator_units": (4, 4), "intrinsic": rnd()}),
     "gail-from-log": ("GAIL", env(actions=TORQUE), lambda: {"discriminator_units": (4,), "horizon": 3}),
+    "ppo-slate": (
+        "PPO",
+        lambda: Shelf(4, picks=2, form="rows", mask="observation"),
+        lambda: {"candidates": "items", "action_mask": True, "item_units": (4, 4), "intrinsic": rnd()},
+    ),
+    "dqn-candidates": (
+        "DQN",
+        lambda: Shelf(4, mask="info"),
+        lambda: {"candidates": "items", "action_mask": True, "item_units": (4, 4), "memory": "gru", "memory_units": 4},
+    ),
+    "dqn-graph": ("DQN", Neighbour, lambda: {"candidates": True, "item_units": (4, 4), "prioritized": True}),
+    "sac-history": ("SAC", lambda: History(box=True), lambda: {"item_units": (4, 4)}),
 }
 
 
@@ -204,7 +217,9 @@ def outputs_of(agent, case):
 
 
 def write(folder, cases):
-    folder.mkdir(parents=True)
+    if existing := [case for case in cases if (folder / f"{case}.keras").exists()]:
+        raise FileExistsError(f"{folder} pins {existing} already.")
+    folder.mkdir(parents=True, exist_ok=True)
     for case, (name, make_env, arguments) in cases.items():
         keras.utils.set_random_seed(0)
         lagging = {"target_update_every": 24, "target_update_rate": 0.5} if takes(name, "dueling") else {}

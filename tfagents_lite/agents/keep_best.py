@@ -241,6 +241,8 @@ class PlayOff:
         self._envs = self._envs or self._open()
         # A greedy policy can go round in circles where the one that explored did not.
         longest = 3 * int(self._keeper.window.episodes.numpy()[:, 1].max())
+        if self._validation_env is not None and self._inference.policy.env_spaces.lists:
+            longest = 0  # Longer lists than in training make longer episodes.
         max_steps = longest if longest and not self._envs.env_spaces.time_limit else None
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return evaluation.play(AgentPlayer(self._inference, True), self._envs, EPISODES, seed, max_steps).returns

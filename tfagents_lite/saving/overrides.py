@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from tfagents_lite.core.lists import path_of
+from tfagents_lite.learning.settings import Settings
 from tfagents_lite.schedules import Schedule
 
 _PRESENT: ContextVar[dict[str, Any] | None] = ContextVar("overrides", default=None)
@@ -40,11 +42,19 @@ def changed(saved: dict[str, Any]) -> dict[str, Any]:
     for name in _NETWORKS:
         if name in overrides and overrides[name] != saved.get(name):
             raise refusal([name])
+    for name in ("candidates", "sets"):  # Two lists of like items have weights of the same shapes.
+        if name in overrides and _lists_named(name, overrides[name]) != _lists_named(name, saved.get(name)):
+            raise ValueError(f"{name} cannot be changed, since the saved weights were made for it: make a new agent.")
     if overrides.get("optimizer") is not None:
         implied["learning_rate"] = None
     if overrides.keys() & {"learning_rate", "optimizer"} and isinstance(saved.get("learning_rate_factor"), Schedule):
         implied["learning_rate_factor"] = 1.0
     return saved | implied | overrides
+
+
+def _lists_named(argument: str, value: Any) -> set[Any]:
+    value = Settings.check("rl.load", {argument: value})[argument]
+    return {path_of(name) for name in (value if argument == "sets" else [value]) if name is not None}
 
 
 def starts_anew(tensor_name: str) -> bool:
