@@ -16,7 +16,7 @@ from tfagents_lite import checks
 from tfagents_lite.acting import evaluation
 from tfagents_lite.acting.inference import Actor, Inference
 from tfagents_lite.agents import defaults, keras_habits
-from tfagents_lite.agents.building import Trainable
+from tfagents_lite.agents.building import Trainable, check_same_sizes
 from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.diagnostics import Verdict
 from tfagents_lite.agents.fitting import Fitting
@@ -181,13 +181,15 @@ class Agent(Trainable):
             env_spaces = self._learner.env_spaces
             observation_space = env_spaces.observation if observation_space is None else observation_space
             action_space = env_spaces.action if action_space is None else action_space
-            env_spaces.check_matches(EnvSpaces(observation_space, action_space), "The loop")
+            env_spaces.check_matches(given := EnvSpaces(observation_space, action_space), "The loop")
+            if env_spaces.lists:
+                check_same_sizes(env_spaces, given)
         elif observation_space is None or action_space is None:
             raise ValueError(
                 "This agent has not been fitted, so online needs an observation_space and an action_space."
             )
         else:
-            env_spaces = EnvSpaces(observation_space, action_space)
+            env_spaces = self._with_roles(EnvSpaces(observation_space, action_space))
         source = LiveSource(Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces)))
         if self._loop:
             self._loop.source.close()

@@ -200,7 +200,7 @@ class Trainable(Storable):
         sizes.check(self.settings, theirs, spec.num_envs)
         ours.check_matches(theirs)
         if ours.lists:
-            _check_same_sizes(ours, theirs)
+            check_same_sizes(ours, theirs)
         if self.settings.append_time and ours.time_limit != theirs.time_limit:
             raise ValueError(
                 f"The env's time limit is {theirs.time_limit}, but append_time learnt with {ours.time_limit}."
@@ -217,7 +217,7 @@ class Trainable(Storable):
         if spec.method is None:
             return None
         if self.settings.hindsight:
-            return Goals(spec.env_spaces, spec.method)
+            return Goals(self._with_roles(spec.env_spaces), spec.method)
         if spec.env_spaces.has_goals and "hindsight" not in self.arguments and spec.method("compute_reward"):
             who = "pass" if "hindsight" in self.settings.names() else "use DQN or SAC with"
             self._warn_once(f'This env has goals. If they are rarely reached, {who} hindsight="future".')
@@ -246,7 +246,7 @@ class Trainable(Storable):
             warnings.warn(problem, stacklevel=4)
 
 
-def _check_same_sizes(ours: EnvSpaces, theirs: EnvSpaces) -> None:
+def check_same_sizes(ours: EnvSpaces, theirs: EnvSpaces) -> None:
     """Acting takes any number of rows and places, but rollouts and replays are laid out for the first."""
     # Candidates from a log with no action space have room for any list, and no masks to lay out.
     has_any_places = ours.picks and "action" in ours.inferred

@@ -99,11 +99,11 @@ class ArgumentReader(Reader):
     def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool) -> None:
         super().__init__(env_spaces, masked, Caller())
 
-    def observations(self, observation: Any, only_one: bool) -> tuple[Arrays, bool]:
-        """The observation as a batch, and whether it was a single one."""
+    def observations(self, observation: Any, only_one: bool, over: Collection[int] = ()) -> tuple[Arrays, bool]:
+        """The observation as a batch, and whether it was a single one. No action follows those that are `over`."""
         arrays, single = self._observations(observation, only_one)
         if self.candidates:
-            self.candidates.check_lengths(arrays)
+            self.candidates.check_lengths(arrays, over)
         return arrays, single
 
     def _observations(self, observation: Any, only_one: bool) -> tuple[Arrays, bool]:

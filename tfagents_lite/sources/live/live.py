@@ -19,7 +19,6 @@ from tfagents_lite.sources.live.ledger import Ledger
 from tfagents_lite.sources.live.source import Explorer, LiveSource
 from tfagents_lite.sources.loop import Loop, diverged
 
-_LOG_STEPS, _LOG_BYTES = 100_000, 2**30
 _MOST_UNSAVED = 0.1
 """The share of a loop's steps that may still wait for an update when the agent is saved."""
 
@@ -61,9 +60,10 @@ class Live:
         self._loop.compile()
         self._explorer = Explorer(source.collector, inference.generator)
         # A replayed step needs the mask of the step after it, which comes with `observe` or the episode's next `act`.
-        self._awaits_masks = inference.reader.asks_for_masks and not source.trainer.learner.on_policy
-        log_capacity = log_capacity or max(1, min(_LOG_STEPS, _LOG_BYTES // self._layout.dtype.itemsize))
-        self._ledger = Ledger(self._layout.dtype, source.rollout_size, max_pending, log_capacity)
+        # So does any step with candidates, since the critic sees which of them are legal.
+        needs_next_mask = self._reader.candidates is not None or not source.trainer.learner.on_policy
+        self._awaits_masks = self._reader.asks_for_masks and needs_next_mask
+        self._ledger = Ledger(self._layout, source.rollout_size, max_pending, log_capacity)
         self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
         self._names: dict[int, Hashable] = {}
         self._numbers, self._closed = itertools.count(), False
@@ -93,7 +93,7 @@ class Live:
             inference.ever_legal.check(mask, self._untrained)
         known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._explorer.first_carry, None)
         acted = self._explorer.act(seen, mask, known.steps, known.carry)
-        (actions, sample, log_propensity, carry), record = acted, np.zeros(1, self._layout.dtype)
+        (actions, sample, log_propensity, carry), record = acted, self._layout.blank(1)
         self._layout.put(record, observation=seen, mask=mask, sample=sample)
         self._layout.put(record, state=known.carry[0], next_state=carry[0])
         if self._explorer.knows_propensities:
@@ -102,7 +102,7 @@ class Live:
             known = self._episodes.pop(episode, known)
             record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
             if known.last is not None and episode is not None and self._reader.asks_for_masks:
-                self._give_next_mask(known.last, mask)
+                self._give_next_mask(known.last, seen, mask)
             self._episodes[episode] = _Episode(known.number, known.steps + 1, carry, record)
             self._names[known.number] = episode
             if len(self._episodes) > self._max_episodes:
@@ -123,8 +123,9 @@ class Live:
     ) -> None:
         """Gives what an action led to. It waits while the learner is behind. A refused call can be made again.
 
-        `next_observation` may be None where `terminated` is True. An agent with a replay and `action_mask=True` needs
-        `next_action_mask` where no later `act` shows it: for a step that is truncated, or has no `episode`.
+        `next_observation` may be None where `terminated` is True. With `action_mask=True`, an agent with a replay or
+        `candidates` needs `next_action_mask` where no later `act` shows it: for a step that is truncated, or has no
+        `episode`.
         """
         self._check_open()
         self._raise_failure()
@@ -133,13 +134,13 @@ class Live:
         reader.protocol.listed_rewards([reward])
         terminated = reader.protocol.flag("terminated", terminated, None)
         truncated = reader.protocol.flag("truncated", truncated, None)
-        successor = self._read_successor(next_observation, next_action_mask, terminated)
+        successor = self._read_successor(next_observation, next_action_mask, terminated, truncated)
         with self._lock:
             record = self._ledger.find(ticket)
             if terminated or truncated:
                 self._check_was_last(record)
             hold = self._awaits_masks and not terminated and next_action_mask is None and self._waits(record, truncated)
-            self._layout.put(record, **successor or {"next_observation": self._layout.get(record, "observation")})
+            self._put_successor(record, successor, terminated)
             record["reward"], record["terminated"], record["truncated"] = reward, terminated, truncated
             self._ledger.settle(ticket, hold)
             if terminated or truncated:
@@ -151,7 +152,7 @@ class Live:
     def to_log(self) -> Log:
         """The latest observed steps. They have propensities unless the actions are numbers, or the agent is QUOTA."""
         with self._lock:
-            records = self._ledger.latest()
+            records = self._ledger.latest.records()
         if not len(records):
             raise ValueError("No step has been observed yet, so there is no log.")
         return self._layout.log(records, self._inference.columns, self._explorer.knows_propensities)
@@ -232,28 +233,40 @@ class Live:
         for records in batches:
             self._due.put(records)
 
-    def _read_successor(self, observation: Any, mask: Any, terminated: bool) -> dict[str, Any]:
+    def _read_successor(self, observation: Any, mask: Any, terminated: bool, truncated: bool) -> dict[str, Any]:
         if observation is None and not terminated:
             raise ValueError("observe needs next_observation, unless the step ended its episode: terminated=True.")
         if observation is None:
             return {}
-        reader = self._reader
-        arrays, _ = reader.observations(self._inference.observation_of(observation), only_one=True)
+        reader, over = self._reader, [0] if terminated or truncated else []
+        arrays, _ = reader.observations(self._inference.observation_of(observation), only_one=True, over=over)
         successor = {"next_observation": reader.observation(arrays)}
-        if mask is not None and not terminated:
+        if mask is not None and truncated and reader.candidates and reader.mask_size:  # Its list may be empty.
+            successor["next_mask"] = reader.legal_actions(arrays, reader.candidates.one_for_each(mask, 1), over)
+        elif mask is not None and not terminated:
             successor["next_mask"] = reader.masks(arrays, mask, needed=True)
         elif reader.mask_size and not reader.asks_for_masks:
             successor["next_mask"] = reader.legal_actions(arrays, None, over=[0])
         return successor
 
+    def _put_successor(self, record: np.ndarray, successor: dict[str, Any], terminated: bool) -> None:
+        awaits_candidates = self._awaits_masks and self._reader.candidates
+        if awaits_candidates and "next_mask" not in successor and self._has_next_mask(record):
+            if not terminated:
+                return  # The next `act` has come first, and its mask fits only its own list.
+            self._layout.put(record, next_mask=False)
+        self._layout.put(record, **successor or {"next_observation": self._layout.get(record, "observation")})
+        if not successor:
+            self._layout.empty_lists(record, "next_")
+
     def _has_next_mask(self, record: np.ndarray) -> bool:
         return bool(self._layout.get(record, "next_mask").any())
 
-    def _give_next_mask(self, record: np.ndarray, mask: Any) -> None:
+    def _give_next_mask(self, record: np.ndarray, observation: Nest, mask: Any) -> None:
+        """Candidates may have come and gone since `observe`, so their mask brings its own observation."""
         if not self._has_next_mask(record):
-            self._layout.put(record, next_mask=mask)
-            self._ledger.revise(record)
-            self._ledger.release(record)
+            with_list = {"next_observation": observation} if self._reader.candidates else {}
+            self._ledger.complete(record, next_mask=mask, **with_list)
 
     def _waits(self, record: np.ndarray, truncated: bool) -> bool:
         """Whether its episode's next `act` is yet to bring the mask, without which the target would be wrong."""
@@ -261,7 +274,7 @@ class Live:
             return False
         if truncated or not record["named"][0] or int(record["episode"][0]) not in self._names:
             raise ValueError(
-                "observe needs next_action_mask here. This agent learns from the best legal action after each step, "
+                "observe needs next_action_mask here. This agent learns from the legal actions after each step, "
                 "and only a later act with the same episode=... could show which are legal."
             )
         return True

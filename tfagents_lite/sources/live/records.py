@@ -1,6 +1,8 @@
 """A live step as one NumPy record, and many of them as a rollout or a log."""
 
 import itertools
+import sys
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,30 @@ class Layout:
         pairs = zip(itertools.chain(*self._fields.values()), itertools.chain(*leaves.values()), strict=True)
         nested = [(field, spec.dtype.as_numpy_dtype, tuple(spec.shape[1:])) for field, spec in pairs]
         self.dtype = np.dtype([*_SCALARS.items(), *nested])
+        self.lists = [field for field, dtype, _ in nested if np.dtype(dtype).hasobject]
+        """The fields that hold bytes of any length."""
+
+    def blank(self, count: int) -> np.ndarray:
+        records = np.zeros(count, self.dtype)
+        self.empty_lists(records)
+        return records
+
+    def empty_lists(self, records: np.ndarray, prefix: str = "") -> None:
+        for field in self.lists:
+            if field.startswith(prefix):
+                records[field] = b""
+
+    def bytes_of(self, record: np.ndarray) -> int:
+        return self.dtype.itemsize + sum(sys.getsizeof(data) for field in self.lists for data in record[field][0])
+
+    def joined(self, records: Collection[np.ndarray]) -> np.ndarray:
+        """`np.concatenate` would compare the dtypes of every pair, field by field."""
+        if not self.lists:
+            return np.frombuffer(b"".join(record.tobytes() for record in records), self.dtype)
+        joined = np.empty(len(records), self.dtype)
+        for index, record in enumerate(records):
+            joined[index] = record[0]
+        return joined
 
     def put(self, records: np.ndarray, **nests: Nest) -> None:
         for name, nest in nests.items():

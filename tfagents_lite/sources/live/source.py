@@ -36,11 +36,12 @@ class LiveSource(Source):
         self._stretch_budget(self.spec.steps)
         context.rate_is_scheduled.assign(True)
         self._rate_share = tf.Variable(1.0, trainable=False)
-        self._recent = np.zeros(0, self.layout.dtype)
-        self._arrival = self._as_arrival(np.zeros(self.rollout_size, self.layout.dtype), 0)
+        self._recent = self.layout.blank(0)
+        self._arrival = self._as_arrival(self.layout.blank(self.rollout_size), 0)
 
     def start(self, last_step: int) -> None:
         super().start(last_step)
+        self._planned_end = int(self.trainer.context.env_steps) + self.spec.steps
         self.trainer.context.rate_share = self._rate_share
         # Waiting for a second warm-up, loops that are short and saved without their replay would never learn.
         self.trainer.experience.skip_warm_up(True)
@@ -51,6 +52,9 @@ class LiveSource(Source):
         self._recent = np.concatenate([self._recent, records])[-size:]
         self._arrival = self._as_arrival(_repeated(self._recent, size), len(records))
         self._stretch_budget(len(records))
+        # A loop that has gone past its plan, or has none, may fill any replay.
+        is_planned = self.trainer.context.env_steps.numpy() < self._planned_end
+        self.trainer.last_step = self._planned_end if is_planned else 2**62
         self._rate_share.assign(len(records) / size * self.trainer.experience.rate_share(size))
 
     def wait(self) -> Arrival:
@@ -134,4 +138,4 @@ class Explorer:
 
 
 def _zeros(spec: tf.TensorSpec) -> np.ndarray:
-    return np.zeros(spec.shape, spec.dtype.as_numpy_dtype)
+    return np.asarray(tf.zeros(spec.shape, spec.dtype))  # NumPy's own would make a list the number 0.
