@@ -46,7 +46,9 @@ class BCLearner(PPOLearner):
             detached = tf.stop_gradient(vector_of(features))
             value_loss = batch.mean(tf.square(policy.values(detached, steps.inputs) - target)[:, 0])
             self.log(log_likelihood=log_likelihood, value_loss=value_loss)
-            return self.settings.value_weight * value_loss - log_likelihood + modes_loss
+            # Only the critic reads the candidates' summary, and an optimiser refuses weights that no loss depends on.
+            idle = 0.0 * tf.reduce_sum(vector_of(features)) if self.env_spaces.picks else 0.0
+            return self.settings.value_weight * value_loss - log_likelihood + modes_loss + idle
 
         self.minimize(loss)
         if policy.codec.continuous_size:
