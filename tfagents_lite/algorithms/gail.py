@@ -36,7 +36,8 @@ class GAIL(PPO):
     annealing = None
     seeks_env_reward = False
     supports = Supports(
-        refuses={"previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO"}
+        refuses={"previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO"},
+        candidates=True,
     )
     # The reward moves as the discriminator learns, and endings are paid in one late sum.
     profiles: ClassVar[Profiles] = {
@@ -146,12 +147,14 @@ class GAIL(PPO):
 
     def _logged_starts(self) -> LoggedStarts:
         settings = self.settings
-        for name in ("memory", "action_mask", "intrinsic", "auxiliary"):
-            if settings.as_dict()[name]:
+        for name in ("memory", "action_mask", "intrinsic", "auxiliary", "candidates", "sets"):
+            value = settings.as_dict()[name]
+            if value or (name == "candidates" and value is not None):  # A Tuple's first list is named by 0.
                 raise ValueError(f"GAIL cannot use {name} when it learns from a log alone: that needs fit(env).")
         env_spaces = EnvSpaces(self.demonstrations.observation_space, self.demonstrations.action_space)
-        if env_spaces.has_screen:
-            raise ValueError("The transition model cannot predict screens: imitate in an env, with fit(env).")
+        if env_spaces.has_screen or env_spaces.lists:
+            what = "a Sequence or a Graph" if env_spaces.lists else "screens"
+            raise ValueError(f"The transition model cannot predict {what}: imitate in an env, with fit(env).")
         log = LoggedEpisodes.of(self.demonstrations, env_spaces)
         horizon = settings.horizon or min(int(log.elapsed.max()) + 1, LONGEST_DEFAULT_HORIZON)
         return LoggedStarts(log, env_spaces, horizon)

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 import keras
+import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Tuple
 
@@ -13,21 +14,23 @@ from tfagents_lite import checks
 from tfagents_lite.algorithms.ppo import PPOLearner, PPOSettings
 from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
-from tfagents_lite.core.distributions import ActionDistribution
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.distributions import ActionDistribution, join
+from tfagents_lite.core.spaces import EnvSpaces, categories
 from tfagents_lite.core.trajectory import Nest, Rollout, Trajectory, fold_batch, take
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import ScaledReward
 from tfagents_lite.learning.settings import setting
 from tfagents_lite.log_models.early_stopping import maximize_likelihood
 from tfagents_lite.log_models.transition import JointPolicy, TransitionModel
-from tfagents_lite.logs.arrays import Rows, random_rows
+from tfagents_lite.logs.arrays import Rows, chunks, count_rows, pick_rows, random_rows
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import LoggedEpisodes, ending_rate, pairs
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
-from tfagents_lite.models.layers import mlp
+from tfagents_lite.models.layers import flatten, mlp
+from tfagents_lite.models.list_trunk import ListTrunk
 from tfagents_lite.models.mixture import LEAST_STD
-from tfagents_lite.models.normalization import FROZEN_COUNT
+from tfagents_lite.models.normalization import FROZEN_COUNT, review_normalizers
+from tfagents_lite.replay.data_set import CHUNK_BYTES
 
 EXPERT_LABEL = 0.9
 """Generated steps get 1 minus this. Soft labels keep the rewards bounded."""
@@ -73,21 +76,59 @@ class Endings(keras.Layer):
         return tf.math.log((expert_rate + RARE) / (self.counts[0] / self.counts[1] + RARE))
 
 
+class ListSteps(keras.Layer):
+    """Encodes (s, a) where s has lists. A pick is known by its item, since its place means nothing."""
+
+    def __init__(self, env_spaces: EnvSpaces, units: tuple[int, ...]) -> None:
+        super().__init__(name="trunk")
+        self._env_spaces, picks = env_spaces, env_spaces.picks
+        self.observations = ListTrunk(env_spaces, units, normalize=True, name="observations")
+        self.actions: Any = None if picks else _plain_trunk(env_spaces.action)
+        self.size = self.observations.size + (picks * self.observations.item_size if picks else self.actions.size)
+        self.adapted = self.add_weight(shape=(), initializer="zeros", trainable=False, name="adapted")
+        self.built = True
+
+    def adapt_once(self, examples: Nest) -> None:
+        if self.adapted.numpy():
+            return
+        rows = np.random.default_rng(0).permutation(count_rows(examples))
+        for chunk in chunks(examples, rows, CHUNK_BYTES):
+            observations, actions = pick_rows(examples, rows[chunk])
+            self.observations.update_statistics(observations)
+            if self.actions:
+                self.actions.update_statistics(actions)
+        review_normalizers(self)
+        self.adapted.assign(1.0)
+
+    def encode(self, examples: Nest) -> tf.Tensor:
+        # Demonstrations may have no masks, so it is shown none: they would give the agent's steps away.
+        observation, action = examples
+        features, items, segments = self.observations.encode_with_items(observation, None)
+        if self.actions:
+            return join([features, self.actions.encode(action)])
+        places = tf.reshape(tf.cast(action, tf.int32), [-1, self._env_spaces.picks])
+        return join([features, flatten(segments.at(items, places - np.int32(categories(self._env_spaces.action)[1])))])
+
+
+def _plain_trunk(space: gym.Space) -> Trunk:
+    return Trunk(space, DefaultEncoder(space), normalize=True)
+
+
 class Discriminator(ScaledReward):
     """Pays `log D - log(1 - D)` for looking like the demonstrations, clipped and scaled as an env's reward would be.
 
     Args:
-        space: of what the discriminator sees of a step.
+        trunk: encodes what the discriminator sees of a step.
         examples: makes that from a folded trajectory.
         judges_endings: False where the agent has no say in when an episode ends.
     """
 
     def __init__(
-        self, settings: Any, space: gym.Space, examples: Callable[[Trajectory], Nest], judges_endings: bool
+        self, settings: Any, trunk: Trunk | ListSteps, examples: Callable[[Trajectory], Nest], judges_endings: bool
     ) -> None:
         super().__init__(settings.gamma, False, settings.normalize_rewards)
         self.settings, self._examples = settings, examples
-        self.trunk = Trunk(space, DefaultEncoder(space), normalize=True)
+        self.trunk = trunk
         self.network = mlp(self.trunk.size, settings.discriminator_units, "relu", 1, name="network")
         self.endings = Endings(name="endings") if judges_endings else None
         self.expert: Rows | None = None
@@ -99,7 +140,9 @@ class Discriminator(ScaledReward):
 
     def show(self, examples: Nest, ending_rate: float | None = None) -> None:
         """Gives it the demonstrations, before `rewards` is traced. They alone set the scale of its inputs."""
-        if not any(moments.count > 0 for moments in self.trunk.preprocessor.moments):
+        if isinstance(self.trunk, ListSteps):
+            self.trunk.adapt_once(examples)
+        elif not any(moments.count > 0 for moments in self.trunk.preprocessor.moments):
             self.trunk.preprocessor.adapt(examples)
         self.expert = Rows(examples)
         self._ending_rate = None if ending_rate is None else tf.Variable(ending_rate, trainable=False)
@@ -154,8 +197,12 @@ class ImitationLearner(PPOLearner):
         return self.streams.all[0]
 
     def main_stream(self) -> Discriminator:
-        space = Tuple([self.env_spaces.observation, self.env_spaces.action])
-        return Discriminator(self.settings, space, self._examples, judges_endings=True)
+        trunk: Trunk | ListSteps
+        if self.env_spaces.lists:
+            trunk = ListSteps(self.env_spaces, self.settings.item_units)
+        else:
+            trunk = _plain_trunk(Tuple([self.env_spaces.observation, self.env_spaces.action]))
+        return Discriminator(self.settings, trunk, self._examples, judges_endings=True)
 
     def resume(self) -> None:
         # Not in `setup`: a loaded agent is built before it has its demonstrations back.
@@ -191,7 +238,7 @@ class SimulatorLearner(ImitationLearner):
     def main_stream(self) -> Discriminator:
         self.transitions = TransitionModel(self.env_spaces, self.settings.hidden_units, self.settings.activation)
         space = Tuple([self.env_spaces.observation, self.env_spaces.action, self.transitions.codec.space])
-        return Discriminator(self.settings, space, self._examples, judges_endings=False)
+        return Discriminator(self.settings, _plain_trunk(space), self._examples, judges_endings=False)
 
     def collector(self, num_envs: int) -> JointPolicy:
         return JointPolicy(self.policy, self.transitions)
