@@ -7,40 +7,51 @@ import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite.acting.inference import Inference
-from tfagents_lite.acting.players import as_player, inference_of
+from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import decode
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import View
-from tfagents_lite.logs.arrays import count_rows, pick_rows
+from tfagents_lite.logs.arrays import chunks, count_rows, pick_rows
 from tfagents_lite.logs.log import Log
 
-_CHUNK = 65_536
+_CHUNK, _LIST_CHUNK_BYTES = 65_536, 2**20
 
 
 class Candidate:
-    """An agent's greedy policy, "random", or a function of one row."""
+    """An agent's greedy policy, "random", or a function of one row.
 
-    def __init__(self, policy: Any, log: Log, seed: int) -> None:
+    Args:
+        with_lists: for a log with lists or candidates, the spaces that its rows have been brought into.
+    """
+
+    def __init__(self, policy: Any, log: Log, seed: int, with_lists: spaces.EnvSpaces | None = None) -> None:
         # With a second word, since `default_rng(seed)` could repeat the very draws that made the log.
         self.is_random, self._generator = isinstance(policy, str), np.random.default_rng([seed, 2**31])
-        self._spaces, self._columns = spaces.EnvSpaces(log.observation_space, log.action_space), log.columns
+        self._spaces, self._columns = (
+            with_lists or spaces.EnvSpaces(log.observation_space, log.action_space),
+            log.columns,
+        )
         self._rule, self._inference = policy, inference_of(policy, "estimate_value")
         if inference := self._inference:
             if inference.policy.state_size:
                 raise ValueError("estimate_value judges a policy of the present row alone, and this agent has state.")
             if not (self._columns and inference.columns):
                 inference.policy.env_spaces.check_matches(self._spaces, "The log")
+            self._player: Any = AgentPlayer(inference, deterministic=True)
         else:
             self._player = as_player(policy, self._spaces, "policy")
-        boxes = [leaf.space for leaf in spaces.leaves(log.action_space) if isinstance(leaf.space, Box)]
+        boxes = [leaf.space for leaf in spaces.leaves(self._spaces.action) if isinstance(leaf.space, Box)]
         if self.is_random and not all(box.is_bounded() for box in boxes):
             raise ValueError(f'"random" needs actions with bounds, not {log.action_space}.')
 
     def act(self, observations: Nest, masks: Nest = ()) -> tuple[Nest, np.ndarray]:
         """The actions, brought into the log's space; and which of them were in it already, and legal."""
-        chunks = [slice(first, first + _CHUNK) for first in range(0, count_rows(observations), _CHUNK)]
-        results = [self._act(*pick_rows((observations, masks), chunk)) for chunk in chunks]
+        count = count_rows(observations)
+        pieces = [slice(first, first + _CHUNK) for first in range(0, count, _CHUNK)]
+        if self._spaces.lists:  # Scores are as wide as the longest list, so a piece also has at most 1,024 rows.
+            pieces = list(chunks(observations, np.arange(count), _LIST_CHUNK_BYTES, _LIST_CHUNK_BYTES // 1024))
+        results = [self._act(*pick_rows((observations, masks), piece)) for piece in pieces]
         return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
 
     def _act(self, observations: Nest, masks: Nest) -> tuple[Nest, np.ndarray]:
@@ -65,9 +76,12 @@ class Candidate:
         if self._inference:
             return self._of_agent(self._inference, observations, masks)
         if self.is_random:
-            nothing = np.zeros(count_rows(observations))
-            return self._player.act(View(observations, masks), nothing, nothing, self._generator)[0]
+            return self._play(observations, masks)
         return self._of_function(observations)
+
+    def _play(self, observations: Nest, masks: Nest) -> Nest:
+        nothing = np.zeros(count_rows(observations), np.float32)
+        return self._player.act(View(observations, masks), nothing, nothing, self._generator)[0]
 
     def _of_agent(self, inference: Inference, observations: Nest, masks: Nest) -> Nest:
         ours, theirs = self._columns, inference.columns
@@ -76,6 +90,8 @@ class Candidate:
             raise ValueError(
                 "This agent takes action masks, but the log has none: pass action_masks=... to from_arrays."
             )
+        if self._spaces.lists:  # They are packed, and so checked already.
+            return self._play(observations, masks)
         if ours and theirs and ours != theirs:
             observations = theirs.encode_states(decode(ours.state, observations))
         actions, _ = inference.act(inference.read(observations, masks if needs_mask else None)[0], True)

@@ -14,7 +14,7 @@ from tfagents_lite.log_models.coverage import FAR, Shortfall, Support
 from tfagents_lite.log_models.ensemble import LogModel
 from tfagents_lite.logs.arrays import pick_rows
 
-_MOST_IN_HOLES = 0.001
+MOST_IN_HOLES = 0.001
 """A *hole* is a group of rows that never shows an action. This share of episodes may enter one. It is small, since a
 rule's exception was probably made for a reason."""
 _TOLERANCES = (0.08, 0.015)
@@ -48,7 +48,7 @@ def coverage(model: LogModel, decisions: Decisions, ruled_out: np.ndarray) -> tu
     share, problem = float(1 - is_strange.mean()), ""
     # One such step in an episode is enough to make its return unknown.
     touched = len(np.unique(steps.episodes[rows[never]])) / len(np.unique(steps.episodes[rows]))
-    if shortfall.is_too_large or touched > _MOST_IN_HOLES:
+    if shortfall.is_too_large or touched > MOST_IN_HOLES:
         problem = f"the log supports its action in only {np.floor(share * 1000) / 10:g}% of the logged states"
         if names and names[0]:
             problem += f", and never shows it in a group of rows that is marked by {' and '.join(names[0])}"

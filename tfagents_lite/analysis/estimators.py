@@ -16,9 +16,12 @@ from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.log_models.coverage import FAR, RARE_SHARE, Shortfall, Support
 from tfagents_lite.log_models.ensemble import MEMBERS, LogModel, Situation, for_each_member
+from tfagents_lite.logs import picks
 from tfagents_lite.logs.arrays import pick_rows
 from tfagents_lite.logs.transitions import Transitions
 
+CERTAIN = 0.999
+"""A propensity above this leaves no chance to any other action."""
 _LEAST_EFFECTIVE = 30
 """With fewer effective episodes, an interval cannot be trusted."""
 _RANDOM_DRAWS, _ROWS_FOR_MEMBERS = 8, 4096
@@ -43,6 +46,15 @@ class Finding(NamedTuple):
     doubts: list[Doubt]
 
 
+class Judgement(NamedTuple):
+    steps: Transitions
+    method: str
+    finding: Finding
+    coverage: float
+    doubts: list[Doubt]
+    """All of them, with those of the finding."""
+
+
 class Decisions:
     """What the policy does in each logged state.
 
@@ -59,9 +71,12 @@ class Decisions:
         self.candidate = candidate
         self.actions, self.known = candidate.act(model.steps.observations, model.steps.masks)
         self.log_probs = np.where(self.known, model.held_out(log_prob, model.situations, self.actions), ILLEGAL)
-        self.matches = self.known.copy()
-        for ours, logged in zip(tf.nest.flatten(self.actions), tf.nest.flatten(model.steps.actions), strict=True):
-            self.matches &= (ours == logged).reshape(len(logged), -1).all(axis=1)
+        self.matches = self.known & are_equal(self.actions, model.steps.actions)
+
+
+def are_equal(actions: Nest, others: Nest) -> np.ndarray:
+    pairs = zip(tf.nest.flatten(actions), tf.nest.flatten(others), strict=True)
+    return np.all([(ours == theirs).reshape(len(ours), -1).all(axis=1) for ours, theirs in pairs], axis=0)
 
 
 def is_countable(action_space: gym.Space) -> bool:
@@ -72,7 +87,21 @@ def chances(model: LogModel, decisions: Decisions) -> np.ndarray:
     """The probability with which the policy takes each logged action. The actions must be countable."""
     if not decisions.candidate.is_random:
         return decisions.matches.astype(np.float64)
-    steps, action_space, found = model.steps, model.env_spaces.action, np.ones(len(decisions.known))
+    return uniform_chances(model.steps, model.env_spaces)
+
+
+def uniform_chances(steps: Transitions, env_spaces: spaces.EnvSpaces) -> np.ndarray:
+    """The same for "random". It fills a slate in turn, each time from the legal items that are left."""
+    action_space, found = env_spaces.action, np.ones(len(steps.rewards))
+    if steps.counts is not None:
+        places = picks.places_of(env_spaces, steps.actions)
+        for turn, part in enumerate(spaces.mask_parts(action_space)):
+            if isinstance(steps.masks, tuple):
+                found /= steps.counts - turn
+            else:
+                legal = steps.masks[:, part]
+                found /= legal.sum(axis=1) - np.take_along_axis(legal, places[:, :turn], axis=1).sum(axis=1)
+        return found
     for leaf in spaces.leaves(action_space):
         if isinstance(space := leaf.space, Box | MultiBinary):
             found /= np.prod(space.high - space.low + 1.0) if isinstance(space, Box) else 2.0 ** math.prod(space.shape)
@@ -108,6 +137,11 @@ def cumulative(ratios: np.ndarray, steps: Transitions) -> np.ndarray:
         return sums - (sums - values)[steps.firsts][steps.episodes]
 
     return np.exp(np.minimum(summed(np.log(np.where(ratios > 0, ratios, 1))), 300)) * (summed(ratios == 0) == 0)
+
+
+def counted_rows(weights: np.ndarray, steps: Transitions) -> np.ndarray:
+    """After a step that the policy would not have taken, an episode's propensities count for nothing."""
+    return (steps.elapsed == 0) | (np.roll(weights, 1) > 0)
 
 
 def effective(weights: np.ndarray) -> float:

@@ -1,6 +1,6 @@
 """Checks of a log that an estimate rests on: its propensities, its episodes, and what its states leave out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,20 +31,34 @@ def wrong_propensities(
 ) -> Iterator[Doubt]:
     """With true propensities, the weights of the policy's actions average 1 in any group of the counted `rows`."""
     weights = decisions.matches[rows] / propensities[rows]
+    # A group in which the action is rare may have drawn it never, and then its own spread is too small.
+    variances = np.maximum(np.exp(-np.maximum(decisions.log_probs[rows], -7)) - 1, weights.var())
+    return wrong_weights(weights, variances, lambda: subgroups.columns_of(model, decisions, rows))
+
+
+def wrong_weights(
+    weights: np.ndarray, variances: np.ndarray, columns: Callable[[], subgroups.Columns]
+) -> Iterator[Doubt]:
+    """Each weight has at least its one of `variances`."""
     if not weights.any():
         return
     advice = "so the propensities are wrong, or the log never takes some of the policy's actions"
     mean = weights.mean()
-    if abs(mean - 1) > 0.05 + 4 * weights.std() / len(rows) ** 0.5:
+    if abs(mean - 1) > 0.05 + 4 * weights.std() / len(weights) ** 0.5:
         yield Doubt(f"the importance weights average {mean:.2f} in place of 1, {advice}")
         return
-    # A group in which the action is rare may have drawn it never, and then its own spread is too small.
-    variances = np.maximum(np.exp(-np.maximum(decisions.log_probs[rows], -7)) - 1, weights.var())
-    if group := subgroups.off_centre(subgroups.columns_of(model, decisions, rows), weights - mean, variances):
+    if group := subgroups.off_centre(columns(), weights - mean, variances):
         yield Doubt(
             f"the importance weights average {weights[group.rows].mean():.2f} in place of 1 in a group of rows that is "
             f"marked by {' and '.join(group.names)}, {advice}"
         )
+
+
+def flaws(log: Log, steps: Transitions) -> Iterator[Doubt]:
+    """Of the log itself, whatever the policy and the method."""
+    yield from incomplete_episodes(log, steps)
+    yield from dropped_rows(log, steps)
+    yield from (Doubt(sentence.rstrip(".")) for sentence in steps.doubts(log))
 
 
 def incomplete_episodes(log: Log, steps: Transitions) -> Iterator[Doubt]:
@@ -115,9 +129,9 @@ def drift(model: LogModel, times: np.ndarray, finding: Finding, ratios: np.ndarr
     A change shows in the errors of all rows, or in those of the rows that `ratios` pick for being like the policy's.
     """
     steps, drifting = model.steps, []
-    length, starts = len(times) / len(steps.firsts), times[steps.firsts[finding.episodes]]
+    length = len(times) / len(steps.firsts)
     # The estimate's own terms also show episodes that start in other states than they used to.
-    slack = _over_time(finding.contributions[:, None], np.ones(len(starts)), starts, finding.episodes).suspected
+    slack = _contributions_over_time(steps, times, finding).suspected
     for weights in (np.ones(len(times)), ratios):
         rewards = _over_time(model.reward_errors[:, None], weights, times, steps.episodes)
         slack = max(slack, rewards.suspected * length if weights is ratios else 0)
@@ -130,6 +144,19 @@ def drift(model: LogModel, times: np.ndarray, finding: Finding, ratios: np.ndarr
     yield Doubt(slack=slack)
     for what in dict.fromkeys(drifting):
         yield Doubt(f"{what} drifts with the order of the rows: use only the latest, or put the cause in the state")
+
+
+def drifting_returns(steps: Transitions, times: np.ndarray, finding: Finding) -> Iterator[Doubt]:
+    """`drift`, where there is no model: only the estimate's own terms can show it."""
+    changes = _contributions_over_time(steps, times, finding)
+    yield Doubt(slack=changes.suspected)
+    if changes.certain(finding.standard_error):
+        yield Doubt("what the policy earns drifts with the order of the rows: use only the latest")
+
+
+def _contributions_over_time(steps: Transitions, times: np.ndarray, finding: Finding) -> _Changes:
+    starts = times[steps.firsts[finding.episodes]]
+    return _over_time(finding.contributions[:, None], np.ones(len(starts)), starts, finding.episodes)
 
 
 def hidden_state(model: LogModel, decisions: Decisions, finding: Finding) -> Iterator[Doubt]:

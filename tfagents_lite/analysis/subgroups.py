@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Discrete
 from scipy import special, stats
 
 from tfagents_lite.analysis.estimators import Decisions
 from tfagents_lite.core import spaces
+from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.log_models.ensemble import LogModel
+from tfagents_lite.logs.arrays import pick_rows
 
 Columns = dict[str, np.ndarray]
 """By name, each row's bin in that column."""
@@ -31,21 +34,28 @@ class Group(NamedTuple):
 
 def columns_of(model: LogModel, decisions: Decisions, rows: np.ndarray) -> Columns:
     """All that is known before the logged action: the state, the time, and what the policy would do."""
-    found = {}
-    for root, space, batch in (
-        ("state", model.env_spaces.observation, model.steps.observations),
-        ("the policy's action", model.env_spaces.action, decisions.actions),
-    ):
-        for leaf in spaces.leaves(space):
-            values = leaf.pick(batch)[rows].reshape(len(rows), -1).T
-            for place, column in enumerate(values):
-                found[leaf.name(root) if len(values) == 1 else f"{leaf.name(root)}[{place}]"] = column
+    found = dict(named_columns("state", model.env_spaces.observation, pick_rows(model.steps.observations, rows)))
+    found.update(named_columns("the policy's action", model.env_spaces.action, pick_rows(decisions.actions, rows)))
     found["the step of the episode"] = model.steps.elapsed[rows]
     if model.times is not None:
         found["the time"] = model.times[rows]
     # The learnt logging policy finds a border that runs across many columns.
     found["how rarely the log takes that action"] = decisions.log_probs[rows]
-    return {name: _binned(values) for name, values in found.items() if values.min() < values.max()}
+    return binned(found)
+
+
+def named_columns(
+    root: str, space: gym.Space, batch: Nest, most: int | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each number of a batch, or the first `most` of each of its arrays."""
+    for leaf in spaces.leaves(space):
+        values = leaf.pick(batch).reshape(-1, leaf.size).T
+        for place, column in enumerate(values[:most]):
+            yield leaf.name(root) if len(values) == 1 else f"{leaf.name(root)}[{place}]", column
+
+
+def binned(columns: dict[str, np.ndarray]) -> Columns:
+    return {name: _binned(values) for name, values in columns.items() if values.min() < values.max()}
 
 
 def holes(columns: Columns, matches: np.ndarray, row_weights: np.ndarray, sliced: bool) -> Iterator[Group]:

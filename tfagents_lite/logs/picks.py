@@ -64,8 +64,8 @@ def legal_masks(env_spaces: EnvSpaces, masks: np.ndarray, counts: np.ndarray, na
     if places == MOST_ITEMS and "action" in env_spaces.inferred:
         example = "Discrete(n)" if picks == 1 else f"MultiDiscrete([n] * {picks})"
         raise ValueError(
-            "With masks, an agent must know from its first log the most candidates that there can be, since it stores "
-            f"an entry for each place: pass action_space={example} to from_arrays."
+            "With masks, each step stores an entry for every place, so the action space must say how many there can "
+            f"be: pass action_space={example} to from_arrays, from an agent's first log on."
         )
     limits.check_room("With a mask for each of the action's places, the log's rows", len(masks), 2 * picks * places)
     each = [np.frombuffer(mask, bool) for mask in masks[:, 0]] if masks.dtype == object else list(masks)

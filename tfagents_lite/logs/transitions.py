@@ -96,6 +96,11 @@ class Transitions(NamedTuple):
         return bool(self.terminated.all())
 
     @property
+    def is_unbroken(self) -> bool:
+        """Whether no episode lacks a row between two others."""
+        return bool(self.goes_on[np.diff(self.episodes, append=-1) == 0].all())
+
+    @property
     def firsts(self) -> np.ndarray:
         """The row at which each episode starts."""
         return np.flatnonzero(np.diff(self.episodes, prepend=-1))
