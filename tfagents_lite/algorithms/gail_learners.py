@@ -83,8 +83,10 @@ class ListSteps(keras.Layer):
         super().__init__(name="trunk")
         self._env_spaces, picks = env_spaces, env_spaces.picks
         self.observations = ListTrunk(env_spaces, units, normalize=True, name="observations")
-        self.actions: Any = None if picks else _plain_trunk(env_spaces.action)
-        self.size = self.observations.size + (picks * self.observations.item_size if picks else self.actions.size)
+        self.actions = None if picks else _plain_trunk(env_spaces.action)
+        self.size = self.observations.size + (
+            self.actions.size if self.actions else picks * self.observations.item_size
+        )
         self.adapted = self.add_weight(shape=(), initializer="zeros", trainable=False, name="adapted")
         self.built = True
 

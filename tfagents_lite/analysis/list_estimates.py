@@ -71,7 +71,7 @@ def judge(
         chosen, known = candidate.act(steps.observations, steps.masks)
         if steps.counts is not None:
             known &= ~np.logical_or(*picks.faults(picks.places_of(env_spaces, chosen), steps.counts))
-        chances = np.float64(known & estimators.are_equal(chosen, steps.actions))
+        chances = (known & estimators.are_equal(chosen, steps.actions)).astype(np.float64)
     ratios, method = chances / log.propensities, "snips" if method == "auto" else method
     weights = estimators.cumulative(ratios, steps)
     finding = estimators.importance_sampling(weights, steps, normalized=method == "snips")

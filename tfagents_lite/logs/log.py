@@ -358,13 +358,14 @@ class Log:
         space, known, inferred = getattr(env_spaces, role), self._known_spaces.get(role), role in env_spaces.inferred
         if known is not None and spaces.to_json(known) == spaces.to_json(space):
             return batch
+        is_loose = inferred or role in self.inferred  # Then only the rows themselves can say whether they fit.
         if self.columns is not None and lists.spaces_in(space):
             raise ValueError(f"A table holds no lists, but the env's {role} space is {space}: use rl.Log.from_arrays.")
         if self.columns is not None and role == "action":
             batch = lay_out(self.columns.action, self.columns.unpack_actions(batch), space, role)
         elif self.columns is not None:
             batch = lay_out(self.columns.state, batch, space, role)
-        elif role not in self.inferred and not inferred and (found := spaces.difference(role, known, space)):
+        elif known is not None and not is_loose and (found := spaces.difference(role, known, space)):
             raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
         return fit_to(space, lists.repacked(batch, known, space, name), name, clips=not inferred)
 

@@ -87,7 +87,8 @@ class Transitions(NamedTuple):
             goes_on,
             np.cumsum(starts) - 1,
             steps - steps[np.maximum.accumulate(rows * starts)],
-            *(((), ()) if masks is None else (masks, next_masks | ~next_masks.any(axis=1, keepdims=True))),
+            () if masks is None else masks,
+            () if masks is None else next_masks | ~next_masks.any(axis=1, keepdims=True),
             counts,
         )
 
