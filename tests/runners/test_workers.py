@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import simulators
+from list_envs import Queue
 
 import tfagents_lite as rl
 from tfagents_lite.sources import ray_cluster
@@ -77,6 +78,28 @@ def test_a_recurrent_agent_with_rnd_learns_on_loopback_and_survives_a_killed_wor
     assert logs["env_steps"][-1] == 3200 and logs["episodes"][-1] == 1600 and logs["episode_return"][-1] > 1.8
     assert agent.policy.trunk.preprocessor.moments[0].mean.numpy() == pytest.approx(1000.5)
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_workers_envs_are_held_to_the_rules_of_candidates():
+    class NeverEnds(Queue):
+        """Its masks are as long as its list, and forbid the first job while there are others."""
+
+        steps = 0
+
+        def action_masks(self):
+            return np.arange(len(self.jobs)) >= min(1, len(self.jobs) - 1)
+
+        def step(self, place):
+            assert self.action_masks()[place]
+            self.steps += 1
+            observation, reward, ends, *rest = super().step(place)
+            # Later than the replay, so that it happens on the worker.
+            return observation, reward, ends and self.steps < 150, *rest
+
+    agent = rl.A2C(run_eagerly=True, candidates="jobs", action_mask=True, item_units=(4,), rollout_steps=64)
+    with pytest.raises(ValueError, match=r"observation\['jobs'\].* is empty"):
+        agent.fit(NeverEnds, 1000, num_envs=1, workers=1, verbose=0)
+    assert agent.env_steps == 128 and int(agent.optimizer.iterations) == 2
 
 
 @pytest.mark.exhaustive
