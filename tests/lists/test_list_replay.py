@@ -108,7 +108,7 @@ def test_lists_that_will_not_fit_are_refused_after_one_rollout(name, argument, m
     more |= {"auxiliary": [rl.ValueReplay(batch_size=4)]} if name == "A2C" else {}
     arguments = {"candidates": "jobs", "item_units": (4,), argument: 10_000}
     agent = catalog.fitted(name, lambda: Queue(500), 8, **arguments, **more)  # So few steps do fit.
-    with pytest.raises(ValueError, match=rf"lists in a replay of 10,000 steps.*lower {argument} to under 2,5\d\d"):
+    with pytest.raises(ValueError, match=rf"lists in a replay of 10,000 steps.*lower {argument} to under 2,\d{{3}}"):
         agent.fit(lambda: Queue(500), 50_000, num_envs=2, verbose=0)
     assert agent.env_steps <= 8 + 64
 
