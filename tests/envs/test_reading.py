@@ -25,7 +25,7 @@ import tfagents_lite as rl
 from tfagents_lite.envs import graph_env
 from tfagents_lite.envs.opening import open_stepper
 from tfagents_lite.reading import numbers
-from tfagents_lite.reading.reader import RoundingWatch
+from tfagents_lite.reading.leaves import RoundingWatch
 
 BYTES = Box(0, 255, (2,), np.uint8)
 INTEGERS = [np.uint8, np.int8, np.int16, np.uint32, np.int32, np.int64]
