@@ -1,6 +1,7 @@
 """`check_agent`, and its parts. They use an agent only as a user would."""
 
 import copy
+import functools
 import inspect
 import math
 import tempfile
@@ -39,7 +40,8 @@ def check_agent(agent_class: type[Agent], **arguments: Any) -> None:
 
     Compiled, the agent must learn to answer cues, give a `value`, and not take a time limit for an ending. With all
     the options that it supports, it must keep to its action space and masks, repeat itself for a seed, load whole,
-    train on, and export what it does. An agent whose `supports.learns_from` names a log must do all that on a log too.
+    train on, and export what it does: also with a `Sequence` in the observation, and with `candidates` if it supports
+    those. An agent whose `supports.learns_from` names a log must do all that on a log too.
 
     Args:
         agent_class: a subclass of `rl.Agent`.
@@ -48,6 +50,7 @@ def check_agent(agent_class: type[Agent], **arguments: Any) -> None:
     if not (isinstance(agent_class, type) and issubclass(agent_class, Agent)):
         raise TypeError(f"check_agent takes a subclass of rl.Agent, such as rl.PPO, not {agent_class!r}.")
     checks: dict[str, Callable[..., Any]] = {"training, saving and export": check_options, "learning": check_learning}
+    checks["lists"] = functools.partial(check_options, has_lists=True)
     for purpose, check in checks.items():
         for source in sources(agent_class):
             try:
@@ -114,14 +117,22 @@ def _what_is_not_learnt(agent: Agent, env: probes.Cue) -> str | None:
 
 
 def check_options(
-    agent_class: type[Agent], arguments: dict[str, Any], source: str, options: list[str] | None = None
+    agent_class: type[Agent],
+    arguments: dict[str, Any],
+    source: str,
+    options: list[str] | None = None,
+    has_lists: bool = False,
 ) -> None:
     """Eagerly, since compiling takes longer than these few steps."""
     options = supported_options(agent_class, source) if options is None else options
     actions = Discrete(3, start=-1) if agent_class.supports.takes(Discrete(2)) else Box(100, 200, (2,))
+    lists: tuple[str, ...] = ("history",) if has_lists else ()
+    if has_lists and agent_class.supports.candidates and isinstance(actions, Discrete):
+        lists, arguments = (*lists, "picked"), arguments | {"candidates": "picked"}
+        options = [option for option in options if option != "previous_action_reward"]  # No agent takes both.
 
     def make_env() -> probes.Awkward:
-        return probes.Awkward(actions, masked="action_mask" in options)
+        return probes.Awkward(actions, masked="action_mask" in options, lists=lists)
 
     def train(agent: Agent, source: str, rounds: int) -> None:
         updates = _updates(agent)

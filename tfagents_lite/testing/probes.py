@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Sequence
 
 from tfagents_lite.core import spaces
 from tfagents_lite.envs import GraphEnv
@@ -80,11 +80,16 @@ class Cue(GraphEnv):
 
 
 class Awkward(gym.Env):
-    """Random nested observations. It raises on an action that is outside its space, or that its mask forbids."""
+    """Random nested observations. It raises on an action that is outside its space, or that its mask forbids.
 
-    def __init__(self, action_space: gym.Space, masked: bool = False) -> None:
-        self.observation_space = Dict(far=Box(1000, 1001, (2,)), room=Discrete(3, start=2))
-        self.action_space, self._masked = action_space, masked
+    Args:
+        lists: each key of the observation that is a list of 2 or 3 items. The action picks from that named "picked".
+    """
+
+    def __init__(self, action_space: gym.Space, masked: bool = False, lists: tuple[str, ...] = ()) -> None:
+        parts = {key: Sequence(Box(-1, 1, (2,)), stack=True) for key in lists}
+        self.observation_space: Any = Dict(far=Box(1000, 1001, (2,)), room=Discrete(3, start=2), **parts)
+        self.action_space, self._masked, self._lists = action_space, masked, lists
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -93,7 +98,7 @@ class Awkward(gym.Env):
         return self._show()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if not self.action_space.contains(action) or (self._masked and action == self._forbidden):
+        if not self.action_space.contains(action) or (self._legal is not None and not self._allows(action)):
             raise AssertionError(f"The action {action!r} is not legal in {self.action_space}.")
         self._elapsed += 1
         observation, info = self._show()
@@ -104,18 +109,28 @@ class Awkward(gym.Env):
         self.action_space.seed(0)
         for _ in range(steps):
             masks = {"action_masks": info["action_mask"]} if self._masked else {}
-            action = self.action_space.sample(np.int8(info["action_mask"]) if self._masked else None)
+            action = self.action_space.sample(None if self._legal is None else np.int8(self._legal))
             row = {"observations": observation, "actions": action} | masks
             observation, reward, terminated, _, info = self.step(action)
             rows.append(row | {"rewards": reward, "terminated": terminated})
             if terminated:
                 observation, info = self.reset()
+        lists = {key: [row["observations"].pop(key) for row in rows] for key in self._lists}
         arrays = tf.nest.map_structure(lambda *values: np.stack(values), *rows)
+        arrays["observations"] |= lists
         return Log.from_arrays(**arrays, observation_space=self.observation_space, action_space=self.action_space)
 
+    def _allows(self, action: Any) -> bool:
+        return bool(self._legal[action - self.action_space.start])  # type: ignore[attr-defined]
+
     def _show(self) -> tuple[Any, dict[str, Any]]:
-        if not self._masked:
-            return self.observation_space.sample(), {}
-        (size,), (start,) = spaces.categories(self.action_space)  # type: ignore[arg-type]
-        self._forbidden = start + self.np_random.integers(size)
-        return self.observation_space.sample(), {"action_mask": start + np.arange(size) != self._forbidden}
+        lengths = {key: (int(self.np_random.integers(2, 4)), None) for key in self._lists}
+        observation = self.observation_space.sample(dict.fromkeys(self.observation_space) | lengths)
+        self._legal: Any = None
+        if not (self._masked or "picked" in lengths):
+            return observation, {}
+        size = spaces.mask_size(self.action_space)
+        count = len(observation["picked"]) if "picked" in lengths else size
+        mask = np.arange(size) != (self.np_random.integers(count) if self._masked else -1)
+        self._legal = mask & (np.arange(size) < count)
+        return observation, {"action_mask": mask} if self._masked else {}
