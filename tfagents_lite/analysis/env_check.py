@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -17,13 +18,14 @@ from gymnasium.utils import env_checker
 
 from tfagents_lite import checks
 from tfagents_lite.acting.players import RandomPlayer
-from tfagents_lite.analysis import readable
+from tfagents_lite.analysis import env_lists, readable
 from tfagents_lite.core import spaces
+from tfagents_lite.core.lists import check_candidates, check_sets
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import Outcome
 from tfagents_lite.envs.graph_env import GraphEnv, GymnasiumView
 from tfagents_lite.envs.host.normalizing_wrappers import keeper_among
-from tfagents_lite.envs.host.steppers import EnvList, layers_of
+from tfagents_lite.envs.host.steppers import EnvList, layers_of, spaces_of
 from tfagents_lite.envs.ids import find_spec
 
 STEPS, SECONDS, MOST_ROUNDS = 5000, 5.0, 12
@@ -56,25 +58,28 @@ class EnvReport:
         return "\n".join(lines + self.notes + ([f"Start with {self.suggestion}."] if self.suggestion else []))
 
 
-def check_env(env: Any, *, seed: int = 0) -> EnvReport:
+def check_env(env: Any, *, seed: int = 0, candidates: Any = None, sets: Any = ()) -> EnvReport:
     """Runs Gymnasium's own checker, then plays at random for a few seconds, or up to a minute where it is in doubt.
 
     Args:
         env: a Gymnasium id, a `gymnasium.Env`, a `GraphEnv`, or a function that makes one.
         seed: of the episodes and the actions.
+        candidates: as for an agent. Without it, each list that the action could pick from is tried.
+        sets: as for an agent.
     """
     seed = checks.integer(0)("seed", seed)
+    candidates, sets = check_candidates("candidates", candidates), check_sets("sets", sets)
     with ExitStack() as cleanup:
         made = _made(env, cleanup)
-        problems = list(_gymnasiums_complaints(made))
+        try:
+            env_spaces = spaces_of(made)
+        except (TypeError, ValueError) as error:
+            return EnvReport([*_gymnasiums_complaints(made, False), f"The env cannot be played. {_sentence(error)}"])
+        env_spaces = env_spaces.with_roles(candidates, sets)
+        problems = list(_gymnasiums_complaints(made, bool(env_spaces.lists)))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            try:
-                with closing(EnvList([made], masked=True, owned=False)) as envs:
-                    envs.needs_masks = False
-                    report = _report(_RandomPlay(envs, seed), seed)
-            except Exception as error:
-                report = EnvReport([f"The env cannot be played. {type(error).__name__}: {error}"])
+            report = _best_report(made, env_spaces, seed)
     if keeper := keeper_among(layers_of(made)):
         problems.append(f"The env is wrapped in {keeper}: remove that, since an agent normalises by itself.")
     problems += [str(x.message) for x in caught if "tfagents_lite" in x.filename]
@@ -91,13 +96,44 @@ def _made(env: Any, cleanup: ExitStack) -> gym.Env:
     return cleanup.enter_context(env) if is_ours else env
 
 
-def _gymnasiums_complaints(env: gym.Env) -> Iterator[str]:
+def _best_report(env: gym.Env, told: spaces.EnvSpaces, seed: int) -> EnvReport:
+    """Of the guess at `candidates` that has the fewest problems, and then the longest list; or else of no guess."""
+    reports: list[tuple[int, int, EnvReport]] = []
+    failures: dict[str, str] = {}
+    for env_spaces in [*([] if told.picks else env_lists.guesses(told)), told]:
+        is_guess = env_spaces is not told
+        if not is_guess and any(not report.problems for *_, report in reports):
+            break
+        try:
+            with closing(EnvList([env], masked=True, owned=False)) as envs:
+                envs.read_as(env_spaces)
+                envs.needs_masks = False
+                report = _report(play := _RandomPlay(envs, seed), seed, is_guess)
+            reports.append((len(report.problems), -max(play.lengths[-1]) if is_guess else 0, report))
+        except Exception as error:
+            failures[env_lists.arguments(env_spaces)[0] if is_guess else ""] = _sentence(error)
+    own = failures.pop("", None)
+    if not reports:
+        tried = [f"With {guess}: {why.rstrip('.')}. " for guess, why in failures.items() if why != own]
+        return EnvReport([f"The env cannot be played. {''.join(tried)}{'Without: ' if tried else ''}{own}"])
+    _, longest, report = min(reports, key=lambda entry: entry[:2])
+    refused = [f"If the action is a place in a list, {x} would be refused. {why}" for x, why in failures.items()]
+    return report if longest else dataclasses.replace(report, notes=report.notes + refused)
+
+
+def _sentence(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _gymnasiums_complaints(env: gym.Env, has_lists: bool) -> Iterator[str]:
     """Only its errors: its warnings are about style, or about what random play finds too."""
     try:
         with warnings.catch_warnings(action="ignore"):
             env_checker.check_env(env, skip_render_check=True, skip_close_check=True)
     except Exception as error:
-        # Its random actions know nothing of masks.
+        # Its random actions know nothing of masks, nor of where a list ends.
+        if has_lists and any(frame.name == "step" for frame in traceback.extract_tb(error.__traceback__)):
+            return
         if not (env.has_wrapper_attr("action_masks") or _shows_a_mask(env)):
             yield f"Gymnasium's checker says: {(str(error).strip() or repr(error)).rstrip('.')}."
 
@@ -113,26 +149,30 @@ class _RandomPlay:
     """Plays one env, and keeps running figures.
 
     Attributes:
-        lowest: with `highest`, the extremes of each leaf of the observation.
+        lowest: with `highest`, the extremes of each of the observation's `parts`.
+        lengths: those that each list has had.
         episodes: the return, the length and `terminated` of each.
     """
 
     def __init__(self, envs: EnvList, seed: int) -> None:
         self.envs, self._generator = envs, np.random.default_rng([seed, 1])
-        self._player, self.leaves = RandomPlayer(envs.env_spaces), spaces.leaves(envs.env_spaces.observation)
+        self.env_spaces, self._player = envs.env_spaces, RandomPlayer(envs.env_spaces)
+        self.parts = list(env_lists.parts_of(self.env_spaces.observation))
         self.rewards: list[float] = []
         self.episodes: list[tuple[float, int, bool]] = []
         self.seconds, self.uses_masks, self._first = 0.0, False, 0
         self._view = envs.reset(seed)
-        self.lowest = self.highest = [np.array(leaf.pick(self._view.observation)[0], float) for leaf in self.leaves]
+        self.lowest, self.highest = ([np.full(x.space.shape, side) for x in self.parts] for side in (np.inf, -np.inf))
+        self.lengths: list[set[int]] = [set() for _ in self.env_spaces.lists]
+        self._see(self._view.observation)
 
     def play_a_round(self) -> None:
         deadline, action = time.perf_counter() + SECONDS, None
         for _ in range(STEPS):
             if time.perf_counter() >= deadline:
                 break
-            is_masked = not np.all(self._view.action_mask)
-            if action is None or is_masked or self._generator.random() * _HOLDS[len(self.episodes) % len(_HOLDS)] < 1:
+            is_masked, hold = self._is_masked(), _HOLDS[len(self.episodes) % len(_HOLDS)]
+            if action is None or is_masked or self.env_spaces.picks or self._generator.random() * hold < 1:
                 action = self._draw(self._view, self._generator)
             given, started = copy.deepcopy(action), time.perf_counter()
             outcome = self.envs.step(given)
@@ -145,14 +185,30 @@ class _RandomPlay:
         seen, affordable = [view.observation], int(_PROBE_SECONDS * len(self.rewards) / self.seconds)
         for _ in range(min(max(affordable, 5), _PROBE_STEPS)):
             action, other = (self._draw(view, generator) for generator in generators)
-            if changed:
+            if changed and self.env_spaces.picks:  # One pick of another slate could repeat an item.
+                action = other
+            elif changed:
                 changed[0].pick(action).flat[changed[1]] = changed[0].pick(other).flat[changed[1]]
             outcome = self.envs.step(action, hold_after_end=True)
             view = outcome.next
             seen += [view.observation, outcome.reward]
             if outcome.terminated[0] or outcome.truncated[0]:
                 break
-        return [array.tobytes() for array in tf.nest.flatten(seen)]
+        return [x.tolist() if x.dtype == object else x.tobytes() for x in tf.nest.flatten(seen)]
+
+    def _is_masked(self) -> bool:
+        (observation, mask), picks = self._view, self.env_spaces.picks
+        if picks:  # The places past a list's end are closed in any case.
+            return bool(mask.sum() < picks * self.env_spaces.lists[-1].lengths(observation)[0])
+        return not np.all(mask)
+
+    def _see(self, observation: Nest) -> None:
+        for index, part in enumerate(self.parts):
+            if len(values := part.values(observation)):
+                self.lowest[index] = np.minimum(self.lowest[index], values.min(axis=0))
+                self.highest[index] = np.maximum(self.highest[index], values.max(axis=0))
+        for leaf, seen in zip(self.env_spaces.lists, self.lengths, strict=True):
+            seen.add(int(leaf.lengths(observation)[0]))
 
     def _draw(self, view: Any, generator: np.random.Generator) -> Nest:
         return self._player.act(view, np.zeros((1, 0)), np.zeros(1), generator)[0]
@@ -161,23 +217,21 @@ class _RandomPlay:
         self._view = outcome.next
         self.rewards.append(float(outcome.reward[0]))
         # No action follows an ending, so its observation may be anything.
-        shown = (outcome.next if outcome.terminated[0] else outcome.final).observation
-        values = [leaf.pick(shown)[0] for leaf in self.leaves]
-        self.lowest = list(map(np.minimum, self.lowest, values))
-        self.highest = list(map(np.maximum, self.highest, values))
+        self._see((outcome.next if outcome.terminated[0] else outcome.final).observation)
         if outcome.terminated[0] or outcome.truncated[0]:
             own, self._first = self.rewards[self._first :], len(self.rewards)
             self.episodes.append((sum(own), len(own), bool(outcome.terminated[0])))
 
 
-def _report(play: _RandomPlay, seed: int) -> EnvReport:
+def _report(play: _RandomPlay, seed: int, is_guess: bool) -> EnvReport:
     for _ in range(MOST_ROUNDS):
         play.play_a_round()
         if not (unseen := [*_of_rewards(play), *_of_constants(play)]):
             break
     speed = len(play.rewards) / play.seconds
     problems = [*unseen, *_of_bounds(play), *_of_cause_and_effect(play, seed)]
-    return EnvReport(problems, list(_notes(play, speed)), speed, _suggestion(play, speed))
+    notes = [*_notes(play, speed), *env_lists.notes(play.env_spaces, play.lengths, is_guess)]
+    return EnvReport(problems, notes, speed, _suggestion(play, speed))
 
 
 def _of_rewards(play: _RandomPlay) -> Iterator[str]:
@@ -195,11 +249,20 @@ def _of_rewards(play: _RandomPlay) -> Iterator[str]:
 
 def _of_constants(play: _RandomPlay) -> Iterator[str]:
     """Features that never change. A picture or a long vector usually has some, and a bandit needs no observation."""
-    if {length for _, length, _ in play.episodes} == {1} and len(play.leaves) == 1 == play.lowest[0].size:
+    if {length for _, length, _ in play.episodes} == {1} and len(play.parts) == 1 == play.lowest[0].size:
         return
-    for leaf, lowest, highest in zip(play.leaves, play.lowest, play.highest, strict=True):
-        name, constant = leaf.name("observation"), np.asarray(lowest == highest)
-        if leaf.path[:1] == (spaces.MASK_KEY,) or not constant.any():
+    lists = list(zip(play.env_spaces.lists, play.lengths, strict=True))
+    yield from (f"{leaf.name('observation')} is always empty: is it ever filled?" for leaf, x in lists if x == {0})
+    for part, lowest, highest in zip(play.parts, play.lowest, play.highest, strict=True):
+        name, path = part.name, part.leaf.path
+        holder, lengths = next(((x, seen) for x, seen in lists if x.path == path[: len(x.path)]), (None, ()))
+        if holder and holder.rows and len(play.parts) > 1:  # A catalogue may stay as it is, if its rows differ.
+            name, lowest, highest = f"{name}[i]", lowest.min(axis=0), highest.max(axis=0)
+        constant = np.asarray(lowest == highest)
+        # Items that are all alike still tell by their number, or by their edges.
+        are_blank = constant.all() and holder and (len(lengths) > 1 or holder.space.is_graph)
+        is_alone = sum((x.leaf.path, x.table) == (path, part.table) for x in play.parts) == 1
+        if path[:1] == (spaces.MASK_KEY,) or not constant.any() or (are_blank and is_alone):
             continue
         if constant.all() or (constant.size <= _FEW_FEATURES and constant.ndim == 1):
             where = "" if constant.all() else str(np.flatnonzero(constant).tolist())
@@ -207,11 +270,11 @@ def _of_constants(play: _RandomPlay) -> Iterator[str]:
 
 
 def _of_bounds(play: _RandomPlay) -> Iterator[str]:
-    for leaf, lowest, highest in zip(play.leaves, play.lowest, play.highest, strict=True):
-        if isinstance(space := leaf.space, Box) and (outside := (lowest < space.low) | (highest > space.high)).any():
+    for part, lowest, highest in zip(play.parts, play.lowest, play.highest, strict=True):
+        if isinstance(space := part.space, Box) and (outside := (lowest < space.low) | (highest > space.high)).any():
             index = np.unravel_index(np.argmax(outside), space.shape)
             yield (
-                f"{leaf.name('observation')}{[int(x) for x in index] or ''} ranged from {lowest[index]:.4g} to "
+                f"{part.name}{[int(x) for x in index] or ''} ranged from {lowest[index]:.4g} to "
                 f"{highest[index]:.4g}, outside its bounds of {space.low[index]:g} to {space.high[index]:g}."
             )
 
@@ -225,10 +288,10 @@ def _of_cause_and_effect(play: _RandomPlay, seed: int) -> Iterator[str]:
         )
         return
     parts = []
-    for leaf in spaces.leaves(play.envs.env_spaces.action):
+    for leaf in spaces.leaves(play.env_spaces.action):
         low, high = spaces.value_range(leaf.space)
         parts += [(leaf, index) for index in np.flatnonzero(high > low).tolist()]
-    parts, usual = parts[:_MOST_PARTS], functools.cache(play.probe)
+    parts, usual = parts[: 1 if play.env_spaces.picks else _MOST_PARTS], functools.cache(play.probe)
     idle = [part for part in parts if all(play.probe(x, part) == usual(x) for x in seeds)]
     if idle:
         names = [leaf.name("action") + (f"[{index}]" if np.prod(leaf.space.shape) > 1 else "") for leaf, index in idle]
@@ -252,7 +315,8 @@ def _notes(play: _RandomPlay, speed: float) -> Iterator[str]:
 
 
 def _suggestion(play: _RandomPlay, speed: float) -> str:
-    env_spaces, options = play.envs.env_spaces, ["action_mask=True"] if play.uses_masks else []
+    env_spaces = play.env_spaces
+    options = env_lists.arguments(env_spaces) + (["action_mask=True"] if play.uses_masks else [])
     is_box = all(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action))
     with_replay = "DQN" if isinstance(env_spaces.action, Discrete) else "SAC" if is_box else None
     if with_replay and env_spaces.has_goals and play.envs.method("compute_reward"):

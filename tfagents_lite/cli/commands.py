@@ -17,7 +17,7 @@ from typing import Any
 
 import tfagents_lite as rl
 from tfagents_lite.agents import argument_text
-from tfagents_lite.cli import log_files, plot
+from tfagents_lite.cli import list_roles, log_files, plot
 from tfagents_lite.cli.named_envs import find_env, find_function
 from tfagents_lite.cli.run_folder import RunFolder, load_agent
 from tfagents_lite.serving.versions import single_file
@@ -27,7 +27,7 @@ from tfagents_lite.system.startup import import_tensorflow
 
 def check(options: argparse.Namespace) -> int:
     """Play an env at random, and report what would hurt learning."""
-    print(report := rl.check_env(find_env(options.env), seed=options.seed))
+    print(report := rl.check_env(find_env(options.env), seed=options.seed, **list_roles.given(options)))
     return int(bool(report.problems))
 
 
@@ -64,14 +64,16 @@ def compare(options: argparse.Namespace) -> None:
     if options.out:
         plot.check_picture(options.out)
         atomic.check_local(options.out)
-    env, candidates = find_env(options.env), {word: _candidate(word) for word in options.candidates}
-    counts = {"seeds": options.seeds, "episodes": options.episodes}
-    print(result := rl.compare(candidates, env, options.steps, info_metrics=options.info_metrics, **counts))
+    env, roles = find_env(options.env), list_roles.given(options)
+    candidates = {word: _candidate(word, roles) for word in options.compared}
+    how = {"seeds": options.seeds, "episodes": options.episodes, "picks_from": options.candidates}
+    print(result := rl.compare(candidates, env, options.steps, info_metrics=options.info_metrics, **how))
     if options.out:
         result.plot(options.out)
 
 
-def _candidate(word: str) -> Any:
+def _candidate(word: str, roles: dict[str, Any]) -> Any:
+    """A new agent gets the `roles`, unless its own arguments name others."""
     if word.lower() == "random":
         return "random"
     name, bracket, rest = word.partition("(")
@@ -79,7 +81,7 @@ def _candidate(word: str) -> Any:
         return load_agent(Path(word))
     if ":" in name:
         return find_function(word)
-    return getattr(rl, argument_text.agent_name(name))(**argument_text.keywords(rest) if bracket else {})
+    return getattr(rl, argument_text.agent_name(name))(**roles | (argument_text.keywords(rest) if bracket else {}))
 
 
 def export(options: argparse.Namespace) -> None:

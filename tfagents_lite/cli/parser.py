@@ -8,7 +8,7 @@ from typing import Any
 import tfagents_lite
 from tfagents_lite import checks
 from tfagents_lite.agents import argument_text
-from tfagents_lite.cli import commands, log_files, play, plot, train
+from tfagents_lite.cli import commands, list_roles, log_files, play, plot, train
 
 Parser = argparse.ArgumentParser
 
@@ -34,9 +34,11 @@ def build_parser() -> Parser:
         subparser.set_defaults(command=function)
         return subparser
 
-    add = subcommand(commands.check).add_argument
+    check = subcommand(commands.check)
+    add = check.add_argument
     add("env", metavar="ENV", help=_ENV)
     add("--seed", metavar="N", type=_whole(0), default=0, help=_DEFAULT)
+    list_roles.add_arguments(check)
 
     _add_train(subcommand(train.train))
 
@@ -47,13 +49,14 @@ def build_parser() -> Parser:
 
     compare = subcommand(commands.compare)
     add = compare.add_argument
-    add("candidates", metavar="CANDIDATE", nargs="+", help=_CANDIDATE)
+    add("compared", metavar="CANDIDATE", nargs="+", help=_CANDIDATE)
     add("env", metavar="ENV", help=_ENV)
     add("--steps", metavar="N", type=_whole(), default=100_000, help="of each run. Default: %(default)s")
     add("--seeds", metavar="N", type=_whole(), default=5, help=_DEFAULT)
     add("--episodes", metavar="N", type=_whole(), default=20, help="in each score. Default: %(default)s")
     add("--out", metavar="FILE", type=Path, help="where to draw the learning curves: .png, .svg or .pdf")
     _add_info_metrics(compare)
+    list_roles.add_arguments(compare)
 
     watch = subcommand(play.play)
     _add_episodes(watch, episodes=1, usual_cap=play.ENDLESS_STEPS)
@@ -96,6 +99,7 @@ def _add_train(parser: Parser) -> None:
     add("--seed", metavar="N", type=_whole(0), help="default: a random one, which config.json keeps")
     settings = "the agent's arguments, such as gamma=0.98 hidden_units=128,128 memory=lstm 'intrinsic=RND()'"
     add("--set", metavar="NAME=VALUE", nargs="+", action="extend", default=[], help=settings)
+    list_roles.add_arguments(parser)
     add("--num-envs", metavar="N", type=_whole(), help="copies of the env")
     add("--epochs", metavar="N", type=_whole(), help="checkpoints and log rows in the whole run. Default: 20")
     add("--save-every", metavar="SECONDS", type=_whole(), help="also save this often. Default: about 60")

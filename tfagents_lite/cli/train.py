@@ -10,7 +10,7 @@ from typing import Any
 
 import tfagents_lite as rl
 from tfagents_lite.agents import argument_text, recipes
-from tfagents_lite.cli import log_files, plot
+from tfagents_lite.cli import list_roles, log_files, plot
 from tfagents_lite.cli.named_envs import find_env
 from tfagents_lite.cli.run_folder import Config, RunFolder, load_agent
 from tfagents_lite.system import atomic
@@ -60,7 +60,9 @@ def _given_fields(options: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"{name} has its own option: use --{name.replace('_', '-')} in place of --set.")
         value = argument_text.plain(name, text)
         arguments[name] = [value] if name == "hidden_units" and isinstance(value, int) else value
-    return given | {"arguments": arguments}
+    for name in arguments.keys() & list_roles.given(options):
+        raise ValueError(f"{name} is given twice: by --{name} and by --set.")
+    return given | {"arguments": arguments | list_roles.given(options)}
 
 
 def _agent_and_env(given: dict[str, Any]) -> tuple[str, str]:
