@@ -282,8 +282,8 @@ def _run(env: Any, plan: _Plan, job: _Job) -> _Run:
                 candidate = candidate.unfitted_copy(seed=seed)
                 logs = candidate.fit(env, steps, verbose=0).history
                 curve = np.column_stack([logs["env_steps"], logs["episode_return"]])
-            how = {"info_metrics": wanted, "candidates": None if isinstance(candidate, Agent) else picks_from}
-            result = evaluate(candidate, env, episodes, seed=_FIRST_SCORING_SEED + seed, **how)
+            told, first = None if isinstance(candidate, Agent) else picks_from, _FIRST_SCORING_SEED + seed
+            result = evaluate(candidate, env, episodes, seed=first, info_metrics=wanted, candidates=told)
         except Exception as error:
             return _Run.failed(error)
     warned = dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning)

@@ -10,7 +10,7 @@ from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs.lists import LoggedRow
 from tfagents_lite.logs.log import Log
-from tfagents_lite.reading.lists import CandidateRules
+from tfagents_lite.reading.candidates import CandidateRules
 from tfagents_lite.system import limits
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.masks import NO_ACTION, allows_an_action
+from tfagents_lite.reading.candidates import CandidateRules
 from tfagents_lite.reading.leaves import LeafReader, read_mask
-from tfagents_lite.reading.lists import CandidateRules, ListReader
+from tfagents_lite.reading.lists import ListReader
 from tfagents_lite.reading.numbers import all_true
 from tfagents_lite.reading.protocol import Caller, Protocol, Source
 

@@ -87,7 +87,7 @@ class Awkward(gym.Env):
     """
 
     def __init__(self, action_space: gym.Space, masked: bool = False, lists: tuple[str, ...] = ()) -> None:
-        parts = {key: Sequence(Box(-1, 1, (2,)), stack=True) for key in lists}
+        parts: dict[str, Any] = {key: Sequence(Box(-1, 1, (2,)), stack=True) for key in lists}
         self.observation_space: Any = Dict(far=Box(1000, 1001, (2,)), room=Discrete(3, start=2), **parts)
         self.action_space, self._masked, self._lists = action_space, masked, lists
 
@@ -105,7 +105,8 @@ class Awkward(gym.Env):
         return observation, float(self.np_random.normal()), self._elapsed == 6, False, info
 
     def random_log(self, steps: int = 12) -> Log:
-        rows, (observation, info) = [], self.reset(seed=0)
+        rows: list[dict[str, Any]] = []
+        observation, info = self.reset(seed=0)
         self.action_space.seed(0)
         for _ in range(steps):
             masks = {"action_masks": info["action_mask"]} if self._masked else {}
