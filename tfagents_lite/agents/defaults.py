@@ -131,6 +131,7 @@ PROFILES = {
     ),
     "lists": Profile("a `Sequence`, a `Graph`, `sets` or `candidates`", lambda task: task.spaces.lists),
     "candidates": Profile("`candidates`", lambda task: task.spaces.picks),
+    "long candidates": Profile("a long task with `candidates`", lambda task: task.is_long and task.spaces.picks),
     "memory": Profile("`memory`", lambda task: task.uses("memory")),
     "bonus": Profile("an `intrinsic` stream that does not read the info", lambda task: task.settings.has_bonus),
     "auxiliary": Profile(

@@ -91,4 +91,5 @@ class ActorCriticAgent(Agent):
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.
         wide = (self.settings.memory or self.settings.has_bonus) and not env_spaces.has_screen
-        return 32 if wide else super().default_num_envs(env_spaces)
+        # Each step of a network for lists has a high fixed cost, which more envs share.
+        return 32 if wide or env_spaces.lists else super().default_num_envs(env_spaces)

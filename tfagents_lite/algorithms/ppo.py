@@ -55,6 +55,20 @@ _LATE_REWARDS = {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
 # From a wide policy, a body learns to move by falling over, and keeps to that.
 LOCOMOTION = {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
 
+_PICKING = {
+    "learning_rate": 1e-3,
+    "update_epochs": 4,
+    "batch_size": 128,
+    "rollout_size": 1024,
+    "gae_lambda": 0.9,
+    # With more discount a schedule learns to put its costs off, and no longer to lower them.
+    "gamma": 0.997,
+    # One network scores all items, so it is soon sure of a rough rule, and would stop trying others.
+    "entropy_weight": 0.08,
+    # The critic shares that network, and its errors are small beside standardised advantages.
+    "value_weight": 2.0,
+}
+
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class PPO(ActorCriticAgent):
@@ -71,6 +85,8 @@ class PPO(ActorCriticAgent):
         "long small": {"rollout_size": 4096},
         # From a narrow policy, a body with few joints settles for the first crawl that it finds.
         "long few joints": {"initial_std": 0.8, "batch_size": 256},
+        "candidates": _PICKING,
+        "long candidates": {"update_epochs": 2, "batch_size": 256, "rollout_size": 2048},
         "plain game": {"hidden_units": (128, 128), "activation": "relu", "learning_rate": 1.5e-3, "update_epochs": 4},
         # Without much entropy, self-play settles on one line and never learns the others.
         "board game": {"entropy_weight": 0.2},
