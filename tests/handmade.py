@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Discrete
 
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, Rollout, Trajectory
 
 

@@ -65,6 +65,7 @@ _PUBLIC = _ALGORITHMS | {
     "AuxiliaryTask": "learning.tasks.base",
     "RewardStream": "learning.rewards.streams",
     "Trajectory": "core.trajectory",
+    "unpack_lists": "core.items",
     "fold_batch": "core.trajectory",
     "unfold_batch": "core.trajectory",
 }

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.agents import defaults
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs.transitions import Transitions
 
 DOCS = Path(__file__).parents[1] / "docs"

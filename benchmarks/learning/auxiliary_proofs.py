@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.compiling import graph
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, take
 from tfagents_lite.learning.minimizer import Minimizer
 

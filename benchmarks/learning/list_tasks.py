@@ -48,7 +48,11 @@ class Tour(gym.Env):
 
     def step(self, place):
         cities, here, home = self.seen["items"], self.seen["here"], self.seen["home"]
-        self.seen = {"items": np.concatenate([cities[:place], cities[place + 1 :]]), "here": cities[place], "home": home}
+        self.seen = {
+            "items": np.concatenate([cities[:place], cities[place + 1 :]]),
+            "here": cities[place],
+            "home": home,
+        }
         is_last = len(cities) == 1
         length = math.dist(here, cities[place]) + (math.dist(cities[place], home) if is_last else 0)
         return self.seen, -length, is_last, False, {}

@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 
 PREDICT = "/v1/models/bench:predict"
 ROW = [0.01, -0.2, 0.03, 0.4]

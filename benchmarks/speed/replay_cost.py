@@ -62,7 +62,7 @@ def round_cost(capacity, prioritized, rounds=20_000):
     import tensorflow as tf
 
     from tfagents_lite.compiling import graph
-    from tfagents_lite.core.spaces import EnvSpaces
+    from tfagents_lite.core.env_spaces import EnvSpaces
     from tfagents_lite.replay.ring import step_specs
 
     env, total = rl.envs.CartPole(), tf.Variable(0.0)

@@ -18,7 +18,7 @@ import psutil
 from gymnasium.spaces import Box, Discrete
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 
 CLIENTS, CHANGES = 8, 5
 OBSERVATION = np.float32([0.01, -0.2, 0.03, 0.4])

@@ -13,7 +13,7 @@ from probes import AnySpaces, Constant, Masked, time_limited
 
 import tfagents_lite as rl
 from tfagents_lite.algorithms.gail_learners import RARE, Endings
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.log_models import early_stopping
 from tfagents_lite.models.mixture import LEAST_STD
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.schedules import Linear
 
 Q_AGENTS = ["DQN", "QRDQN", "QUOTA", "SyncDQN"]

@@ -9,7 +9,7 @@ from scripted import Scripted
 
 import tfagents_lite as rl
 from tfagents_lite.compiling import graph, shared_programs
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.learning.minimizer import state_of
 
 

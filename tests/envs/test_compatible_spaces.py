@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 from scripted import Scripted, quick_fit
 
 import tfagents_lite as rl
-from tfagents_lite.core import spaces
+from tfagents_lite.core.space_differences import difference
 
 
 @pytest.mark.parametrize("other", [Box(0, 1.5, (2,)), Box(-np.inf, np.inf, (2,), np.float64), Box(0, 9, (2,), int)])
@@ -68,4 +68,4 @@ def test_a_small_image_that_is_scaled_by_its_bounds_must_keep_them():
     ],
 )
 def test_the_first_difference_that_matters_is_shown(role, ours, theirs, message):
-    assert spaces.difference(role, ours, theirs).startswith(message)
+    assert difference(role, ours, theirs).startswith(message)

@@ -26,9 +26,9 @@ from scripted import quick_agent, quick_fit
 
 import tfagents_lite as rl
 from tfagents_lite.core import nests
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.items import items_of
 from tfagents_lite.core.lists import MOST_EDGES, MOST_ITEMS
-from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.envs.opening import open_one
 from tfagents_lite.reading.reader import AnyLengthReader
 

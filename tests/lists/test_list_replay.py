@@ -16,7 +16,7 @@ from list_envs import Neighbour, Queue, Shelf
 
 import tfagents_lite as rl
 from tfagents_lite.agents import diagnostics, keep_best
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 
 NUMBERS = Sequence(Box(-1e6, 1e6, (1,)), stack=True)
 

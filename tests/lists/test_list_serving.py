@@ -21,6 +21,7 @@ from list_envs import Neighbour, Shelf
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ILLEGAL
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.serving import Client, Server, compatibility, verification
 from tfagents_lite.serving.list_signature import ListSignature
 from tfagents_lite.serving.padding import Layout
@@ -351,7 +352,7 @@ def test_the_check_of_an_export_sees_a_fault_that_only_some_lengths_show(served)
 
 def described(items=Discrete(3), action=Discrete(10), candidates="jobs", sets=("vans",)):  # noqa: B008
     observation = Dict(jobs=Sequence(items), vans=Sequence(Box(0, 1)))
-    return json.loads(json.dumps(Layout(spaces.EnvSpaces(observation, action).with_roles(candidates, sets)).to_json()))
+    return json.loads(json.dumps(Layout(EnvSpaces(observation, action).with_roles(candidates, sets)).to_json()))
 
 
 @pytest.mark.parametrize(

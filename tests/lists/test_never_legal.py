@@ -11,8 +11,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 import tfagents_lite as rl
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.ever_legal import EverLegal
-from tfagents_lite.core.spaces import EnvSpaces
 
 pytestmark = pytest.mark.filterwarnings("error:The mask offers")
 SEEN, FOUR = np.float32([0]), np.arange(6) < 4

@@ -9,7 +9,7 @@ import pytest
 from tables import OFFER_ROLES, offers
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs.transitions import Transitions
 
 ROLES = {"state": "x", "action": "a", "reward": "r", "episode": "who", "order": "day"}

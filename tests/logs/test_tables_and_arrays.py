@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from probes import Constant, Counter
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs.transitions import LoggedEpisodes, ending_rate, pairs
 
 # Every log in this file is made up.

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, Trajectory
 from tfagents_lite.learning.settings import LiveSettings
 from tfagents_lite.models.policy import Policy

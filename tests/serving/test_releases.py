@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import tfagents_lite as rl
 from tfagents_lite.cli import main
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.serving import Client, Server, compatibility, rollback
 from tfagents_lite.serving.versions import versions_in
 

@@ -25,7 +25,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 import tfagents_lite as rl
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.serving import Client, Server
 from tfagents_lite.serving import server as server_module
 from tfagents_lite.serving.protocol import MAX_BATCH, MAX_BODY_BYTES

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of, shared_candidates
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.envs.games.steppers import Games, OneSeat, Player

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, MultiBinary
 
 from tfagents_lite.acting.inference import Inference, Weights
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import Path, check_candidates, path_of
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.envs.batch import View
@@ -34,7 +35,7 @@ def shared_candidates(name: str, given: Any, players: Iterable[Any]) -> Path | N
     return next(iter(paths), None)
 
 
-def as_player(given: Any, env_spaces: spaces.EnvSpaces, name: str, deterministic: bool = True) -> Player:
+def as_player(given: Any, env_spaces: EnvSpaces, name: str, deterministic: bool = True) -> Player:
     if inference := inference_of(given, "evaluate"):
         ours = inference.policy.env_spaces
         ours.check_matches(env_spaces.with_roles(None, ()), owner=f"the {name} was built for")
@@ -49,7 +50,7 @@ def as_player(given: Any, env_spaces: spaces.EnvSpaces, name: str, deterministic
     return RulePlayer(given, env_spaces, name)
 
 
-def _check_item_dtypes(ours: spaces.EnvSpaces, theirs: spaces.EnvSpaces, name: str) -> None:
+def _check_item_dtypes(ours: EnvSpaces, theirs: EnvSpaces, name: str) -> None:
     """All players are shown the same bytes, and in another dtype those would be other numbers."""
     for own, other in zip(spaces.leaves(ours.observation), spaces.leaves(theirs.observation), strict=True):
         if own.is_list and [x.record for x in own.space.tables] != [x.record for x in other.space.tables]:
@@ -80,7 +81,7 @@ class RandomPlayer:
 
     state_size = 0
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, is_yardstick: bool = False) -> None:
+    def __init__(self, env_spaces: EnvSpaces, is_yardstick: bool = False) -> None:
         self._spaces, self._parts, self.is_yardstick = env_spaces, spaces.mask_parts(env_spaces.action), is_yardstick
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:
@@ -127,7 +128,7 @@ class RulePlayer:
 
     state_size, is_yardstick = 0, False
 
-    def __init__(self, rule: Callable[[Any], Any], env_spaces: spaces.EnvSpaces, name: str) -> None:
+    def __init__(self, rule: Callable[[Any], Any], env_spaces: EnvSpaces, name: str) -> None:
         self._rule, self._spaces, self._name = rule, env_spaces, name
 
     def act(self, view: View, state: np.ndarray, reward: np.ndarray, generator: np.random.Generator) -> Nest:

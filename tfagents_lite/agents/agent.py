@@ -21,7 +21,7 @@ from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.diagnostics import Verdict
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.keep_best import PlayOff
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.ids import game_or_same
 from tfagents_lite.learning.learner import Learner

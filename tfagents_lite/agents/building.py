@@ -18,7 +18,8 @@ from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core import spaces
 from tfagents_lite.core.context import Context
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.space_differences import difference
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.rewards.streams import info_keys_of
 from tfagents_lite.learning.trainer import Trainer
@@ -175,6 +176,11 @@ class Trainable(Storable):
         sizes.check(settings, env_spaces, spec.num_envs)
         if settings.action_mask and not spaces.mask_size(env_spaces.action):
             raise ValueError(f"action_mask=True needs Discrete or MultiDiscrete actions, not {env_spaces.action}.")
+        if env_spaces.picks and env_spaces.mask_in_observation and not settings.action_mask:
+            raise ValueError(
+                'The observation has an "action_mask", which the candidates would not obey: pass action_mask=True, '
+                "or give that key another name."
+            )
         settings = self._parts.unshared(settings)
         # An agent lives where it was built. Its counters, which have not moved yet, may have been made elsewhere.
         seed, budget = int(self._context.key.numpy()), self.budget
@@ -252,7 +258,7 @@ def check_same_sizes(ours: EnvSpaces, theirs: EnvSpaces) -> None:
     has_any_places = ours.picks and "action" in ours.inferred
     for role in ("observation",) if has_any_places else ("observation", "action"):
         pair = getattr(ours, role), getattr(theirs, role)
-        if found := spaces.difference(role, *pair, ours.standardized, role in ours.inferred):
+        if found := difference(role, *pair, ours.standardized, role in ours.inferred):
             raise ValueError(
                 f"This agent can act on these spaces, but not learn from them: {found}. To train on lists of several "
                 "lengths, declare a Sequence, and in the action space the most that there can be."

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.core.distributions import ActionCodec
-from tfagents_lite.core.spaces import EnvSpaces, leaves
+from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.spaces import leaves
 from tfagents_lite.learning.rewards.streams import info_keys_of
 from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.logs.transitions import Transitions, hidden_delay

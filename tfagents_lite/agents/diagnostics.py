@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.sources.source import Source, Spec
 
@@ -58,7 +59,7 @@ class Verdict(keras.callbacks.Callback):
         return None
 
 
-def _candidates_hint(env_spaces: spaces.EnvSpaces) -> str:
+def _candidates_hint(env_spaces: EnvSpaces) -> str:
     """Without `candidates` the networks see only a summary of each list, from which no place can be told."""
     if env_spaces.picks or not env_spaces.lists or not spaces.mask_size(env_spaces.action):
         return ""

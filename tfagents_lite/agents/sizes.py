@@ -1,6 +1,7 @@
 """Refuses absurd sizes by name, before TensorFlow aborts on them or the system ends the process."""
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.learning.settings import ReplaySettings, Settings
 from tfagents_lite.system import limits
 
@@ -13,7 +14,7 @@ MOST_ROLLOUT_STEPS = 10**7
 """Over all envs."""
 
 
-def check(settings: Settings, env_spaces: spaces.EnvSpaces, num_envs: int = 1) -> None:
+def check(settings: Settings, env_spaces: EnvSpaces, num_envs: int = 1) -> None:
     given = settings.as_dict()
     for name in ("hidden_units", "item_units", "discriminator_units"):
         limits.at_most(MOST_UNITS, f"The sum of {name}", sum(given.get(name, ())))

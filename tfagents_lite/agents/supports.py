@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 import tfagents_lite
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 
 _NEEDS = {"any": "", "discrete": "one Discrete action", "box": "Box actions"}
 _NEEDS["discrete or box"] = "one Discrete action or Box actions"
@@ -44,11 +45,11 @@ class Supports:
         kind = "box" if is_box else "discrete" if isinstance(action_space, Discrete) else "any"
         return self.actions == "any" or kind in self.actions
 
-    def check_actions(self, agent: str, env_spaces: spaces.EnvSpaces, on_log: bool) -> None:
+    def check_actions(self, agent: str, env_spaces: EnvSpaces, on_log: bool) -> None:
         action_space = env_spaces.action
         if env_spaces.picks and not self.takes(action_space):
-            able = "IQL or BC" if on_log else "PPO or A2C"
-            raise ValueError(f"{agent} has one value for each item, and a slate is more than its items: use {able}.")
+            use = "IQL or BC" if on_log else "PPO or A2C"
+            raise ValueError(f"{agent} has one value for each item, and a slate is more than its items: use {use}.")
         if not self.takes(action_space):
             able = [x for x in tfagents_lite._ALGORITHMS if getattr(tfagents_lite, x).supports.takes(action_space)]
             able = ["IQL", "BC"] if on_log else able

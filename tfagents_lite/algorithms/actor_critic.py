@@ -11,7 +11,7 @@ from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.distributions import ActionDistribution
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Rollout
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import Settings, setting

@@ -15,7 +15,7 @@ from tfagents_lite.algorithms.dqn import ReplayQSettings
 from tfagents_lite.algorithms.q_learning import QLearner
 from tfagents_lite.algorithms.sac import SACLearner, SACSettings
 from tfagents_lite.core.batch import Batch
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.policy import conservative_gap
 from tfagents_lite.losses.q_learning import legal_only, values_of

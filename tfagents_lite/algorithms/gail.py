@@ -10,7 +10,7 @@ from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLearner
 from tfagents_lite.algorithms.ppo import LOCOMOTION, PPO
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.log_models.simulator import LoggedStarts, Simulator, generate
 from tfagents_lite.log_models.transition import JointPolicy
 from tfagents_lite.logs import transitions

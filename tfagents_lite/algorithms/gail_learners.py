@@ -15,7 +15,8 @@ from tfagents_lite.algorithms.ppo import PPOLearner, PPOSettings
 from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.distributions import ActionDistribution, join
-from tfagents_lite.core.spaces import EnvSpaces, categories
+from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.spaces import categories
 from tfagents_lite.core.trajectory import Nest, Rollout, Trajectory, fold_batch, take
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import ScaledReward

@@ -64,7 +64,7 @@ _PICKING = {
     # With more discount a schedule learns to put its costs off, and no longer to lower them.
     "gamma": 0.997,
     # One network scores all items, so it is soon sure of a rough rule, and would stop trying others.
-    "entropy_weight": 0.08,
+    "entropy_weight": OverBudget(0.03, 0.0),
     # The critic shares that network, and its errors are small beside standardised advantages.
     "value_weight": 2.0,
 }
@@ -86,7 +86,12 @@ class PPO(ActorCriticAgent):
         # From a narrow policy, a body with few joints settles for the first crawl that it finds.
         "long few joints": {"initial_std": 0.8, "batch_size": 256},
         "candidates": _PICKING,
-        "long candidates": {"update_epochs": 2, "batch_size": 256, "rollout_size": 2048},
+        "long candidates": {
+            "update_epochs": 2,
+            "batch_size": 256,
+            "rollout_size": 2048,
+            "entropy_weight": OverBudget(0.12, 0.0),
+        },
         "plain game": {"hidden_units": (128, 128), "activation": "relu", "learning_rate": 1.5e-3, "update_epochs": 4},
         # Without much entropy, self-play settles on one line and never learns the others.
         "board game": {"entropy_weight": 0.2},

@@ -10,7 +10,7 @@ from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core.batch import Batch
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.minimizer import Adam

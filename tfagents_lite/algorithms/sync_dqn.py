@@ -9,7 +9,7 @@ from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
 from tfagents_lite.core.batch import Batch
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import unfold_batch
 from tfagents_lite.learning.exploration import EpsilonGreedy
 from tfagents_lite.learning.minibatches import for_each_minibatch

@@ -10,6 +10,7 @@ from tfagents_lite.acting.inference import Inference
 from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import decode
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import View
 from tfagents_lite.logs.arrays import chunks, count_rows, pick_rows
@@ -25,11 +26,11 @@ class Candidate:
         with_lists: for a log with lists or candidates, the spaces that its rows have been brought into.
     """
 
-    def __init__(self, policy: Any, log: Log, seed: int, with_lists: spaces.EnvSpaces | None = None) -> None:
+    def __init__(self, policy: Any, log: Log, seed: int, with_lists: EnvSpaces | None = None) -> None:
         # With a second word, since `default_rng(seed)` could repeat the very draws that made the log.
         self.is_random, self._generator = isinstance(policy, str), np.random.default_rng([seed, 2**31])
         self._spaces, self._columns = (
-            with_lists or spaces.EnvSpaces(log.observation_space, log.action_space),
+            with_lists or EnvSpaces(log.observation_space, log.action_space),
             log.columns,
         )
         self._rule, self._inference = policy, inference_of(policy, "estimate_value")

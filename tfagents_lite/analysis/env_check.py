@@ -20,6 +20,7 @@ from tfagents_lite import checks
 from tfagents_lite.acting.players import RandomPlayer
 from tfagents_lite.analysis import env_lists, readable
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import check_candidates, check_sets
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import Outcome
@@ -96,7 +97,7 @@ def _made(env: Any, cleanup: ExitStack) -> gym.Env:
     return cleanup.enter_context(env) if is_ours else env
 
 
-def _best_report(env: gym.Env, told: spaces.EnvSpaces, seed: int) -> EnvReport:
+def _best_report(env: gym.Env, told: EnvSpaces, seed: int) -> EnvReport:
     """Of the guess at `candidates` that has the fewest problems, and then the longest list; or else of no guess."""
     reports: list[tuple[int, int, EnvReport]] = []
     failures: dict[str, str] = {}

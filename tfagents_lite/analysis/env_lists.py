@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import Path
 from tfagents_lite.core.nests import EDGE, LINK, Leaf
-from tfagents_lite.core.spaces import EnvSpaces
 
 _MOST_GUESSES = 4
 """Each costs a check of its own."""

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, MultiBinary
 from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ILLEGAL
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.log_models.coverage import FAR, RARE_SHARE, Shortfall, Support
 from tfagents_lite.log_models.ensemble import MEMBERS, LogModel, Situation, for_each_member
@@ -90,7 +91,7 @@ def chances(model: LogModel, decisions: Decisions) -> np.ndarray:
     return uniform_chances(model.steps, model.env_spaces)
 
 
-def uniform_chances(steps: Transitions, env_spaces: spaces.EnvSpaces) -> np.ndarray:
+def uniform_chances(steps: Transitions, env_spaces: EnvSpaces) -> np.ndarray:
     """The same for "random". It fills a slate in turn, each time from the legal items that are left."""
     action_space, found = env_spaces.action, np.ones(len(steps.rewards))
     if steps.counts is not None:

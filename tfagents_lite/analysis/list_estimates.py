@@ -14,8 +14,8 @@ from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.analysis.coverage import MOST_IN_HOLES
 from tfagents_lite.analysis.estimators import Doubt
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import ListLeaf, path_of
-from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import picks
 from tfagents_lite.logs.arrays import pick_rows

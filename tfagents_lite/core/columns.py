@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 
 BOOLEANS = {"false": "0", "true": "1"}
@@ -184,7 +185,7 @@ class Columns:
     """The names of the reward, propensity, terminated and next_state columns, where there are such."""
 
     @property
-    def env_spaces(self) -> spaces.EnvSpaces:
+    def env_spaces(self) -> EnvSpaces:
         state: Any = {
             x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, (), x.dtype) for x in self.state
         }
@@ -192,8 +193,8 @@ class Columns:
             x.name: Discrete(len(x.labels or ())) if x.is_choice else _logged_range([x], ()) for x in self.action
         }
         if self._action_is_vector:
-            return spaces.EnvSpaces(Dict(state), _logged_range(self.action, (len(self.action),)))
-        return spaces.EnvSpaces(Dict(state), Dict(action) if len(action) > 1 else action[self.action[0].name])
+            return EnvSpaces(Dict(state), _logged_range(self.action, (len(self.action),)))
+        return EnvSpaces(Dict(state), Dict(action) if len(action) > 1 else action[self.action[0].name])
 
     @property
     def labels(self) -> dict[str, list[Any]]:

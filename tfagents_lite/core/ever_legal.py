@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 
 
 class EverLegal:
@@ -17,7 +18,7 @@ class EverLegal:
     It does nothing without masks, or with candidates, where one network scores every place.
     """
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool) -> None:
+    def __init__(self, env_spaces: EnvSpaces, masked: bool) -> None:
         self._action, self._is_quiet, self._has_warned = env_spaces.action, False, False
         self.size = spaces.mask_size(env_spaces.action) if masked and not env_spaces.picks else 0
         self.seen: Any = tf.Variable(tf.zeros([self.size], tf.bool), trainable=False) if self.size else None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfagents_lite.core import nests
-from tfagents_lite.core.lists import ListLeaf
+from tfagents_lite.core.lists import ListLeaf, find_lists
 from tfagents_lite.core.trajectory import Nest, shape_of
 
 
@@ -77,6 +77,12 @@ def items_of(leaf: ListLeaf, observation: Nest) -> Items:
     count, rows = shape_of(tf.nest.flatten(given)[0])[:2]
     values = nests.map_leaves(lambda x: tf.reshape(x.pick(given), [count * rows, *x.space.shape]), tables[0].space)
     return Items(values, tf.fill([count], rows))
+
+
+def unpack_lists(space: Any, packed: tf.Tensor) -> Items:
+    """A batch `[N, ...]` of one `Sequence` or `Graph` of the observation, from the bytes that it travels as."""
+    (leaf,) = find_lists(space, None, ())
+    return items_of(leaf, packed)
 
 
 def _decode(table: nests.Table, strings: tf.Tensor) -> Items:

@@ -15,6 +15,8 @@ from tfagents_lite.core.nests import LIST_SPACES, Leaf, Packed
 
 MOST_ITEMS, MOST_EDGES = 100_000, 1_000_000
 """In one list."""
+MOST_IN_A_BATCH = 2**20
+"""The items of one list, over all the observations that a trained policy is asked about at once."""
 MOST_PICKS = 64
 """In one slate. Each pick adds to the compiled program."""
 

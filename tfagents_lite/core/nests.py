@@ -160,5 +160,5 @@ def without(space: Any, paths: Sequence[tuple[Any, ...]]) -> Any:
     if () in paths:
         return Dict()
     members = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
-    left = {key: without(part, [path[1:] for path in paths if path[0] == key]) for key, part in members}
+    left: dict[Any, Any] = {key: without(part, [path[1:] for path in paths if path[0] == key]) for key, part in members}
     return Dict({key: part for key, part in left.items() if leaves(part)})

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfagents_lite.core.distributions import ILLEGAL, allows_each_part
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.items import Segments, items_of
-from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, shape_of
 
 

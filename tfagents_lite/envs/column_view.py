@@ -8,6 +8,7 @@ import numpy as np
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Columns, lay_out, places_in
+from tfagents_lite.core.space_differences import difference
 from tfagents_lite.envs.ids import find_spec
 
 
@@ -20,7 +21,7 @@ def in_columns(env: Any, columns: Columns | None) -> Any:
     if isinstance(env, gym.Env):
         own = columns.env_spaces
         pairs = ("observation", own.observation, env.observation_space), ("action", own.action, env.action_space)
-        return ColumnView(env, columns) if any(spaces.difference(*pair) for pair in pairs) else env
+        return ColumnView(env, columns) if any(difference(*pair) for pair in pairs) else env
     return functools.partial(_made_in_columns, env, columns) if callable(env) else env
 
 

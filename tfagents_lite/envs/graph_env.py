@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfagents_lite.compiling import shared_programs
 from tfagents_lite.copies.variables import Fingerprint, Variables
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import picks_and_places
 from tfagents_lite.core.masks import NO_ACTION, NOT_A_MASK, candidate_mask
 from tfagents_lite.core.picks import leaves_a_choice
@@ -73,10 +74,10 @@ class GraphBatch(EnvBatch):
 
     in_graph = True
 
-    def __init__(self, env: GraphEnv, num_envs: int, masked: bool, built_for: spaces.EnvSpaces | None = None) -> None:
+    def __init__(self, env: GraphEnv, num_envs: int, masked: bool, built_for: EnvSpaces | None = None) -> None:
         self.env, self.num_envs, self._masked = env, num_envs, masked
         self.supports_xla = env.supports_xla
-        own_spaces = spaces.EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
+        own_spaces = EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
         if own_spaces.lists:
             raise ValueError(
                 "A GraphEnv's tensors have fixed shapes, so it cannot give a Sequence or a Graph: give the items as "
@@ -256,7 +257,7 @@ class GymnasiumView(gym.Env):
 class FaultFinder:
     """Nothing can raise inside XLA, so it keeps the first bad value in a variable, for `raise_fault`."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
+    def __init__(self, env_spaces: EnvSpaces) -> None:
         self._leaves = spaces.leaves(env_spaces.observation)
         self._env_spaces = env_spaces
         self._problems: list[tuple[str, str]] = []

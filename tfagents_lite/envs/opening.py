@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs import ids
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.games import adapters

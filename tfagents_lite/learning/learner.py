@@ -11,8 +11,8 @@ import tensorflow as tf
 from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.context import Context
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.ever_legal import EverLegal
-from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Rollout, Trajectory, fold_batch
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import EnvReward

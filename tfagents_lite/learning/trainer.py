@@ -10,6 +10,7 @@ from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, take
 from tfagents_lite.learning.exploration import PinkNoise
 from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.list_memory import ListMemory
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.experience import Experience
 from tfagents_lite.system import private
@@ -25,6 +26,8 @@ class Trainer:
         self.learner, self.experience, self.context = learner, experience, learner.context
         self.next_review = _review_after(0)
         """The env step at which `between_calls` is to review the normalisers."""
+        spaces = learner.env_spaces
+        self._list_memory = ListMemory(spaces, learner.settings.given) if spaces.lists else None
         self.last_step = 0
         """The env step up to which rollouts are expected, for the replays' memory."""
 
@@ -41,6 +44,8 @@ class Trainer:
         """Called eagerly before training goes on. With `follows_on`, the stored steps lead straight to the next."""
         self.next_review = _review_after(int(self.context.env_steps))
         self.learner.resume()
+        if self._list_memory:
+            self._list_memory.measure()
         if not follows_on:
             self.learner.tasks.resume()
             self.experience.resume()
@@ -52,6 +57,8 @@ class Trainer:
         if rollout is None:
             self._update_as_due(None)
         else:
+            if self._list_memory:
+                rollout = self._list_memory.checked_rollout(rollout)
             fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
             observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
             if not learner.on_policy:
@@ -120,6 +127,8 @@ class Trainer:
 
     def _update(self, fresh: Batch | None) -> None:
         learner, batch = self.learner, self.experience.sample(fresh)
+        if self._list_memory:
+            batch = self._list_memory.checked_batch(batch)
         with learner.taking_notes() as notes:
             if fresh is None:
                 learner.learn_from_log(batch)

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import join
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, unfold_batch
 from tfagents_lite.log_models.ensemble import MEMBERS, LogModel, Situation, for_each_member
 from tfagents_lite.logs.arrays import pick_rows
@@ -143,7 +144,7 @@ def _records(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return low, high
 
 
-def _numbers_in(env_spaces: spaces.EnvSpaces) -> np.ndarray:
+def _numbers_in(env_spaces: EnvSpaces) -> np.ndarray:
     """Which features of a state and an action are numbers, and not one-hot or bits."""
     leaves = [leaf.space for space in (env_spaces.observation, env_spaces.action) for leaf in spaces.leaves(space)]
     return np.concatenate([np.full(spaces.mask_size(x) or math.prod(x.shape), isinstance(x, Box)) for x in leaves])

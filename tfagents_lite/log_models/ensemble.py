@@ -15,6 +15,7 @@ from scipy import special
 from tfagents_lite.compiling import graph
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, join
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, fold_batch, unfold_batch
 from tfagents_lite.learning.minimizer import Adam
 from tfagents_lite.log_models.early_stopping import EarlyStopping
@@ -81,7 +82,7 @@ class LogModel:
     """
 
     def __init__(self, log: Log, seed: int) -> None:
-        env_spaces = spaces.EnvSpaces(log.observation_space, log.action_space)
+        env_spaces = EnvSpaces(log.observation_space, log.action_space)
         steps, self.times = Transitions.of(log, env_spaces), log.times
         if env_spaces.has_screen:
             raise ValueError("A model of a log cannot predict screens: this needs observations that are numbers.")

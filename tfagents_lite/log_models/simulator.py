@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.spaces import EnvSpaces, tensor_specs
+from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.spaces import tensor_specs
 from tfagents_lite.core.trajectory import Nest, select, shape_of, unfold_batch
 from tfagents_lite.envs.graph_env import GraphEnv
 from tfagents_lite.envs.host.info_metrics import STRAYED

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Tuple
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, join
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import flatten, mlp
@@ -59,7 +60,7 @@ class Outcomes(keras.Layer):
     numbers. `codec` and `ActionDistribution` treat that as they would an action.
     """
 
-    def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
+    def __init__(self, env_spaces: EnvSpaces) -> None:
         super().__init__(name="transition_model")
         self.env_spaces = env_spaces
         leaves = spaces.leaves(env_spaces.observation)
@@ -106,7 +107,7 @@ class Outcomes(keras.Layer):
 class TransitionModel(Outcomes):
     """GAIL's P(s' | s, a), for env actions. It is one network, which PPO trains along with the policy."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, hidden_units: Sequence[int], activation: str) -> None:
+    def __init__(self, env_spaces: EnvSpaces, hidden_units: Sequence[int], activation: str) -> None:
         super().__init__(env_spaces)
         self._architecture = lambda: (hidden_units, activation)  # A function, so that Keras does not track them.
         pair = Tuple([env_spaces.observation, env_spaces.action])

@@ -13,6 +13,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling.graph import Carried
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import is_blurred_by_float32, spelling
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import Path
 from tfagents_lite.core.masks import flat_mask
 from tfagents_lite.core.trajectory import Nest
@@ -250,7 +251,7 @@ def read_minari(dataset: Any, observation_keys: Sequence[str] | None) -> dict[st
         space = Dict({key: space[key] for key in _kept_keys(space, episodes, observation_keys)})
     elif observation_keys is not None:
         raise ValueError(f"observation_keys picks parts of a Dict, and the observation space is {space}.")
-    known = spaces.EnvSpaces(space, dataset.action_space)
+    known = EnvSpaces(space, dataset.action_space)
     masked = spaces.mask_size(known.action) and all(spaces.MASK_KEY in (episode.infos or {}) for episode in episodes)
     steps = [_minari_steps(episode, space, bool(masked)) for episode in episodes]
     joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *steps)

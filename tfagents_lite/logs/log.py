@@ -14,6 +14,8 @@ from tfagents_lite import checks
 from tfagents_lite.acting import evaluation
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Columns, Dropped, decode, lay_out, to_cells
+from tfagents_lite.core.env_spaces import EnvSpaces, check_usable
+from tfagents_lite.core.space_differences import difference
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import arrays, lists
 from tfagents_lite.logs.arrays import copy_batch, fit_to, infer_space, outline
@@ -90,7 +92,7 @@ class Log:
         if observation_space is None:
             found = lists.find([observations] if next_observations is None else [observations, next_observations])
         else:
-            spaces.check_usable(observation_space, "observation")
+            check_usable(observation_space, "observation")
             found = lists.spaces_in(observation_space)
         batches = {"observations": copy_batch("observations", observations, None, lists.packers(found, "observations"))}
         rows = arrays.count_rows(batches["observations"])
@@ -117,7 +119,7 @@ class Log:
         given = {"observation": observation_space, "action": action_space}
         known_spaces = {role: space for role, space in given.items() if space is not None}
         for role, space in known_spaces.items():
-            spaces.check_usable(space, role)
+            check_usable(space, role)
             batches |= {name: fit_to(space, batch, name) for name, batch in batches.items() if role in name}
         if episodes is not None:
             batches |= arrays.number_episodes(episodes, rows)
@@ -288,7 +290,7 @@ class Log:
 
     @classmethod
     def trusted(
-        cls, batches: Nest, env_spaces: spaces.EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
+        cls, batches: Nest, env_spaces: EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
     ) -> "Log":
         """From arrays that are known to fit the spaces, with no copy or check. Lists come packed."""
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
@@ -307,8 +309,8 @@ class Log:
         return self.trusted(batches, columns.env_spaces, columns, self.dropped)
 
     @property
-    def env_spaces(self) -> spaces.EnvSpaces:
-        return spaces.EnvSpaces(self.observation_space, self.action_space, inferred=self.inferred)
+    def env_spaces(self) -> EnvSpaces:
+        return EnvSpaces(self.observation_space, self.action_space, inferred=self.inferred)
 
     @property
     def inferred(self) -> tuple[str, ...]:
@@ -352,7 +354,7 @@ class Log:
             raise ValueError(f"{verb} needs a log with columns, and this one is plain arrays.")
         return self.columns
 
-    def in_space(self, name: str, env_spaces: spaces.EnvSpaces) -> Nest:
+    def in_space(self, name: str, env_spaces: EnvSpaces) -> Nest:
         """One of the batches, as an env with these spaces has it; or an error that says why it does not fit."""
         role, batch = name.removeprefix("next_").removesuffix("s"), self.batch(name)
         space, known, inferred = getattr(env_spaces, role), self._known_spaces.get(role), role in env_spaces.inferred
@@ -365,7 +367,7 @@ class Log:
             batch = lay_out(self.columns.action, self.columns.unpack_actions(batch), space, role)
         elif self.columns is not None:
             batch = lay_out(self.columns.state, batch, space, role)
-        elif known is not None and not is_loose and (found := spaces.difference(role, known, space)):
+        elif known is not None and not is_loose and (found := difference(role, known, space)):
             raise ValueError(f"The log's {role} space is {known}, but the env's is {space}: {found}.")
         return fit_to(space, lists.repacked(batch, known, space, name), name, clips=not inferred)
 

@@ -5,8 +5,8 @@ import tensorflow as tf
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import MOST_ITEMS, find_lists, path_of, picks_and_places
-from tfagents_lite.core.spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs.lists import LoggedRow
 from tfagents_lite.logs.log import Log

@@ -12,14 +12,14 @@ import pandas as pd
 from scipy import special
 
 from tfagents_lite import checks
-from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Column, Columns, Dropped, fold_name, spelling
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs import column_types
 from tfagents_lite.logs.arrays import MOST_CATEGORIES, divide_at_endings, pick_rows, storable_ids
 from tfagents_lite.logs.table import MISSING_MARKS, Table
 from tfagents_lite.logs.times import read_times
 
-Contents = tuple[dict[str, Any], spaces.EnvSpaces, Columns, Dropped | None]
+Contents = tuple[dict[str, Any], EnvSpaces, Columns, Dropped | None]
 """The arguments of `Log.trusted`."""
 _FALSE_ALARMS, _LEAST_GAP, _PARTS = 0.001, 0.01, 5
 _a_name = checks.instance(str, "a column's name")

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Column
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import picks
 from tfagents_lite.logs.arrays import byte_counts, join_masks, pick_rows
@@ -45,7 +45,7 @@ class Transitions(NamedTuple):
     """How many candidates each row has, if the action picks from some."""
 
     @classmethod
-    def of(cls, log: Log, env_spaces: spaces.EnvSpaces) -> "Transitions":
+    def of(cls, log: Log, env_spaces: EnvSpaces) -> "Transitions":
         observations, rows = log.in_space("observations", env_spaces), np.arange(len(log))
         given = None if log.batch("next_observations") is None else log.in_space("next_observations", env_spaces)
         if log.episodes is not None:

@@ -15,7 +15,7 @@ from tfagents_lite.core.nests import EDGE, LINK
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import dense
 
-_REACHES = np.float32([0.5, 2, 8, 32, 128])
+_REACHES = np.array([0.5, 2, 8, 32, 128], np.float32)
 """In places. An item of an ordered list is told how near it is to each end, on each of these scales."""
 
 
@@ -81,7 +81,7 @@ class Block(keras.Layer):
         self.built = True
 
     def apply(self, rows: tf.Tensor, context: tf.Tensor, segments: Segments, edges: Edges | None) -> tf.Tensor:
-        if self.messages:
+        if self.messages and edges:
             rows += self.messages.apply(rows, edges)
         keys = tf.nn.relu(self.keys(rows))
         summary = tf.nn.relu(self.summary(join([segments.mean(keys), segments.max(keys), context])))

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import join
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.items import Segments, items_of
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
@@ -26,7 +27,7 @@ class ListTrunk(keras.Layer):
 
     def __init__(
         self,
-        env_spaces: spaces.EnvSpaces,
+        env_spaces: EnvSpaces,
         units: Sequence[int],
         normalize: bool,
         encoder: keras.Layer | None = None,
@@ -73,7 +74,8 @@ class ListTrunk(keras.Layer):
     ) -> tuple[tf.Tensor, tf.Tensor, Segments]:
         """With the last list's items `[M, item_size]`. `legal` is as `legal_places` gives it."""
         rest = [self.rest.encode(observation, training)] if self.rest else []
-        features, others = list(rest), []
+        features = list(rest)
+        others: list[tf.Tensor] = []
         for leaf, encoder in zip(self._env_spaces.lists, self.lists, strict=True):
             items = items_of(leaf, observation)
             segments = Segments.of(items.lengths)

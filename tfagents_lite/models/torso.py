@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compiling.joining import Joiner
-from tfagents_lite.core import spaces
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.distributions import ActionCodec
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.picks import WithItems, legal_places
 from tfagents_lite.core.trajectory import Nest, PolicyInput, fold_batch, shape_of, unfold_batch, zero_where
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
@@ -26,7 +26,7 @@ class Torso(keras.Layer):
     joiner: Joiner | None = None
     """Set by a learner whose rollouts and replay hold their observations joined."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, settings: Any) -> None:
+    def __init__(self, env_spaces: EnvSpaces, settings: Any) -> None:
         super().__init__(name="torso")
         self.env_spaces, self.masked, space = env_spaces, settings.action_mask, env_spaces.observation
         # Memory and auxiliary tasks need shared features that can learn; otherwise vectors go straight in.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import picks_and_places
 from tfagents_lite.core.masks import NO_ACTION, candidate_mask, fills_slate
 from tfagents_lite.reading.leaves import read_mask
@@ -19,7 +20,7 @@ class CandidateRules:
         trained_rows: for a policy that learnt on so many rows, and now takes any number.
     """
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, source: Source, trained_rows: int | None = None) -> None:
+    def __init__(self, env_spaces: EnvSpaces, source: Source, trained_rows: int | None = None) -> None:
         self._leaf, self._source, self._action = env_spaces.lists[-1], source, env_spaces.action
         self._picks, self._places = picks_and_places(env_spaces.action)
         self._key, self._trained_rows = self._leaf.name("observation"), trained_rows

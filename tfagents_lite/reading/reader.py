@@ -7,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.lists import MOST_IN_A_BATCH
 from tfagents_lite.core.masks import NO_ACTION, allows_an_action
 from tfagents_lite.reading.candidates import CandidateRules
 from tfagents_lite.reading.leaves import LeafReader, read_mask
@@ -30,7 +32,7 @@ def leaf_reader(leaf: spaces.Leaf, source: Source) -> LeafReader:
 class Reader:
     """Reads into the shapes and dtypes of `env_spaces`, and has `source` name whatever is wrong."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool, source: Source) -> None:
+    def __init__(self, env_spaces: EnvSpaces, masked: bool, source: Source) -> None:
         self.env_spaces, self.source, self.protocol = env_spaces, source, Protocol(source)
         self.leaves = [leaf_reader(leaf, source) for leaf in spaces.leaves(env_spaces.observation)]
         self.candidates = CandidateRules(env_spaces, source) if env_spaces.picks else None
@@ -97,7 +99,7 @@ class Reader:
 class ArgumentReader(Reader):
     """For what a caller passes on from an env: one observation or a batch, and perhaps a mask."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool) -> None:
+    def __init__(self, env_spaces: EnvSpaces, masked: bool) -> None:
         super().__init__(env_spaces, masked, Caller())
 
     def observations(self, observation: Any, only_one: bool, over: Collection[int] = ()) -> tuple[Arrays, bool]:
@@ -153,11 +155,20 @@ class ArgumentReader(Reader):
 class AnyLengthReader(ArgumentReader):
     """For a trained policy with lists, which takes more or fewer rows than its env had, and masks to match."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, masked: bool) -> None:
+    def __init__(self, env_spaces: EnvSpaces, masked: bool) -> None:
         super().__init__(env_spaces.at_any_length, masked)
         self._takes_mask_apart = bool(masked and env_spaces.picks and env_spaces.mask_in_observation)
         if self.candidates:
             self.candidates = CandidateRules(self.env_spaces, self.source, trained_rows=env_spaces.lists[-1].rows)
+
+    def observations(self, observation: Any, only_one: bool, over: Collection[int] = ()) -> tuple[Arrays, bool]:
+        arrays, single = super().observations(observation, only_one, over)
+        for reader, array in zip(self.leaves, arrays, strict=True):
+            if reader.leaf.is_list and (total := int(reader.leaf.space.lengths(array).sum())) > MOST_IN_A_BATCH:
+                raise ValueError(
+                    f"{reader.key} has {total:,} items in this batch, and the limit is {MOST_IN_A_BATCH:,}: split it."
+                )
+        return arrays, single
 
     def mask_in(self, observation: Any) -> Any:
         """The mask of the candidates, if it is the observation that has it."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
 from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, Trajectory, unfold_batch, zero_where
 from tfagents_lite.logs.arrays import chunks, pick_rows
 from tfagents_lite.logs.log import Log
@@ -117,7 +118,7 @@ class Mix:
             experience.write_back(*own)
 
 
-def check_masks(steps: Transitions, env_spaces: spaces.EnvSpaces, needs_masks: bool | None) -> None:
+def check_masks(steps: Transitions, env_spaces: EnvSpaces, needs_masks: bool | None) -> None:
     if not isinstance(steps.masks, np.ndarray):
         if needs_masks:
             raise ValueError("action_mask=True, but the log has no masks: pass action_masks=... to from_arrays.")

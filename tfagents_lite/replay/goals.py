@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.spaces import ACHIEVED, DESIRED
 from tfagents_lite.reading.numbers import as_number
 from tfagents_lite.reading.vector_members import RUN_BESIDE_ENV, layers_of
@@ -35,7 +36,7 @@ class Unexplained(NamedTuple):
 
 
 class Goals:
-    def __init__(self, env_spaces: spaces.EnvSpaces, method: Find) -> None:
+    def __init__(self, env_spaces: EnvSpaces, method: Find) -> None:
         keys = getattr(env_spaces.observation, "spaces", ())
         missing = [
             f"observation[{key!r}]" for key in (ACHIEVED, DESIRED) if not isinstance(keys, dict) or key not in keys

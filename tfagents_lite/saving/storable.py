@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.context import Context
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.saving import archive, format_1, overrides

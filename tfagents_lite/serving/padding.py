@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import MOST_EDGES, MOST_ITEMS
 from tfagents_lite.core.nests import EDGE, Leaf, Table
 from tfagents_lite.serving.protocol import Arrays, check_padded, named_paths
@@ -33,7 +34,7 @@ class Layout:
         candidates: the items that the action picks from, or None.
     """
 
-    def __init__(self, env_spaces: spaces.EnvSpaces) -> None:
+    def __init__(self, env_spaces: EnvSpaces) -> None:
         self.env_spaces, self.observation = env_spaces, env_spaces.at_any_length.observation
         leaves = [x for x in spaces.leaves(self.observation) if not x.is_list]
         found = [x for leaf in env_spaces.lists for x in _tables(leaf)]
@@ -63,7 +64,7 @@ class Layout:
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Self:
         observation, action = (spaces.from_json(description[f"{role}_space"]) for role in ("observation", "action"))
-        env_spaces = spaces.EnvSpaces(observation, action)
+        env_spaces = EnvSpaces(observation, action)
         return cls(env_spaces.with_roles(description.get("candidates"), description.get("sets", ())))
 
     def pad(self, arrays: Sequence[np.ndarray]) -> Arrays:

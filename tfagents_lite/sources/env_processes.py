@@ -20,6 +20,7 @@ from tfagents_lite.copies.child_process import Child
 from tfagents_lite.copies.env_transfer import NotTheSameError, Original, Share
 from tfagents_lite.copies.variables import Variables
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.games.steppers import OneSeat
@@ -179,7 +180,7 @@ class SpreadEnvs(EnvList):
         self._ask("seed", {child: [seed] for child, seed in zip(self._shares, seeds, strict=True)})
         for made in self._one_by_one("make"):
             try:
-                self._own_spaces.check_matches(spaces.EnvSpaces(*made), "There it", "here it is")
+                self._own_spaces.check_matches(EnvSpaces(*made), "There it", "here it is")
             except ValueError as error:
                 raise NotTheSameError(f"it is another env in a new process. {error}") from None
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfagents_lite.compiling import graph
 from tfagents_lite.compiling.executor import compile_loop
 from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.learning.list_memory import raising_refusals
 from tfagents_lite.learning.minimizer import state_of
 from tfagents_lite.sources.source import Source
 from tfagents_lite.system import private
@@ -61,7 +62,8 @@ class Loop:
 
     def _call(self, until_steps: int, max_rounds: int, arrival: Nest) -> int:
         limits = (tf.constant(limit, tf.int64) for limit in (until_steps, max_rounds))
-        return int(self.source.call(self._program, *limits, *map(tf.constant, tf.nest.flatten(arrival))).numpy())
+        with raising_refusals():
+            return int(self.source.call(self._program, *limits, *map(tf.constant, tf.nest.flatten(arrival))).numpy())
 
     def _trace_if_needed(self, arrival: Nest) -> None:
         source, trainer = self.source, self.source.trainer

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfagents_lite.core.columns import Columns
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, Rollout
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.learning.trainer import Trainer

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.reading.protocol import Protocol
 
 
@@ -63,11 +64,11 @@ class Game:
         self.ended: dict[Any, Seen] = {}
         self.earned: dict[Any, float] = {}
 
-    def env_spaces(self) -> spaces.EnvSpaces:
+    def env_spaces(self) -> EnvSpaces:
         first, *others = self.players
-        shared = spaces.EnvSpaces(self.env.observation_space(first), self.env.action_space(first), game=self.kind)
+        shared = EnvSpaces(self.env.observation_space(first), self.env.action_space(first), game=self.kind)
         for player in others:
-            own = spaces.EnvSpaces(self.env.observation_space(player), self.env.action_space(player))
+            own = EnvSpaces(self.env.observation_space(player), self.env.action_space(player))
             try:
                 shared.check_matches(own, f"Player {player!r}", f"{first!r} has")
             except ValueError as error:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.games.adapters import Game, Seen
@@ -85,7 +86,7 @@ class EverySeat(Games):
     rewards are learnt from. Their actions meanwhile are ignored.
     """
 
-    def __init__(self, games: Sequence[Game], env_spaces: spaces.EnvSpaces, masked: bool, owned: bool) -> None:
+    def __init__(self, games: Sequence[Game], env_spaces: EnvSpaces, masked: bool, owned: bool) -> None:
         super().__init__(games, len(games[0].players), env_spaces, masked, owned)
         self._seats = [(game, player) for game in games for player in game.players]
         self._pays_leavers = False
@@ -176,7 +177,7 @@ class OneSeat(Games):
 
     opponents: Callable[[np.random.Generator], Player]
 
-    def __init__(self, games: Sequence[Game], env_spaces: spaces.EnvSpaces, masked: bool, owned: bool) -> None:
+    def __init__(self, games: Sequence[Game], env_spaces: EnvSpaces, masked: bool, owned: bool) -> None:
         super().__init__(games, 1, env_spaces, masked, owned)
         self._generator, self._episodes = np.random.default_rng(), itertools.count()
         self._matches: dict[int, _Match] = {}

@@ -10,6 +10,7 @@ import numpy as np
 from tfagents_lite.copies.env_transfer import code_of
 from tfagents_lite.copies.outside_use import Watch
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.masks import NO_ACTION
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.graph_env import GymnasiumView
@@ -33,7 +34,7 @@ class Stepper:
     """Above 1 where each player of a game has a column of its own."""
 
     def __init__(
-        self, num_envs: int, env_spaces: spaces.EnvSpaces, masked: bool, envs: Sequence[Any], owned: Sequence[Any]
+        self, num_envs: int, env_spaces: EnvSpaces, masked: bool, envs: Sequence[Any], owned: Sequence[Any]
     ) -> None:
         """`envs` are the objects in this process through which the simulators can be stepped."""
         self.num_envs, self.envs, self.watch = num_envs, list(envs), Watch(list(envs))
@@ -52,7 +53,7 @@ class Stepper:
         self._discrete = isinstance(env_spaces.action, gym.spaces.Discrete)
         self.read_as(None)
 
-    def read_as(self, built_for: spaces.EnvSpaces | None, holder: str = "The env") -> None:
+    def read_as(self, built_for: EnvSpaces | None, holder: str = "The env") -> None:
         """Gives observations and takes actions in an agent's spaces from the next `reset` on, if they suit the env."""
         self.env_spaces = self._own_spaces.read_as(built_for, holder)
         self._reader = Reader(self.env_spaces, self._masked, self._source)
@@ -167,9 +168,9 @@ def with_remedy(error: ValueError) -> ValueError:
     )
 
 
-def spaces_of(env: gym.Env) -> spaces.EnvSpaces:
+def spaces_of(env: gym.Env) -> EnvSpaces:
     observation, action = (getattr(env, name, None) for name in ("observation_space", "action_space"))
-    return spaces.EnvSpaces(observation, action, time_limit(env), is_atari=is_ale(env))
+    return EnvSpaces(observation, action, time_limit(env), is_atari=is_ale(env))
 
 
 class EnvList(Stepper):

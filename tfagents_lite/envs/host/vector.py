@@ -9,6 +9,7 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.host.steppers import Stepper, time_limit
 from tfagents_lite.reading.reader import NO_MASK, Arrays
@@ -25,7 +26,7 @@ class VectorStepper(Stepper):
                 "but a rollout needs them all: leave its batch_size out."
             )
         observation, action = (getattr(env, f"single_{role}_space", None) for role in ("observation", "action"))
-        env_spaces = spaces.EnvSpaces(observation, action, _limit_of(env))
+        env_spaces = EnvSpaces(observation, action, _limit_of(env))
         envs = [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]
         super().__init__(env.num_envs, env_spaces, masked, envs, [env] if owned else [])
         self._env = env

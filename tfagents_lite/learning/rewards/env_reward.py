@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Trajectory
 from tfagents_lite.learning.rewards.bounds import RewardBounds
 from tfagents_lite.learning.rewards.streams import RewardStream

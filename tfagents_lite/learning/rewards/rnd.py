@@ -11,6 +11,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling import graph
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import join
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, Trajectory, fold_batch, shape_of, take, unfold_batch, zeros
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import ReturnScale
@@ -63,7 +64,7 @@ class RND(RewardStream):
         names = ("weight", "gamma", "episodic", "learning_rate", "update_share", "warmup_steps", "first_visits")
         return {name: getattr(self, name) for name in names}
 
-    def setup(self, env_spaces: spaces.EnvSpaces) -> None:
+    def setup(self, env_spaces: EnvSpaces) -> None:
         self.networks = Distillation(env_spaces, name="networks")
         self.return_scale = ReturnScale()
         optimizer = Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
@@ -152,7 +153,7 @@ def _normalizer_of(batch: np.ndarray, name: str) -> Normalizer:
 class Distillation(keras.Layer):
     """A frozen random target, a predictor of it, and the whitening of what both see."""
 
-    def __init__(self, env_spaces: spaces.EnvSpaces, **kwargs: Any) -> None:
+    def __init__(self, env_spaces: EnvSpaces, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.space, leaves = env_spaces.rest, spaces.leaves(env_spaces.rest)
         # Both networks see lists through a third, which stays random.

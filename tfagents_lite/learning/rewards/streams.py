@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.core.context import Context
-from tfagents_lite.core.spaces import EnvSpaces
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Trajectory
 from tfagents_lite.learning.minimizer import state_of
 

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ILLEGAL, join
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, Trajectory, fold_batch, shape_of, take, unfold_batch
 from tfagents_lite.learning.tasks.base import AuxiliaryTask
 from tfagents_lite.losses.returns import lambda_returns
@@ -59,7 +60,7 @@ def _n_step_loss(
     return 0.5 * value_loss(estimates, fold_batch(targets))
 
 
-def _changing_leaves(env_spaces: spaces.EnvSpaces) -> list[spaces.Leaf]:
+def _changing_leaves(env_spaces: EnvSpaces) -> list[spaces.Leaf]:
     """The images if there are any, and else the other Box leaves."""
     boxes = [leaf for leaf in spaces.leaves(env_spaces.rest) if isinstance(leaf.space, Box)]
     boxes = [leaf for leaf in boxes if (leaf.space.low < leaf.space.high).any() and leaf.path != (spaces.MASK_KEY,)]
@@ -113,7 +114,7 @@ class PixelControl(_Task):
         self.cell_size = checks.optional(checks.integer())("cell_size", cell_size)
 
     @staticmethod
-    def _obstacle(env_spaces: spaces.EnvSpaces) -> str | None:
+    def _obstacle(env_spaces: EnvSpaces) -> str | None:
         if env_spaces.picks:
             return "learns a Q-value for each action, so it cannot go with candidates"
         if not isinstance(env_spaces.action, Discrete) or env_spaces.action.n < 2:
@@ -238,7 +239,7 @@ class ValueReplay(_Task):
         return _n_step_loss(values, flat.reward / policy.value_scale, next_values, trajectory, gamma, traces)
 
 
-def suitable_tasks(env_spaces: spaces.EnvSpaces) -> tuple[AuxiliaryTask, ...]:
+def suitable_tasks(env_spaces: EnvSpaces) -> tuple[AuxiliaryTask, ...]:
     """Reward prediction and value replay, and pixel control where there are pixels and it can learn."""
     has_image = any(spaces.image_axes(leaf.space) for leaf in _changing_leaves(env_spaces))
     controls = has_image and not PixelControl._obstacle(env_spaces)
