@@ -26,7 +26,7 @@ nav:
   - Start here: index.md
   - Starting: [installing.md, tutorial.md, tutorial-logs.md, migrating.md, glossary.md, troubleshooting.md]
   - Agents: [agents.md, defaults.md, q-learning.md, continuous-control.md]
-  - Options: [memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
+  - Options: [lists.md, memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
   - Envs: [envs.md, games.md, slow-envs.md]
   - Without a simulator: [learning-from-logs.md, offline.md, estimates.md, imitation.md, online.md]
   - Running: [command-line.md, deployment.md]
