@@ -71,6 +71,8 @@ class DQN(QAgent):
         "turns": {"n_step": 1},  # One random move can lose a game.
         # An update teaches only the actions in its batch, and a random one of many spoils the returns before it.
         "many choices": {"train_every": 2, "n_step": 3},
+        # The best items differ by little, which the noise of longer returns would hide.
+        "candidates": {"n_step": 2},
         "screen": {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "replay_capacity": 100_000, "train_every": 4},
         "memory": {"batch_size": 128},  # A batch of sequences needs more steps to be as varied.
         "atoms": {"normalize_rewards": True},

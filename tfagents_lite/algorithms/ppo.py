@@ -63,7 +63,7 @@ _PICKING = {
     "gae_lambda": 0.9,
     # With more discount a schedule learns to put its costs off, and no longer to lower them.
     "gamma": 0.997,
-    # One network scores all items, so it is soon sure of a rough rule, and would stop trying others.
+    # One network scores all items, so it is soon sure of a rough rule. But a lasting bonus drowns noisy rewards.
     "entropy_weight": OverBudget(0.03, 0.0),
     # The critic shares that network, and its errors are small beside standardised advantages.
     "value_weight": 2.0,

@@ -142,6 +142,7 @@ class QAgent(Agent):
     profiles: ClassVar[Profiles] = {
         "no hidden layer": _norm_for_parameter_noise,
         "screen": {"exploration": _BRIEF_EXPLORATION},
+        "candidates": {"hidden_units": (64,)},  # The head runs on every item, after the lists' own network.
         "noisy": {"exploration": _BRIEF_EXPLORATION},
         "atari": {"learning_rate_factor": 1.0, "target_update_every": 8000, "warmup_steps": 20_000},
     }
