@@ -85,7 +85,7 @@ BAD = {
     "fraction": ((CODES, [0, 0.5]), "observation['x'][1] holds 0.5"),
     "inner category": ((JOBS, {"kind": [0, 7, 1], "size": THREE}), "observation['x'][1]['kind'] is 7"),
     "uneven parts": ((JOBS, {"kind": [0, 1], "size": THREE}), "observation['x'] has parts of different lengths"),
-    "missing part": ((JOBS, [{"kind": 0}]), "observation['x']['size'] is missing"),
+    "missing part": ((JOBS, [{"kind": 0}]), "observation['x'][0]['size'] is missing"),
     "no parts": ((JOBS, {}), "observation['x']['kind'] is missing"),
     "not stacked": ((TUPLES, ((1, 2), (3, 4), (5, 6))), "observation['x'] must be a tuple of 2 arrays"),
     "stacked": ((LOOSE_TUPLES, ([1, 2, 3], [4, 5, 6])), "observation['x'][0] must be a tuple of 2 parts"),

@@ -21,7 +21,7 @@ from tfagents_lite.core.picks import Picks, draw
 PAIR = Box(-3, 3, (2,))
 LISTS = {
     "sequence": Sequence(PAIR, stack=True),
-    "rows": Box(-3, 3, (5, 2)),
+    "rows": Box(-3, 3, (40, 2)),
     "graph": Graph(PAIR, Box(-3, 3, (1,))),
 }
 SEEDS = st.integers(0, 2**31)
@@ -133,7 +133,7 @@ def test_segments_against_loops(seed, lengths):
 
 def test_a_slate_has_the_product_of_its_picks_probabilities():
     logits, legal, draws = np.float32([0.3, -1, 2, 0.5, 1]), np.array([True, True, False, True, True]), 40_000
-    env_spaces = EnvSpaces(LISTS["rows"], MultiDiscrete([5] * 3), candidates=())
+    env_spaces = EnvSpaces(LISTS["sequence"], MultiDiscrete([5] * 3), candidates=())
 
     def picks(count):
         # Each pick lowers the score of the next place, so a turn depends on more than the mask.
@@ -266,3 +266,10 @@ def test_a_batch_has_a_limit():
 def test_what_cannot_go_with_candidates_is_refused(kind, options, env, message):
     with pytest.raises(ValueError, match=message):
         getattr(rl, kind)(candidates="items", **options).fit(env, 8, verbose=0)
+
+
+def test_an_action_with_no_row_is_refused():
+    env = Shelf(4, form="rows")
+    env.action_space = Discrete(5)
+    with pytest.raises(ValueError, match=r"has 4 rows.* such as waiting"):
+        rl.PPO(candidates="items").fit(env, 8, verbose=0)

@@ -116,6 +116,7 @@ def test_lists_that_will_not_fit_are_refused_after_one_rollout(name, argument, m
 def test_a_full_replay_notices_that_its_lists_grow(monkeypatch):
     agent = catalog.fitted("DQN", Queue, 16, candidates="jobs", item_units=(4,), replay_capacity=16, warmup_steps=999)
     monkeypatch.setattr("tfagents_lite.compiling.devices.free_bytes", lambda device: 50_000)
+    monkeypatch.setattr("tfagents_lite.learning.list_memory.ListMemory.measure", lambda _: None)  # The networks fit.
     agent.fit(Queue, 32, num_envs=2, verbose=0)
     with pytest.raises(ValueError, match="lower replay_capacity"):
         agent.fit(lambda: Queue(500), 64, num_envs=2, verbose=0)

@@ -256,7 +256,7 @@ def test_the_client_takes_what_predict_takes(served, name, url):
 def test_each_pick_of_a_slate_may_have_its_own_mask(served):
     (observation, _), mask = situations("slate")[2], np.eye(11, dtype=bool)[[7, 2, 9]]
     with Client(served("slate").server.url, "model") as client:
-        assert client(observation, action_mask=mask).tolist() == [7, 2, 9]
+        assert client(observation | {"action_mask": np.ones(11, np.int8)}, action_mask=mask).tolist() == [7, 2, 9]
 
 
 @pytest.mark.parametrize("url", ["url", "grpc_url"])

@@ -121,7 +121,7 @@ def test_scoring_takes_other_rows_and_places_but_training_does_not():
 class Highest(rl.envs.GraphEnv):
     """Five rows, of which the first is illegal. Picking that, or one twice, pays -100."""
 
-    observation_space, action_space = Box(0, 1, (5, 1)), MultiDiscrete([6, 6])
+    observation_space, action_space = Box(0, 1, (5, 1)), MultiDiscrete([5, 5])
 
     def reset(self, count, seed):
         return tf.random.stateless_uniform([count, 5, 1], seed)

@@ -51,9 +51,7 @@ class Inference:
     ) -> tuple[PolicyInput, bool]:
         """Checks what a user passed. Returns it as a batch, and whether it was a single observation."""
         arrays, single = self.reader.observations(observation, only_one)
-        if action_mask is None and isinstance(self.reader, AnyLengthReader):
-            action_mask = self.reader.mask_in(observation)
-        masks, count = self.reader.masks(arrays, action_mask, needs_mask), len(arrays[0])
+        masks, count = self.reader.masks_with(observation, arrays, action_mask, needs_mask), len(arrays[0])
         if self.ever_legal and (action_mask is not None or not self.reader.asks_for_masks):
             self.ever_legal.check(masks)
         state = np.zeros((count, self.policy.state_size), np.float32) if self.policy.state_size else ()

@@ -6,8 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfagents_lite.core import spaces
-from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.sources.source import Source, Spec
 
@@ -55,15 +53,8 @@ class Verdict(keras.callbacks.Callback):
             )
         if self._seeks_env_reward and steps >= self._least_steps and len(self._returns) >= LEAST_EPISODES:
             problem = judge_returns(np.array(self._returns), from_scratch=not (self._first_count or self._first_step))
-            return problem and problem + _candidates_hint(trainer.learner.env_spaces)
+            return problem and problem + trainer.learner.env_spaces.candidates_hint
         return None
-
-
-def _candidates_hint(env_spaces: EnvSpaces) -> str:
-    """Without `candidates` the networks see only a summary of each list, from which no place can be told."""
-    if env_spaces.picks or not env_spaces.lists or not spaces.mask_size(env_spaces.action):
-        return ""
-    return f" If the action is a place in {env_spaces.lists[-1].name('observation')}, name that in candidates=..."
 
 
 def short_fits_problem(spec: Spec, restart_reason: str, env_steps: int) -> str | None:

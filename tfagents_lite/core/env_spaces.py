@@ -84,6 +84,13 @@ class EnvSpaces:
         return min(MOST_ITEMS, int(np.iinfo(self.action.dtype).max) - int(np.max(self.action.start)) + 1)
 
     @property
+    def candidates_hint(self) -> str:
+        """A sentence for a message, if an agent that picks from none of its lists perhaps should."""
+        if self.picks or not self.lists or not spaces.mask_size(self.action):
+            return ""
+        return f" If the action is a place in {self.lists[-1].name('observation')}, name that in candidates=..."
+
+    @property
     def observation_size(self) -> float:
         """How many numbers an observation is to a network. With a list, there is no bound."""
         return math.inf if self.lists else gym.spaces.flatdim(self.observation)
@@ -150,11 +157,11 @@ class EnvSpaces:
         return replace(self, observation=observation, action=action)
 
     def _check_candidates(self) -> None:
-        (picks, places), leaf = picks_and_places(self.action), self.lists[-1]
-        if leaf.rows and not picks <= leaf.rows <= places:
+        places, leaf = picks_and_places(self.action)[1], self.lists[-1]
+        if leaf.rows and leaf.rows != places:
             raise ValueError(
                 f"{leaf.name('observation')} has {leaf.rows} rows, so they cannot be the candidates of {self.action}. "
-                "Each item must be a row, along the first axis."
+                "Each action must have a row, along the first axis: give one to an action such as waiting too."
             )
         if any(x.path[:1] == (MASK_KEY,) for x in self.lists):
             raise ValueError(

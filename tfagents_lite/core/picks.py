@@ -47,7 +47,7 @@ def leaves_a_choice(env_spaces: EnvSpaces, mask: tf.Tensor) -> tf.Tensor:
     if not (picks := env_spaces.picks):
         return allows_each_part(env_spaces.action, mask)
     count, size = shape_of(mask)[:-1], shape_of(mask)[-1]
-    return fills_slate(tf.reshape(mask, [*count, picks, size // picks])[..., : env_spaces.lists[-1].rows])
+    return fills_slate(tf.reshape(mask, [*count, picks, size // picks]))
 
 
 def fills_slate(legal: tf.Tensor) -> tf.Tensor:

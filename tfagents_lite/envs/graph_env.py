@@ -137,12 +137,11 @@ class GraphBatch(EnvBatch):
 
     def _for_each_pick(self, mask: tf.Tensor) -> tf.Tensor:
         """A mask of candidates in any of its forms, as `[B, picks * places]`. Any other is left to be refused."""
-        (picks, places), rows = picks_and_places(self.env_spaces.action), self.env_spaces.lists[-1].rows or 0
+        picks, places = picks_and_places(self.env_spaces.action)
         width = mask.shape[1] if mask.shape.rank == 2 else None
-        if (columns := candidate_mask(np.arange(width or 0), rows, picks, places)) is None:
+        if (columns := candidate_mask(np.arange(width or 0), places, picks, places)) is None:
             return mask
-        legal = tf.gather(tf.cast(mask, tf.bool), columns, axis=1)
-        return tf.reshape(tf.pad(legal, [[0, 0], [0, 0], [0, places - rows]]), [-1, picks * places])
+        return tf.gather(tf.cast(mask, tf.bool), columns.ravel(), axis=1)
 
     def _shaped(self, name: str, value: Any, shape: tuple[int, ...]) -> tf.Tensor:
         value, expected = tf.convert_to_tensor(value), (self.num_envs, *shape)

@@ -1,20 +1,22 @@
 """The lists in a log. It holds each one as bytes, like the rest of the library, and shows it as an env gives it."""
 
 import functools
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Dict, Graph, GraphInstance, Tuple
+from gymnasium.spaces import Dict, Discrete, Graph, GraphInstance, MultiDiscrete, Tuple
 
 from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.lists import Path
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import arrays
+from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.reading.leaves import read_mask
-from tfagents_lite.reading.lists import ListReader
+from tfagents_lite.reading.lists import ListReader, is_data_frame
 from tfagents_lite.reading.protocol import Caller
 
 
@@ -100,8 +102,17 @@ def find(batches: Sequence[Any], path: Path = ()) -> dict[Path, gym.Space]:
         return found
     if not any(map(arrays.is_python_list, batches)) or not all(map(np.iterable, batches)):
         return {}
-    space = _list_space([step for batch in batches for step in batch])
-    return {} if space is None else {path: space}
+    steps = [x.to_dict("records") if is_data_frame(x) else x for batch in batches for x in batch]
+    name = nests.Leaf(path, None).name("observations")
+    if (space := _list_space(steps, name)) is None:
+        return {}
+    for leaf in (x for table in nests.Packed(space).tables for x in table.leaves):
+        if isinstance(leaf.space, Discrete | MultiDiscrete) and spaces.categories(leaf.space)[0].max() > FEW_CHOICES:
+            raise ValueError(
+                f"In {name}, {leaf.name('item')} holds whole numbers that may be amounts or codes. Pass amounts as "
+                "floats; for codes, pass observation_space=... with a Discrete there."
+            )
+    return {path: space}
 
 
 def infer_space(lists: Mapping[Path, gym.Space], batches: Sequence[Nest], path: Path = ()) -> gym.Space:
@@ -114,7 +125,7 @@ def infer_space(lists: Mapping[Path, gym.Space], batches: Sequence[Nest], path: 
     return Dict(parts) if isinstance(batches[0], dict) else Tuple(parts.values())
 
 
-def _list_space(steps: list[Any]) -> gym.Space | None:
+def _list_space(steps: list[Any], name: str) -> gym.Space | None:
     """Vectors of several lengths do not count, since one of those more likely lacks a number."""
     if steps and all(isinstance(step, GraphInstance) for step in steps):
         nodes, edges = _item_space([x.nodes for x in steps]), _item_space([x.edges for x in steps])
@@ -126,6 +137,11 @@ def _list_space(steps: list[Any]) -> gym.Space | None:
     if not has_dicts and (_length(first[0]) is None or len({_length(step) for step in steps}) < 2):
         return None
     items = _item_space(steps)
+    if items is None and has_dicts:
+        raise ValueError(
+            f"The items of {name} must hold only numbers, under the same keys and in the same shapes, but the first is "
+            f"{reprlib.repr(first[0])}. Give a label as a whole number."
+        )
     return None if items is None else gym.spaces.Sequence(items, stack=not has_dicts)
 
 

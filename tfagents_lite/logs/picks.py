@@ -13,6 +13,9 @@ from tfagents_lite.logs.log import Log
 from tfagents_lite.reading.candidates import CandidateRules
 from tfagents_lite.system import limits
 
+_EVIDENCE = 20
+"""If chance would have broken a rule in so many rows, a log that never does keeps it on purpose."""
+
 
 def spaces_with(log: Log, candidates: object) -> EnvSpaces:
     """The log's spaces for an agent with these `candidates`, which may be None.
@@ -31,6 +34,28 @@ def spaces_with(log: Log, candidates: object) -> EnvSpaces:
     action = MultiDiscrete(np.full(shape, places)) if shape not in ((), (1,)) else Discrete(places)
     inferred = tuple(role for role in inferred if role != "action" or not rows)  # Rows do say how many there are.
     return EnvSpaces(observation, action, inferred=inferred, candidates=path)
+
+
+def forgotten_candidates(env_spaces: EnvSpaces, observations: Nest, actions: Nest) -> str | None:
+    """A warning, if the log keeps a rule of picks that an agent with no `candidates` would break."""
+    if env_spaces.picks or not isinstance(env_spaces.action, Discrete | MultiDiscrete):
+        return None
+    places, generator = places_of(env_spaces, actions), np.random.default_rng(0)
+    # Each part of the action from another row: what would be logged if the rule did not hold.
+    unrelated = generator.permuted(places, axis=0)
+    for leaf in spaces.leaves(env_spaces.observation):
+        if leaf.is_list:
+            counts = leaf.space.lengths(leaf.pick(observations))
+        elif len(leaf.space.shape) > 1 and leaf.space.shape[0] == places.max() + 1:
+            counts = np.full(len(places), leaf.space.shape[0])
+        else:
+            continue
+        if not np.any(faults(places, counts)) and np.logical_or(*faults(unrelated, counts)).sum() >= _EVIDENCE:
+            return (
+                f"The log's actions look like picks from {leaf.name('observation')}: none is past its end, or takes an "
+                "item twice. This agent may do either. If they are picks, make one with candidates=..."
+            )
+    return None
 
 
 def candidate_counts(env_spaces: EnvSpaces, observations: Nest, name: str = "observations") -> np.ndarray:

@@ -58,7 +58,7 @@ class CandidateRules:
         width = max(lengths, default=1) if self._trained_rows else self._places
         legal = np.zeros((len(lengths), self._picks, width), bool)
         for env, (length, flat) in enumerate(zip(lengths, masks, strict=True)):
-            places = length if self._trained_rows not in (None, length) else self._places
+            places = length if self._trained_rows else self._places
             if flat.size == length:
                 legal[env, :, :length] = flat
             elif (mask := candidate_mask(flat, length, self._picks, places)) is not None:

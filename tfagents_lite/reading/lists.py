@@ -73,7 +73,9 @@ class TableReader:
         try:
             return leaf.pick(items) if self.are_stacked(items) else list(map(leaf.pick, items))
         except (KeyError, IndexError, TypeError):
-            raise self._source.error(leaf.name(""), None, f"is missing from {reprlib.repr(items)}") from None
+            index = None if self.are_stacked(items) else next(i for i, x in enumerate(items) if not _has(x, leaf))
+            holder = items if index is None else items[index]
+            raise self._source.error(leaf.name(""), index, f"is missing from {reprlib.repr(holder)}") from None
 
     def _check_tuples(self, items: Any) -> None:
         """Otherwise, items that are stacked where they should not be, or the reverse, would be read as other ones."""
@@ -101,6 +103,8 @@ class TableReader:
         """From a deque, a tensor or the like. A set has no order, so no place in it could be named."""
         if isinstance(items, Mapping):
             return items
+        if isinstance(self._table.space, Dict) and is_data_frame(items):
+            return {name: items[name].tolist() for name in items.columns}
         if isinstance(items, str | bytes) or not hasattr(items, "__getitem__"):
             raise self._source.error("", None, f"is not a list of items: {reprlib.repr(items)}")
         if isinstance(items, Sequence):
@@ -108,6 +112,18 @@ class TableReader:
             return items if isinstance(items, list | tuple) else list(items)
         array = np.asanyarray(items)
         return list(array) if array.dtype.kind == "O" and array.ndim else array
+
+
+def is_data_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_dict")
+
+
+def _has(item: Any, leaf: spaces.Leaf) -> bool:
+    try:
+        leaf.pick(item)
+    except (KeyError, IndexError, TypeError):
+        return False
+    return True
 
 
 def _tuples_in(space: Any, path: tuple[Any, ...] = ()) -> list[spaces.Leaf]:

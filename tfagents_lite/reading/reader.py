@@ -9,7 +9,7 @@ import numpy as np
 from tfagents_lite.core import spaces
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import MOST_IN_A_BATCH
-from tfagents_lite.core.masks import NO_ACTION, allows_an_action
+from tfagents_lite.core.masks import NO_ACTION, allows_an_action, fills_slate
 from tfagents_lite.reading.candidates import CandidateRules
 from tfagents_lite.reading.leaves import LeafReader, read_mask
 from tfagents_lite.reading.lists import ListReader
@@ -66,7 +66,8 @@ class Reader:
             return flat
         if flat.size != count * self.mask_size:
             problem = f"has {flat.size} entries, but {self.env_spaces.action} needs {self.mask_size}"
-            raise self.source.error("action_mask", env, f"{problem} for each env" if count > 1 else problem)
+            error = self.source.error("action_mask", env, f"{problem} for each env" if count > 1 else problem)
+            raise ValueError(f"{error}{self.env_spaces.candidates_hint}")
         return flat
 
     def mask_or_all(self, given: Any, env: int, needed: bool) -> np.ndarray:
@@ -125,8 +126,30 @@ class ArgumentReader(Reader):
             raise ValueError(f"The parts of the observation have different batch shapes: {shapes}.")
         return [leaf.read(leaf.shaped(x, None)[None]) for leaf, x in pairs], True
 
+    def masks_with(self, observation: Any, arrays: Arrays, given: Any, needed: bool) -> Any:
+        """`masks`, for a caller that still has the observation from which the arrays came."""
+        return self.masks(arrays, given, needed)
+
     def masks(self, arrays: Arrays, given: Any, needed: bool) -> Any:
-        """bool `[B, mask_size]`, or `()` for a policy that takes none. One mask may serve a whole batch."""
+        """bool `[B, mask_size]`, or `()` for a policy that takes none. One mask may serve a whole batch.
+
+        If the observation has a mask too, an action must be allowed by both.
+        """
+        legal = self._masks(arrays, given, needed)
+        if given is None or self.asks_for_masks or not len(legal):
+            return legal
+        return self._both(legal, self.legal_actions(arrays, None))
+
+    def _both(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        legal, picks = first & second, self.env_spaces.picks
+        free = fills_slate(legal.reshape(len(legal), picks, -1)) if picks else allows_an_action(legal, self._mask_parts)
+        if not free.all():
+            raise self.source.error(
+                "action_mask", int(free.argmin()), f"{NO_ACTION} that the observation's mask allows"
+            )
+        return legal
+
+    def _masks(self, arrays: Arrays, given: Any, needed: bool) -> Any:
         count, size = len(arrays[0]), self.mask_size
         if not size:
             if given is not None:
@@ -147,7 +170,8 @@ class ArgumentReader(Reader):
 
     def _hint(self, observation: Any) -> str:
         if self._nested and isinstance(observation, list):
-            return " A batch has the structure of one observation, with a leading axis on each array."
+            lists = " In the place of a list of items, it has a list of those lists." if self.env_spaces.lists else ""
+            return f" A batch has the structure of one observation, with a leading axis on each array.{lists}"
         from_reset = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
         return " Unpack `observation, info = env.reset()`." if from_reset else ""
 
@@ -170,13 +194,14 @@ class AnyLengthReader(ArgumentReader):
                 )
         return arrays, single
 
-    def mask_in(self, observation: Any) -> Any:
-        """The mask of the candidates, if it is the observation that has it."""
+    def masks_with(self, observation: Any, arrays: Arrays, given: Any, needed: bool) -> Any:
+        """A mask of candidates in the observation may have any length, so it is not among the arrays."""
         if not self._takes_mask_apart:
-            return None
-        if not isinstance(observation, Mapping) or spaces.MASK_KEY not in observation:
+            return self.masks(arrays, given, needed)
+        if not isinstance(observation, Mapping) or observation.get(spaces.MASK_KEY) is None:
             raise ValueError(f"observation[{spaces.MASK_KEY!r}] is missing.")
-        return observation[spaces.MASK_KEY]
+        own = self.masks(arrays, observation[spaces.MASK_KEY], needed)
+        return own if given is None or not len(own) else self._both(own, self.masks(arrays, given, needed))
 
     def masks(self, arrays: Arrays, given: Any, needed: bool) -> Any:
         if self.candidates and self.mask_size and given is None and not needed:

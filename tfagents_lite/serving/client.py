@@ -184,8 +184,8 @@ class Client:
         arrays, single = self._reader.observations(observation, only_one=False)
         inputs = layout.pad(arrays)
         if "action_mask" in self._inputs:
-            mask = self._reader.mask_in(observation) if mask is None else mask
-            inputs["action_mask"] = layout.pad_mask(self._reader.masks(arrays, mask, needed=True), inputs)
+            legal = self._reader.masks_with(observation, arrays, mask, needed=True)
+            inputs["action_mask"] = layout.pad_mask(legal, inputs)
         return inputs, single
 
     def _read_arrays(self, observation: Any, mask: Any) -> tuple[Arrays, bool]:

@@ -119,7 +119,12 @@ class EnvSource(Source):
         return ()
 
     def call(self, program: Callable[..., tf.Tensor], *arguments: tf.Tensor) -> tf.Tensor:
-        rounds = self.runner.call(program, *arguments)
+        try:
+            rounds = self.runner.call(program, *arguments)
+        except IndexError as error:  # The env's own, perhaps for a place past the end of its list.
+            if hint := self.trainer.learner.env_spaces.candidates_hint:
+                error.add_note(hint.strip())
+            raise
         if self.envs.stepper:
             self._episodes.record_infos(self.envs.stepper.tally.drain())
         return rounds

@@ -1,5 +1,6 @@
 """A log as a source. It has no rollouts: each round is one update from a data set."""
 
+import warnings
 from contextlib import ExitStack
 
 import numpy as np
@@ -11,7 +12,7 @@ from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.arrays import chunks, pick_rows
 from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.picks import spaces_with
+from tfagents_lite.logs.picks import forgotten_candidates, spaces_with
 from tfagents_lite.logs.transitions import Transitions, fingerprint
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.replay.data_set import CHUNK_BYTES, DataSet, check_masks
@@ -50,6 +51,8 @@ class LogSource(Source):
                 raise ValueError(doubt)
         if is_first and "action" in env_spaces.inferred and not env_spaces.picks:
             _refuse_codes_as_floats(log)
+        if is_first and (problem := forgotten_candidates(env_spaces, steps.observations, steps.actions)):
+            warnings.warn(problem, stacklevel=4)
         self.spec = Spec(env_spaces, request.steps or default_updates(steps), columns=columns, log=steps)
 
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
