@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiDis
 from hypothesis import given
 from hypothesis import strategies as st
 from internals import build, learner_of
-from list_envs import Queue, Shelf
+from list_envs import History, Queue, Shelf
 
 import tfagents_lite as rl
 from tfagents_lite.core.env_spaces import EnvSpaces
@@ -197,6 +197,23 @@ def test_an_encoder_embeds_the_real_items():
     has_moved = (encoder.get_weights()[0] != before).any(axis=1)
     assert has_moved[1:10].all()
     assert not has_moved[0]  # Padding would be word 0.
+
+
+def test_a_batch_with_no_items_leaves_batch_statistics_alone():
+    class Idle(History):
+        def reset(self, **options):
+            super().reset(**options)
+            self.seen = {"events": ()}
+            return self.seen, {}
+
+    event = {"kind": keras.Input((3,), name="kind"), "size": keras.Input((1,), name="size")}
+    norm = keras.layers.BatchNormalization()
+    encoder = keras.Model(event, norm(keras.layers.Concatenate()(list(event.values()))))
+    agent = rl.DQN(seed=0, encoder=encoder, item_units=(4,), warmup_steps=8)
+    agent.fit(Idle, 32, verbose=0)
+    assert norm.moving_variance.numpy().tolist() == [1] * 4
+    agent.fit(History, 32, verbose=0)
+    assert (norm.moving_variance.numpy() < 1).all()
 
 
 def test_a_stream_unpacks_lists():

@@ -14,6 +14,7 @@ from tfagents_lite.core.lists import ListLeaf
 from tfagents_lite.core.nests import EDGE, LINK
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.layers import dense
+from tfagents_lite.system import private
 
 _REACHES = np.array([0.5, 2, 8, 32, 128], np.float32)
 """In places. An item of an ordered list is told how near it is to each end, on each of these scales."""
@@ -132,7 +133,7 @@ class ListEncoder(keras.Layer):
         lengths, edges = tf.cast(items.lengths, tf.float32)[:, None], self._edges(items, segments)
         # Training says nothing of longer lists than it had, so their items are judged as in its longest.
         known_length = tf.math.log(1 + tf.minimum(lengths, self.longest.value))
-        context, parts = join([*context, known_length]), [self.trunk.encode(items.values, training), *marks]
+        context, parts = join([*context, known_length]), [self._embed(items, training), *marks]
         if self._is_ordered:
             parts.append(_positions(segments))
         elif edges:
@@ -147,6 +148,15 @@ class ListEncoder(keras.Layer):
             pooled += tf.unstack(segments.at(keys, ends), 2, axis=1)
         # A value may well go on growing with the length, so the summary has the true one.
         return rows, join([*pooled, tf.math.log(1 + lengths)]), join([*pooled, known_length])
+
+    def _embed(self, items: Items, training: bool) -> tf.Tensor:
+        layers = private.layers_in(self.trunk.encoder)
+        if not (training and any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)):
+            return self.trunk.encode(items.values, training)
+        # The statistics of no items would be NaN.
+        has_items, no_rows = tf.reduce_sum(items.lengths) > 0, tf.zeros([0, self.trunk.size])
+        rows = tf.cond(has_items, lambda: self.trunk.encode(items.values, training), lambda: no_rows)
+        return tf.ensure_shape(rows, [None, self.trunk.size])
 
     def _edges(self, items: Items, segments: Segments) -> Edges | None:
         """An ordered list is a path, with an edge from each item to the next."""
