@@ -63,19 +63,22 @@ def tour(padding, seed):
     return tour_gaps(*trained(rl.PPO, seed, Tour, 4_000_000, padding))
 
 
-def shop_gap(policy, wrap):
-    gaps = [-rl.evaluate(policy, wrap(partial(JobShop, name)), 1).mean / best - 1 for name, best in TAILLARD.items()]
-    return {"score": 100 * np.mean(gaps)}
+def shop_gap(makespan_of):
+    return {"score": 100 * np.mean([makespan_of(name) / best - 1 for name, best in TAILLARD.items()])}
 
 
 def job_shop(padding, seed):
-    return shop_gap(*trained(rl.PPO, seed, JobShop, 200_000, padding, masked=True))
+    agent, wrap = trained(rl.PPO, seed, JobShop, 200_000, padding, masked=True)
+    return shop_gap(lambda name: -agent.evaluate(wrap(partial(JobShop, name)), 1).mean)
 
 
-def most_work_left(observation):
-    """Among the jobs that can start at once. Column 0 is a job's work, and column 2 when it can start."""
-    work, _, start = observation["items"][:, :3].T
-    return np.argmax(np.where(start == start.min(), work, -1))
+def most_work_left(seed):
+    """job-shop-lib's own rule, among the same legal jobs."""
+    from job_shop_lib.benchmarking import load_benchmark_instance
+    from job_shop_lib.dispatching.rules import DispatchingRuleSolver
+
+    solver = DispatchingRuleSolver("most_work_remaining", ready_operations_filter="non_immediate_operations")
+    return shop_gap(lambda name: solver.solve(load_benchmark_instance(name)).makespan())
 
 
 def slate(candidates, seed):
@@ -92,10 +95,6 @@ def slate(candidates, seed):
     return figures(regret=100 * regret, **{name: 100 * x.mean() for name, x in repeats.items()})
 
 
-def as_it_is(make):
-    return make
-
-
 CASES = [
     *(
         Case("Dispatch", f"{kind.__name__}, {form}", partial(dispatch, kind, padding), seeds=3)
@@ -106,10 +105,10 @@ CASES = [
     Case("Slate", "PPO, plain", partial(slate, None), seeds=3),
     Case("Job shop", "PPO, candidates", partial(job_shop, 0), seeds=3),
     Case("Job shop", "PPO, padded", partial(job_shop, 15), seeds=3),
-    Case("Job shop", "most work left", lambda _: shop_gap(most_work_left, as_it_is), seeds=1),
+    Case("Job shop", "most work left", most_work_left, seeds=1),
     Case("Tour", "PPO, candidates", partial(tour, 0), seeds=3),
     Case("Tour", "PPO, padded", partial(tour, 50), seeds=3),
-    Case("Tour", "nearest city", lambda _: tour_gaps(Tour.nearest, as_it_is), seeds=1),
+    Case("Tour", "nearest city", lambda _: tour_gaps(Tour.nearest, lambda make: make), seeds=1),
 ]
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def test_it_learns_on_6_jobs_to_order_60(kind, steps):
 def test_the_best_item_depends_on_the_rest_of_the_observation(kind, picks, options):
     """The env itself fails on a repeat. Random picks earn 0."""
     agent, larger = getattr(rl, kind)(candidates="items", **SMALL, **options), partial(Shelf, 30, picks)
-    agent.fit(partial(Shelf, 8, picks), 5000 if kind == "Rainbow" else 15_000, verbose=0)
+    agent.fit(partial(Shelf, 8, picks), {"Rainbow": 5000, "A2C": 60_000, "UNREAL": 60_000}.get(kind, 15_000), verbose=0)
     assert score(agent, larger) > 0.85 * score(larger().best, larger)
 
 

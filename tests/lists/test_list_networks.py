@@ -216,6 +216,12 @@ def test_a_batch_with_no_items_leaves_batch_statistics_alone():
     assert (norm.moving_variance.numpy() < 1).all()
 
 
+def test_a_head_that_is_not_duelling_trains():
+    agent = rl.DQN(seed=0, candidates="jobs", dueling=False, item_units=(4,), warmup_steps=4, run_eagerly=True)
+    agent.fit(Queue(), 8, epochs=1, verbose=0)
+    assert agent.optimizer.iterations > 0
+
+
 def test_a_stream_unpacks_lists():
     class Waiting(rl.RewardStream):
         def setup(self, env_spaces):

@@ -111,6 +111,8 @@ class QNetwork(Policy):
             legal = tf.cast(features.legal[:, 0, :, None], tf.float32)
             mean = tf.reduce_sum(table * legal, axis=1) / tf.maximum(tf.reduce_sum(legal, axis=1), 1.0)
             table += (value - mean)[:, None]
+        else:  # Nothing may read the summary, and an optimiser refuses weights that no loss depends on.
+            table += 0.0 * tf.reduce_sum(features.vector)
         table = tf.reshape(table, [shape_of(features.vector)[0], tf.shape(table)[1] * self._table_size])
         return tf.concat([table, of_state], axis=1) if self._extra_outputs else table
 
