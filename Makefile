@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST ?= .venv-oldest
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --durations 10 -q
+# A process never frees a compiled program, and has no room for those of all the tests. So they run in two halves.
+SECOND_HALF := tests/lists tests/logs tests/models tests/online tests/replay tests/runners tests/serving
+in_halves = $(1) $(PYTEST) $(TESTS) $(addprefix --ignore=,$(SECOND_HALF)) && $(1) $(PYTEST) $(TESTS) $(SECOND_HALF)
+run_tests = $(if $(filter tests tests/% -k,$(TESTS)),$(1) $(PYTEST) $(TESTS),$(call in_halves,$(1)))
 GPU_TESTS := tests/contracts/test_every_agent.py tests/replay tests/runners tests/serving/test_export_agents.py
 
 QUICK_TESTS := tests/losses tests/logs tests/compiling tests/test_spaces.py tests/replay/test_replay.py tests/envs/test_reading.py
@@ -13,7 +17,7 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/quick_start.py
 
 test: $(VENV)/.test
-	$(BIN)/python $(PYTEST) $(TESTS)
+	$(call run_tests,$(BIN)/python)
 
 quick: $(VENV)/.test
 	$(BIN)/python $(PYTEST) $(QUICK_TESTS)
@@ -25,7 +29,7 @@ test-install:
 	$(PYTHON) tools/check_install.py
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python $(PYTEST) $(TESTS)
+	$(call run_tests,$(OLDEST)/bin/python)
 
 # What the newest TensorFlow exports must run in the oldest one's runtime, since Serving's releases come later.
 test-older-server: $(VENV)/.test $(OLDEST)/.installed

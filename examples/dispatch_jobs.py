@@ -51,7 +51,7 @@ def main():
             rl.serving.Client(server.url, "dispatch") as client,
         ):
             short, longer = [[8, 2], [1, 9]], [[5, 5], [9, 1], [7, 3], [2, 8]]
-            print("Run next, in two queues:", client.predict({"jobs": [short, longer]}))
+            print("Run next, in two queues:", client({"jobs": [short, longer]}))
 
 
 if __name__ == "__main__":

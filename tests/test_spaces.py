@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, leaves_a_choice
+from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, allows_each_part
 from tfagents_lite.core.masks import allows_an_action, flat_masks
 from tfagents_lite.models.preprocessing import as_floats
 
@@ -93,7 +93,7 @@ def test_components_that_share_their_ops_act_as_they_do_apart(sizes, seed):
         np.testing.assert_array_equal(logits, wanted)
         np.testing.assert_array_equal(index[:, 0], piece)
     free = allows_an_action(allowed.numpy() > 0.3, spaces.mask_parts(together.space))
-    np.testing.assert_array_equal(leaves_a_choice(together.space, allowed > 0.3), free)
+    np.testing.assert_array_equal(allows_each_part(together.space, allowed > 0.3), free)
 
 
 def test_one_legal_action_among_1400_has_no_entropy_and_a_finite_gradient():

@@ -1,5 +1,6 @@
 """How the time and memory of an agent with `candidates` follow its lists, and not its action space."""
 
+import functools
 import multiprocessing
 import resource
 import time
@@ -31,10 +32,13 @@ class Offers(gym.Env):
 
 def training(kind, length, places):
     """Runs in a process of its own, for its peak memory."""
-    agent, steps = getattr(rl, kind)(candidates=True, seed=0), 4096 if length > 100 else 16_384
-    agent.fit(lambda: Offers([length], places), 2048, verbose=0)
-    started = time.perf_counter()
-    agent.fit(lambda: Offers([length], places), steps, verbose=0)
+    agent, steps = getattr(rl, kind)(candidates=True, seed=0), 1024 if length > 100 else 8192
+    make = functools.partial(Offers, [length], places)
+    agent.fit(make, 1024, verbose=0)
+    agent.fit(make, 256, verbose=0)  # Past any warm-up, and with its programs compiled.
+    before, started = agent.env_steps, time.perf_counter()
+    agent.fit(make, steps, epochs=1, verbose=0)
+    steps = agent.env_steps - before
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     print(f"{kind}, {length} of {places:,} places: {1e6 * seconds / steps:,.0f} us a step, {peak:,.0f} MB", flush=True)
 
@@ -44,7 +48,7 @@ def programs(kind, lengths):
     registered, register = [], shared_programs.register
     shared_programs.register = lambda traced: registered.append(traced) or register(traced)
     agent = getattr(rl, kind)(candidates=True, seed=0)
-    agent.fit(Offers(lengths, 500), 2048, verbose=0)
+    agent.fit(Offers(lengths, 500), 1100, verbose=0)
     print(f"{kind}, {len(lengths)} lengths: {len(registered)} programs", flush=True)
 
 
@@ -69,7 +73,6 @@ def apart(function, *arguments):
 if __name__ == "__main__":
     for kind in ("PPO", "DQN"):
         apart(acting, kind)
-        for lengths in ([10], range(1, 501)):
-            apart(programs, kind, lengths)
-        for length, places in ((10, 10), (10, 500), (10, 100_000), (50, 500), (500, 500)):
+        apart(programs, kind, range(1, 501))
+        for length, places in ((10, 10), (10, 100_000), (500, 500)):
             apart(training, kind, length, places)

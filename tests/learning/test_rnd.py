@@ -3,10 +3,11 @@ import numpy as np
 import probes
 import pytest
 import tensorflow as tf
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from handmade import learner_of, rollout_of
 
 import tfagents_lite as rl
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, fold_batch
 from tfagents_lite.learning.rewards.rnd import Distillation, FirstVisits
 from tfagents_lite.models.encoders import newest_frame
@@ -127,7 +128,7 @@ def test_a_stack_gives_its_newest_frame_and_channels_are_kept(shape, expected):
 
 
 def test_whitened_screens_have_unit_variance():
-    networks = Distillation(Box(0, 255, (4, 36, 36), np.uint8))
+    networks = Distillation(EnvSpaces(Box(0, 255, (4, 36, 36), np.uint8), Discrete(2)))
     selected = networks.select(np.random.default_rng(0).integers(256, size=(32, 4, 36, 36), dtype=np.uint8))
     networks.update_moments(selected)
     np.testing.assert_allclose(np.std(networks.whiten(selected)[0], axis=0), 1, rtol=1e-3)

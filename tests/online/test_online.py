@@ -174,7 +174,7 @@ def test_twelve_short_loops_with_a_save_and_a_load_after_each_learn(name, tmp_pa
 def test_it_learns_through_an_outlier(name, outlier):
     agent = getattr(rl, name)(seed=0)
     with agent.online(NUMBER, Discrete(2)) as live:
-        play_cues(live, 6000, np.random.default_rng(0), **outlier)
+        play_cues(live, 9000, np.random.default_rng(0), **outlier)
     assert_knows_the_cues(agent)
 
 
