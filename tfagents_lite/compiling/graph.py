@@ -23,7 +23,7 @@ def suits_xla(layer: keras.layers.Layer) -> bool:
 
 
 def is_light(layer: keras.layers.Layer) -> bool:
-    """`suits_xla`, but for lists. XLA would compile anew for each number of items."""
+    """Whether it would suit XLA if it had no lists, for whose every number of items XLA would compile anew."""
     layers = private.layers_in(layer)
     kinds = {kind for part in layers if not hasattr(part, "is_matrix_product") for kind in type(part).__mro__}
     convolves = any(kind.__name__.startswith(_CONVOLUTIONS) for kind in kinds)

@@ -13,7 +13,16 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from tfagents_lite.core import nests, spaces
-from tfagents_lite.core.lists import MOST_ITEMS, ListLeaf, Path, find_lists, path_of, picks_and_places, row_space
+from tfagents_lite.core.lists import (
+    MOST_ITEMS,
+    ListLeaf,
+    Path,
+    find_lists,
+    path_of,
+    picks_and_places,
+    places_in_dtype,
+    row_space,
+)
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.core.spaces import ACHIEVED, DESIRED, MASK_KEY, Leaf, leaves
 
@@ -81,7 +90,7 @@ class EnvSpaces:
         """That a trained policy takes. A `Sequence` or a `Graph` has said so by its action space, and rows have not."""
         if not self.lists[-1].rows:
             return picks_and_places(self.action)[1]
-        return min(MOST_ITEMS, int(np.iinfo(self.action.dtype).max) - int(np.max(self.action.start)) + 1)
+        return min(MOST_ITEMS, places_in_dtype(self.action))
 
     @property
     def candidates_hint(self) -> str:

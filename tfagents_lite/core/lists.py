@@ -121,6 +121,11 @@ def picks_and_places(action: Any) -> tuple[int, int]:
     return picks, places
 
 
+def places_in_dtype(action: Any) -> int:
+    """How many places an action can name before its integers would wrap."""
+    return int(np.iinfo(action.dtype).max) - int(np.max(action.start)) + 1
+
+
 def _part(observation: Any, path: Path, argument: str) -> Any:
     part = observation
     for key in path:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.env_spaces import EnvSpaces
-from tfagents_lite.core.lists import picks_and_places
+from tfagents_lite.core.lists import picks_and_places, places_in_dtype
 from tfagents_lite.core.masks import NO_ACTION, candidate_mask, fills_slate
 from tfagents_lite.reading.leaves import read_mask
 from tfagents_lite.reading.protocol import Source
@@ -24,8 +24,7 @@ class CandidateRules:
         self._leaf, self._source, self._action = env_spaces.lists[-1], source, env_spaces.action
         self._picks, self._places = picks_and_places(env_spaces.action)
         self._key, self._trained_rows = self._leaf.name("observation"), trained_rows
-        nameable = int(np.iinfo(self._action.dtype).max) - int(np.max(self._action.start)) + 1
-        self._most = nameable if trained_rows else self._places
+        self._most = places_in_dtype(self._action) if trained_rows else self._places
         paths = [leaf.path for leaf in spaces.leaves(env_spaces.observation)]
         self._index = None if self._leaf.rows else paths.index(self._leaf.path)
 
