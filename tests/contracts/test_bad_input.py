@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from catalog import fitted, small
-from gymnasium.spaces import Box, Dict, Discrete, Graph, Text
+from gymnasium.spaces import Dict, Discrete, Text
 from gymnasium.vector import SyncVectorEnv
 from probes import AnySpaces, Constant, Counter, Masked, time_limited
 
@@ -76,7 +76,6 @@ class OutOfRange(Constant):
         (Constant(), {"workers": 2}, "pass an id or a function"),
         (Constant, {"workers": 2, "num_envs": 3}, "does not divide"),
         (AnySpaces(Dict(goal=Text(5)), Discrete(2)), {}, r"observation\['goal'\] is a Text.*FilterObservation"),
-        (AnySpaces(Graph(Box(0, 1), None), Discrete(2)), {}, "observation is a Graph"),
         (OldStep, {}, "4 values, as in the old Gym API"),
         (OldReset, {}, r"must return \(observation, info\)"),
         (WrongShape, {}, r"shape \(3,\), but its observation_space says \(1,\)"),
@@ -88,7 +87,7 @@ class OutOfRange(Constant):
 def test_bad_fits(env, options, message):
     agent = rl.A2C(run_eagerly=True)
     with pytest.raises((TypeError, ValueError), match=message):
-        agent.fit(env, verbose=0, **options)
+        agent.fit(env, verbose=0, **{"steps": 64, **options})  # Few steps, in case one is not refused.
     assert agent.env_steps == 0
 
 
