@@ -28,6 +28,7 @@ from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import fingerprint
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.models.sampling import check_floor
 from tfagents_lite.saving import archive
 from tfagents_lite.sources.live.live import Live
 from tfagents_lite.sources.live.source import LiveSource
@@ -163,6 +164,7 @@ class Agent(Trainable):
         steps: int | None = None,
         max_pending: int = 100_000,
         log_capacity: int | None = None,
+        min_probability: float | None = None,
     ) -> Live:
         """Learns in a loop that you own: `act` now, and `observe` the reward later, in any order, from any thread.
 
@@ -172,6 +174,7 @@ class Agent(Trainable):
             steps: how many requests you expect, for the schedules. By default they stretch as the requests go on.
             max_pending: the most tickets that wait for an answer. Beyond it the oldest expires.
             log_capacity: how many of the latest steps `to_log` gives. By default 100,000, or what fits in 1 GB.
+            min_probability: a floor for the probability of each legal choice, so that exploration never ends.
         """
         self._check_not_online("online")
         steps = checks.optional(checks.integer())("steps", steps)
@@ -190,7 +193,8 @@ class Agent(Trainable):
             )
         else:
             env_spaces = self._with_roles(EnvSpaces(observation_space, action_space))
-        source = LiveSource(Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces)))
+        floor = check_floor(min_probability, env_spaces)
+        source = LiveSource(Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces)), floor)
         if self._loop:
             self._loop.source.close()
         with self._on_its_device():
@@ -221,17 +225,28 @@ class Agent(Trainable):
         with self._saving(checks.flag("replay", replay)) as arrays:
             archive.save(self, path, arrays)
 
-    def export(self, directory: str | os.PathLike[str], format: str = "saved_model", *, compatible: bool = True) -> str:
+    def export(
+        self,
+        directory: str | os.PathLike[str],
+        format: str = "saved_model",
+        *,
+        compatible: bool = True,
+        min_probability: float | None = None,
+    ) -> str:
         """Writes the policy as the next numbered SavedModel version under `directory`, and returns its path.
 
         With `format="litert"` or `"onnx"` it writes the greedy policy as one file: `directory` is that
         file's path, or an existing folder. A version that would break the last one's clients is refused,
-        unless `compatible` is False.
+        unless `compatible` is False. `min_probability` is a floor for each legal choice in the `sample` signature.
         """
         from tfagents_lite.serving.export import export
 
+        inference = self.inference("export")
+        floor = check_floor(min_probability, inference.policy.env_spaces)
         with self._updating:
-            return export(self.inference("export"), directory, format, compatible=compatible, columns=self.columns)
+            return export(
+                inference, directory, format, compatible=compatible, columns=self.columns, min_probability=floor
+            )
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the policy's layers, with the arguments of Keras's `summary`."""

@@ -10,6 +10,7 @@ from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.distributions import ActionDistribution, Squashed
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.learning.learner import Learner
@@ -62,9 +63,13 @@ class SoftActorCritic(Policy):
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
         mean, std = self._normal(features)
         greedy = self.squash.forward(mean)
-        action = greedy if noise is None else self.squash.forward(mean + std * normal(noise))
+        action = greedy if noise is None else self.squash.snapped(self.squash.forward(mean + std * normal(noise)))
         value = self.critics.least(features, greedy)[:, self.soft] * self.value_scale
         return Choice(self.codec.from_flat(action), {"value": value})
+
+    def sampling_distribution(self, features: tf.Tensor, inputs: PolicyInput) -> Squashed:
+        mean, std = self._normal(features)
+        return Squashed(ActionDistribution(self.codec, mean, tf.math.log(std)), self.squash)
 
     def sample(self, features: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Actions made from uniform noise, and their log-probabilities `[N]`. Both are differentiable."""

@@ -47,6 +47,10 @@ class TD3Policy(rl.Policy):
         action = greedy if noise is None else self.act(features, self.exploration_noise * rl.models.normal(noise))
         return self.codec.from_flat(action), {"value": self.critics.least(features, greedy)[:, 0] * self.value_scale}
 
+    def sampling_distribution(self, features: tf.Tensor, inputs: Any) -> Any:
+        log_std = tf.math.log(tf.fill([self.codec.width], float(self.exploration_noise)))
+        return rl.models.ActionDistribution(self.codec, self.act(features), log_std)
+
     def action_values(self, features: tf.Tensor, inputs: Any, action: Any) -> tf.Tensor:
         return self.critics.least(features, self.codec.features(action))
 

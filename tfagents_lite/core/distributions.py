@@ -7,7 +7,7 @@ float bits, and Box values for which -1 and 1 are the bounds. `ActionCodec.to_en
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,11 +15,16 @@ import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
 
 from tfagents_lite.core import spaces
+from tfagents_lite.core.propensities import box_frame, log_box_propensity, with_floor
 from tfagents_lite.core.trajectory import Nest, shape_of
 from tfagents_lite.system.private import tfb, tfd
 
 ILLEGAL = -1e9
 """The logit of a masked action. It is finite so that entropy and its gradient are."""
+_EDGE = 1 - 1e-5
+"""A squashed sample beyond this counts as its bound. Further out, float32 could not tell how much lands there."""
+_UNLIKELY = 100.0
+"""Taken from a logit, it rules out that choice, but leaves it more likely than an illegal one."""
 
 
 def gumbel(uniform: tf.Tensor) -> tf.Tensor:
@@ -30,6 +35,11 @@ def gumbel(uniform: tf.Tensor) -> tf.Tensor:
 def normal(uniform: tf.Tensor) -> tf.Tensor:
     """Uniform noise as standard normal noise."""
     return tf.math.ndtri(tf.clip_by_value(uniform, 1e-7, 1 - 1e-7))
+
+
+def logits_of(probabilities: tf.Tensor) -> tf.Tensor:
+    """Finite, even where the probability is 0."""
+    return tf.math.log(tf.maximum(probabilities, 1e-30))
 
 
 def _split(tensor: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
@@ -66,6 +76,15 @@ class _Choices:
     def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
         return self._flat(tf.nn.softmax(self.table(logits)))
 
+    def with_floor(self, logits: tf.Tensor, floor: float) -> tf.Tensor:
+        table = self.table(logits)
+        return self._flat(logits_of(with_floor(tf.nn.softmax(table), table > ILLEGAL / 2, floor)))
+
+    def without_outliers(self, logits: tf.Tensor, gap: float) -> tf.Tensor:
+        """What to add to other logits, to rule out the values that are `gap` below the likeliest in these."""
+        table = self.table(logits)
+        return self._flat(tf.where(table < tf.reduce_max(table, axis=-1, keepdims=True) - gap, -_UNLIKELY, 0.0))
+
     def features(self, sample: tf.Tensor) -> tf.Tensor:
         return self._flat(tf.one_hot(sample, self.values))
 
@@ -87,6 +106,13 @@ class _Bits:
 
     def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(logits)
+
+    def with_floor(self, logits: tf.Tensor, floor: float) -> tf.Tensor:
+        reach = max(math.log((1 - floor) / floor), 0.0)
+        return tf.clip_by_value(logits, -reach, reach)
+
+    def without_outliers(self, logits: tf.Tensor, gap: float) -> tf.Tensor:
+        return tf.where(tf.abs(logits) > gap, _UNLIKELY * tf.sign(logits), 0.0)
 
     def features(self, sample: tf.Tensor) -> tf.Tensor:
         return sample
@@ -137,13 +163,6 @@ def _parts_of(space: Any) -> list[Any]:
     return _choices(spaces.categories(space)[0])
 
 
-def _box_frame(space: Box) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and half-width that take -1 and 1 to the bounds. An open side gets a half-width of 1."""
-    # Integer bounds move out by 0.5, so that rounding gives the end values as wide an interval as the others.
-    low, high = spaces.finite_bounds(space, 0.0 if space.dtype.kind == "f" else 0.5)
-    return (low + high) / 2, (high - low) / 2
-
-
 class ActionCodec:
     """Converts between samples and the env's actions, and sizes the policy's output layer."""
 
@@ -169,7 +188,7 @@ class ActionCodec:
             if not isinstance(space, Box):
                 return tf.cast(tf.cast(value, tf.int64) + np.asarray(space.start, np.int64), space.dtype)
             real = np.float32 if space.dtype.kind == "f" and space.dtype.itemsize <= 4 else np.float64
-            centre, half_width = (np.asarray(side, real) for side in _box_frame(space))
+            centre, half_width = (np.asarray(side, real) for side in box_frame(space))
             value = centre + half_width * tf.cast(value, real)
             value = value if space.dtype.kind == "f" else tf.round(value)
             low, high = (np.asarray(side, real) for side in spaces.bounds(space))
@@ -186,7 +205,7 @@ class ActionCodec:
                 return tf.cast(value, tf.float32)
             if not isinstance(space, Box):
                 return tf.cast(tf.cast(value, tf.int64) - np.asarray(space.start, np.int64), tf.int32)
-            centre, half_width = _box_frame(space)
+            centre, half_width = box_frame(space)
             return tf.cast((tf.cast(value, tf.float64) - centre) / np.where(half_width, half_width, 1), tf.float32)
 
         return spaces.map_leaves(convert, self.space)
@@ -227,7 +246,7 @@ class ActionDistribution:
     """
 
     def __init__(self, codec: ActionCodec, outputs: tf.Tensor, log_std: Nest = (), mask: Nest = ()) -> None:
-        self.codec, self.outputs, self.log_std = codec, outputs, log_std
+        self.codec, self.outputs, self.log_std, self.mask = codec, outputs, log_std, mask
         self._widths = [part.width for part in codec.parts]
         masks = iter(_split(mask, [p.width for p in codec.parts if p.masked]) if tf.is_tensor(mask) else [])
         sizes = [part.size for part in codec.parts if part.continuous]
@@ -247,6 +266,28 @@ class ActionDistribution:
     def log_prob(self, sample: Nest) -> tf.Tensor:
         pairs = zip(self._distributions(), self.codec.split(sample), strict=True)
         return tf.add_n([distribution.log_prob(piece) for distribution, piece in pairs])
+
+    def log_propensity(self, sample: Nest, drift: Nest = (), squash: Any = None) -> tf.Tensor:
+        """As `log_prob`, but of the action that the env gets, with its Box values scaled, clipped and rounded.
+
+        Args:
+            drift: `[..., codec.continuous_size, 2]`: the mean and log-std of noise that is not standard normal.
+            squash: what took the Normal's draw to the sample, if anything.
+        """
+        pieces = list(zip(self.parts, self._distributions(), self.codec.split(sample), strict=True))
+        logs = [distribution.log_prob(x) for (part, *_), distribution, x in pieces if not part.continuous]
+        if self.codec.continuous_size:
+            values = join([x for (part, *_), _, x in pieces if part.continuous])
+            mean, log_std = join([output for part, output, _ in self.parts if part.continuous]), self.log_std
+            if tf.is_tensor(drift):
+                mean, log_std = mean + tf.exp(log_std) * drift[..., 0], log_std + drift[..., 1]
+            logs.append(log_box_propensity(self.codec.space, values, mean, log_std, squash))
+        return tf.add_n(logs)
+
+    def with_floor(self, floor: float) -> "ActionDistribution":
+        """With at least this probability for each legal value of each choice and bit. It takes no Box parts."""
+        logits = join([part.with_floor(output, floor) for part, output, _ in self.parts])
+        return ActionDistribution(self.codec, logits, (), self.mask)
 
     def entropy(self) -> tf.Tensor:
         return tf.add_n([distribution.entropy() for distribution in self._distributions()])
@@ -273,13 +314,23 @@ class ActionDistribution:
         return [part.distribution(output, log_std) for part, output, log_std in self.parts]
 
 
+class Squashed(NamedTuple):
+    """The propensities of samples whose Box values are drawn from `raw`, and then go through `squash`."""
+
+    raw: ActionDistribution
+    squash: Any
+
+    def log_propensity(self, sample: Nest, drift: Nest = ()) -> tf.Tensor:
+        return self.raw.log_propensity(sample, drift, self.squash)
+
+
 class Squash:
     """Takes the real line onto the range of each dimension of a sample: by tanh between two bounds, by softplus
     away from one, and unchanged where there is none."""
 
     def __init__(self, action_space: Any) -> None:
         sides = [np.reshape(spaces.bounds(leaf.space), (2, -1)) for leaf in spaces.leaves(action_space)]
-        has_low, has_high = np.isfinite(np.concatenate(sides, axis=1))
+        self._has_low, self._has_high = has_low, has_high = np.isfinite(np.concatenate(sides, axis=1))
         above = tfb.Chain([tfb.Shift(-1.0), tfb.Softplus()])
         kinds = [
             (has_low & has_high, tfb.Tanh()),
@@ -291,6 +342,20 @@ class Squash:
 
     def forward(self, raw: tf.Tensor) -> tf.Tensor:
         return self._by_dimension([bijector.forward(raw) for _, bijector in self._kinds])
+
+    def snapped(self, sample: tf.Tensor) -> tf.Tensor:
+        """With each value that is all but at a bound exactly on it, so that the bound has a known probability."""
+        is_beyond = ((sample < -_EDGE) & self._has_low) | ((sample > _EDGE) & self._has_high)
+        return tf.where(is_beyond, tf.sign(sample), sample)
+
+    def inverse(self, sample: tf.Tensor) -> tf.Tensor:
+        """Of float64 samples. A bound gives the raw value from which on they are `snapped` to it."""
+        has_low, has_high = self._has_low, self._has_high
+        sample = tf.clip_by_value(sample, np.where(has_low, -_EDGE, -np.inf), np.where(has_high, _EDGE, np.inf))
+        side = np.where(has_low, 1.0, -1.0)
+        distance = 1 + side * sample
+        one_sided = side * (distance + tf.math.log(-tf.math.expm1(-distance)))  # The inverse of softplus.
+        return tf.where(has_low & has_high, tf.atanh(sample), tf.where(has_low | has_high, one_sided, sample))
 
     def log_slopes(self, raw: tf.Tensor) -> tf.Tensor:
         """From the value before squashing, so that it stays finite where tanh has rounded to 1."""

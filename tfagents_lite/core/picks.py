@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfagents_lite.core.distributions import ILLEGAL, allows_each_part
+from tfagents_lite.core.distributions import ILLEGAL, allows_each_part, logits_of
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.items import Segments, items_of
+from tfagents_lite.core.propensities import with_floor
 from tfagents_lite.core.trajectory import PolicyInput, shape_of
 
 
@@ -75,7 +76,7 @@ class Picks:
     def __init__(
         self, env_spaces: EnvSpaces, logits_after: Callable[[Sequence[tf.Tensor]], tf.Tensor], legal: tf.Tensor
     ) -> None:
-        self._count, self._shape = env_spaces.picks, env_spaces.action.shape
+        self._env_spaces, self._count, self._shape = env_spaces, env_spaces.picks, env_spaces.action.shape
         self._logits_after, self._legal = logits_after, legal
         self._first = self._log_probabilities(())
 
@@ -93,6 +94,17 @@ class Picks:
     def log_prob(self, sample: tf.Tensor) -> tf.Tensor:
         picks = self._unstack(sample)
         return tf.add_n([tf.reduce_sum(self._turn(picks[:i]) * self._one_hot(x), axis=1) for i, x in enumerate(picks)])
+
+    log_propensity = log_prob
+
+    def with_floor(self, floor: float) -> "Picks":
+        """With at least this probability for each item that is legal at a turn."""
+
+        def logits_after(earlier: Sequence[tf.Tensor]) -> tf.Tensor:
+            logs = self._turn(earlier)
+            return logits_of(with_floor(tf.exp(logs), logs > ILLEGAL / 2, floor))
+
+        return Picks(self._env_spaces, logits_after, self._legal)
 
     def entropy(self) -> tf.Tensor:
         """Of a slate: the sum over its turns, each after the likeliest picks. All orders would be too many."""

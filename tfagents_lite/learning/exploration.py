@@ -12,7 +12,7 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.distributions import normal
-from tfagents_lite.core.trajectory import PolicyInput, select, shape_of
+from tfagents_lite.core.trajectory import PolicyInput, select, shape_of, zero_where
 from tfagents_lite.losses.q_learning import legal_only
 from tfagents_lite.models.policy import Choice, Collector, Policy
 from tfagents_lite.models.q_networks import QNetwork
@@ -173,3 +173,11 @@ def drift(drifts: tf.Tensor, noise: tf.Tensor, elapsed: tf.Tensor) -> tuple[tf.T
     drifts = select(tf.equal(elapsed, 0), fresh, kept * drifts + np.sqrt(1 - kept**2) * fresh)
     pink = tf.reduce_sum(drifts, axis=2) / len(_TIME_SCALES) ** 0.5
     return (1 + tf.math.erf(pink / 2**0.5)) / 2, drifts
+
+
+def expected_drift(drifts: tf.Tensor, elapsed: tf.Tensor) -> tf.Tensor:
+    """`[N, size, 2]`: given these drifts, the mean and log-std of the next pink noise, once it is made normal."""
+    kept = np.exp(-1 / _TIME_SCALES)
+    mean = tf.reduce_sum(kept * drifts, axis=2) / len(_TIME_SCALES) ** 0.5
+    log_std = tf.zeros_like(mean) + 0.5 * np.log(np.mean(1 - kept**2))
+    return zero_where(tf.equal(elapsed, 0), tf.stack([mean, log_std], axis=2))

@@ -74,10 +74,20 @@ def one_number_each(name: str, values: Any, rows: int) -> np.ndarray:
     array = copy_batch(name, np.asanyarray(values), rows).astype(np.float64)
     if array.size != rows:
         raise ValueError(f"{name} must have one number for each step, but has shape {array.shape}.")
-    _refuse(name, array, np.abs(array) > np.finfo(np.float32).max, "float32 cannot hold")
-    if name == "propensities":
-        _refuse(name, array, (array <= 0) | (array > 1), "is not a probability above 0 and at most 1")
+    if name == "rewards":
+        _refuse(name, array, np.abs(array) > np.finfo(np.float32).max, "float32 cannot hold")
     return array.ravel()
+
+
+def bad_propensities(values: np.ndarray, actions: Nest) -> tuple[np.ndarray, str]:
+    """Which of them these actions cannot have, and why. Only real numbers have a density, which may exceed 1."""
+    if any(batch.dtype.kind == "f" for batch in tf.nest.flatten(actions)):
+        return values <= 0, "is not a density above 0"
+    return (values <= 0) | (values > 1), "is not a probability above 0 and at most 1"
+
+
+def check_propensities(values: np.ndarray, actions: Nest) -> None:
+    _refuse("propensities", values, *bad_propensities(values, actions))
 
 
 def join_masks(masks: Nest) -> np.ndarray:

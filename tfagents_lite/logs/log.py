@@ -78,7 +78,7 @@ class Log:
             observations: as the env gives them. For a Sequence or a Graph, a Python list with one for each step.
             actions: as the env takes them.
             rewards: what each step earned.
-            propensities: the probability with which each action was chosen.
+            propensities: the probability with which each action was chosen; for real numbers, its density.
             action_masks: the actions that were legal, `[steps, mask size]`. With candidates, each step's may be as
                 long as its list.
             next_observations: what each step led to. By default, the next row of the same episode.
@@ -121,6 +121,8 @@ class Log:
         for role, space in known_spaces.items():
             check_usable(space, role)
             batches |= {name: fit_to(space, batch, name) for name, batch in batches.items() if role in name}
+        if propensities is not None:
+            arrays.check_propensities(batches["propensities"], batches["actions"])
         if episodes is not None:
             batches |= arrays.number_episodes(episodes, rows)
         elif terminated is not None and next_observations is None:
@@ -142,7 +144,7 @@ class Log:
             state: the columns of the observation. Names match in any letter case.
             action: the columns of the action.
             reward: the column of what each step earned.
-            propensity: the column of the probability with which the action was chosen.
+            propensity: the column of the probability with which the action was chosen, or of its density.
             episode: the column that says which episode a row belongs to.
             order: a column of numbers or dates that orders each episode's rows. By default, they are in order.
             date_format: of `order`, such as "%d/%m/%Y", or "number", where it can be read in two ways.

@@ -15,7 +15,7 @@ from tfagents_lite import checks
 from tfagents_lite.core.columns import Column, Columns, Dropped, fold_name, spelling
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs import column_types
-from tfagents_lite.logs.arrays import MOST_CATEGORIES, divide_at_endings, pick_rows, storable_ids
+from tfagents_lite.logs.arrays import MOST_CATEGORIES, bad_propensities, divide_at_endings, pick_rows, storable_ids
 from tfagents_lite.logs.table import MISSING_MARKS, Table
 from tfagents_lite.logs.times import read_times
 
@@ -191,12 +191,6 @@ class Roles:
         if self.reward:
             cells = table.cells(self.reward, is_reward=True)
             batches["rewards"] = cells.numbers()[cells.codes]
-        if self.propensity:
-            chances = (cells := table.cells(self.propensity)).numbers()[cells.codes]
-            if (bad := (chances <= 0) | (chances > 1)).any():
-                problem = f"{chances[bad][0]:g} is not a probability above 0 and at most 1."
-                raise table.fault([self.propensity], int(bad.argmax()), problem)
-            batches["propensities"] = chances
         if isinstance(self.terminated, str):
             batches["terminated"] = table.cells(self.terminated).flags()
         pairs = zip(self.state, self.next_state, strict=True) if self.next_state else zip(self.state, strict=True)
@@ -206,6 +200,11 @@ class Roles:
         others = {role: name for role, name in others.items() if isinstance(name, str | list) and name}
         columns = Columns([x for x, _ in states], [x for x, _ in actions], self.episode or "episode", others)
         batches["actions"] = columns.pack_actions({column.name: values[0] for column, values in actions})
+        if self.propensity:
+            batches["propensities"] = chances = (cells := table.cells(self.propensity)).numbers()[cells.codes]
+            bad, problem = bad_propensities(chances, batches["actions"])
+            if bad.any():
+                raise table.fault([self.propensity], int(bad.argmax()), f"{chances[bad][0]:g} {problem}.")
         batches["observations"] = {column.name: values[0].astype(column.dtype) for column, values in states}
         if self.next_state:
             batches["next_observations"] = {column.name: values[1].astype(column.dtype) for column, values in states}

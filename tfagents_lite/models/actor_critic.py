@@ -45,7 +45,10 @@ class ActorCritic(Policy):
         log_std = tf.convert_to_tensor(self.log_std) if self.codec.continuous_size else ()
         return ActionDistribution(self.codec, self.actor(features), log_std, inputs.action_mask)
 
-    def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> tf.Tensor:
+    def sampling_distribution(self, features: tf.Tensor, inputs: PolicyInput) -> Any:
+        return self.distribution(features, inputs)
+
+    def log_sample_prob(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> tf.Tensor:
         return self.distribution(features, inputs).log_prob(sample)
 
     def values(self, features: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core.batch import Batch
-from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, gumbel
+from tfagents_lite.core.distributions import ILLEGAL, ActionCodec, ActionDistribution, gumbel, join
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.losses.policy import advantage_weights
 from tfagents_lite.models.layers import mlp
@@ -17,6 +17,8 @@ LEAST_STD = 0.02
 """Of standardised numbers, or bounds of -1 and 1. Without a floor, a deterministic log's likelihood has no maximum."""
 _LIKELY = math.log(0.4)
 """A component counts if its weight is at least this share of the heaviest one's."""
+_LIKE = 2.5
+"""A choice is like those of a component if its log-probability there is within this of the likeliest one's."""
 _SHARPNESS = 8.0
 """Multiplies the logits. Otherwise narrow components draw all the gradient, and a rule's thresholds stay blurred."""
 _VALLEY = 2.0
@@ -40,6 +42,9 @@ class Mixture:
     def log_prob(self, sample: Nest) -> tf.Tensor:
         return tf.reduce_logsumexp(self.log_weights + self.modes.log_prob(with_mode_axis(sample)), axis=1)
 
+    def log_propensity(self, sample: Nest) -> tf.Tensor:
+        return tf.reduce_logsumexp(self.log_weights + self.modes.log_propensity(with_mode_axis(sample)), axis=1)
+
     def choose(self, noise: tf.Tensor) -> Nest:
         """A sample, from uniform noise `[N, codec.width + modes]`."""
         width = self.modes.codec.width
@@ -60,6 +65,10 @@ def with_mode_axis(batch: Nest) -> Nest:
     return tf.nest.map_structure(lambda x: x[:, None], batch)
 
 
+def _are_likely(log_weights: tf.Tensor) -> tf.Tensor:
+    return log_weights >= tf.reduce_max(log_weights, axis=1, keepdims=True) + _LIKELY
+
+
 class ActionModes(keras.Layer):
     """A mixture density network (Bishop 1994) of each state's logged actions.
 
@@ -72,7 +81,7 @@ class ActionModes(keras.Layer):
         if policy.env_spaces.picks:
             raise ValueError("action_modes has no use with candidates, where every choice is a mode: leave it out.")
         codec, count = policy.codec, settings.action_modes
-        self._codec, self._count, self._sizes = codec, count, [1, codec.width, codec.continuous_size]
+        self._codec, self.count, self._sizes = codec, count, [1, codec.width, codec.continuous_size]
         units, outputs = settings.hidden_units, count * sum(self._sizes)
         self.network = mlp(policy.feature_size, units, settings.activation, outputs, gain=0.01, name="mixture")
         # Components that start alike would stay alike.
@@ -86,6 +95,36 @@ class ActionModes(keras.Layer):
     def keep(self, features: tf.Tensor, mask: Nest, sample: Nest) -> Nest:
         """Each sample that is like the logged actions, and the likeliest logged action in place of any other."""
         return self._keep(self._mixture(features, mask), sample)
+
+    def around(self, features: tf.Tensor, mask: Nest, greedy: Nest, actor: Any) -> Mixture:
+        """What to sample from in place of `keep`, for an exact propensity.
+
+        Numbers are Normal about the kept `greedy` sample, as wide as its mode or the `actor`, whichever is narrower.
+        Choices follow the actor, among the values that go together in one mode.
+        """
+        codec, logged = self._codec, self._mixture(features, mask)
+        greedy, log_std = self._keep(logged, greedy), logged.modes.log_std
+        if not isinstance(actor, ActionDistribution):
+            actor = logged.mode_of(greedy)
+        log_stds = tf.nest.map_structure(lambda x: x[..., None, :], actor.log_std)
+        free = ActionDistribution(codec, actor.outputs[:, None], log_stds, logged.modes.mask)
+        outputs = []
+        for (part, own, _), (_, usual, _), piece in zip(
+            free.parts, logged.modes.parts, codec.split(greedy), strict=True
+        ):
+            if part.continuous:
+                outputs.append(piece[:, None] + tf.zeros_like(usual))
+            else:
+                outputs.append(own + part.without_outliers(usual, _LIKE))
+        if codec.continuous_size:
+            scores = logged.log_weights + logged.modes.log_prob(with_mode_axis(greedy))
+            logits = tf.one_hot(tf.argmax(scores, axis=1), self.count, 0.0, ILLEGAL)
+            return Mixture(codec, logits, join(outputs), tf.minimum(log_std, log_stds), mask)
+        # Each likely mode counts by its weight, and by how much of the actor's probability lies within it.
+        narrowed = ActionDistribution(codec, join(outputs), (), free.mask)
+        likeliest = narrowed.choose(None)
+        logits = logged.log_weights + free.log_prob(likeliest) - narrowed.log_prob(likeliest)
+        return Mixture(codec, tf.where(_are_likely(logged.log_weights), logits, ILLEGAL), narrowed.outputs, (), mask)
 
     def fit(self, features: tf.Tensor, batch: Batch, greedy: Nest, weights: Any = 1.0) -> tuple[tf.Tensor, tf.Tensor]:
         """The mixture's loss; and `[N]`, 1 for each logged action that is of the same mode as the `greedy` one.
@@ -114,7 +153,7 @@ class ActionModes(keras.Layer):
         return 0.0 * tf.add_n([tf.reduce_sum(weight) for weight in self.network.weights])
 
     def _mixture(self, features: tf.Tensor, mask: Nest) -> Mixture:
-        outputs = tf.reshape(self.network(features), [-1, self._count, sum(self._sizes)])
+        outputs = tf.reshape(self.network(features), [-1, self.count, sum(self._sizes)])
         logits, centres = _SHARPNESS * outputs[..., 0], outputs[..., 1 : 1 + self._codec.width] + self.starts.value
         stds = self._codec.continuous_size
         log_std = tf.math.log(0.3 * tf.exp(outputs[..., -stds:]) + LEAST_STD) if stds else ()
@@ -130,9 +169,8 @@ class ActionModes(keras.Layer):
             shortfall += tf.reduce_sum(
                 0.5 * tf.square(gaps / tf.exp(log_std)) if part.continuous else gaps * outputs, 2
             )
-        likely = log_weights >= tf.reduce_max(log_weights, axis=1, keepdims=True) + _LIKELY
-        is_like = tf.reduce_any(likely & (shortfall < 2.5 + self._codec.continuous_size), axis=1)
+        is_like = tf.reduce_any(_are_likely(log_weights) & (shortfall < _LIKE + self._codec.continuous_size), axis=1)
         stays = (is_like | tf.equal(self.applies.value, 0))[:, None]
-        heaviest = tf.one_hot(tf.argmax(log_weights, axis=1), self._count)[:, :, None]
+        heaviest = tf.one_hot(tf.argmax(log_weights, axis=1), self.count)[:, :, None]
         best = [tf.cast(tf.reduce_sum(heaviest * tf.cast(x, tf.float32), axis=1), x.dtype) for x in centres]
         return self._codec.merge([tf.where(stays, piece, x) for piece, x in zip(pieces, best, strict=True)])

@@ -6,8 +6,9 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, join
+from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, Squashed, join
 from tfagents_lite.core.picks import Picks, legal_places, vector_of
+from tfagents_lite.core.propensities import UniformSquash
 from tfagents_lite.core.trajectory import Nest, PolicyInput, zeros
 from tfagents_lite.models.encoders import Trunk
 from tfagents_lite.models.layers import full_precision
@@ -34,6 +35,8 @@ class Decision(NamedTuple):
     state: Nest
     """The policy's whole state after this step, or `()`."""
     estimates: dict[str, tf.Tensor]
+    features: Any
+    """The torso's."""
 
 
 class Policy(keras.Model):
@@ -72,8 +75,23 @@ class Policy(keras.Model):
         return self.action_values(features, inputs, self.choose(features, inputs, None).sample)
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
-        """`[N]`: the log-probability with which `choose` explores its way to `sample`. None if that is not known."""
+        """`[N]`: the log-probability with which `choose` explores its way to the env's action for `sample`; or for
+        real numbers their log-density, in the env's units. None if that is not known."""
+        distribution = self.sampling_distribution(features, inputs)
+        return distribution and distribution.log_propensity(sample)
+
+    def sampling_distribution(self, features: tf.Tensor, inputs: PolicyInput) -> Any:
+        """The `ActionDistribution` or `Picks` that `choose` draws from when it explores, if there is one."""
         return None
+
+    def log_drifting_propensity(self, features: tf.Tensor, inputs: PolicyInput, drift: tf.Tensor, sample: Nest) -> Any:
+        """For Box actions whose noise, once it is made normal, has the mean and log-std in `[N, noise_size, 2]`."""
+        distribution = self.sampling_distribution(features, inputs)
+        return distribution and distribution.log_propensity(sample, drift)
+
+    def log_sample_prob(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
+        """What a learner's importance ratios compare with. For Box values, it is of the sample and not the action."""
+        return self.log_propensity(features, inputs, noise, sample)
 
     def value_outputs(self) -> list[tuple[keras.layers.Dense, Any]]:
         """The layers that give values, each with a mask of its outputs that are of the env's rewards.
@@ -93,24 +111,33 @@ class Policy(keras.Model):
         state = [self.torso.memory.next_state(cells, self.codec.features(sample))] if self.torso.memory else []
         if self.own_state_size:
             state.append(own_state)
-        return Decision(self.codec.to_env(sample), sample, join(state) if state else (), estimates)
+        return Decision(self.codec.to_env(sample), sample, join(state) if state else (), estimates, features)
+
+    def log_propensity_of(self, decision: Decision, inputs: PolicyInput, noise: tf.Tensor) -> Any:
+        """`log_propensity`, for what `step` gave."""
+        with full_precision(self):
+            return self.log_propensity(decision.features, inputs, noise, decision.sample)
 
     def legal(self, inputs: PolicyInput) -> Nest:
         """The mask that fits one value for each choice: with candidates, as wide as the batch's longest list."""
         return legal_places(self.env_spaces, inputs)[:, 0] if self.env_spaces.picks else inputs.action_mask
 
-    def random_actions(self, inputs: PolicyInput, noise: tf.Tensor) -> tuple[Nest, Any]:
-        """Uniform legal samples from noise `[N, picks or codec.width]`, and their distribution if they are choices."""
-        codec = self.codec
+    def random_actions(self, inputs: PolicyInput, noise: tf.Tensor) -> Nest:
+        """Uniform legal samples from noise `[N, picks or codec.width]`."""
+        if self.env_spaces.picks:
+            return self.uniform_distribution(inputs).choose(noise)
+        # The mode of each part: the legal choice with the highest noise, a fair bit, or a point in the bounds.
+        log_std = tf.zeros([self.codec.continuous_size])
+        return ActionDistribution(self.codec, 2 * noise - 1, log_std, inputs.action_mask).choose(None)
+
+    def uniform_distribution(self, inputs: PolicyInput) -> Any:
+        """That of `random_actions`."""
         if self.env_spaces.picks:
             legal = legal_places(self.env_spaces, inputs)
-            picks = Picks(self.env_spaces, lambda _: tf.zeros_like(legal[:, 0], tf.float32), legal)
-            return picks.choose(noise), picks
-        # The mode of each part: the legal choice with the highest noise, a fair bit, or a point in the bounds.
-        spread = ActionDistribution(codec, 2 * noise - 1, tf.zeros([codec.continuous_size]), inputs.action_mask)
-        if codec.continuous_size:
-            return spread.choose(None), None
-        return spread.choose(None), ActionDistribution(codec, tf.zeros_like(noise), (), inputs.action_mask)
+            return Picks(self.env_spaces, lambda _: tf.zeros_like(legal[:, 0], tf.float32), legal)
+        outputs, numbers = tf.zeros([tf.shape(inputs.reward)[0], self.codec.width]), self.codec.continuous_size
+        level = ActionDistribution(self.codec, outputs, tf.zeros([numbers]), inputs.action_mask)
+        return Squashed(level, UniformSquash()) if numbers else level
 
     def features(self, inputs: PolicyInput) -> tf.Tensor:
         """The torso's features of independent steps `[N, ...]`, each from the state that it carries."""

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.distributions import normal
-from tfagents_lite.core.picks import draw
+from tfagents_lite.core.distributions import ActionDistribution, logits_of, normal
+from tfagents_lite.core.picks import Picks, draw
 from tfagents_lite.core.trajectory import Nest, PolicyInput, shape_of
 from tfagents_lite.losses.q_learning import legal_only, values_of
 from tfagents_lite.models.layers import LayerNorm, NoiseScale, dense_stack, mlp
@@ -91,9 +91,21 @@ class QNetwork(Policy):
         return self.decide(self.outputs(features, head), inputs, noise, self.epsilon.value)
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
-        """With noisy layers, under the weights that were drawn."""
-        scores = self.scores(self.outputs(features, self._drawn_head(features, noise)[0]))
-        return tf.math.log(values_of(epsilon_greedy_chances(scores, self.legal(inputs), self.epsilon.value), sample))
+        """With noisy layers, under the weights that were drawn. `FixedDraws` takes the mean over its draws."""
+        outputs = self.outputs(features, self._drawn_head(features, noise)[0])
+        return tf.math.log(values_of(self.chances(outputs, inputs), sample))
+
+    def sampling_distribution(self, features: Any, inputs: PolicyInput) -> Any:
+        if self.sigmas or self.own_state_size:  # The action goes with the weights or the option that were drawn.
+            return None
+        logits = logits_of(self.chances(self.outputs(features), inputs))
+        if self.has_candidates:
+            return Picks(self.env_spaces, lambda _: logits, features.legal)
+        return ActionDistribution(self.codec, logits, (), inputs.action_mask)
+
+    def chances(self, outputs: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
+        """`[N, actions]`: how often `decide` takes each when it explores."""
+        return epsilon_greedy_chances(self.scores(outputs), self.legal(inputs), self.epsilon.value)
 
     def noisy_head(self, noise: tf.Tensor) -> list[Any]:
         """The dense layers with noise on their weights, from uniform noise `[N or 1, layer_noise_size]`."""
@@ -257,8 +269,15 @@ class OptionNetwork(QNetwork):
         """`[N, options, streams]`."""
         return tf.reshape(outputs[:, -self._extra_outputs :], [-1, self.options, len(self.stream_weights)])
 
-    def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
-        return None
+    def chances(self, outputs: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
+        """Over the option of the state, and all that may take its place."""
+        option = self.option_in(inputs.state)
+        ends = tf.where(option < 0, 1.0, self.termination_probability)[:, None]
+        anew = epsilon_greedy_chances(self.mix(self.option_values(outputs)), (), self.option_epsilon.value)
+        weights = ends * anew + (1 - ends) * tf.one_hot(option, self.options)
+        legal = tf.nest.map_structure(lambda x: x[:, :, None], self.legal(inputs))
+        by_option = epsilon_greedy_chances(self._option_scores(outputs), legal, self.epsilon.value)
+        return tf.reduce_sum(weights[:, None] * by_option, axis=2)
 
     def option_in(self, state: tf.Tensor) -> tf.Tensor:
         return tf.cast(state[:, -2], tf.int32) - 1
@@ -274,11 +293,15 @@ class OptionNetwork(QNetwork):
         ends |= option < 0
         option_values = self.option_values(outputs)
         best = epsilon_greedy(self.mix(option_values), (), option_noise, self.option_epsilon.value)
-        option, block_size = tf.where(ends, best, option), self.quantile_count // self.options
-        quantiles = self.mix(self.quantiles(outputs))
-        blocks = tf.reshape(quantiles, [*shape_of(quantiles)[:2], self.options, block_size])
-        scores = values_of(tf.transpose(tf.reduce_mean(blocks, axis=3), [0, 2, 1]), option)
+        option = tf.where(ends, best, option)
+        scores = values_of(tf.transpose(self._option_scores(outputs), [0, 2, 1]), option)
         sample = epsilon_greedy(scores, self.legal(inputs), noise, epsilon)
         state = tf.stack([tf.cast(option, tf.float32) + 1, tf.where(ends, 0.0, age) + 1], axis=1)
         estimates = self._estimates(outputs, inputs) | {"option_values": option_values[..., 0] * self.value_scale}
         return Choice(sample, estimates, state)
+
+    def _option_scores(self, outputs: tf.Tensor) -> tf.Tensor:
+        """`[N, actions, options]`: what each option maximises."""
+        quantiles = self.mix(self.quantiles(outputs))
+        blocks = tf.reshape(quantiles, [*shape_of(quantiles)[:2], self.options, self.quantile_count // self.options])
+        return tf.reduce_mean(blocks, axis=3)

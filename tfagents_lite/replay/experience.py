@@ -95,18 +95,26 @@ class WarmUp(Collector):
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
         noise, uniform = tf.split(noise, [self.policy.noise_size, -1], axis=1)
         choice = Choice(*self.policy.choose(features, inputs, noise))
-        random = self.random_actions(inputs, uniform)[0]
+        random = self.random_actions(inputs, uniform)
         return choice._replace(sample=select(self.active.value > 0, random, choice.sample))
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
-        noise, uniform = tf.split(noise, [self.policy.noise_size, -1], axis=1)
-        own, random = (
-            self.policy.log_propensity(features, inputs, noise, sample),
-            self.random_actions(inputs, uniform)[1],
-        )
-        if own is None or random is None:
-            return None
-        return tf.where(self.active.value > 0, random.log_prob(sample), own)
+        own = self.policy.log_propensity(features, inputs, noise[:, : self.policy.noise_size], sample)
+        return self._in_force(self.uniform_distribution(inputs).log_propensity(sample), own)
+
+    def log_drifting_propensity(self, features: tf.Tensor, inputs: PolicyInput, drift: tf.Tensor, sample: Nest) -> Any:
+        drift, of_uniform = tf.split(drift, [self.policy.noise_size, -1], axis=1)
+        own = self.policy.log_drifting_propensity(features, inputs, drift, sample)
+        return self._in_force(self.uniform_distribution(inputs).log_propensity(sample, of_uniform), own)
+
+    def around(self, policy: Policy) -> "WarmUp":
+        """The same warm-up, before another policy."""
+        other = WarmUp(policy)
+        other.active = self.active
+        return other
+
+    def _in_force(self, random: tf.Tensor, own: Any) -> Any:
+        return None if own is None else tf.where(self.active.value > 0, random, tf.cast(own, tf.float32))
 
 
 class Stored(Experience):

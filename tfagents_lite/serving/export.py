@@ -13,9 +13,10 @@ import tfagents_lite
 from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.columns import Columns
+from tfagents_lite.models.sampling import for_sampling, within_modes
 from tfagents_lite.serving import converters, verification, versions
 from tfagents_lite.serving.list_signature import ListSignature
-from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, SAMPLE, Arrays
+from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, PROPENSITY, SAMPLE, Arrays
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
 from tfagents_lite.serving.signature import Signature, TableSignature, recurrent_layers_with
 from tfagents_lite.system import atomic, private
@@ -30,6 +31,7 @@ def export(
     *,
     compatible: bool = True,
     columns: Columns | None = None,
+    min_probability: float | None = None,
 ) -> str:
     """Writes the policy, and returns the path of what it wrote.
 
@@ -39,33 +41,36 @@ def export(
     """
     checks.one_of("saved_model", *_CONVERTERS)("format", format)
     checks.flag("compatible", compatible)
+    if min_probability and format != "saved_model":
+        raise ValueError(f"min_probability is a floor for sampling, and {format} holds only the greedy policy.")
     atomic.check_local(directory)
     policy, path = inference.policy, Path(directory)
     plain = ListSignature if policy.env_spaces.lists else Signature
     # Where there is a GPU, Keras would trace an op that no CPU can run.
     with recurrent_layers_with(policy, use_cudnn=False):
         if format == "saved_model":
+            policy = for_sampling(within_modes(policy), min_probability)
             signature = TableSignature(policy, columns) if columns else plain(policy)
-            return str(_export_version(signature, path, compatible))
+            return str(_export_version(signature, path, compatible, min_probability))
         file = versions.single_file(path, format)
         with atomic.replacing(file) as draft:
             _CONVERTERS[format](plain(policy), draft)  # These formats take a table's label as its index.
         return str(file)
 
 
-def _export_version(signature: Signature, base: Path, compatible: bool) -> Path:
+def _export_version(signature: Signature, base: Path, compatible: bool, min_probability: float | None) -> Path:
     versions.check_writable(base)
     with atomic.drafts(base) as folder:
         draft = Path(folder, "version")
         draft.mkdir()
         with plain_path(draft) as stand_in:
-            _write_saved_model(signature, stand_in)
+            _write_saved_model(signature, stand_in, min_probability)
             if not stand_in.samefile(draft):
                 shutil.copytree(stand_in, draft, dirs_exist_ok=True)
         return versions.publish(draft, base, compatible)
 
 
-def _write_saved_model(signature: Signature, path: Path) -> None:
+def _write_saved_model(signature: Signature, path: Path, min_probability: float | None) -> None:
     """Writes the model, loads it as a server would, and checks it against the live policy."""
     functions = {
         name: signature.trace(signature.guarded(step))
@@ -86,7 +91,7 @@ def _write_saved_model(signature: Signature, path: Path) -> None:
     with tf.io.TFRecordWriter(str(path / WARMUP_FILE)) as writer:
         for name in functions:
             writer.write(_prediction_log(name, example))
-    description = _describe(signature, served, example)
+    description = _describe(signature, served, example) | {"min_probability": min_probability}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in description.items()]
     (path / DESCRIPTION_FILE).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -103,13 +108,16 @@ def _describe(signature: Signature, functions: dict[str, Any], example: Arrays) 
             for name, spec in specs.items()
         }
 
+    outputs = tensors(functions[SAMPLE].structured_outputs) | tensors(functions[GREEDY].structured_outputs)
+    if PROPENSITY in outputs:
+        outputs[PROPENSITY]["signatures"] = [SAMPLE]
     return {
         "format_version": 1,
         "written_by": f"tfagents-lite {tfagents_lite.__version__}",
         **signature.describe_spaces(),
         "signatures": list(functions),
         "inputs": tensors(signature.specs),
-        "outputs": tensors(functions[GREEDY].structured_outputs),
+        "outputs": outputs,
         "example_request": {"instances": [{name: array.tolist()[0] for name, array in example.items()}]},
     }
 

@@ -15,7 +15,9 @@ from gymnasium.spaces import Tuple
 GREEDY, SAMPLE = "serving_default", "sample"
 DESCRIBE = "describe"
 """The signature that gives the spaces of a policy with lists."""
-ESTIMATES = ("value", "probabilities", "q_values", "next_state")
+PROPENSITY = "propensity"
+"""The output that only `SAMPLE` has."""
+ESTIMATES = ("value", "probabilities", "q_values", "uncertainty", PROPENSITY, "next_state")
 """The outputs that are not actions, of the agents that learn from a table."""
 
 MAX_BODY_BYTES = 64 * 2**20

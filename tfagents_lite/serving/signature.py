@@ -14,10 +14,11 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tfagents_lite.core import spaces
 from tfagents_lite.core.columns import Column, Columns, decode
 from tfagents_lite.core.picks import leaves_a_choice
+from tfagents_lite.core.propensities import propensity_of
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.serving.protocol import ESTIMATES, Arrays, named_columns, named_leaves
+from tfagents_lite.serving.protocol import ESTIMATES, PROPENSITY, Arrays, named_columns, named_leaves
 from tfagents_lite.system import private
 
 Tensors = dict[str, tf.Tensor]
@@ -128,10 +129,11 @@ class Signature:
         count, observation = self._batch_size(inputs), self._observation(inputs)
         reward = inputs["reward"] if "reward" in inputs else tf.zeros([count])
         elapsed = tf.zeros([count], tf.int32)
-        decision = self.policy.step(
-            PolicyInput(observation, self._mask(inputs), inputs.get("state", ()), reward, elapsed), noise
-        )
+        given = PolicyInput(observation, self._mask(inputs), inputs.get("state", ()), reward, elapsed)
+        decision = self.policy.step(given, noise)
         outputs = {name: leaf.pick(decision.action) for name, leaf in self.actions.items()} | decision.estimates
+        if noise is not None and (logs := self.policy.log_propensity_of(decision, given, noise)) is not None:
+            outputs[PROPENSITY] = tf.reshape(propensity_of(logs, self.policy.env_spaces.action), [count])
         return outputs | {"next_state": decision.state} if self.policy.state_size else outputs
 
     def _observation(self, inputs: Tensors) -> Nest:

@@ -220,7 +220,7 @@ class Worker:
 def _with_propensities(rollout: Rollout, policy: Policy) -> Rollout:
     steps = fold_batch(rollout.trajectory)
     with full_precision(policy):  # As it acted.
-        chances = policy.log_propensity(policy.features(steps.inputs), steps.inputs, None, steps.action)
+        chances = policy.log_sample_prob(policy.features(steps.inputs), steps.inputs, None, steps.action)
     return rollout._replace(log_propensity=unfold_batch(chances, *shape_of(rollout.trajectory.reward)))
 
 

@@ -93,11 +93,11 @@ class Live:
             inference.ever_legal.check(mask, self._untrained)
         known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._explorer.first_carry, None)
         acted = self._explorer.act(seen, mask, known.steps, known.carry)
-        (actions, sample, log_propensity, carry), record = acted, self._layout.blank(1)
+        (actions, sample, log_propensity, log_sample_prob, carry), record = acted, self._layout.blank(1)
         self._layout.put(record, observation=seen, mask=mask, sample=sample)
         self._layout.put(record, state=known.carry[0], next_state=carry[0])
         if self._explorer.knows_propensities:
-            record["log_propensity"] = log_propensity
+            record["log_propensity"], record["log_sample_prob"] = log_propensity, log_sample_prob
         with self._lock:
             known = self._episodes.pop(episode, known)
             record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
@@ -150,7 +150,7 @@ class Live:
                 self._due.put(due)
 
     def to_log(self) -> Log:
-        """The latest observed steps. They have propensities unless the actions are numbers, or the agent is QUOTA."""
+        """The latest observed steps, with their propensities unless a policy of your own gives none."""
         with self._lock:
             records = self._ledger.latest.records()
         if not len(records):

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core.columns import Columns
+from tfagents_lite.core.propensities import propensity_of
 from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory
 from tfagents_lite.logs.log import Log
 from tfagents_lite.models.policy import Policy
@@ -21,6 +22,7 @@ _SCALARS = {
     "named": bool,
     "reward": np.float64,
     "log_propensity": np.float32,
+    "log_sample_prob": np.float32,
     "terminated": bool,
     "truncated": bool,
 }
@@ -89,7 +91,7 @@ class Layout:
         steps = Trajectory(inputs, self.get(records, "sample"), reward, terminated, ~goes_on & ~terminated, successor)
         steps, propensities = tf.nest.map_structure(
             lambda x: np.ascontiguousarray(x.reshape(columns, -1, *x.shape[1:]).swapaxes(0, 1)),
-            (steps, records["log_propensity"] if with_propensities else ()),
+            (steps, records["log_sample_prob"] if with_propensities else ()),
         )
         return Rollout(steps, tf.nest.map_structure(lambda x: x[-1], steps.successor), propensities)
 
@@ -113,8 +115,8 @@ class Layout:
             batches |= {"episodes": episodes, "steps": steps, "truncated": records["truncated"].copy()}
         if policy.mask_size:
             batches |= {"masks": self.get(records, "mask"), "next_masks": self.get(records, "next_mask")}
-        if with_propensities and not policy.codec.continuous_size:
-            batches["propensities"] = np.exp(np.minimum(records["log_propensity"], 0), dtype=np.float64)
+        if with_propensities:
+            batches["propensities"] = propensity_of(records["log_propensity"].copy(), policy.env_spaces.action).numpy()
         return Log.trusted(batches, policy.env_spaces, columns)
 
     def _goes_on(self, records: np.ndarray) -> np.ndarray:

@@ -7,10 +7,12 @@ import tensorflow as tf
 
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.trajectory import Nest, PolicyInput
-from tfagents_lite.learning.exploration import PinkNoise, drift
+from tfagents_lite.learning.exploration import PinkNoise, drift, expected_drift
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
+from tfagents_lite.models.sampling import for_sampling
+from tfagents_lite.replay.experience import WarmUp
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.schedules import next_budget
 from tfagents_lite.sources.live.records import Layout
@@ -18,8 +20,8 @@ from tfagents_lite.sources.source import Arrival, Source, Spec
 
 
 class LiveSource(Source):
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, min_probability: float | None = None) -> None:
+        self.spec, self._min_probability = spec, min_probability
 
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
         learner, context = trainer.learner, trainer.context
@@ -32,7 +34,7 @@ class LiveSource(Source):
                 raise ValueError(f"online cannot take {option}, since {reason}.")
         steps, self._columns = trainer.experience.live_shape(self.spec.num_envs)
         self.trainer, self.rollout_size, self.layout = trainer, steps * self._columns, Layout(learner.policy)
-        self.collector = trainer.start(self._columns, steps)
+        self.collector = _with_propensities(trainer.start(self._columns, steps), self._min_probability)
         self._stretch_budget(self.spec.steps)
         context.rate_is_scheduled.assign(True)
         self._rate_share = tf.Variable(1.0, trainable=False)
@@ -85,6 +87,17 @@ def _repeated(records: np.ndarray, size: int) -> np.ndarray:
     return repeated
 
 
+def _with_propensities(collector: Policy, min_probability: float | None) -> Policy:
+    """The collector, changed where it must be for exact propensities, and for a floor."""
+    if isinstance(collector, PinkNoise):
+        if collector.codec.continuous_size == collector.codec.width:
+            return collector
+        collector = collector.policy  # No formula gives a choice's probability under noise that drifts.
+    if isinstance(collector, WarmUp):  # Its uniform actions are above any floor.
+        return collector.around(for_sampling(collector.policy, min_probability))
+    return for_sampling(collector, min_probability)
+
+
 class Explorer:
     """One exploring step on a copy of the weights. An update locks the variables themselves for as long as it runs.
 
@@ -115,8 +128,8 @@ class Explorer:
     def refresh(self) -> None:
         self._weights = self._inference.copy_weights()
 
-    def act(self, observation: Nest, mask: Nest, elapsed: int, carry: Nest) -> tuple[Nest, Nest, Any, Nest]:
-        """The action, its sample, its log-probability or `()`, and the next carry."""
+    def act(self, observation: Nest, mask: Nest, elapsed: int, carry: Nest) -> tuple[Nest, Nest, Any, Any, Nest]:
+        """The action; its sample; `log_propensity` and `log_sample_prob`, or `()` if unknown; and the next carry."""
         noise = self._generator.random((1, self._noise_size), np.float32)
         steps = np.array([elapsed], np.int32) if self._is_pink else ()
         return self._function((observation, mask, steps, noise, carry), self._weights)
@@ -124,17 +137,20 @@ class Explorer:
     def _step(self, observation: Nest, mask: Nest, elapsed: Nest, noise: tf.Tensor, carry: Nest) -> Nest:
         policy, (state, drifts) = self._inference.policy, carry
         inputs = PolicyInput(observation, mask, state, tf.zeros([1]), tf.zeros([1], tf.int32))
-        if self._is_pink:
-            noise, drifts = drift(drifts, noise, elapsed)
+        noise, next_drifts = drift(drifts, noise, elapsed) if self._is_pink else (noise, ())
+        action, sample, state, _, features = policy.step(inputs, noise)
         with full_precision(policy):
-            decision = policy.step(inputs, noise)
-            log_propensity = policy.log_propensity(policy.torso.step(inputs)[0], inputs, noise, decision.sample)
-        return (
-            decision.action,
-            decision.sample,
-            () if log_propensity is None else log_propensity,
-            (decision.state, drifts),
-        )
+            if self._is_pink:  # The episode's earlier noise has shaped its state, so it counts as given.
+                log_propensity = policy.log_drifting_propensity(
+                    features, inputs, expected_drift(drifts, elapsed), sample
+                )
+            else:
+                log_propensity = policy.log_propensity(features, inputs, noise, sample)
+            log_sample_prob = log_propensity
+            if policy.codec.continuous_size and not self._is_pink:
+                log_sample_prob = policy.log_sample_prob(features, inputs, noise, sample)
+        logs = ((), ()) if log_propensity is None else (log_propensity, log_sample_prob)
+        return action, sample, *logs, (state, next_drifts)
 
 
 def _zeros(spec: tf.TensorSpec) -> np.ndarray:
