@@ -89,7 +89,7 @@ def export(options: argparse.Namespace) -> None:
     folder = RunFolder.around(options.run)
     out = options.out or (folder.export if options.format == "saved_model" else folder.path)
     atomic.check_local(out)
-    how = {"format": options.format, "compatible": options.compatible}
+    how = {"format": options.format, "compatible": options.compatible, "min_probability": options.min_probability}
     file = None if options.format == "saved_model" else single_file(Path(out), options.format)
     if file is None or options.overwrite or not file.is_file():
         print(load_agent(options.run).export(out, **how))

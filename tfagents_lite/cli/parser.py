@@ -72,6 +72,7 @@ def build_parser() -> Parser:
     add("run", metavar="RUN", type=Path, help=_RUN)
     add("--out", metavar="PATH", help="the folder of versions, or the file for litert and onnx. Default: in the run")
     add("--format", choices=["saved_model", "litert", "onnx"], default="saved_model", help=_DEFAULT)
+    add("--min-probability", metavar="P", type=float, help="a floor for each legal choice in the sample signature")
     _add_compatible(export)
     add("--overwrite", action="store_true", help="keep no copy of a litert or onnx file in the way")
 
