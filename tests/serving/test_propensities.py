@@ -154,7 +154,7 @@ def test_candidates_beyond_what_a_floor_allows_are_picked_uniformly(arguments):
 
 
 def test_a_slate_has_the_floor_at_each_pick():
-    agent = picker("PPO", picks=2, spread=3.0)
+    agent = picker("PPO", picks=2, spread=2.0)
     assert len(chances(sampled(agent, ITEMS))) < 12
     found = pd.Series(chances(sampled(agent, ITEMS, 0.15)))
     firsts = found.groupby(level=0).transform("sum")
@@ -246,7 +246,7 @@ def test_an_export_has_the_floor_in_sample_alone_and_remembers_the_action_taken(
     np.testing.assert_equal(agent.get_weights(), weights)
     description = json.loads((path / "assets.extra/policy.json").read_text())
     assert description["min_probability"] == 0.1
-    assert description["outputs"]["propensity"] == {"dtype": "float64", "shape": [-1], "signatures": ["sample"]}
+    assert description["sample_outputs"] == {"propensity": {"dtype": "float64", "shape": [-1]}}
 
 
 def test_a_policy_with_no_propensity_exports_and_a_later_version_may_add_it(tmp_path, monkeypatch):

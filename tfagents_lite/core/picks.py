@@ -101,8 +101,7 @@ class Picks:
         """With at least this probability for each item that is legal at a turn."""
 
         def logits_after(earlier: Sequence[tf.Tensor]) -> tf.Tensor:
-            logs = self._turn(earlier)
-            return logits_of(with_floor(tf.exp(logs), logs > ILLEGAL / 2, floor))
+            return logits_of(with_floor(tf.exp(self._turn(earlier)), self._legal_after(earlier), floor))
 
         return Picks(self._env_spaces, logits_after, self._legal)
 
@@ -123,10 +122,13 @@ class Picks:
         return self._log_probabilities(earlier) if earlier else self._first
 
     def _log_probabilities(self, earlier: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.nn.log_softmax(tf.where(self._legal_after(earlier), self._logits_after(earlier), ILLEGAL))
+
+    def _legal_after(self, earlier: Sequence[tf.Tensor]) -> tf.Tensor:
         legal = self._legal[:, len(earlier)]
         for pick in earlier:
             legal &= tf.equal(self._one_hot(pick), 0)
-        return tf.nn.log_softmax(tf.where(legal, self._logits_after(earlier), ILLEGAL))
+        return legal
 
     def _unstack(self, sample: tf.Tensor) -> list[tf.Tensor]:
         return tf.unstack(sample, self._count, axis=1) if self._shape else [sample]

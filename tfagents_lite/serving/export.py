@@ -16,7 +16,7 @@ from tfagents_lite.core.columns import Columns
 from tfagents_lite.models.sampling import for_sampling, within_modes
 from tfagents_lite.serving import converters, verification, versions
 from tfagents_lite.serving.list_signature import ListSignature
-from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, PROPENSITY, SAMPLE, Arrays
+from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, SAMPLE, Arrays
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
 from tfagents_lite.serving.signature import Signature, TableSignature, recurrent_layers_with
 from tfagents_lite.system import atomic, private
@@ -108,16 +108,15 @@ def _describe(signature: Signature, functions: dict[str, Any], example: Arrays) 
             for name, spec in specs.items()
         }
 
-    outputs = tensors(functions[SAMPLE].structured_outputs) | tensors(functions[GREEDY].structured_outputs)
-    if PROPENSITY in outputs:
-        outputs[PROPENSITY]["signatures"] = [SAMPLE]
+    greedy, sampled = (functions[name].structured_outputs for name in (GREEDY, SAMPLE))
     return {
         "format_version": 1,
         "written_by": f"tfagents-lite {tfagents_lite.__version__}",
         **signature.describe_spaces(),
         "signatures": list(functions),
         "inputs": tensors(signature.specs),
-        "outputs": outputs,
+        "outputs": tensors(greedy),
+        "sample_outputs": tensors({name: x for name, x in sampled.items() if name not in greedy}),
         "example_request": {"instances": [{name: array.tolist()[0] for name, array in example.items()}]},
     }
 
