@@ -27,13 +27,13 @@ def for_sampling(policy: Policy, min_probability: float | None) -> Policy:
 
 
 def within_modes(policy: Policy) -> Policy:
-    """For a policy that keeps to the actions of a log, and should tell its propensities."""
+    """`WithinModes` for a policy that keeps to the actions of a log and has propensities. Any other stays as it is."""
     if not (policy.modes and policy.modes.applies.numpy()):
         return policy
-    inputs = policy.zero_inputs(1)
-    features, noise = policy.torso.step(inputs)[0], tf.fill([1, policy.noise_size], 0.5)
-    known = policy.log_propensity(features, inputs, noise, policy.choose(features, inputs, noise)[0]) is not None
-    return WithinModes(policy) if known else policy
+    inputs, noise = policy.zero_inputs(1), tf.fill([1, policy.noise_size], 0.5)
+    if policy.log_propensity_of(policy.step(inputs, noise), inputs, noise) is None:
+        return policy
+    return WithinModes(policy)
 
 
 def check_floor(min_probability: Any, env_spaces: EnvSpaces) -> float | None:
