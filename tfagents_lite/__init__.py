@@ -32,6 +32,7 @@ _ALGORITHMS = {
     "BC": "algorithms.bc",
     "IQL": "algorithms.iql",
     "CQL": "algorithms.cql",
+    "Bandit": "algorithms.bandit",
 }
 _PUBLIC = _ALGORITHMS | {
     "RND": "learning.rewards.rnd",

@@ -211,8 +211,14 @@ class Trainable(Storable):
             raise ValueError(
                 f"The env's time limit is {theirs.time_limit}, but append_time learnt with {ours.time_limit}."
             )
-        starts_replay = spec.log is None and self._trainer.experience.buffer and not ours.has_screen
-        if starts_replay and self._last_fit_was_on_log and not isinstance(self._last_source, LogSource):
+        experience = self._trainer.experience
+        starts_replay = spec.log is None and experience.buffer and experience.starts_from_log
+        if (
+            starts_replay
+            and not ours.has_screen
+            and self._last_fit_was_on_log
+            and not isinstance(self._last_source, LogSource)
+        ):
             raise ValueError(
                 "This agent last learnt from a log, which is to start its replay, and a saved agent or a copy does not "
                 "hold the rows. Open it with rl.load(path, log=log), or with log=False to go on without them. On a "

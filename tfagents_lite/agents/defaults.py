@@ -164,7 +164,8 @@ def resolve(agent: Any, task: Task) -> Any:
     values |= chosen(FIRST, task)
     own = agent.defaults(task.spaces)  # Its classes' profiles, unless a subclass writes its own.
     values |= _checked(agent.name, {name: x for name, x in own.items() if name not in task.given}, task)
-    values |= {name: x for name, x in chosen(LAST, task).items() if name in task.settings.names()}
+    last = LAST | {"log": _masks_of_log} if agent.supports.one_step else LAST  # The rest is tuned for long episodes.
+    values |= {name: x for name, x in chosen(last, task).items() if name in task.settings.names()}
     return type(task.settings)(**values | dict(task.given))
 
 
@@ -210,10 +211,14 @@ def _for_hindsight(task: Task) -> dict[str, Any]:
     return {"n_step": 1, "gamma": 1 - 1 / min(max(task.spaces.time_limit or 50, 20), 100)}
 
 
+def _masks_of_log(task: Task) -> dict[str, Any]:
+    return {"action_mask": task.log is not None and isinstance(task.log.masks, np.ndarray)}
+
+
 def _for_log(task: Task) -> dict[str, Any]:
     steps, has_screen = task.log, task.spaces.has_screen
     assert steps is not None
-    values: dict[str, Any] = {"action_mask": isinstance(steps.masks, np.ndarray), "target_update_rate": 0.02}
+    values = _masks_of_log(task) | {"target_update_rate": 0.02}
     if "learning_rate" not in task.given:
         values["learning_rate_factor"] = OverBudget(1.0, 0.1)
     rows = len(steps.rewards)  # A large network would learn a small log by heart.
@@ -239,5 +244,5 @@ def _for_log(task: Task) -> dict[str, Any]:
 
 # With a bonus, scaling would blow up the small costs that come before the first real reward.
 FIRST: Profiles = {"bonus": {"normalize_rewards": False}}
-LAST: Profiles = {"log": _for_log, "masks": {"action_mask": True}, "hindsight": _for_hindsight}
+LAST: dict[str, Any] = {"log": _for_log, "masks": {"action_mask": True}, "hindsight": _for_hindsight}
 """What the data calls for, on every agent that has these arguments."""

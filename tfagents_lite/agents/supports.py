@@ -24,12 +24,14 @@ class Supports:
         refuses: for each argument that must stay off, the reason.
         learns_from: "env"; "env or log", if it is safe where no action can be tried out; or "log, then env".
         candidates: whether its networks can score the items of a list.
+        one_step: whether it seeks each step's own reward alone. It then needs no next observation, and takes slates.
     """
 
     actions: str = "any"
     refuses: Mapping[str, str] = dataclasses.field(default_factory=dict)
     learns_from: str = "env"
     candidates: bool = False
+    one_step: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of(*_NEEDS)("actions", self.actions)
@@ -47,6 +49,8 @@ class Supports:
 
     def check_actions(self, agent: str, env_spaces: EnvSpaces, on_log: bool) -> None:
         action_space = env_spaces.action
+        if env_spaces.picks and self.one_step:
+            return
         if env_spaces.picks and not self.takes(action_space):
             use = "IQL or BC" if on_log else "PPO or A2C"
             raise ValueError(f"{agent} has one value for each item, and a slate is more than its items: use {use}.")

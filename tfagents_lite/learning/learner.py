@@ -13,7 +13,7 @@ from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.ever_legal import EverLegal
-from tfagents_lite.core.trajectory import Rollout, Trajectory, fold_batch
+from tfagents_lite.core.trajectory import Nest, Rollout, Trajectory, fold_batch
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import EnvReward
 from tfagents_lite.learning.rewards.streams import RewardStream, Streams
@@ -232,6 +232,10 @@ class Learner(keras.Layer):
 
         if isinstance(stream, EnvReward) and stream.return_scale and not stream.clip:
             stream.bounds.notice_costs(stream.centred(steps), were_greedy, self.optimizer.iterations > 0)
+
+    def update_statistics(self, observation: Nest) -> None:
+        """Shows a rollout's folded observations to the normalisers."""
+        self.torso.trunk.update_statistics(observation)
 
     def review(self) -> None:
         """Called eagerly now and then, to fit the normalisers of observations and rewards to what they have seen."""

@@ -50,7 +50,7 @@ class ListMemory:
             count = tf.reduce_sum(tf.cast(items.lengths, tf.float32))
             edges = tf.reduce_sum(tf.cast(items.edges.lengths, tf.float32)) if items.edges else 0.0
             rows += count + 2 * (count if leaf.is_ordered else edges)
-        return rows * max(self._units) * 4
+        return rows * max(self._units, default=64) * 4
 
     def _checked(self, steps: Nest, needed: tf.Tensor, where: str, argument: str) -> Nest:
         problem = f"{_BEGINNING}{where} need {{}} MB of memory, but {{}} MB is free: lower {argument}, or shorten them."

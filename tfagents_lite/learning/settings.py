@@ -92,6 +92,12 @@ def _memory(name: str, value: Any) -> Any:
     raise ValueError(f"{name} must be one of None, 'lstm', 'gru' or a Keras RNN cell, not {value!r}.")
 
 
+def _item_units(name: str, value: Any) -> Any:
+    if not (units := checks.sequence(checks.integer())(name, value)):
+        raise ValueError(f"{name} must have at least one width.")
+    return units
+
+
 def _raw_inputs(name: str, value: Any) -> Any:
     if isinstance(value, str):
         return (value,)
@@ -127,7 +133,7 @@ class Settings(Declared):
     action_mask: bool = setting(False, checks.flag)
     candidates: Any = setting(None, check_candidates)
     sets: tuple[Any, ...] = setting((), check_sets)
-    item_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
+    item_units: tuple[int, ...] = setting((64, 64), _item_units)
     memory: Any = setting(None, _memory)
     memory_units: int = setting(64, checks.integer())
     previous_action_reward: bool = setting(False, checks.flag)

@@ -62,12 +62,12 @@ class Trainer:
             fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
             observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
             if not learner.on_policy:
-                learner.torso.trunk.update_statistics(observations)
+                learner.update_statistics(observations)
             self.experience.add(fresh)
             self._update_as_due(fresh)
             if learner.on_policy:
                 # Update the statistics last: PPO's ratio needs those that the rollout used.
-                learner.torso.trunk.update_statistics(observations)
+                learner.update_statistics(observations)
                 self._update_batch_statistics(observations, learner.optimizer.iterations - steps_before)
         learner.between_rollouts()
 
@@ -120,8 +120,9 @@ class Trainer:
         due = self.experience.due(fresh)
         if warmup_steps := self.learner.streams.warmup_steps:
             due = tf.where(self.context.env_steps > warmup_steps, tf.cast(due, tf.int32), 0)
-        if isinstance(due, int) and due == 1:
-            self._update(fresh)
+        if isinstance(due, int) and due <= 1:
+            if due:
+                self._update(fresh)
         else:
             graph.repeat(due, lambda _: self._update(fresh))
 

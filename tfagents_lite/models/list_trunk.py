@@ -13,6 +13,7 @@ from tfagents_lite.core.items import Segments, items_of
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk
 from tfagents_lite.models.list_encoder import ListEncoder
+from tfagents_lite.models.plain_list import PlainList
 from tfagents_lite.models.preprocessing import Preprocessor
 
 
@@ -36,8 +37,6 @@ class ListTrunk(keras.Layer):
     ) -> None:
         super().__init__(name=name)
         self._env_spaces, leaves, rest = env_spaces, env_spaces.lists, env_spaces.rest
-        if not units:
-            raise ValueError("item_units must have at least one width.")
         if encoder and len(leaves) > 1 and not env_spaces.picks:
             names = " or ".join(leaf.name("observation") for leaf in leaves)
             raise ValueError(f"An encoder embeds the items of one list, and here that could be {names}: leave it out.")
@@ -45,7 +44,7 @@ class ListTrunk(keras.Layer):
         # Its `pools_goals` and `convert` serve those parts that look at what is in no list.
         self.preprocessor = self.rest.preprocessor if self.rest else Preprocessor(rest, normalize)
         self.size = rest_size = self.rest.size if self.rest else 0
-        self.lists = []
+        self.lists: list[Any] = []
         for index, leaf in enumerate(leaves):
             space = leaf.space.tables[0].space
             if encoder and leaf is leaves[-1]:
@@ -54,9 +53,12 @@ class ListTrunk(keras.Layer):
             else:
                 trunk = Trunk(space, DefaultEncoder(space), normalize)
             context_size, marks = (self.size, env_spaces.picks) if leaf.is_candidates else (rest_size, 0)
-            self.lists.append(ListEncoder(leaf, trunk, units, context_size, min(marks, 1), f"list_{index}"))
+            if units:
+                self.lists.append(ListEncoder(leaf, trunk, units, context_size, min(marks, 1), f"list_{index}"))
+            else:
+                self.lists.append(PlainList(leaf, trunk, f"list_{index}"))
             self.size += self.lists[-1].size
-        self.item_size = units[0]
+        self.item_size = self.lists[-1].item_size
         self.built = True
 
     def update_statistics(self, observation: Nest) -> None:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core.batch import Batch
@@ -13,6 +14,7 @@ from tfagents_lite.replay.ring import step_specs
 
 if TYPE_CHECKING:
     from tfagents_lite.learning.learner import Learner
+    from tfagents_lite.logs.transitions import Transitions
 
 GROUP_UPDATES, GROUP_STEPS = 16, 64
 """Beside a host env, launching the update's program costs as much as ten small updates. So by default
@@ -28,6 +30,10 @@ class Experience:
     buffer: ReplayBuffer | None = None
     warmup_steps = 0
     """The env steps before the first update."""
+    is_prompt = False
+    """Whether a live system hands it each answered step as soon as it can, in rollouts of any length."""
+    starts_from_log = True
+    """Whether its replay, if it has one, is to be filled from the log that the agent last learnt from."""
 
     def __init__(self, learner: "Learner") -> None:
         self.settings, self.streams, self.context = learner.settings, learner.streams, learner.context
@@ -43,6 +49,13 @@ class Experience:
     def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
         """Gets ready for rollouts `[steps, num_envs]`. Returns the policy that is to collect them."""
         return collector
+
+    def take_log(self, steps: "Transitions", rows: np.ndarray, is_ordered: bool) -> "Experience | None":
+        """May take in a log's new `rows`, and return the experience to train on. By default that is a `DataSet`."""
+        return None
+
+    def end_epoch(self) -> None:
+        """Called eagerly, on a log."""
 
     def use_goals(self, goals: Any) -> None:
         """Takes the `Goals` of the present env, for hindsight."""

@@ -19,7 +19,7 @@ from tfagents_lite.serving.padding import Layout, Padded
 from tfagents_lite.serving.protocol import DESCRIBE, MAX_BODY_BYTES, Arrays
 from tfagents_lite.serving.signature import Conditions, Signature, Tensors
 
-_PAST_THE_END = {"probabilities": 0.0, "q_values": ILLEGAL, "quantiles": 0.0}
+_PAST_THE_END = {"probabilities": 0.0, "q_values": ILLEGAL, "quantiles": 0.0, "uncertainty": 0.0}
 """The outputs with an entry for each candidate, and what they hold where there is none."""
 
 

@@ -45,6 +45,7 @@ class LogSource(Source):
         rows = log.in_columns(columns) if columns and log.columns not in (None, columns) else log
         env_spaces = needs.env_spaces or spaces_with(rows, needs.candidates)
         self._steps = steps = Transitions.of(rows, env_spaces)
+        self.unseen = np.full(len(log), self._is_new)
         check_masks(steps, env_spaces, needs.masks)
         if self._learns_values and self._is_new:
             for doubt in steps.doubts(log):
@@ -56,9 +57,14 @@ class LogSource(Source):
         self.spec = Spec(env_spaces, request.steps or default_updates(steps), columns=columns, log=steps)
 
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
-        if self._data_set:
+        if hasattr(self, "trainer"):
             return
-        learner = trainer.learner
+        learner, times = trainer.learner, self.log.times
+        rows = np.flatnonzero(self.unseen)
+        rows = rows if times is None else rows[np.argsort(times[rows], kind="stable")]
+        if own := trainer.experience.take_log(self._steps, rows, times is not None):
+            self.trainer = Trainer(learner, own)
+            return
         self._data_set = DataSet(learner, self._steps)
         self._data_set.resume()
         self.trainer = Trainer(learner, self._data_set)
@@ -67,6 +73,9 @@ class LogSource(Source):
             self._is_new = False
         if not int(learner.optimizer.iterations):
             _start_values(learner, self._steps)
+
+    def end_epoch(self) -> None:
+        self.trainer.experience.end_epoch()
 
     def collect(self, played: Nest) -> None:
         self.trainer.context.env_steps.assign_add(1)

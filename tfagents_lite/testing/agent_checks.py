@@ -182,7 +182,8 @@ def _on(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _accepted(agent_class: type[Agent], **arguments: Any) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name in inspect.signature(agent_class).parameters}
+    names = inspect.signature(agent_class).parameters.keys() - agent_class.supports.refuses.keys()
+    return {name: value for name, value in arguments.items() if name in names}
 
 
 def _updates(agent: Agent) -> int:

@@ -1,0 +1,1 @@
+"""How `rl.Bandit` keeps its rows and its evidence, refits, and follows drift."""

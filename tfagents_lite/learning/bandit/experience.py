@@ -1,0 +1,157 @@
+"""When a bandit does what: an update for each reward, a look for drift now and then, and refits ever further apart."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.trajectory import fold_batch
+from tfagents_lite.learning.bandit import drift, ridge
+from tfagents_lite.learning.bandit.refit import LEAST_TO_TRAIN, Refitter
+from tfagents_lite.learning.bandit.rows import Rows
+from tfagents_lite.logs.transitions import Transitions
+from tfagents_lite.models.policy import Policy
+from tfagents_lite.replay.experience import Experience
+
+_LEAST_STEPS, _MOST_STEPS = 50, 3000
+"""Gradient steps in one refit. Between these, it takes one for each new row."""
+_CHECK_EVERY, _LEAST_TO_CHECK = 32, 256
+_MOST_LIVE_STEPS = 256
+
+
+class BanditExperience(Experience):
+    """The learner's `update` gets each rollout once. The network's batches come from the stored rows, in a refit."""
+
+    is_prompt = True
+    starts_from_log = False
+
+    def __init__(self, learner: Any) -> None:
+        super().__init__(learner)
+        self._learner, self._evidence, self._capacity = learner, learner.evidence, self.settings.replay_capacity
+        self._rows = Rows(learner.policy, self._capacity)
+        self.buffer: Any = self._rows.buffer
+        self._refitter, self._rollout_size, self._has_warned = Refitter(learner, self._rows), 0, False
+
+    def rollout_steps(self, num_envs: int, grouped: bool) -> int:
+        return self.settings.rollout_steps or max(self.settings.rollout_size // num_envs, 1)
+
+    def live_shape(self, num_envs: int) -> tuple[int, int]:
+        return min(_MOST_LIVE_STEPS, self._capacity // 4), 1
+
+    def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
+        if self._capacity < (least := 4 * num_envs * steps):
+            raise ValueError(f"A Bandit's replay_capacity must hold four rollouts: make it at least {least:,}.")
+        self._rollout_size = num_envs * steps
+        self.buffer.check_fits()
+        return collector
+
+    def resume(self) -> None:
+        self.buffer.open(1, 1)
+        self._refitter.resume()
+        if self._learner.trainable and self._refitter.stored + self._rollout_size > self._capacity:
+            self._refitter.refit(0)
+        elif self._learner.trainable:  # `rl.load` may have changed how it explores.
+            self._evidence.settle(self._learner.policy, self._evidence.total.numpy(), self.settings.exploration_scale)
+
+    def suits_xla(self) -> bool:
+        return False  # Its update is a few small ops, and in a live loop of any size.
+
+    def next_pause(self) -> int:
+        evidence = self._evidence
+        due = int(min(evidence.next_refit.numpy(), evidence.next_check.numpy()) - evidence.rewards.numpy())
+        room = self._capacity - self._refitter.stored - self._rollout_size
+        return int(self.context.env_steps.numpy()) + max(1, min(due, room))
+
+    def between_calls(self) -> None:
+        evidence, refitter = self._evidence, self._refitter
+        if self._learner.sees_long_episodes.numpy():
+            self._say_that_it_ignores_the_future()
+        if not self._learner.trainable:
+            return
+        now = evidence.rewards.numpy()
+        has_changed = now >= evidence.next_check.numpy() and self._follow_change()
+        if has_changed or now >= evidence.next_refit.numpy() or refitter.stored + self._rollout_size >= self._capacity:
+            refitter.refit(self._gradient_steps())
+
+    def add(self, fresh: Batch) -> None:
+        if self._learner.trainable:
+            self._rows.add(fold_batch(fresh.trajectory))
+
+    def take_log(self, steps: Transitions, rows: np.ndarray, is_ordered: bool) -> Experience:
+        if not steps.is_one_step:
+            self._say_that_it_ignores_the_future()
+        self.resume()
+        self._learner.ever_legal.add(steps.masks)
+        # A change can be looked for only if the rows are known to be in the order of time.
+        follows = is_ordered and self.settings.given.forgetting is None
+        size = min(self._capacity // 4, max(len(rows) // 10, _LEAST_TO_CHECK) if follows else self._capacity)
+        if len(rows) and self._learner.trainable:
+            for piece in np.array_split(rows, math.ceil(len(rows) / size)):
+                self._take_piece(steps, piece, follows)
+        return OnLog(self._learner, self._refitter)
+
+    def _take_piece(self, steps: Transitions, rows: np.ndarray, follows: bool) -> None:
+        refitter, policy = self._refitter, self._learner.policy
+        if refitter.stored + len(rows) > self._capacity:
+            refitter.refit(self._gradient_steps())
+        had_rewards = ridge.count(self._evidence.total.numpy()) >= _LEAST_TO_CHECK
+        self._rows.add_from_log(steps, rows)
+        self.buffer.check_lists(0)
+        refitter.count_in(len(rows))
+        if follows and had_rewards:  # Slight misfits show in so many rows, and are no reason to forget.
+            noise = max(float(policy.scale.numpy()) ** 2, float(steps.rewards[rows].var()))
+            refitter.forget_before(len(rows), noise, most=0.1)
+        refitter.refit(0)
+
+    def _gradient_steps(self) -> int:
+        if self._refitter.stored < LEAST_TO_TRAIN:
+            return 0
+        return int(np.clip(self._refitter.untrained, _LEAST_STEPS, _MOST_STEPS))
+
+    def _follow_change(self) -> bool:
+        evidence, now = self._evidence, int(self._evidence.rewards.numpy())
+        evidence.next_check.assign(now + _CHECK_EVERY)
+        arms, errors, stakes = evidence.latest_surprises().T
+        if self.settings.given.forgetting is not None or now < _LEAST_TO_CHECK or len(errors) < _CHECK_EVERY:
+            return False
+        # Where rewards have no noise, the least bias would count. It matters only beside what the choice is worth.
+        noise = max(np.mean(errors**2), np.mean(stakes**2))
+        age = min(drift.alarm(errors, arms, noise, now // 2), self._refitter.stored)
+        if not age or self._refitter.forget_before(age, noise):
+            return bool(age)
+        evidence.next_check.assign(now + max(_CHECK_EVERY, age // 8))
+        return False
+
+    def _say_that_it_ignores_the_future(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "These episodes have several steps, but a Bandit ignores the future: it seeks each step's own reward. "
+                "If an action bears on later rewards, use rl.PPO or rl.DQN, or rl.IQL on a log.",
+                stacklevel=2,
+            )
+
+
+class OnLog(Experience):
+    """The rounds only count. Their gradient steps are taken when the epoch ends, together with the rebuilding."""
+
+    def __init__(self, learner: Any, refitter: Refitter) -> None:
+        super().__init__(learner)
+        self._learner, self._refitter, self._done = learner, refitter, 0
+
+    def resume(self) -> None:
+        self._refitter.resume()
+        self._done = int(self.context.env_steps)
+
+    def suits_xla(self) -> bool:
+        return False
+
+    def due(self, fresh: Any) -> int:
+        return 0
+
+    def end_epoch(self) -> None:
+        steps, self._done = int(self.context.env_steps) - self._done, int(self.context.env_steps)
+        if self._learner.trainable:
+            self._refitter.refit(steps)
