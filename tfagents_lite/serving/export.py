@@ -18,7 +18,8 @@ from tfagents_lite.serving import converters, verification, versions
 from tfagents_lite.serving.list_signature import ListSignature
 from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, SAMPLE, Arrays
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
-from tfagents_lite.serving.signature import Signature, TableSignature, recurrent_layers_with
+from tfagents_lite.serving.signature import Signature, recurrent_layers_with
+from tfagents_lite.serving.table_signature import TableSignature
 from tfagents_lite.system import atomic, private
 
 _CONVERTERS = {"litert": converters.write_litert, "onnx": converters.write_onnx}
