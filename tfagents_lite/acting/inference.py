@@ -1,7 +1,8 @@
 """A policy on NumPy arrays. All acting outside a rollout goes through here."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,12 +13,17 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.compiling.executor import executor_for
 from tfagents_lite.core import nests, spaces
-from tfagents_lite.core.columns import Columns
+from tfagents_lite.core.catalogue import Offer
+from tfagents_lite.core.columns import NO_CATALOGUE, Columns
+from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.core.ever_legal import EverLegal
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.reading.reader import AnyLengthReader, ArgumentReader
 from tfagents_lite.system import private
+
+_MOST_SCORES = 2**16
+"""Rows times items in one call of the policy, which holds several vectors for each."""
 
 Weights = Sequence[tf.Tensor]
 """A copy of a policy's weights, which no update changes or locks."""
@@ -58,26 +64,42 @@ class Inference:
         reward, elapsed = np.zeros(count, np.float32), np.zeros(count, np.int32)
         return PolicyInput(self.reader.observation(arrays), masks, state, reward, elapsed), single
 
-    def observation_of(self, given: Any) -> Nest:
-        """With columns, from a dict, a Series, a DataFrame or a list of dicts. Otherwise `given` is one already."""
-        if self.columns is None:
-            return given
-        if isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
-            given = {name: [row.get(name) for row in given] for name in given[0]}
-        if not hasattr(given, "keys"):
-            names = [member for column in self.columns.state for member in column.members]
-            raise TypeError(
-                f"This agent learnt from a table, so it takes a dict, a Series or a DataFrame with {names}."
-            )
-        return self.columns.encode_states(given)
+    def observe(self, given: Any, catalogue: Any = None) -> tuple[Nest, list[Offer] | None]:
+        """The observation, for `read` or the reader; and with a catalogue what each row offers, for `answer`.
 
-    def answer(self, actions: Nest, given: Any, single: bool) -> Any:
+        With columns, `given` is a dict, a Series, a DataFrame or a list of dicts. Otherwise it is the observation.
+        """
+        if self.columns:
+            return self.columns.observe(given, catalogue)
+        if catalogue is not None:
+            raise ValueError(NO_CATALOGUE)
+        return given, None
+
+    def observation_of(self, given: Any) -> Nest:
+        return self.observe(given)[0]
+
+    def predict(self, given: Any, deterministic: bool, action_mask: Any, catalogue: Any) -> Any:
+        observation, offers = self.observe(given, catalogue)
+        batches = (self.read(piece, action_mask) for piece in _pieces(observation, offers))
+        actions, singles = zip(*((self.act(x, deterministic)[0], single) for x, single in batches), strict=True)
+        return self.answer(np.concatenate(actions) if len(actions) > 1 else actions[0], given, singles[0], offers)
+
+    def estimates(self, given: Any, action_mask: Any, catalogue: Any) -> dict[str, np.ndarray]:
+        batches = (
+            self.read(piece, action_mask, needs_mask=False) for piece in _pieces(*self.observe(given, catalogue))
+        )
+        parts, singles = zip(*((self.estimate(inputs), single) for inputs, single in batches), strict=True)
+        if len(parts) > 1:
+            return {name: _joined([x[name] for x in parts], ILLEGAL if name == "q_values" else 0) for name in parts[0]}
+        return {name: value[0, ...] if singles[0] else value for name, value in parts[0].items()}
+
+    def answer(self, actions: Nest, given: Any, single: bool, offers: Sequence[Offer] | None = None) -> Any:
         """A batch of actions in the form that suits the observations as they were `given`."""
         if self.columns is None and single:
             return spaces.map_leaves(lambda leaf: spaces.row(leaf, actions, 0), self.policy.env_spaces.action)
         if self.columns is None:
             return actions
-        cells = self.columns.decode_actions(actions)
+        cells = self.columns.decode_actions(actions, offers)
         if hasattr(given, "columns") and hasattr(given, "assign"):
             return given[[]].assign(**cells)
         if not single and not isinstance(given, list):
@@ -165,6 +187,27 @@ class Inference:
         return self._functions[use]
 
 
+def _pieces(observation: Nest, offers: Sequence[Offer] | None) -> Iterator[Nest]:
+    """A small table and a small catalogue can make a batch that no memory holds."""
+    rows = max(1, _MOST_SCORES // max(len(offer.ids) for offer in offers)) if offers else 0
+    if not offers or len(offers) <= rows:
+        yield observation
+        return
+    for first in range(0, len(offers), rows):
+        yield tf.nest.map_structure(operator.itemgetter(slice(first, first + rows)), observation)
+
+
+def _joined(parts: list[np.ndarray], padding: float) -> np.ndarray:
+    """An estimate for each item is as wide as the longest list of its piece."""
+    if parts[0].ndim == 1:
+        return np.concatenate(parts)
+    shape = (sum(map(len, parts)), max(part.shape[1] for part in parts), *parts[0].shape[2:])
+    whole = np.full(shape, padding, parts[0].dtype)
+    for span, part in zip(spaces.spans(map(len, parts)), parts, strict=True):
+        whole[span, : part.shape[1]] = part
+    return whole
+
+
 def _to_numpy(nest: Nest) -> Nest:
     """`tf.nest.map_structure` would take as long as a small policy."""
     if isinstance(nest, dict):
@@ -183,12 +226,13 @@ class Actor:
         """Starts a new episode."""
         self._state = None
 
-    def __call__(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
+    def __call__(self, observation: Any, reward: float = 0.0, action_mask: Any = None, *, catalogue: Any = None) -> Any:
         """The action for one observation. `reward` is what the previous action earned."""
         inference = self._inference
-        inputs, _ = inference.read(inference.observation_of(observation), action_mask, only_one=True)
+        seen, offers = inference.observe(observation, catalogue)
+        inputs, _ = inference.read(seen, action_mask, only_one=True)
         if self._state is not None:
             protocol = inference.reader.protocol
             inputs = inputs._replace(state=self._state, reward=protocol.listed_rewards([protocol.reward(reward, None)]))
         actions, self._state = inference.act(inputs, self._deterministic)
-        return inference.answer(actions, observation, single=True)
+        return inference.answer(actions, observation, True, offers)

@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar, Self
 
@@ -141,16 +141,18 @@ class Agent(Trainable):
         options = {"deterministic": deterministic, "max_steps": max_steps, "info_metrics": info_metrics}
         return evaluation.evaluate(self, env, episodes, seed=seed, opponent=opponent, **options)
 
-    def predict(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
+    def predict(
+        self, observation: Any, *, deterministic: bool = True, action_mask: Any = None, catalogue: Any = None
+    ) -> Any:
         """The action for one raw observation, or the actions for a batch, ready for `env.step`.
 
         An agent that learnt from a table takes a row or a DataFrame, and answers in the table's columns and labels.
+        `catalogue` has the items to choose among, in the place of those that it learnt with.
         """
         inference = self.inference("predict")
         if inference.policy.state_size:
             raise ValueError("This agent has memory, which predict cannot carry between calls: use agent.actor().")
-        inputs, single = inference.read(inference.observation_of(observation), action_mask)
-        return inference.answer(inference.act(inputs, deterministic)[0], observation, single)
+        return inference.predict(observation, deterministic, action_mask, catalogue)
 
     def actor(self, *, deterministic: bool = True) -> Actor:
         """A player of one episode at a time: call it with each observation, and `reset()` it in between."""
@@ -204,14 +206,23 @@ class Agent(Trainable):
             self._live = Live(source, loop, self._inference, self._updating, self._end_online, *capacities)
         return self._live
 
-    def estimates(self, observation: Any, *, action_mask: Any = None) -> dict[str, np.ndarray]:
+    def estimates(self, observation: Any, *, action_mask: Any = None, catalogue: Any = None) -> dict[str, np.ndarray]:
         """`value` in the env's reward units, and `probabilities` or `q_values` where they exist.
 
         An agent with memory or `append_time` answers as at the start of an episode.
         """
-        inference = self.inference("estimates")
-        inputs, single = inference.read(inference.observation_of(observation), action_mask, needs_mask=False)
-        return {name: value[0, ...] if single else value for name, value in inference.estimate(inputs).items()}
+        return self.inference("estimates").estimates(observation, action_mask, catalogue)
+
+    def set_fallbacks(self, fallbacks: Mapping[str, Any]) -> None:
+        """Names, for columns of the state or of the items, the known label that stands for any unknown one.
+
+        They replace any earlier ones, hold for every verb, and go into saved files and exports.
+        """
+        inference = self.inference("set_fallbacks")
+        checks.instance(Mapping, "a dict from a column to one of its labels")("fallbacks", fallbacks)
+        if self.columns is None:
+            raise ValueError("This agent did not learn from a table, so it has no labels.")
+        self.columns = inference.columns = self.columns.with_fallbacks(fallbacks)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = True, *, replay: bool = False) -> None:
         """Writes one `.keras` file, atomically, from which `rl.load` can act and go on training.
@@ -275,6 +286,11 @@ class Agent(Trainable):
     def labels(self) -> dict[str, list[Any]]:
         """The labels of each category column, for an agent that learnt from a table."""
         return self.columns.labels if self.columns else {}
+
+    @property
+    def fallbacks(self) -> dict[str, Any]:
+        """As `set_fallbacks` left them."""
+        return self.columns.fallbacks if self.columns else {}
 
     @property
     def optimizer(self) -> keras.Optimizer | None:

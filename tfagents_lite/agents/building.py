@@ -98,7 +98,7 @@ class Trainable(Storable):
             raise ValueError(CANNOT_SPREAD)
         source: Source
         if isinstance(env, Log):
-            self.supports.check_log(self.name, self.settings, env.rewards is not None)
+            self.supports.check_log(self.name, self.settings, env.rewards is not None, bool(env.catalogue))
             is_same = isinstance(last, LogSource) and last.log is env
             source = last if last and is_same else LogSource(env, self._log_fingerprints, not self.supports.clones)
         elif hasattr(env, "columns") and hasattr(env, "to_csv"):
@@ -153,6 +153,7 @@ class Trainable(Storable):
         source.connect(self._trainer, self._episodes)
         if isinstance(source, LogSource):
             self._log_fingerprints |= {source.fingerprint}
+            self.columns = self._inference.columns = source.spec.columns  # A later log may bring a newer catalogue.
         elif isinstance(self._last_source, LogSource):
             self._last_source.hand_over(self._trainer.experience)
         self._last_fit_was_on_log = isinstance(source, LogSource)
@@ -166,12 +167,13 @@ class Trainable(Storable):
 
     def _build(self, spec: Spec) -> None:
         """The one place where an agent gets its networks: for `fit`, `online` and `rl.load`."""
-        env_spaces = self._with_roles(spec.env_spaces)
+        given = dict(self.arguments)
+        if spec.columns and spec.columns.catalogue:
+            given["candidates"] = spec.columns.catalogue.name
+        env_spaces = spec.env_spaces.with_roles(given.get("candidates", self.settings.candidates), self.settings.sets)
         self.supports.check_actions(self.name, env_spaces, on_log=spec.log is not None)
         learner_type = self.learner_for(env_spaces)
-        settings = defaults.resolve(
-            self, defaults.Task(env_spaces, self.settings, self.arguments, self.budget, spec.log)
-        )
+        settings = defaults.resolve(self, defaults.Task(env_spaces, self.settings, given, self.budget, spec.log))
         self.supports.check_options(self.name, settings)
         sizes.check(settings, env_spaces, spec.num_envs)
         if settings.action_mask and not spaces.mask_size(env_spaces.action):

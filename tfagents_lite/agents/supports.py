@@ -59,12 +59,14 @@ class Supports:
             able = ["IQL", "BC"] if on_log else able
             raise ValueError(f"{agent} needs {_NEEDS[self.actions]}, not {action_space}: use {', '.join(able[:3])}.")
 
-    def check_log(self, agent: str, settings: Any, has_rewards: bool) -> None:
+    def check_log(self, agent: str, settings: Any, has_rewards: bool, has_catalogue: bool = False) -> None:
         if self.learns_from == "env":
             raise ValueError(
                 f"{agent} is unsafe on a log: it would rate actions that the log never shows, and nothing would "
                 "correct it. Use rl.IQL, or rl.BC to copy the logged actions."
             )
+        if has_catalogue and not self.candidates:
+            raise ValueError(f"{agent} cannot take a catalogue, since it does not score items: use rl.IQL or rl.CQL.")
         for option in ("intrinsic", "auxiliary", "hindsight"):
             if settings.as_dict().get(option):
                 raise ValueError(f"{option} belongs to learning in an env: leave it out to learn from a log.")

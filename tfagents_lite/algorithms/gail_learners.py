@@ -54,6 +54,8 @@ class GAILSettings(PPOSettings):
     def __post_init__(self) -> None:
         if self.demonstrations is None:
             raise TypeError(f"GAIL needs demonstrations=..., {_DEMONSTRATIONS}.")
+        if self.demonstrations.catalogue:
+            raise ValueError("GAIL acts in an env or a model of one, which has no catalogue: use rl.BC on this log.")
         super().__post_init__()
 
 

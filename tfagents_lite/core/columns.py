@@ -1,13 +1,19 @@
-"""A log's columns: the spaces that they make, and the way between labels and the numbers that agents see."""
+"""A log's columns: the spaces that they make, and the way between labels and the numbers that agents see.
+
+The client imports this, so it must not import TensorFlow.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,10 +22,17 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
 from tfagents_lite.core.env_spaces import EnvSpaces
-from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.core.lists import MOST_ITEMS
+from tfagents_lite.core.nests import AlreadyPacked
 
+if TYPE_CHECKING:
+    from tfagents_lite.core.catalogue import Catalogue, Offer
+    from tfagents_lite.core.trajectory import Nest
+
+NO_CATALOGUE = "This agent did not learn from a log with a catalogue, so it cannot take catalogue=..."
 BOOLEANS = {"false": "0", "true": "1"}
 _ROLES = {"rewards": "reward", "propensities": "propensity", "terminated": "terminated"}
+_NUMBERS = (int, float, np.integer, np.floating)
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
@@ -34,6 +47,11 @@ def spelling(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value).strip().rstrip("\0"))
 
 
+def is_blank(cell: Any) -> bool:
+    """Whether it is missing, as Python, NumPy or pandas has that."""
+    return not cell.strip() if isinstance(cell, str) else str(cell) in ("None", "nan", "<NA>", "NaT")
+
+
 def as_texts(values: np.ndarray) -> np.ndarray:
     return values if values.dtype == object else np.array([spelling(value) for value in values], object)
 
@@ -45,6 +63,10 @@ def is_blurred_by_float32(values: np.ndarray) -> bool:
     with np.errstate(over="ignore"):
         errors, spread = np.abs(values - values.astype(np.float32)).max(axis=0), values.std(axis=0)
     return bool(((spread > 0) & (errors > 1e-3 * spread)).any())
+
+
+class _UnknownLabel(ValueError):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +88,11 @@ class Column:
     """Whether the labels are numbers that the user has not called categories."""
     ranked: bool = False
     """Whether agents see the index of the label as a whole amount, and not as a choice."""
+    fallback: Any = dataclasses.field(default=None, compare=False)
+    """The label that stands for any unknown one, if the user has named one."""
 
     @classmethod
-    def of_numbers(cls, name: str, values: np.ndarray) -> "Column":
+    def of_numbers(cls, name: str, values: np.ndarray) -> Column:
         if np.isin(values, (0, 1)).all():
             return cls(name, [0, 1])
         whole = bool((values % 1 == 0).all() and np.abs(values).max() < 2**53)
@@ -78,6 +102,15 @@ class Column:
     @property
     def dtype(self) -> Any:
         return np.int64 if self.labels else np.float64 if self.wide else np.float32
+
+    @property
+    def space(self) -> gym.Space:
+        """As a part of an observation."""
+        return Discrete(len(self.labels)) if self.labels else Box(-np.inf, np.inf, (), self.dtype)
+
+    @property
+    def has_repeats(self) -> bool:
+        return len(self._places) < len(self.labels or ())
 
     @property
     def label_array(self) -> np.ndarray:
@@ -108,21 +141,33 @@ class Column:
             if values.dtype.kind not in "biuf" or not np.isfinite(values.astype(self.dtype)).all():
                 values = np.reshape([checks.number(-3e38, 3e38)(self.name, x) for x in values.flat], values.shape)
             return values.astype(self.dtype)
-        places = {self._key(label): index for index, label in enumerate(self.labels)}
         given = cells[0].ravel().tolist()
-        found = {cell: places.get(self._key(cell), -1) for cell in dict.fromkeys(given)}
-        if isinstance(self.labels[0], str):
-            found |= self._places_of_numbers([cell for cell in found if np.asarray(cell).dtype.kind in "iuf"])
+        found = {cell: self.place(cell) for cell in dict.fromkeys(given)}
         for cell in [cell for cell, place in found.items() if place < 0 and strict]:
-            hint = checks.suggestion(str(cell), map(spelling, self.labels))
-            if self.label_array.dtype.kind in "if" and not self.ordered:
-                hint = f" If its numbers are amounts, read the log with amounts=[{self.name!r}]."
-            raise ValueError(f"{cell!r} is not among the log's labels for {self.name!r}.{hint}")
+            if self.fallback is None or is_blank(cell):
+                raise self._refusal(cell)
+            found[cell] = self.labels.index(self.fallback)
         return np.array([found[cell] for cell in given], np.int64).reshape(cells[0].shape)[()]
 
+    def place(self, cell: Any) -> int:
+        """The index of one cell's label, or -1."""
+        assert self.labels
+        if isinstance(self.labels[0], str) and isinstance(cell, _NUMBERS) and not isinstance(cell, bool):
+            # pandas reads the label 09 as 9, so a number stands for the one label that reads as it.
+            matches = self._places_of_numbers.get(Decimal(spelling(cell)), [])
+            if len(matches) > 1:
+                labels = [self.labels[place] for place in matches]
+                raise ValueError(f"{cell!r} may be any of the labels {labels} of {self.name!r}: give it as text.")
+            if matches:
+                return matches[0]
+        return self._places.get(self._key(cell), -1)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: x for name, x in dataclasses.asdict(self).items() if name != "fallback" or x is not None}
+
     def decode(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        if self.labels is None:
-            return {self.name: np.rint(values).astype(np.int64) if self.whole else values}
+        if self.labels is None:  # A later row may have a fraction, where the log had only whole numbers.
+            return {self.name: values.astype(np.int64) if self.whole and not np.any(values % 1) else values}
         if self.one_hot:
             return {label: (values == index).astype(np.int64) for index, label in enumerate(self.labels)}
         return {self.name: self.label_array[values]}
@@ -146,21 +191,24 @@ class Column:
             )
         return values + first_category
 
-    def _places_of_numbers(self, cells: list[Any]) -> dict[Any, int]:
-        """pandas reads the label 09 as 9, so a number stands for the one label that reads as it."""
-        assert self.labels
-        if not cells:
-            return {}
+    def _refusal(self, cell: Any) -> ValueError:
+        hint = checks.suggestion(str(cell), map(spelling, self.labels or ()))
+        if self.label_array.dtype.kind in "if" and not self.ordered:
+            hint = f" If its numbers are amounts, read the log with amounts=[{self.name!r}]."
+        kind = ValueError if is_blank(cell) else _UnknownLabel
+        return kind(f"{cell!r} is not among the log's labels for {self.name!r}.{hint}")
+
+    @functools.cached_property
+    def _places(self) -> dict[Any, int]:
+        return {self._key(label): index for index, label in enumerate(self.labels or ())}
+
+    @functools.cached_property
+    def _places_of_numbers(self) -> dict[Decimal, list[int]]:
         places: dict[Decimal, list[int]] = {}
-        for place, label in enumerate(self.labels):
+        for place, label in enumerate(self.labels or ()):
             if _NUMBER.fullmatch(label):
                 places.setdefault(Decimal(label), []).append(place)
-        found = {cell: places.get(Decimal(spelling(cell)), []) for cell in cells}
-        for cell, matches in found.items():
-            if len(matches) > 1:
-                labels = [self.labels[place] for place in matches]
-                raise ValueError(f"{cell!r} may be any of the labels {labels} of {self.name!r}: give it as text.")
-        return {cell: matches[0] for cell, matches in found.items() if matches}
+        return places
 
     def _key(self, cell: Any) -> Any:
         """What a label is looked up by, so that True is also 1 and "TRUE", and 9.99 is itself in float32."""
@@ -183,12 +231,15 @@ class Columns:
     episode: str
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The names of the reward, propensity, terminated and next_state columns, where there are such."""
+    catalogue: Catalogue | None = None
+    """With one, the state also has the items on offer, and the action is a place among them."""
 
     @property
     def env_spaces(self) -> EnvSpaces:
-        state: Any = {
-            x.name: Discrete(len(x.labels)) if x.labels else Box(-np.inf, np.inf, (), x.dtype) for x in self.state
-        }
+        state: Any = {x.name: x.space for x in self.state}
+        if items := self.catalogue:  # A later catalogue may have any size.
+            observation = Dict(state | {items.name: items.space})
+            return EnvSpaces(observation, Discrete(MOST_ITEMS), inferred=("action",), candidates=(items.name,))
         action: Any = {
             x.name: Discrete(len(x.labels or ())) if x.is_choice else _logged_range([x], ()) for x in self.action
         }
@@ -198,9 +249,36 @@ class Columns:
 
     @property
     def labels(self) -> dict[str, list[Any]]:
-        return {column.name: list(column.labels) for column in (*self.state, *self.action) if column.labels}
+        return {x.name: list(x.labels) for x in (*self._features, *self.state, *self.action) if x.labels}
 
-    def with_ranked_actions(self) -> "Columns":
+    @property
+    def fallbacks(self) -> dict[str, Any]:
+        return {x.name: x.fallback for x in (*self._features, *self.state) if x.fallback is not None}
+
+    def with_fallbacks(self, fallbacks: Mapping[str, Any]) -> Columns:
+        """In the place of any earlier ones. A name may be that of both a state column and a feature."""
+        labelled = [x for x in (*self.state, *self._features) if x.labels and not x.one_hot]
+        chosen: dict[int, Any] = {}
+        for name, label in fallbacks.items():
+            if not (named := [x for x in labelled if fold_name(x.name) == fold_name(str(name))]):
+                names = [x.name for x in labelled]
+                raise ValueError(f"{name!r} is not among the state's or the items' columns of labels, {names}.")
+            if not (known := {id(x): x.labels[at] for x in named if x.labels and (at := x.place(label)) >= 0}):
+                raise ValueError(f"A fallback must be a label that the agent knows, and {named[0]._refusal(label)}")
+            chosen |= known
+        state, features = (
+            [dataclasses.replace(x, fallback=chosen.get(id(x))) for x in part] for part in (self.state, self._features)
+        )
+        catalogue = self.catalogue and dataclasses.replace(self.catalogue, features=features)
+        return dataclasses.replace(self, state=state, catalogue=catalogue)
+
+    def followed_by(self, later: Columns | None) -> Columns:
+        """What an agent keeps after a further log, which has been brought into these columns."""
+        if not (self.catalogue and later and later.catalogue):
+            return self
+        return dataclasses.replace(self, catalogue=self.catalogue.followed_by(later.catalogue))
+
+    def with_ranked_actions(self) -> Columns:
         """For an agent that takes only a Box. It moves along the logged numbers, and never lands between two."""
         action = [
             dataclasses.replace(x, ranked=True, whole=True, high=len(x.label_array) - 1) if x.may_be_amounts else x
@@ -209,9 +287,39 @@ class Columns:
         return dataclasses.replace(self, action=action)
 
     def encode_states(self, rows: Any) -> dict[str, np.ndarray]:
-        return {column.name: column.encode(rows) for column in self.state}
+        return encode_inputs(self.state, rows)
 
-    def decode_actions(self, actions: Nest) -> dict[str, np.ndarray]:
+    def observe(self, rows: Any, catalogue: Any = None) -> tuple[dict[str, Any], list[Offer] | None]:
+        """The observation for one row or a table of them, as a reader takes it; and what is on offer in each.
+
+        `catalogue` is as `Catalogue.read` takes it, or None for these columns' own items.
+        """
+        from tfagents_lite.core.catalogue import packed
+
+        if not hasattr(rows := as_table(rows), "keys"):
+            names = [member for column in self.state for member in column.members]
+            raise TypeError(
+                f"This agent learnt from a table, so it takes a dict, a Series or a DataFrame with {names}."
+            )
+        observation: dict[str, Any] = self.encode_states(rows)
+        if not self.catalogue:
+            if catalogue is not None:
+                raise ValueError(NO_CATALOGUE)
+            return observation, None
+        shapes = {name: np.shape(cells) for name, cells in observation.items()}
+        if len(set(shapes.values())) > 1 or len(shape := next(iter(shapes.values()))) > 1:
+            raise ValueError(f"The columns must each have one cell, or one for each row, but have shapes {shapes}.")
+        offers = self.catalogue.offers(rows, shape[0] if shape else None, catalogue)
+        strings = packed(offers)
+        return observation | {self.catalogue.name: AlreadyPacked(strings if shape else strings[0])}, offers
+
+    def decode_actions(self, actions: Nest, offers: Sequence[Offer] | None = None) -> dict[str, np.ndarray]:
+        from tfagents_lite.core.catalogue import chosen_ids
+
+        if self.catalogue:
+            if offers is None:
+                raise ValueError("With a catalogue, an action is a place, and the ids at those places are not known.")
+            return {self.catalogue.name: chosen_ids(offers, actions)}
         return decode(self.action, self.unpack_actions(actions))
 
     def pack_actions(self, by_name: dict[str, np.ndarray]) -> Nest:
@@ -226,12 +334,21 @@ class Columns:
         return {x.name: np.asarray(actions[x.name] if len(self.action) > 1 else actions) for x in self.action}
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        state, action = ([column.to_json() for column in columns] for columns in (self.state, self.action))
+        found = {"state": state, "action": action, "episode": self.episode, "others": dict(self.others)}
+        return found | {"catalogue": self.catalogue.to_json()} if self.catalogue else found
 
     @classmethod
-    def from_json(cls, description: dict[str, Any]) -> "Columns":
+    def from_json(cls, description: dict[str, Any]) -> Columns:
+        from tfagents_lite.core.catalogue import Catalogue
+
         state, action = ([Column(**fields) for fields in description[role]] for role in ("state", "action"))
-        return cls(state, action, description["episode"], description.get("others", {}))
+        catalogue = Catalogue.from_json(description["catalogue"]) if "catalogue" in description else None
+        return cls(state, action, description["episode"], description.get("others", {}), catalogue)
+
+    @property
+    def _features(self) -> list[Column]:
+        return self.catalogue.features if self.catalogue else []
 
     @property
     def _action_is_vector(self) -> bool:
@@ -252,12 +369,39 @@ class Dropped(NamedTuple):
     """What to tell the user if the reward is empty clearly more often for some actions than for others, or ""."""
 
 
+def as_table(given: Any) -> Any:
+    """A list of dicts as a dict of columns. Anything else stays as it is."""
+    if isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
+        return {name: [row.get(name) for row in given] for name in dict.fromkeys(key for row in given for key in row)}
+    return given
+
+
+def find_column(rows: Any, name: str) -> Any:
+    """Its key, or None. Names match in any letter case, as they do in a file."""
+    if name in rows:
+        return name
+    return next((key for key in rows.keys() if fold_name(str(key)) == fold_name(name)), None)  # noqa: SIM118
+
+
 def _cells(rows: Any, name: str) -> np.ndarray:
-    """Names match in any letter case, as they do in a file."""
-    keys = [name] if name in rows else [key for key in rows.keys() if fold_name(str(key)) == fold_name(name)]  # noqa: SIM118
-    if not keys:
+    if (key := find_column(rows, name)) is None:
         raise ValueError(f"The row has no {name!r}.{checks.suggestion(name, map(str, rows.keys()))}")
-    return np.asarray(rows[keys[0]])
+    return np.asarray(rows[key])
+
+
+def encode_inputs(columns: list[Column], rows: Any) -> dict[str, np.ndarray]:
+    """Of a state or of items, where an unknown label may have a fallback. An action's cannot."""
+    encoded = {}
+    for column in columns:
+        try:
+            encoded[column.name] = column.encode(rows)
+        except _UnknownLabel as error:
+            example = {column.name: (column.labels or [])[0]}
+            raise ValueError(
+                f"{error} To have an agent take unknown labels for a known one, name that: "
+                f"agent.set_fallbacks({example})."
+            ) from None
+    return encoded
 
 
 def _logged_range(columns: list[Column], shape: tuple[int, ...]) -> Box:
@@ -305,7 +449,11 @@ def to_cells(batches: dict[str, Nest], columns: Columns | None) -> dict[str, Any
         parts |= {role: name for name, role in _ROLES.items()} | {"next_observation": "next_observations"}
         return _spread({role: batches[name] for role, name in parts.items() if name in batches})
     found = {columns.episode: batches["episodes"]} if "episodes" in batches else {}
-    found |= decode(columns.state, batches["observations"]) | columns.decode_actions(batches["actions"])
+    found |= decode(columns.state, batches["observations"])
+    found |= columns.decode_actions(batches["actions"], batches.get("offers"))
+    if columns.catalogue and columns.catalogue.offered:
+        lists = {id(offer): list(offer.ids) for offer in {id(x): x for x in batches["offers"]}.values()}
+        found[columns.catalogue.offered] = np.fromiter((lists[id(offer)] for offer in batches["offers"]), object)
     if "reward" not in columns.others or "rewards" not in batches:  # Demonstrations are states and actions alone.
         return found
     found |= {columns.others.get(role, role): batches[name] for name, role in _ROLES.items() if name in batches}

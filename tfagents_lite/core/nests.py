@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -77,6 +77,12 @@ class Packed:
 
     def __repr__(self) -> str:
         return repr(self.original)
+
+
+class AlreadyPacked(NamedTuple):
+    """In the place of a list, or of a batch of them, that the library has checked and packed itself."""
+
+    strings: np.ndarray
 
 
 class Table:

@@ -38,6 +38,11 @@ class ColumnView(gym.Wrapper):
     """The columns stand for the env's numbers: those of a Dict by name, and any others in the order they were named."""
 
     def __init__(self, env: gym.Env, columns: Columns) -> None:
+        if columns.catalogue:
+            raise ValueError(
+                "This agent chooses from a catalogue, of which an env knows nothing. Judge it with rl.estimate_value, "
+                "and go on with online() or another log."
+            )
         super().__init__(env)
         self.observation_space, self.action_space = columns.env_spaces.observation, columns.env_spaces.action
         self._columns, self._places = columns, places_in(env.observation_space, columns.state, "observation")

@@ -154,6 +154,12 @@ def byte_counts(packed: np.ndarray) -> np.ndarray:
     return np.fromiter(map(len, packed.flat), np.int64, packed.size).reshape(packed.shape)
 
 
+def shared_lists(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of `[rows, 1]` strings: the first row that holds each object, and each row's index among those."""
+    addresses = np.fromiter(map(id, packed[:, 0]), np.int64, len(packed))
+    return np.unique(addresses, return_index=True, return_inverse=True)[1:]
+
+
 def chunks(batch: Nest, rows: np.ndarray, most_bytes: int, more_each: int = 0) -> Iterator[slice]:
     """Pieces of `rows`, each of one row or of at most so many bytes. A list counts with its real length."""
     sizes = np.full(len(rows), more_each)

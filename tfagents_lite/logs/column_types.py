@@ -50,8 +50,13 @@ def category(cells: Cells, given: Sequence[Any] | None = None, limit: int = MOST
     return Column(name, texts[order].tolist()), np.argsort(order)
 
 
-def infer(cells: Cells, is_action: bool, rewards: np.ndarray | None) -> tuple[Column, np.ndarray]:
-    """A column that the user has said nothing of, and what an agent sees for each of `cells.values`."""
+def infer(
+    cells: Cells, is_action: bool, rewards: np.ndarray | None, finds_codes: bool = True
+) -> tuple[Column, np.ndarray]:
+    """A column that the user has said nothing of, and what an agent sees for each of `cells.values`.
+
+    Without `finds_codes`, whole numbers that come in clusters are amounts, as the prices in a catalogue are.
+    """
     name, parsed = cells.names[0], cells.table.parse(cells.values)
     hint = f" If the column holds categories, pass categorical=[{name!r}]."
     if cells.values.dtype.kind in "mM":
@@ -71,7 +76,8 @@ def infer(cells: Cells, is_action: bool, rewards: np.ndarray | None) -> tuple[Co
         return column, values
     distinct, places = np.unique(values, return_inverse=True)
     if not is_action:
-        return _numbered(name, values) if _are_clustered_codes(distinct, places[cells.codes]) else (column, values)
+        are_codes = finds_codes and _are_clustered_codes(distinct, places[cells.codes])
+        return _numbered(name, values) if are_codes else (column, values)
     if not _are_choices(distinct, places[cells.codes], rewards):
         return column, values
     if len(distinct) > MOST_UNDECLARED_LABELS:

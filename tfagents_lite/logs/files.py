@@ -9,7 +9,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from pandas.io.common import get_handle
 
 from tfagents_lite import checks
 from tfagents_lite.core.columns import fold_name
+from tfagents_lite.logs.catalogues import CatalogueRoles, EachRow
 from tfagents_lite.logs.roles import Contents, Roles
-from tfagents_lite.logs.table import Table
+from tfagents_lite.logs.table import Table, Wanted
 from tfagents_lite.system import limits
 
 FORMATS = {".csv": "text", ".tsv": "text", ".txt": "text", ".jsonl": "json", ".ndjson": "json", ".xlsx": "excel"}
@@ -31,32 +32,57 @@ HEADER_LINES = 100
 _LONGEST_HEADER = 100_000
 _UNTYPED = {"header": None, "dtype": object, "na_filter": False}
 """So that pandas retypes no cell unseen: it would make 107 of 00107."""
+_UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+"""What pandas makes of the row numbers that it saves."""
 _VERSIONED_TABLES = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 
 
 def read_frame(frame: Any, options: dict[str, Any]) -> Contents:
-    roles = Roles.of(options)
+    roles = _roles(options, "utf-8-sig")
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"frame must be a pandas DataFrame, not a {type(frame).__name__}.")
-    return roles.read(_frame_table("The DataFrame", frame, roles))
+    return roles.read(_frame_table("The DataFrame", frame, roles.wanted))
 
 
 def read_file(
-    path: str | os.PathLike[str], options: dict[str, Any], encoding: str = "utf-8", format: str | None = None
+    path: str | os.PathLike[str], options: dict[str, Any], encoding: str = "utf-8-sig", format: str | None = None
 ) -> Contents:
     """Rows are numbered as a spreadsheet or an editor shows them, and those of Parquet from 0."""
-    roles, path = Roles.of(options), os.fspath(path)
-    os.stat(path)  # Every format then fails alike on a missing file.
-    # The last suffix, or the one before it, as in log.csv.gz.
+    roles, path = _roles(options, encoding), os.fspath(path)
+    return _with_table(path, roles.wanted, encoding, format or _format_of(path), roles.read)
+
+
+def _roles(options: dict[str, Any], encoding: str) -> Roles:
+    """With the catalogue read, if there is one."""
+    if (items := options.get("catalogue")) is None:
+        return Roles.of(options)
+    roles = CatalogueRoles.of(options)
+    if isinstance(items, str | os.PathLike):
+        format = _format_of(path := os.fspath(items))
+        _with_table(path, roles.wanted_of_items, encoding, format, lambda x: roles.take_items(x, format == "text"))
+    elif isinstance(items, pd.DataFrame | EachRow):
+        frame = items.frame() if isinstance(items, EachRow) else items
+        roles.take_items(_frame_table("The catalogue", frame, roles.wanted_of_items), is_text=False)
+    else:
+        raise TypeError(f"catalogue must be a pandas DataFrame or a file's path, not a {type(items).__name__}.")
+    return roles
+
+
+def _format_of(path: str) -> str:
+    """By the last suffix, or the one before it, as in log.csv.gz."""
     formats = [FORMATS[x.lower()] for x in Path(path).suffixes[-2:] if x.lower() in FORMATS]
-    format = format or (formats[-1] if formats else "parquet" if os.path.isdir(path) else "text")
+    return formats[-1] if formats else "parquet" if os.path.isdir(path) else "text"
+
+
+def _with_table(path: str, wanted: Wanted, encoding: str, format: str, use: Callable[[Table], Any]) -> Any:
+    os.stat(path)  # Every format then fails alike on a missing file.
     try:
         if format == "parquet":
-            return roles.read(_parquet_table(path, roles))
+            return use(_parquet_table(path, wanted))
         if format == "excel":
-            return roles.read(_excel_table(path, roles))
+            return use(_excel_table(path, wanted))
         _check_room(path)
-        return roles.read((_json_table if format == "json" else _text_table)(path, roles, encoding))
+        return use((_json_table if format == "json" else _text_table)(path, wanted, encoding))
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Save it as CSV in UTF-8, "
@@ -70,7 +96,7 @@ def read_file(
         raise _too_large(path) from None
 
 
-def _frame_table(source: str, frame: pd.DataFrame, roles: Roles) -> Table:
+def _frame_table(source: str, frame: pd.DataFrame, wanted: Wanted) -> Table:
     """Rows go by their index. A named level of the index counts as a column."""
     if not len(frame):
         raise ValueError(f"{source} has no rows.")
@@ -78,9 +104,9 @@ def _frame_table(source: str, frame: pd.DataFrame, roles: Roles) -> Table:
     header, width = [*map(str, frame.columns), *map(str, levels)], len(frame.columns)
     columns = {
         name: frame.iloc[:, place] if place < width else frame.index.get_level_values(levels[place - width])
-        for name, place in _places(source, header, roles.names).items()
+        for name, place in _places(source, header, wanted, width).items()
     }
-    return Table(source, frame.index, columns, roles.decimal)
+    return Table(source, frame.index, columns, wanted)
 
 
 @contextlib.contextmanager
@@ -118,7 +144,7 @@ def _too_large(path: str) -> ValueError:
     )
 
 
-def _text_table(path: str, roles: Roles, encoding: str) -> Table:
+def _text_table(path: str, wanted: Wanted, encoding: str) -> Table:
     with _open(path, encoding) as file:
         lines = [file.handle.readline(_LONGEST_HEADER) for _ in range(HEADER_LINES)]
     headers = (
@@ -126,7 +152,7 @@ def _text_table(path: str, roles: Roles, encoding: str) -> Table:
         for (above, line), delimiter in itertools.product(enumerate(lines), DELIMITERS)
         for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     )
-    above, delimiter = _find_header(path, headers, roles.names)
+    above, delimiter = _find_header(path, headers, wanted.names)
     try:
         with _open(path, encoding) as file:
             for _ in range(above):
@@ -143,7 +169,7 @@ def _text_table(path: str, roles: Roles, encoding: str) -> Table:
     _refuse_swallowed_rows(path, grid, above, delimiter)
     if delimiter == ",":
         _refuse_split_numbers(path, grid, above, lines[above + 1 :])
-    return _below_header(path, grid, above, roles, unsure_of_dots=delimiter != ",")
+    return _below_header(path, grid, above, wanted, unsure_of_dots=delimiter != ",")
 
 
 def _refuse_split_numbers(path: str, grid: np.ndarray, above: int, first_lines: list[str]) -> None:
@@ -176,7 +202,7 @@ def _refuse_swallowed_rows(path: str, grid: np.ndarray, above: int, delimiter: s
                 )
 
 
-def _excel_table(path: str, roles: Roles) -> Table:
+def _excel_table(path: str, wanted: Wanted) -> Table:
     checks.require("openpyxl", "excel")
     with _open(path) as file:
         try:
@@ -188,17 +214,17 @@ def _excel_table(path: str, roles: Roles) -> Table:
         for title, sheet in sheets.items()
         for above, cells in enumerate(sheet.to_numpy()[:HEADER_LINES])
     ]
-    title, above = _find_header(path, headers, roles.names)
+    title, above = _find_header(path, headers, wanted.names)
     for (other, _), _, cells in headers:
-        if other != title and not _lacking(cells, roles.names):
+        if other != title and not _lacking(cells, wanted.names):
             raise ValueError(
                 f"{path} has these columns in both sheet {title!r} and sheet {other!r}. Read the sheets that you "
                 "want with pandas.read_excel, and use rl.Log.from_frame."
             )
-    return _below_header(f"{path}, sheet {title!r}", sheets[title].to_numpy()[above:], above, roles)
+    return _below_header(f"{path}, sheet {title!r}", sheets[title].to_numpy()[above:], above, wanted)
 
 
-def _json_table(path: str, roles: Roles, encoding: str) -> Table:
+def _json_table(path: str, wanted: Wanted, encoding: str) -> Table:
     """`pandas.read_json` would make floats of whole numbers beside a null, which merges 64-bit ids."""
     records = {}
     with _open(path, encoding) as file:
@@ -208,10 +234,10 @@ def _json_table(path: str, roles: Roles, encoding: str) -> Table:
                     records[row] = {**json.loads(line)}
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{path}, row {row}: a line must be one JSON object ({error}).") from None
-    return _frame_table(path, pd.DataFrame(list(records.values()), index=list(records), dtype=object), roles)
+    return _frame_table(path, pd.DataFrame(list(records.values()), index=list(records), dtype=object), wanted)
 
 
-def _parquet_table(path: str, roles: Roles) -> Table:
+def _parquet_table(path: str, wanted: Wanted) -> Table:
     """A file, or a folder of them. Only the named columns are read."""
     arrow, datasets = (checks.require(module, "parquet") for module in ("pyarrow", "pyarrow.dataset"))
     root = os.path.abspath(path)
@@ -227,7 +253,7 @@ def _parquet_table(path: str, roles: Roles) -> Table:
         schemas = [dataset.schema, *(part.physical_schema for part in dataset.get_fragments())]
     except arrow.ArrowInvalid as error:
         raise ValueError(f"{path} is not a Parquet file, or is cut off ({error}).") from None
-    found = [dataset.schema.names[place] for place in _places(path, dataset.schema.names, roles.names).values()]
+    found = [dataset.schema.names[place] for place in _places(path, dataset.schema.names, wanted).values()]
     try:
         # Left alone, pyarrow would cast every file's columns to the types of the first.
         named = [arrow.schema([field for field in schema if field.name in found]) for schema in schemas]
@@ -238,7 +264,7 @@ def _parquet_table(path: str, roles: Roles) -> Table:
         raise ValueError(f"{path} has a column that cannot be read as one type ({error}).") from None
     described = (dataset.schema.pandas_metadata or {}).get("columns", [])
     categories = {column["field_name"] for column in described if column["pandas_type"] == "categorical"}
-    table = _frame_table(path, frame.astype(dict.fromkeys(categories & {*found}, "category")), roles)
+    table = _frame_table(path, frame.astype(dict.fromkeys(categories & {*found}, "category")), wanted)
     are_numbered = len({re.sub(r"\d+", "0", file) for file in files}) == 1
     if not are_numbered or {*keys} & {*found}:
         table.files = np.repeat(np.arange(len(files)), [part.count_rows() for part in dataset.get_fragments()])
@@ -255,10 +281,10 @@ def _refuse_versioned_table(root: Path) -> None:
             )
 
 
-def _below_header(source: str, grid: np.ndarray, above: int, roles: Roles, unsure_of_dots: bool = False) -> Table:
+def _below_header(source: str, grid: np.ndarray, above: int, wanted: Wanted, unsure_of_dots: bool = False) -> Table:
     """From all the cells of a sheet or a text file, whose first row is the header."""
     header, body = list(map(str, grid[0])), grid[1:]
-    places = _places(f"{source}, row {above + 1}", header, roles.names)
+    places = _places(f"{source}, row {above + 1}", header, wanted)
     blank = np.arange(len(body))
     for cells in body.T:
         blank = blank[np.fromiter((not str(cell).strip() for cell in cells[blank]), bool, len(blank))]
@@ -268,7 +294,7 @@ def _below_header(source: str, grid: np.ndarray, above: int, roles: Roles, unsur
     rows, columns = kept + above + 2, {name: body[kept, place] for name, place in places.items()}
     if (echoes := np.logical_and.reduce([columns[name] == header[place] for name, place in places.items()])).any():
         raise ValueError(f"{source}, row {rows[echoes][0]}: the header is repeated here. Remove it.")
-    return Table(source, rows, columns, roles.decimal, unsure_of_dots)
+    return Table(source, rows, columns, wanted, unsure_of_dots)
 
 
 def _find_header(path: str, candidates: Iterable[tuple[Any, str, list[str]]], names: Sequence[str]) -> Any:
@@ -286,8 +312,12 @@ def _find_header(path: str, candidates: Iterable[tuple[Any, str, list[str]]], na
     raise ValueError(f"{place}: {problem}")
 
 
-def _places(source: str, header: list[str], names: Sequence[str]) -> dict[str, int]:
-    folded = [fold_name(name) for name in header]
+def _places(source: str, header: list[str], wanted: Wanted, width: int | None = None) -> dict[str, int]:
+    """Past `width`, the header has the levels of an index."""
+    folded, names = [fold_name(name) for name in header], list(wanted.names)
+    if wanted.takes_all:
+        named = set(map(fold_name, names))
+        names += [x.strip() for x in header[:width] if fold_name(x) not in named and not _UNNAMED.fullmatch(x.strip())]
     for name in names:
         if folded.count(fold_name(name)) > 1:
             raise ValueError(f"{source}: the header has column {name!r} more than once.")

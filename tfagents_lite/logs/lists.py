@@ -55,7 +55,12 @@ def unpacked(space: gym.Space | None, batch: Nest, container: Callable[[list[Any
         return batch
 
     def unpack(leaf: nests.Leaf) -> Any:
-        return container([leaf.space.unpack(x) for x in leaf.pick(batch)]) if leaf.is_list else leaf.pick(batch)
+        if not leaf.is_list:
+            return leaf.pick(batch)
+        # Rows that share their bytes, as with one catalogue, share their items too.
+        keys = [tuple(map(id, strings)) for strings in leaf.pick(batch)]
+        found = {key: leaf.space.unpack(x) for key, x in dict(zip(keys, leaf.pick(batch), strict=True)).items()}
+        return container([found[key] for key in keys])
 
     return nests.map_leaves(unpack, space)
 

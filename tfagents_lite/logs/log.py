@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +14,8 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.acting import evaluation
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Columns, Dropped, decode, lay_out, to_cells
+from tfagents_lite.core.catalogue import Catalogue, Offer
+from tfagents_lite.core.columns import Columns, Dropped, decode, fold_name, lay_out, to_cells
 from tfagents_lite.core.env_spaces import EnvSpaces, check_usable
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.core.trajectory import Nest
@@ -157,6 +159,10 @@ class Log:
             missing: for empty cells, NULL and NA: a dict gives a column's a value, such as 0 for a reward that was not
                 earned. "drop" leaves out their rows, and estimates allow for what those may hide.
             decimal: "." or ",". By default ".", unless that could be a mark of thousands.
+            catalogue: the items that the action chooses among, as a DataFrame or a file. It has the `action` column
+                for their ids, and their features. `categorical`, `amounts` and `missing` may name those too.
+            features: the catalogue's columns that describe an item. By default, all but the id.
+            offered: the column with the ids on offer in each row. By default, the whole catalogue is.
         """
         return cls.trusted(*_files().read_frame(frame, {"state": state, "action": action, **options}))
 
@@ -253,22 +259,34 @@ class Log:
         return self.columns.labels if self.columns else {}
 
     def encode(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The observation for a state that is written as in the log."""
-        return self._require_columns("encode").encode_states(row)
+        """The observation for a state that is written as in the log. With a catalogue, it has the items on offer."""
+        columns = self._require_columns("encode")
+        if not (catalogue := columns.catalogue):
+            return columns.encode_states(row)
+        observation = columns.observe(row)[0]
+        strings = observation[catalogue.name].strings
+        items = lists.unpacked(catalogue.space, strings.reshape(-1, 1))
+        return observation | {catalogue.name: items if strings.ndim > 1 else items[0]}
 
-    def decode(self, action: Any) -> dict[str, Any]:
-        """One action, written as in the log."""
-        columns = self._require_columns("decode")
+    def decode(self, action: Any, row: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """One action, written as in the log. With `offered`, it is a place among the ids on offer in `row`."""
+        columns, offers = self._require_columns("decode"), None
+        if catalogue := columns.catalogue:
+            if catalogue.offered and row is None:
+                raise ValueError(f"An action is a place among a row's {catalogue.offered!r}: call decode(action, row).")
+            offers = catalogue.offers({} if row is None else row, None)
+            checks.integer(0, len(offers[0].ids) - 1)("action", np.asarray(action).item())
         batch = spaces.map_leaves(lambda leaf: np.asarray(leaf.pick(action))[None], self.action_space)
-        cells = columns.decode_actions(fit_to(self.action_space, batch, "actions", clips=False))
+        cells = columns.decode_actions(fit_to(self.action_space, batch, "actions", clips=False), offers)
         return {name: values.tolist()[0] for name, values in cells.items()}
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each step, in the log's own columns, labels and units if it has such."""
         self.require_rows()
         space, batches = self._known_spaces.get("observation"), dict(self._batches)
-        for name in {"observations", "next_observations"} & batches.keys():  # A list takes one cell.
-            batches[name] = lists.unpacked(space, batches[name], lambda cells: np.fromiter(cells, object))
+        for name in {"observations", "next_observations"} & batches.keys():
+            if self.columns is None:  # A list takes one cell.
+                batches[name] = lists.unpacked(space, batches[name], lambda cells: np.fromiter(cells, object))
         return checks.require("pandas", "csv").DataFrame(to_cells(batches, self.columns))
 
     def get_config(self) -> dict[str, Any]:
@@ -294,24 +312,60 @@ class Log:
     def trusted(
         cls, batches: Nest, env_spaces: EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
     ) -> "Log":
-        """From arrays that are known to fit the spaces, with no copy or check. Lists come packed."""
+        """From arrays that are known to fit the spaces, with no copy or check. Lists come packed.
+
+        With a catalogue, `batches["offers"]` is an array of objects, with each row's `Offer`.
+        """
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
         log = cls(arrays.grouped(batches), known_spaces, columns)
         log.dropped = dropped
         return log
 
     def in_columns(self, columns: Columns) -> "Log":
-        """The same rows with the labels numbered, and the actions bounded, as in another log."""
+        """The same rows with the labels numbered, and the actions bounded, as in another log.
+
+        They keep their own catalogue's items.
+        """
         own, batches = self._require_columns("An agent that learnt from a table"), dict(self._batches)
+        if bool(own.catalogue) != bool(columns.catalogue):
+            how = "with" if columns.catalogue else "without"
+            raise ValueError(f"This agent learnt from a log {how} a catalogue: read this one {how} catalogue=... too.")
         for name in {"observations", "next_observations"} & batches.keys():
             batches[name] = columns.encode_states(decode(own.state, batches[name]))
+        if own.catalogue and columns.catalogue:
+            columns = replace(columns, catalogue=self._translate_items(own.catalogue, columns.catalogue, batches))
+            return self.trusted(batches, columns.env_spaces, columns, self.dropped)
         cells = own.decode_actions(self.actions)
         actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
         batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions", clips=False)
         return self.trusted(batches, columns.env_spaces, columns, self.dropped)
 
+    def _translate_items(self, own: Catalogue, other: Catalogue, batches: dict[str, Nest]) -> Catalogue:
+        """Puts the items into `batches` as `other` packs them. Returns that, with this log's items."""
+        for role, ours, theirs in (("action", own.name, other.name), ("offered", own.offered, other.offered)):
+            if ours and theirs and fold_name(ours) != fold_name(theirs):
+                raise ValueError(f"This agent learnt with {role}={theirs!r}, and this log has {ours!r}: rename it.")
+        names = [name for name in ("observations", "next_observations") if name in batches]
+        items = Offer(own.items.ids, *other.repack([own.items.data], own))
+        distinct = {id(data): data for name in names for data in self._batches[name][own.name][:, 0]}
+        repacked = dict(zip(distinct, other.repack(list(distinct.values()), own), strict=True))
+        for name in names:
+            strings = (repacked[id(data)] for data in self._batches[name][own.name][:, 0])
+            batches[name][other.name] = np.fromiter(strings, object)[:, None]
+        if "offers" in batches:
+            pairs = zip(batches["offers"], batches["observations"][other.name][:, 0], strict=True)
+            offers = {id(offer): Offer(offer.ids, data) for offer, data in pairs}
+            batches["offers"] = np.fromiter((offers[id(offer)] for offer in batches["offers"]), object)
+        return replace(other, items=items, offered=own.offered, is_partial=own.is_partial)
+
+    @property
+    def catalogue(self) -> Catalogue | None:
+        return self.columns.catalogue if self.columns else None
+
     @property
     def env_spaces(self) -> EnvSpaces:
+        if self.columns and self.columns.catalogue:
+            return self.columns.env_spaces
         return EnvSpaces(self.observation_space, self.action_space, inferred=self.inferred)
 
     @property
@@ -362,6 +416,8 @@ class Log:
         space, known, inferred = getattr(env_spaces, role), self._known_spaces.get(role), role in env_spaces.inferred
         if known is not None and spaces.to_json(known) == spaces.to_json(space):
             return batch
+        if self.catalogue:
+            raise ValueError(f"This log has a catalogue, so its {name} are in {known}, and cannot be put in {space}.")
         is_loose = inferred or role in self.inferred  # Then only the rows themselves can say whether they fit.
         if self.columns is not None and lists.spaces_in(space):
             raise ValueError(f"A table holds no lists, but the env's {role} space is {space}: use rl.Log.from_arrays.")

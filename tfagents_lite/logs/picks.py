@@ -22,7 +22,9 @@ def spaces_with(log: Log, candidates: object) -> EnvSpaces:
 
     The highest logged place says nothing of how long a later list may be, so an inferred action has room for any.
     """
-    if candidates is None:
+    if log.catalogue and candidates is not None and path_of(candidates) != (log.catalogue.name,):
+        raise ValueError(f"The candidates are the items of the log's catalogue: leave out candidates={candidates!r}.")
+    if candidates is None or log.catalogue:
         return log.env_spaces
     observation, path, inferred = log.observation_space, path_of(candidates), log.inferred
     if "action" not in inferred:

@@ -5,7 +5,7 @@ import numbers
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from tfagents_lite.core.columns import Column, Columns, Dropped, fold_name, spel
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs import column_types
 from tfagents_lite.logs.arrays import MOST_CATEGORIES, bad_propensities, divide_at_endings, pick_rows, storable_ids
-from tfagents_lite.logs.table import MISSING_MARKS, Table
+from tfagents_lite.logs.table import MISSING_MARKS, Table, Wanted
 from tfagents_lite.logs.times import read_times
 
 Contents = tuple[dict[str, Any], EnvSpaces, Columns, Dropped | None]
@@ -43,29 +43,30 @@ class Roles:
     one_hot: Any = None
     missing: Any = None
     decimal: str | None = None
+    catalogue: Any = None
+    offered: str | None = None
+    features: Any = None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Roles":
+    def of(cls, options: Mapping[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in options.keys() - known:
             raise TypeError(f"A log has no option {name!r}.{checks.suggestion(name, known)}")
         return cls(**options)
 
     def __post_init__(self) -> None:
-        self.state, self.action = _names("state", self.state), _names("action", self.action)
-        self.next_state = [] if self.next_state is None else _names("next_state", self.next_state)
+        self.state, self.action = names_in("state", self.state), names_in("action", self.action)
+        self.next_state = [] if self.next_state is None else names_in("next_state", self.next_state)
         if self.next_state and len(self.next_state) != len(self.state):
             raise ValueError(f"next_state must name a column for each of state's {len(self.state)}, in the same order.")
         one_hot = checks.instance(Mapping, "a dict from a name to its 0/1 columns")("one_hot", self.one_hot or {})
-        self.one_hot = {name: _names(f"one_hot[{name!r}]", members) for name, members in one_hot.items()}
+        self.one_hot = {name: names_in(f"one_hot[{name!r}]", members) for name, members in one_hot.items()}
         self.categorical = _declared_labels(self.categorical)
-        self.amounts = _names("amounts", self.amounts) if self.amounts else []
+        self.amounts = names_in("amounts", self.amounts) if self.amounts else []
         for name in self.categorical.keys() & set(self.amounts):
             raise ValueError(f"{name!r} is named in both categorical and amounts.")
-        for argument in ("categorical", "amounts", "one_hot"):
-            for name in set(getattr(self, argument)) - {*self.state, *self.action, *self.next_state}:
-                hint = checks.suggestion(name, self.state + self.action)
-                raise ValueError(f"{argument} names {name!r}, which is not in state or action.{hint}")
+        if self.catalogue is None and (self.offered is not None or self.features is not None):
+            raise ValueError("offered and features describe the items of a catalogue: pass catalogue=... too.")
         if not isinstance(self.missing, Mapping) and self.missing not in (None, "drop"):
             raise ValueError(f'missing must be "drop", or a dict from a column to its value, not {self.missing!r}.')
         if self.terminated is True and not self.episode:
@@ -73,14 +74,15 @@ class Roles:
         checks.one_of(None, ".", ",")("decimal", self.decimal)
         self.names = self._source_columns()
         self._fillings = self.missing if isinstance(self.missing, Mapping) else {}
-        for name in self._fillings.keys() - self.names:
-            raise ValueError(f"missing names {name!r}, which is not among {self.names}.")
+        self._check_declared()
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.names, self.decimal, self.offered)
 
     def read(self, table: Table) -> Contents:
         """From a table with the columns `names`, which this fills and drops rows from."""
-        for name in self.names:
-            if table.columns[name].dtype == object:
-                table.empty[name] |= pd.Index(table.columns[name], object).isin(self._missing_marks(table, name))
+        self._find_empty_cells(table)
         self._refuse_totals(table)
         for name, value in self._fillings.items():
             table.fill(name, value)
@@ -97,6 +99,22 @@ class Roles:
         columns, batches = self._contents(table)
         return pick_rows(batches, order) | places, columns.env_spaces, columns, dropped
 
+    def _check_declared(self, features: Sequence[str] = ()) -> None:
+        """Refuses an option that names a column with no role. `features` are the columns of a catalogue."""
+        for argument, others in {"categorical": features, "amounts": features, "one_hot": ()}.items():
+            for name in set(getattr(self, argument)) - {*self.state, *self.action, *self.next_state, *others}:
+                hint = checks.suggestion(name, [*self.state, *self.action, *others])
+                where = "state or action, or among the catalogue's features" if others else "state or action"
+                raise ValueError(f"{argument} names {name!r}, which is not in {where}.{hint}")
+        fillable = [name for name in (*self.names, *features) if name != self.offered]
+        for name in self._fillings.keys() - fillable:
+            raise ValueError(f"missing names {name!r}, which is not among {fillable}.")
+
+    def _find_empty_cells(self, table: Table) -> None:
+        for name, cells in table.columns.items():
+            if cells.dtype == object:
+                table.empty[name] |= pd.Index(cells, object).isin(self._missing_marks(table, name))
+
     def _members(self, names: list[str]) -> list[str]:
         """With each one-hot group replaced by its columns."""
         return [member for name in names for member in self.one_hot.get(name, [name])]
@@ -105,6 +123,7 @@ class Roles:
         names = self._members(self.state + self.action + self.next_state)
         flags = None if isinstance(self.terminated, bool) else self.terminated
         roles = {"reward": self.reward, "propensity": self.propensity, "episode": self.episode, "terminated": flags}
+        roles["offered"] = self.offered
         names += [_a_name(role, name) for role, name in roles.items() if name is not None]
         if self.order is not None and self.order not in names:  # It may be a state too.
             names.append(_a_name("order", self.order))
@@ -195,20 +214,24 @@ class Roles:
             batches["terminated"] = table.cells(self.terminated).flags()
         pairs = zip(self.state, self.next_state, strict=True) if self.next_state else zip(self.state, strict=True)
         states = [self._column(table, names) for names in pairs]
-        actions = [self._column(table, [name], batches.get("rewards")) for name in self.action]
         others = {role: getattr(self, role) for role in ("reward", "propensity", "terminated", "next_state")}
         others = {role: name for role, name in others.items() if isinstance(name, str | list) and name}
-        columns = Columns([x for x, _ in states], [x for x, _ in actions], self.episode or "episode", others)
-        batches["actions"] = columns.pack_actions({column.name: values[0] for column, values in actions})
+        columns = Columns([x for x, _ in states], [], self.episode or "episode", others)
+        batches["observations"] = {column.name: values[0].astype(column.dtype) for column, values in states}
+        if self.next_state:
+            batches["next_observations"] = {column.name: values[1].astype(column.dtype) for column, values in states}
+        columns, batches = self._with_actions(table, columns, batches)
         if self.propensity:
             batches["propensities"] = chances = (cells := table.cells(self.propensity)).numbers()[cells.codes]
             bad, problem = bad_propensities(chances, batches["actions"])
             if bad.any():
                 raise table.fault([self.propensity], int(bad.argmax()), f"{chances[bad][0]:g} {problem}.")
-        batches["observations"] = {column.name: values[0].astype(column.dtype) for column, values in states}
-        if self.next_state:
-            batches["next_observations"] = {column.name: values[1].astype(column.dtype) for column, values in states}
         return columns, batches
+
+    def _with_actions(self, table: Table, columns: Columns, batches: dict[str, Any]) -> tuple[Columns, dict[str, Any]]:
+        actions = [self._column(table, [name], batches.get("rewards")) for name in self.action]
+        columns = dataclasses.replace(columns, action=[column for column, _ in actions])
+        return columns, batches | {"actions": columns.pack_actions({x.name: values[0] for x, values in actions})}
 
     def _column(self, table: Table, names: Sequence[str], rewards: Any = None) -> tuple[Column, np.ndarray]:
         """An action, a state, or a state and what it became; and their values as `[len(names), rows]`."""
@@ -271,7 +294,7 @@ def _unusual_rates(table: Table, action: str, empty: np.ndarray) -> Iterator[tup
             yield float(hits[group] / rows[group]), float(others), f"{action!r} {relation} {spelling(labels[group])}"
 
 
-def _names(argument: str, value: Any) -> list[str]:
+def names_in(argument: str, value: Any) -> list[str]:
     if names := checks.sequence(_a_name)(argument, [value] if isinstance(value, str) else value):
         return list(map(str, names))
     raise ValueError(f"{argument} must name at least one column.")
@@ -279,7 +302,7 @@ def _names(argument: str, value: Any) -> list[str]:
 
 def _declared_labels(categorical: Any) -> dict[str, list[Any] | None]:
     if not isinstance(categorical, Mapping):
-        return dict.fromkeys(_names("categorical", categorical) if categorical else [])
+        return dict.fromkeys(names_in("categorical", categorical) if categorical else [])
     return {name: None if labels is None else _labels(name, labels) for name, labels in categorical.items()}
 
 

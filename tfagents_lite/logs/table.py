@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tfagents_lite.core.columns import BOOLEANS, as_texts, spelling
+from tfagents_lite.core.columns import BOOLEANS, as_texts, is_blank, spelling
 
 MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"})
 MISSING_MARKS |= {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"}
@@ -16,7 +16,19 @@ MISSING_MARKS |= {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"}
 _NEVER_AMONG_NUMBERS = MISSING_MARKS - {"None"}
 _DOT_MAY_MARK_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _FLAGS = dict.fromkeys(("yes", "y", "t"), "1") | dict.fromkeys(("no", "n", "f"), "0")
+_LISTS = (list, tuple, set, np.ndarray)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Wanted(NamedTuple):
+    """What to read of a file or a DataFrame."""
+
+    names: Sequence[str]
+    decimal: str | None
+    raw: str | None = None
+    """The one of `names` whose cells are to stay as they are, such as lists."""
+    takes_all: bool = False
+    """Whether to read the other columns too."""
 
 
 class Table:
@@ -30,9 +42,13 @@ class Table:
     """
 
     def __init__(
-        self, source: str, rows: Any, columns: Mapping[str, Any], decimal: str | None, unsure_of_dots: bool = False
+        self, source: str, rows: Any, columns: Mapping[str, Any], wanted: Wanted, unsure_of_dots: bool = False
     ) -> None:
-        self.source, self.rows, self.decimal, self._unsure_of_dots = source, rows, decimal, unsure_of_dots
+        self.source, self.rows, self.decimal, self._unsure_of_dots = source, rows, wanted.decimal, unsure_of_dots
+        self.kept = np.arange(len(rows))
+        """The places that the rows had before any were dropped."""
+        self.raw = np.empty(0, object)
+        """The cells of `wanted.raw`, by those places."""
         self.categorical = {name for name, cells in columns.items() if cells.dtype.name == "category"}
         self.zoned = {name for name, cells in columns.items() if isinstance(cells.dtype, pd.DatetimeTZDtype)}
         self.files: np.ndarray | None = None
@@ -40,13 +56,17 @@ class Table:
         self.empty: dict[str, np.ndarray] = {}
         self.columns: dict[str, np.ndarray] = {}
         for name, cells in columns.items():
+            if name == wanted.raw:  # A Series would hand out a float32 as a Python float, with false digits.
+                self.raw = np.fromiter(cells.to_numpy() if cells.dtype == np.float32 else cells, object, len(cells))
+                self.empty[name] = np.array([not isinstance(x, _LISTS) and is_blank(x) for x in self.raw], bool)
+                continue
             try:
                 codes, values = pd.factorize(cells)
             except TypeError:
                 raise ValueError(
                     f"{source}, column {name!r}: a cell must hold one number or label. Give each part a column, as "
                     "pandas.json_normalize does for nested objects, and use rl.Log.from_frame. For a list of items "
-                    "in each row, use rl.Log.from_arrays."
+                    "in each row, use rl.Log.from_arrays; or for their ids, catalogue=... and offered=..."
                 ) from None
             values, absent = self._tidied(np.asarray(values))
             blank = np.full(1, "" if values.dtype == object else 0, values.dtype)
@@ -61,6 +81,7 @@ class Table:
     def keep(self, kept: np.ndarray) -> None:
         """Drops the rows where `kept` is False."""
         self.columns = {name: cells[kept] for name, cells in self.columns.items()}
+        self.kept = self.kept[kept]
         self.rows, self.empty = self.rows[kept], {name: empty[kept] for name, empty in self.empty.items()}
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ import scipy.stats
 import tensorflow as tf
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Column
+from tfagents_lite.core.catalogue import chosen_ids
+from tfagents_lite.core.columns import Column, spelling
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import picks
@@ -144,7 +146,9 @@ class Transitions(NamedTuple):
 def fingerprint(log: Log) -> str:
     """The same for the same rows in any order, whether numeric actions were read as choices or as amounts."""
     rewards, actions = np.zeros(0) if log.rewards is None else np.sort(log.rewards), log.actions
-    if (columns := log.columns) and any(column.may_be_amounts for column in columns.action):
+    if (offers := log.batch("offers")) is not None:  # By the ids, since the places follow the catalogue's order.
+        actions = np.array([zlib.crc32(spelling(item).encode()) for item in chosen_ids(offers, actions)])
+    elif (columns := log.columns) and any(column.may_be_amounts for column in columns.action):
         by_name, as_amounts = columns.unpack_actions(actions), []
         for column in columns.action:
             if column.may_be_amounts:

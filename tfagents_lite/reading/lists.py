@@ -10,7 +10,7 @@ from gymnasium.spaces import Dict, GraphInstance, Tuple
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.lists import MOST_EDGES, MOST_ITEMS
-from tfagents_lite.core.nests import EDGE, LINK, Table
+from tfagents_lite.core.nests import EDGE, LINK, AlreadyPacked, Table
 from tfagents_lite.reading.leaves import LeafReader, pick_leaf
 from tfagents_lite.reading.numbers import as_numbers
 from tfagents_lite.reading.protocol import Caller, Source
@@ -155,6 +155,8 @@ class ListReader(LeafReader):
     def numbers(self, observation: Any, env: int | None) -> np.ndarray:
         """A vector env's batch; or from a caller, one list or a batch."""
         given = pick_leaf(self.leaf, observation, self._source, env)
+        if isinstance(given, AlreadyPacked):
+            return given.strings
         if not isinstance(self._source, Caller):
             return self.pack_each(given)
         try:

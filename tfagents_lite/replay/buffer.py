@@ -1,6 +1,6 @@
 """The replay of the off-policy agents: a ring, with a frame pool for each screen and optional priorities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -55,6 +55,8 @@ class ReplayBuffer:
         self._parts: dict[str, Any] = {}
         self._pools: dict[Any, FramePool] = {}
         self._priorities: Priorities | None = None
+        self.shared_lists: list[tuple[spaces.Leaf, Callable[[tf.Tensor], tf.Tensor]]] = []
+        """Lists that are stored as ids, as screens are, each with the function that loads them."""
 
     @property
     def bytes_needed(self) -> int:
@@ -125,7 +127,7 @@ class ReplayBuffer:
 
     def with_screens(self, inputs: PolicyInput) -> PolicyInput:
         screens = {leaf.path: self._pools[leaf.path].load(leaf.pick(inputs.observation)) for leaf in self._screens}
-        return self._swap(inputs, screens)
+        return self._swap(inputs, screens | {x.path: load(x.pick(inputs.observation)) for x, load in self.shared_lists})
 
     def arrays(self) -> dict[str, Any]:
         return {f"{name}.{key}": x for name, part in self._parts.items() for key, x in part.arrays().items()}

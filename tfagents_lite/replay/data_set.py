@@ -7,11 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.core import spaces
+from tfagents_lite.compiling import devices
+from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, Trajectory, unfold_batch, zero_where
-from tfagents_lite.logs.arrays import chunks, pick_rows
+from tfagents_lite.logs.arrays import chunks, pick_rows, shared_lists
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.replay.buffer import ReplayBuffer
@@ -35,6 +36,7 @@ class DataSet(ReplayedTransitions):
         self.rows = np.flatnonzero(steps.has_successor | steps.terminated | learner.on_policy)
         self._is_filled = False
         super().__init__(learner, learner.replay_settings(replay_capacity=len(self.rows)))
+        self._stored = self._with_shared_lists_apart(steps)
 
     def resume(self) -> None:
         if not self._is_filled:
@@ -49,7 +51,7 @@ class DataSet(ReplayedTransitions):
         """Adds the latest rows that fit."""
         buffer.open(1, 1)
         left = min(len(self.rows), buffer.capacity)
-        for chunk in self._chunks(self.rows[-buffer.capacity :]):
+        for chunk in self._chunks(self._stored if buffer is self.buffer else self.steps, self.rows[-buffer.capacity :]):
             buffer.add(unfold_batch(chunk, len(chunk.reward), 1))
             left -= len(chunk.reward)
             buffer.check_lists(left)
@@ -57,8 +59,25 @@ class DataSet(ReplayedTransitions):
     def start(self, collector: Any, num_envs: int, steps: int) -> Any:
         raise ValueError("A DataSet takes no steps from an env: put it in an rl.Mix, or call fit(log).")
 
-    def _chunks(self, rows: np.ndarray) -> Iterator[Trajectory]:
-        steps, policy = self.steps, self._learner.policy
+    def _with_shared_lists_apart(self, steps: Transitions) -> Transitions:
+        """Where rows share their candidates, as with a catalogue, the replay holds an index into a table of them."""
+        env_spaces = self._learner.env_spaces
+        if not env_spaces.picks or (leaf := env_spaces.lists[-1]).rows or leaf.space.is_graph:
+            return steps
+        both = np.concatenate([leaf.pick(steps.observations), leaf.pick(steps.next_observations)])
+        firsts, indices = shared_lists(both)
+        if len(firsts) > len(steps.rewards) / 2:
+            return steps
+        table = devices.state_variable(tf.constant(both[firsts, 0]))
+        self.buffer.shared_lists = [(leaf, lambda texts: table.sparse_read(tf.strings.to_number(texts, tf.int32)))]
+        now, then = np.split(indices.astype(bytes).astype(object)[:, None], 2)
+        return steps._replace(
+            observations=nests.replaced(steps.observations, leaf.path, now),
+            next_observations=nests.replaced(steps.next_observations, leaf.path, then),
+        )
+
+    def _chunks(self, steps: Transitions, rows: np.ndarray) -> Iterator[Trajectory]:
+        policy = self._learner.policy
         goes_on = steps.goes_on[rows] & np.append(np.diff(rows) == 1, False)
         for piece in chunks(steps.observations, rows, CHUNK_BYTES, policy.mask_size + 4 * policy.state_size + 64):
             at = rows[piece]

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.logs.arrays import chunks, pick_rows
+from tfagents_lite.logs.arrays import chunks, pick_rows, shared_lists
 from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.picks import forgotten_candidates, spaces_with
@@ -43,6 +44,9 @@ class LogSource(Source):
         if columns and is_first and not needs.takes(log.action_space):
             columns = columns.with_ranked_actions()
         rows = log.in_columns(columns) if columns and log.columns not in (None, columns) else log
+        if log.catalogue and not columns:
+            raise ValueError("This agent first learnt without a catalogue, so it cannot take one: make a new agent.")
+        columns = columns if is_first or not columns else columns.followed_by(rows.columns)
         env_spaces = needs.env_spaces or spaces_with(rows, needs.candidates)
         self._steps = steps = Transitions.of(rows, env_spaces)
         self.unseen = np.full(len(log), self._is_new)
@@ -69,7 +73,8 @@ class LogSource(Source):
         self._data_set.resume()
         self.trainer = Trainer(learner, self._data_set)
         if self._is_new:
-            _adapt_normalizer(learner, self._steps, self._data_set.rows)
+            rows = self._data_set.rows
+            _adapt_normalizer(learner, _with_each_offer_once(self._steps, rows, self.spec.columns), rows)
             self._is_new = False
         if not int(learner.optimizer.iterations):
             _start_values(learner, self._steps)
@@ -104,6 +109,16 @@ def _refuse_codes_as_floats(log: Log) -> None:
             "with others between them. To keep to these, use rl.Log.from_frame, or pass integers from 0. If any "
             "amount will do, pass action_space=Box(...) to from_arrays."
         )
+
+
+def _with_each_offer_once(steps: Transitions, rows: np.ndarray, columns: Columns | None) -> Transitions:
+    """For the statistics of these rows, which would take the time of rows times items to learn nothing more."""
+    if not (columns and columns.catalogue):
+        return steps
+    packed = steps.observations[columns.catalogue.name]
+    firsts, once = rows[shared_lists(packed[rows])[0]], np.full_like(packed, b"")
+    once[firsts] = packed[firsts]
+    return steps._replace(observations=steps.observations | {columns.catalogue.name: once})
 
 
 def _adapt_normalizer(learner: Learner, steps: Transitions, rows: np.ndarray) -> None:

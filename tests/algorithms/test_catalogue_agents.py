@@ -1,0 +1,135 @@
+"""Agents that learn from a log with a catalogue, and labels that they never saw."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tfagents_lite as rl
+from tfagents_lite.acting import inference
+from tfagents_lite.core.distributions import ILLEGAL
+
+ROLES = {"state": ["region", "hour"], "action": "sku", "reward": "click", "propensity": "p", "offered": "shown"}
+ITEMS = pd.DataFrame({"sku": list("abcdef"), "kind": ["hat", "cap"] * 3, "price": [3, 8, 4, 6, 9, 5]})
+TODAY = pd.DataFrame({"sku": ["new cap", "new hat"], "kind": ["cap", "hat"], "price": [5.5, 5.5], "title": "x"})
+NORTH, SOUTH = {"region": "north", "hour": 9}, {"region": "south", "hour": 9}
+
+
+def clicks(items=ITEMS, count=400, regions=("north", "south")):
+    """The north clicks on hats, and the south on caps."""
+    random = np.random.default_rng(0)
+    chosen, region = items.iloc[random.integers(len(items), size=count)], random.choice(regions, count)
+    click = (region == "north") == (chosen["kind"] == "hat").to_numpy()
+    rows = {"region": region, "hour": random.integers(24, size=count), "sku": chosen["sku"].to_numpy(), "click": click}
+    frame = pd.DataFrame(rows | {"p": 1 / len(items), "shown": "|".join(items["sku"])})
+    return rl.Log.from_frame(frame, **ROLES, catalogue=items)
+
+
+@pytest.fixture(scope="module")
+def agent():
+    agent = rl.CQL(seed=0, item_units=(16,), hidden_units=(16,), batch_size=64, learning_rate=0.01)
+    agent.fit(clicks(), 200, epochs=1, verbose=0)
+    return agent
+
+
+@pytest.fixture
+def lenient(agent):
+    agent.set_fallbacks({"region": "south", "kind": "hat"})
+    yield agent
+    agent.set_fallbacks({})
+
+
+def test_it_chooses_new_items_by_their_features(agent):
+    assert agent.predict(NORTH)["sku"] in "ace"
+    assert agent.predict(NORTH, catalogue=TODAY) == {"sku": "new hat"}
+    assert agent.actor()(SOUTH, catalogue=TODAY.to_dict("records")) == {"sku": "new cap"}
+    frame = pd.DataFrame([NORTH, SOUTH], index=[4, 2])
+    assert agent.predict(frame, catalogue=TODAY.set_index("sku"))["sku"].to_dict() == {4: "new hat", 2: "new cap"}
+    assert agent.predict(frame[:0]).shape == (0, 1)
+    assert agent.predict(NORTH, catalogue=TODAY.assign(sku=[7, 8])) == {"sku": 8}
+
+
+def test_it_keeps_to_what_a_row_offers(agent):
+    rows = [NORTH | {"shown": ["b"]}, NORTH | {"shown": "d|e|f"}, SOUTH | {"shown": {"a", "d"}}]
+    assert agent.predict(rows) == [{"sku": "b"}, {"sku": "e"}, {"sku": "d"}]
+    assert agent.predict(pd.DataFrame(rows).iloc[1]) == {"sku": "e"}
+    with pytest.raises(ValueError, match="'shown' of row 0, nothing is on offer"):
+        agent.predict([NORTH, *rows])
+    with pytest.raises(ValueError, match="'b' is not in the catalogue"):
+        agent.predict(rows[0], catalogue=TODAY)
+
+
+def test_pieces_give_what_one_batch_does(agent, monkeypatch):
+    frame = pd.DataFrame([NORTH, SOUTH] * 3).assign(shown=["a", "a b", "f e d", "b c", "c d", "e"])
+    actions, estimates, sizes, read = agent.predict(frame), agent.estimates(frame), [], inference.Inference.read
+    monkeypatch.setattr(inference, "_MOST_SCORES", 6)
+    monkeypatch.setattr(
+        inference.Inference, "read", lambda x, y, *z, **k: sizes.append(len(y["hour"])) or read(x, y, *z, **k)
+    )
+    assert agent.predict(frame).equals(actions)
+    assert sizes == [2, 2, 2]
+    assert estimates["q_values"][5, 1] < ILLEGAL / 2
+    for name, values in agent.estimates(frame).items():
+        np.testing.assert_allclose(values, estimates[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("catalogue", "message"),
+    [
+        (TODAY.drop(columns="price"), "no column 'price'"),
+        (TODAY.assign(price=[1, None]), "item 'new hat': price"),
+        (TODAY.assign(sku="x"), "'x' comes more than once"),
+        (TODAY[:0], "this one has 0"),
+        (TODAY.assign(kind=["cap", "fez"]), r"item 'new hat': 'fez' is not.*set_fallbacks\(\{'kind': 'cap'\}\)"),
+    ],
+)
+def test_a_bad_catalogue_is_refused(agent, catalogue, message):
+    with pytest.raises(ValueError, match=message):
+        agent.predict(NORTH, catalogue=catalogue)
+
+
+def test_the_replay_holds_one_catalogue_for_all_rows(agent):
+    data_set = agent._last_source._data_set
+    assert set(data_set.buffer.ring.read(np.arange(400)).observation["sku"].numpy().flat) == {b"0"}
+    assert set(data_set.draw(4).trajectory.observation["sku"].numpy().flat) == {agent.columns.catalogue.items.data}
+
+
+def test_a_fallback_is_the_named_label(lenient):
+    unknown = lenient.estimates({"region": "west", "hour": 9}, catalogue=TODAY.assign(kind=["cap", "fez"]))
+    np.testing.assert_array_equal(unknown["q_values"], lenient.estimates(SOUTH, catalogue=TODAY)["q_values"])
+    for blank in (None, np.nan, ""):
+        with pytest.raises(ValueError, match="not among"):
+            lenient.predict({"region": blank, "hour": 9})
+    for fallbacks, message in [
+        ({"region": "west"}, "a label that the agent knows"),
+        ({"hour": 9}, "columns of labels"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            lenient.set_fallbacks(fallbacks)
+    assert lenient.fallbacks == {"region": "south", "kind": "hat"}
+
+
+def test_a_saved_agent_has_its_catalogue_and_fallbacks_and_a_later_log_brings_a_newer_one(lenient, tmp_path):
+    lenient.save(tmp_path / "agent.keras")
+    loaded, later = (
+        rl.load(tmp_path / "agent.keras", run_eagerly=True),
+        clicks(TODAY[["sku", "kind", "price"]], 20, ["north", "west"]),
+    )
+    assert loaded.predict({"region": "west", "hour": 9}) == lenient.predict(SOUTH)
+    loaded.set_fallbacks({})
+    with pytest.raises(ValueError, match=r"'west' is not among.*set_fallbacks"):
+        loaded.fit(later, 1, verbose=0)
+    assert loaded.predict(SOUTH)["sku"] in "bdf"
+    loaded.set_fallbacks({"region": "south"})
+    loaded.fit(later, 1, verbose=0)
+    assert loaded.predict({"region": "west", "hour": 9}) == {"sku": "new cap"}
+    assert loaded.has_learnt_from(later)
+
+
+def test_what_cannot_take_a_catalogue_says_so(agent):
+    for other, message in [(rl.TD3(), "TD3 cannot take a catalogue"), (rl.IQL(candidates="items"), "leave out candid")]:
+        with pytest.raises(ValueError, match=message):
+            other.fit(clicks())
+    with pytest.raises(ValueError, match="no catalogue"):
+        rl.GAIL(demonstrations=clicks())
+    with pytest.raises(ValueError, match="chooses from a catalogue"):
+        agent.evaluate("CartPole-v1")
