@@ -70,6 +70,9 @@ def _space_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     """What equal signatures can hide: a choice that is no longer taken, and an action that the env does not know."""
     for name, label in _lost_labels(old.get("inputs", {}), new.get("inputs", {})):
         yield f"the input {name!r} no longer takes {label!r}"
+    for name, tensor in sorted(new.get("inputs", {}).items()):
+        if "labels" in tensor and "fallback" not in tensor and "fallback" in old.get("inputs", {}).get(name, {}):
+            yield f"the input {name!r} no longer has a fallback for unknown labels"
     for name, label in _lost_labels(new.get("outputs", {}), old.get("outputs", {})):
         yield f"the output {name!r} can now be {label!r}"
     if "candidates" in old and "candidates" in new:

@@ -15,6 +15,7 @@ from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.models.sampling import for_sampling, within_modes
 from tfagents_lite.serving import converters, verification, versions
+from tfagents_lite.serving.catalogue_signature import CatalogueSignature
 from tfagents_lite.serving.list_signature import ListSignature
 from tfagents_lite.serving.protocol import ANY_WIDTH, GREEDY, SAMPLE, Arrays
 from tfagents_lite.serving.servable import DESCRIPTION_FILE, WARMUP_FILE, Servable, plain_path
@@ -51,7 +52,8 @@ def export(
     with recurrent_layers_with(policy, use_cudnn=False):
         if format == "saved_model":
             policy = for_sampling(within_modes(policy), min_probability)
-            signature = TableSignature(policy, columns) if columns else plain(policy)
+            table = CatalogueSignature if columns and columns.catalogue else TableSignature
+            signature = table(policy, columns) if columns else plain(policy)
             return str(_export_version(signature, path, compatible, min_probability))
         file = versions.single_file(path, format)
         with atomic.replacing(file) as draft:

@@ -53,16 +53,7 @@ class ListSignature(Signature):
         return self.layout.to_json()
 
     def other_functions(self) -> dict[str, Any]:
-        """A client needs the spaces to read lists, and Serving hands out nothing but signatures and their answers."""
-        text = json.dumps(self.describe_spaces())
-
-        def describe(rows: tf.Tensor) -> Tensors:
-            is_small = tf.size(rows) <= max(MAX_BODY_BYTES // len(text), 1)
-            with tf.control_dependencies([tf.raw_ops.Assert(condition=is_small, data=["Ask with a single row."])]):
-                return {"spaces": tf.fill([tf.size(rows)], text)}  # Serving's batching wants a row for each row.
-
-        spec = tf.TensorSpec([None], tf.int32, "rows")
-        return {DESCRIBE: tf.function(describe, autograph=False).get_concrete_function(spec)}
+        return describing(self.describe_spaces())
 
     def examples(self, count: int, spread: int = 2) -> Arrays:
         """The first row's lists have `spread` more items than they must, and the others' have from none to so many."""
@@ -144,16 +135,8 @@ class ListSignature(Signature):
         return [self._shape_conditions, self._length_conditions, self._item_conditions, self._mask_conditions]
 
     def _shape_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
-        for name, tensor in inputs.items():
-            sizes, row, like = [self._batch_size(inputs)], list(self.specs[name].shape[1:]), ""
-            if padded := self._padded.get(name):
-                first = padded.arrays[0]
-                sizes.append(tf.concat([tf.shape(inputs[first]), [0, 0]], axis=0)[1])  # It may have too few axes.
-                row[0], like = "width", "" if name == first else f", as wide as {first}"
-            wanted = tf.stack([*sizes, *row[len(sizes) - 1 :]])
-            fits = tf.reduce_all(tf.raw_ops.Equal(x=tf.shape(tensor), y=wanted, incompatible_shape_error=False))
-            problem = f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]{like}."
-            yield fits & tf.equal(tf.size(tf.shape(tensor)), len(row) + 1), problem
+        as_wide_as = {name: padded.arrays[0] for name, padded in self._padded.items()}
+        return shape_conditions(inputs, self.specs, self._batch_size(inputs), as_wide_as)
 
     def _length_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for _, (first, *_), name, _ in self.layout.tables:
@@ -183,6 +166,34 @@ class ListSignature(Signature):
         by_pick = tf.reshape(self._mask(inputs), [self._batch_size(inputs), self._picks, _width(padded, inputs)])
         slate = f": it leaves too few items for a slate of {self._picks}" if self._picks > 1 else ""
         yield fills_slate(by_pick & _is_real(padded, inputs)[:, None]), f"action_mask {NO_ACTION}{slate}."
+
+
+def describing(description: dict[str, Any]) -> dict[str, Any]:
+    """A client needs the spaces to read lists, and Serving hands out nothing but signatures and their answers."""
+    text = json.dumps(description)
+
+    def describe(rows: tf.Tensor) -> Tensors:
+        is_small = tf.size(rows) <= max(MAX_BODY_BYTES // len(text), 1)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=is_small, data=["Ask with a single row."])]):
+            return {"spaces": tf.fill([tf.size(rows)], text)}  # Serving's batching wants a row for each row.
+
+    spec = tf.TensorSpec([None], tf.int32, "rows")
+    return {DESCRIBE: tf.function(describe, autograph=False).get_concrete_function(spec)}
+
+
+def shape_conditions(
+    inputs: Tensors, specs: dict[str, tf.TensorSpec], batch_size: tf.Tensor, as_wide_as: dict[str, str]
+) -> Iterator[tuple[tf.Tensor, str]]:
+    """`as_wide_as` has, for each array of a list, that list's first array."""
+    for name, tensor in inputs.items():
+        sizes, row, like = [batch_size], list(specs[name].shape[1:]), ""
+        if first := as_wide_as.get(name):
+            sizes.append(tf.concat([tf.shape(inputs[first]), [0, 0]], axis=0)[1])  # It may have too few axes.
+            row[0], like = "width", "" if name == first else f", as wide as {first}"
+        wanted = tf.stack([*sizes, *row[len(sizes) - 1 :]])
+        fits = tf.reduce_all(tf.raw_ops.Equal(x=tf.shape(tensor), y=wanted, incompatible_shape_error=False))
+        problem = f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]{like}."
+        yield fits & tf.equal(tf.size(tf.shape(tensor)), len(row) + 1), problem
 
 
 def _width(padded: Padded, inputs: Tensors) -> tf.Tensor:

@@ -96,7 +96,7 @@ def pad(name: str, items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """
     shape = (len(lengths), int(lengths.max(initial=1)), *items.shape[1:])
     check_padded(name, shape, items.dtype)
-    padded = np.zeros(shape, items.dtype)
+    padded = np.full(shape, "", object) if items.dtype == object else np.zeros(shape, items.dtype)
     padded[np.arange(shape[1]) < lengths[:, None]] = items
     return padded
 

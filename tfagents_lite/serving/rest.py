@@ -207,10 +207,10 @@ def _check_size(servable: Servable, body: bytes) -> None:
     opened = body.count(b"[") + body.count(b"{")
     if opened <= MAX_NESTING and len(body) <= MAX_BATCH:
         return
-    specs = max((method.inputs.values() for method in servable.methods.values()), key=len)
+    specs = list(max((method.inputs.values() for method in servable.methods.values()), key=len))
     shapes = [(protocol.MAX_PLACES // MAX_BATCH, *spec.shape[1:]) if spec.is_list else spec.shape for spec in specs]
     rows = 2 * MAX_BATCH  # The slack lets a batch that is just too large get an exact error.
-    texts = max(sum(spec.dtype == object for spec in method.inputs.values()) for method in servable.methods.values())
+    texts = sum(math.prod(shape) for spec, shape in zip(specs, shapes, strict=True) if spec.dtype == object)
     most_lists = rows * (1 + texts + sum(math.prod(shape[:axis]) for shape in shapes for axis in range(len(shape))))
     steps = np.frombuffer(body.translate(_STEPS, _NOT_BRACKETS), np.int8)[: 2 * most_lists]
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:

@@ -16,32 +16,37 @@ from tfagents_lite.serving.signature import Signature, Tensors
 class TableSignature(Signature):
     """The step in a table's own terms, with a tensor for each column. It turns labels into indices and back."""
 
-    def __init__(self, policy: Policy, columns: Columns) -> None:
+    def __init__(
+        self, policy: Policy, columns: Columns, plain: Signature | None = None, other_outputs: tuple[str, ...] = ()
+    ) -> None:
         self.policy, self._columns = policy, columns
-        self._plain = plain = Signature(policy)
-        others = {name: spec for name, spec in plain.specs.items() if name not in plain.observations}
+        self._plain = plain = plain or Signature(policy)
+        others = {name: plain.specs[name] for name in ("action_mask", "state", "reward") if name in plain.specs}
+        self._plain_states = {x.path[0]: name for name, x in plain.observations.items() if len(x.path) == 1}
         states, actions = _by_member(columns.state), _by_member(columns.action)
         inputs = named_columns(states, taken=others)
-        outputs = named_columns(actions, taken=[*inputs, *others, *ESTIMATES])
+        outputs = named_columns(actions, taken=[*inputs, *others, *ESTIMATES, *other_outputs])
         self._members = states | actions
         self._names = {member: name for name, member in (inputs | outputs).items()}
         self.observations, self.actions = dict.fromkeys(inputs), dict.fromkeys(outputs)  # type: ignore[assignment]
         self.specs = others | {
-            self._names[x]: tf.TensorSpec([None], _dtype(column), self._names[x]) for x, column in states.items()
+            self._names[x]: tf.TensorSpec([None], dtype_of(column), self._names[x]) for x, column in states.items()
         }
-        self._lookups = {column.name: _lookup(column) for column in columns.state if _has_labels(column)}
-        self.tables = list(self._lookups.values())
+        self._labels = {column.name: Labels(column) for column in columns.state if _has_labels(column)}
+        self.tables = [labels.table for labels in self._labels.values()]
 
     def examples(self, count: int) -> Arrays:
-        plain = self._plain.examples(count)
-        by_name = {leaf.path[0]: plain.pop(name) for name, leaf in self._plain.observations.items()}
+        return self._in_columns(self._plain.examples(count))
+
+    def _in_columns(self, plain: Arrays) -> Arrays:
+        by_name = {column: plain.pop(name) for column, name in self._plain_states.items()}
         cells = {self._names[member]: values for member, values in decode(self._columns.state, by_name).items()}
         return plain | {name: values.astype(self.specs[name].dtype.as_numpy_dtype) for name, values in cells.items()}
 
     def describe(self, name: str) -> dict[str, Any]:
         for member, column in self._members.items():
             if self._names[member] == name:
-                return {"column": member, "labels": column.labels} if _has_labels(column) else {"column": member}
+                return {"column": member} | describe_labels(column)
         return {}
 
     def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
@@ -54,7 +59,7 @@ class TableSignature(Signature):
                 bits = tf.unstack(tf.one_hot(values, len(column.members), dtype=tf.int64), axis=1)
                 outputs |= {self._names[member]: x for member, x in zip(column.members, bits, strict=True)}
             elif column.labels:
-                outputs[self._names[column.name]] = tf.gather(tf.constant(column.labels, _dtype(column)), values)
+                outputs[self._names[column.name]] = tf.gather(tf.constant(column.labels, dtype_of(column)), values)
             else:
                 outputs[self._names[column.name]] = values
         return outputs
@@ -62,7 +67,7 @@ class TableSignature(Signature):
     def _encoded(self, inputs: Tensors) -> Tensors:
         columns = {column.name: self._index(column, inputs) for column in self._columns.state}
         others = {name: x for name, x in inputs.items() if name not in self.observations}
-        return others | {name: columns[leaf.path[0]] for name, leaf in self._plain.observations.items()}
+        return others | {name: columns[column] for column, name in self._plain_states.items()}
 
     def _index(self, column: Column, inputs: Tensors) -> tf.Tensor:
         """A number as it is; or a label's index, which is -1 if it is none of them."""
@@ -71,14 +76,16 @@ class TableSignature(Signature):
             bits = tf.stack(cells, axis=1)
             is_one = tf.reduce_all(bits >= 0, axis=1) & tf.equal(tf.reduce_sum(bits, axis=1), 1)
             return tf.where(is_one, tf.argmax(bits, axis=1), -1)
-        return self._lookups[column.name].lookup(_keys(cells[0])) if column.labels else cells[0]
+        return self._labels[column.name].indices(cells[0]) if column.labels else cells[0]
+
+    def _label_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
+        for column in (x for x in self._columns.state if x.labels):
+            names = " and ".join(self._names[member] for member in column.members)
+            problem = f"{names} must hold one 1." if column.one_hot else self._labels[column.name].refusal(names)
+            yield self._index(column, inputs) >= 0, problem
 
     def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
-        for column in self._columns.state:
-            names = " and ".join(self._names[member] for member in column.members)
-            if column.labels:
-                problem = "must hold one 1" if column.one_hot else "holds a label that is not in the log"
-                yield self._index(column, inputs) >= 0, f"{names} {problem}."
+        yield from self._label_conditions(inputs)
         yield from self._shape_conditions(inputs)
         yield from self._finite_conditions(inputs)
         yield from self._mask_conditions(inputs)
@@ -93,7 +100,7 @@ def _has_labels(column: Column) -> bool:
     return bool(column.labels) and not column.one_hot
 
 
-def _dtype(column: Column) -> tf.DType:
+def dtype_of(column: Column) -> tf.DType:
     return tf.as_dtype(column.label_array.dtype if _has_labels(column) else column.dtype)
 
 
@@ -104,9 +111,34 @@ def _keys(labels: tf.Tensor) -> tf.Tensor:
     return labels if labels.dtype == tf.string else tf.cast(labels, tf.int64)
 
 
-def _lookup(column: Column) -> Any:
-    """The graph cannot normalise Unicode, so it knows each label in both spellings."""
-    places = {label: index for index, label in enumerate(column.labels or ())}
-    places |= {unicodedata.normalize("NFD", x): index for x, index in places.items() if isinstance(x, str)}
-    keys, indices = _keys(tf.constant(list(places), _dtype(column))), np.array(list(places.values()), np.int64)
-    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, indices), -1)
+class Labels:
+    """A column's labels inside a graph."""
+
+    def __init__(self, column: Column) -> None:
+        self._column, places = column, {label: index for index, label in enumerate(column.labels or ())}
+        self._fallback = None if column.fallback is None else places[column.fallback]
+        # The graph cannot normalise Unicode, so it knows each label in both spellings.
+        places |= {unicodedata.normalize("NFD", x): index for x, index in places.items() if isinstance(x, str)}
+        keys, indices = _keys(tf.constant(list(places), dtype_of(column))), np.array(list(places.values()), np.int64)
+        self.table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, indices), -1)
+
+    def indices(self, cells: tf.Tensor) -> tf.Tensor:
+        """-1 for a cell that is refused. As in `predict`, a fallback does not stand for an empty one."""
+        if self._fallback is None:
+            return self.table.lookup(_keys(cells))
+        is_blank = False
+        if cells.dtype == tf.string:  # Otherwise a known label with a space after it would get the fallback.
+            cells = tf.strings.regex_replace(cells, r"^[\s\pZ]+|[\s\pZ]+$", "")
+            is_blank = tf.equal(cells, "")
+        found = self.table.lookup(_keys(cells))
+        return tf.where((found >= 0) | is_blank, found, tf.constant(self._fallback, tf.int64))
+
+    def refusal(self, name: str) -> str:
+        if self._fallback is not None:
+            return f"{name} holds an empty label."
+        return f"{name} holds a label that is not in the log. To serve such labels, export after agent.set_fallbacks."
+
+
+def describe_labels(column: Column) -> dict[str, Any]:
+    labels = {"labels": column.labels} if _has_labels(column) else {}
+    return labels if column.fallback is None else labels | {"fallback": column.fallback}
