@@ -1,5 +1,9 @@
 """Agents that learn from a log with a catalogue, and labels that they never saw."""
 
+import json
+import urllib.error
+import urllib.request
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +11,7 @@ import pytest
 import tfagents_lite as rl
 from tfagents_lite.acting import inference
 from tfagents_lite.core.distributions import ILLEGAL
+from tfagents_lite.serving import compatibility
 
 ROLES = {"state": ["region", "hour"], "action": "sku", "reward": "click", "propensity": "p", "offered": "shown"}
 ITEMS = pd.DataFrame({"sku": list("abcdef"), "kind": ["hat", "cap"] * 3, "price": [3, 8, 4, 6, 9, 5]})
@@ -133,3 +138,71 @@ def test_what_cannot_take_a_catalogue_says_so(agent):
         rl.GAIL(demonstrations=clicks())
     with pytest.raises(ValueError, match="chooses from a catalogue"):
         agent.evaluate("CartPole-v1")
+
+
+@pytest.fixture(scope="module")
+def server(agent, tmp_path_factory):
+    """Version 1 has no fallbacks, and version 2 has."""
+    folder = tmp_path_factory.mktemp("export") / "shop"
+    agent.export(folder)
+    agent.set_fallbacks({"region": "south", "kind": "hat"})
+    agent.export(folder)
+    agent.set_fallbacks({})
+    with rl.serving.Server(folder, port=0, grpc_port=0, versions=2) as server:
+        server.folder = folder
+        yield server
+
+
+def post(server, version, **changes):
+    items = {"catalogue_sku": ["x", "y", ""], "catalogue_kind": ["cap", "hat", ""], "catalogue_price": [5.5, 5.5, 0]}
+    body = json.dumps({"instances": [NORTH | items | {"length_catalogue": 2} | changes]}).encode()
+    try:
+        with urllib.request.urlopen(f"{server.url}/v1/models/shop/versions/{version}:predict", body) as reply:
+            return json.load(reply)["predictions"][0]
+    except urllib.error.HTTPError as error:
+        with error:
+            return json.load(error)
+
+
+def test_plain_json_gets_an_id_or_a_refusal(agent, server):
+    answer = post(server, 1)
+    assert answer["sku"] == "y"
+    np.testing.assert_allclose(answer["q_values"][:2], agent.estimates(NORTH, catalogue=TODAY)["q_values"], atol=1e-4)
+    for changes, message in [
+        ({"region": "west"}, "region holds a label that is not in the log. To serve such labels"),
+        ({"catalogue_kind": ["fez", "hat", ""]}, "catalogue_kind holds a label"),
+        ({"catalogue_sku": ["x", "x", ""]}, "an id twice"),
+        ({"catalogue_price": [1, 2]}, "as wide as catalogue_sku"),
+        ({"catalogue_price": [1, 1e99, 0]}, "catalogue_price holds a value that is not finite"),
+        ({"length_catalogue": 0}, "length_catalogue must be from 1"),
+    ]:
+        assert message in post(server, 1, **changes)["error"]
+
+
+def test_an_export_has_and_states_its_fallbacks(agent, server):
+    assert post(server, 2, region="west", catalogue_kind=["cap", "fez", ""]) == post(server, 2, region="south")
+    assert post(server, 2, region="north\N{NO-BREAK SPACE}") == post(server, 2)
+    assert "empty label" in post(server, 2, region=" ")["error"]
+    inputs = json.loads((server.folder / "2/assets.extra/policy.json").read_text())["inputs"]
+    assert (inputs["region"]["fallback"], inputs["catalogue_kind"]["fallback"]) == ("south", "hat")
+    with pytest.raises(ValueError, match="'region' no longer has a fallback"):
+        compatibility.check(server.folder / "1", {2: server.folder / "2"}, refuse=True)
+
+
+@pytest.mark.parametrize("url", ["url", "grpc_url"])
+def test_a_client_answers_as_predict_does(agent, server, url):
+    frame = pd.DataFrame([NORTH, SOUTH]).assign(shown=["b", "a c d"])
+    with rl.serving.Client(getattr(server, url), "shop", version=1) as client:
+        assert client(SOUTH) == agent.predict(SOUTH)
+        assert client(NORTH, catalogue=TODAY.assign(sku=[7, 8])) == {"sku": 8}
+        assert client(frame)["sku"].tolist() == ["b", "d"]
+        with pytest.raises(ValueError, match="set_fallbacks"):
+            client(NORTH | {"region": "west"})
+
+
+@pytest.mark.parametrize("region", ["south", "west"])
+def test_a_client_follows_a_new_versions_columns(server, region):
+    with rl.serving.Client(server.url, "shop") as client:
+        client._take_signature(*client._transport.specs(1))  # As if it had started before version 2.
+        assert client({"region": region, "hour": 9}, catalogue=TODAY) == {"sku": "new cap"}
+        assert client._catalogue.columns.fallbacks

@@ -11,9 +11,11 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
+from tfagents_lite.core.catalogue import Offer
 from tfagents_lite.core.masks import flat_mask
 from tfagents_lite.reading.reader import AnyLengthReader
 from tfagents_lite.serving import protocol, transports
+from tfagents_lite.serving.catalogue_requests import CatalogueRequests
 from tfagents_lite.serving.padding import Layout
 from tfagents_lite.serving.protocol import Arrays, NotFound, Spec, named_columns, named_leaves
 
@@ -64,6 +66,7 @@ class Client:
         self._versions: list[int | None] = []
         """For each row of `_state`, the version that wrote it. One version's memory means nothing to another."""
         self._layout: Layout | None = None
+        self._catalogue: CatalogueRequests | None = None
         self._starting_version: int | None = None
         self._transport = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
         try:
@@ -83,15 +86,22 @@ class Client:
                 return
         self._state = None
 
-    def __call__(self, observation: Any, reward: Any = 0.0, action_mask: Any = None) -> Any:
+    def __call__(self, observation: Any, reward: Any = 0.0, action_mask: Any = None, *, catalogue: Any = None) -> Any:
         """The action for one observation, or the actions for a batch. `reward` is what the previous action earned.
 
         A batch has the structure of one observation, with a leading axis on each array, as a vector env gives it.
         A model of a table takes a dict of its columns, and gives one. Lists may have any lengths, as in `predict`.
+        So may a `catalogue`, which by default is the one that the model learnt with.
         """
         starts_an_episode = self._state is None or not self._playing.all()
         if "next_state" in self._wanted and starts_an_episode and self._version is None:
             self._look_for_a_new_version()
+        if self._catalogue and action_mask is None:
+            outputs, single, offers = self._choose_item(observation, catalogue)
+            cells = self._catalogue.columns.decode_actions(self._catalogue.places(outputs), offers)
+            return {name: ids.tolist()[0] if single else ids for name, ids in cells.items()}
+        if catalogue is not None and not self._catalogue:
+            raise ValueError("This model did not learn from a log with a catalogue, so it cannot take catalogue=...")
         inputs, single = self._read(observation, reward, action_mask)
         if "next_state" in self._wanted:
             outputs = self._predict_with_memory(inputs)
@@ -109,6 +119,24 @@ class Client:
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+    def _choose_item(self, rows: Any, catalogue: Any, may_be_stale: bool = True) -> tuple[Arrays, bool, list[Offer]]:
+        """The outputs, whether there was a single row, and the offers. A new version may have other labels or items."""
+        requests = self._catalogue
+        assert requests
+        try:
+            inputs, single, offers = requests.read(rows, catalogue)
+            if "next_state" in self._wanted:
+                return self._predict_with_memory(inputs | self._memory(len(offers), 0.0)), single, offers
+            outputs, self.last_version = self._transport.predict(self._version, inputs, self._wanted)
+            requests.check_current(outputs)
+            return outputs, single, offers
+        except ValueError:
+            if may_be_stale and self._state is None and self._version is None:
+                self._look_for_a_new_version()
+            if not self._catalogue or self._catalogue.digest == requests.digest:
+                raise
+        return self._choose_item(rows, catalogue, may_be_stale=False)
 
     def _look_for_a_new_version(self) -> None:
         """New episodes start on the newest version. If its tensors differ, it must wait until every row has ended."""
@@ -142,7 +170,7 @@ class Client:
 
     def _take_signature(self, specs: transports.Signature, version: int | None) -> None:
         if not any(spec.is_list for spec in specs[0].values()):
-            self._layout = None
+            self._layout = self._catalogue = None
         elif not self._layout or version is None or version != self._starting_version:
             self._take_lists(version, masked="action_mask" in specs[0])
         self._specs, self._starting_version = specs, version
@@ -165,7 +193,8 @@ class Client:
         """A signature does not say how its arrays make up lists, so the model is asked for its spaces."""
         wanted = {"spaces": Spec(np.dtype(object), ())}
         answer, _ = self._transport.predict(version, {"rows": np.zeros(1, np.int32)}, wanted, protocol.DESCRIBE)
-        self._layout = Layout.from_json(json.loads(answer["spaces"][0]))
+        self._layout = Layout.from_json(description := json.loads(answer["spaces"][0]))
+        self._catalogue = CatalogueRequests(description["catalogue"]) if "catalogue" in description else None
         self._reader = AnyLengthReader(self._layout.env_spaces, masked)
 
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[Arrays, bool]:
