@@ -49,6 +49,7 @@ _PUBLIC = _ALGORITHMS | {
     "check_env": "analysis.env_check",
     "EnvReport": "analysis.env_check",
     "Estimate": "analysis.estimate",
+    "Gain": "analysis.estimate",
     "StopAtReturn": "agents.callbacks",
     "recipe": "agents.recipes",
     "Agent": "agents.agent",

@@ -198,8 +198,8 @@ def test_an_estimate_says_what_the_log_does_not_show(policy, options, problem):
 def test_an_estimate_refuses_what_needs_a_model_of_lists(iql, log):
     rows = shelf_log(Shelf(4, form="rows"), 20, action_space=Discrete(4))
     for policy, given, options, message in [
-        (iql, log, {"method": "doubly_robust"}, "takes no lists or candidates"),
-        (Shelf().best, rows, {"method": "model", "candidates": "items"}, "takes no lists or candidates"),
+        (Shelf().best, log, {"method": "doubly_robust"}, "for one-step episodes with candidates"),
+        (Shelf().best, rows, {"method": "model", "candidates": "items"}, "needs a model of the log"),
         (iql, rl.Log.record(iql, Shelf, 3), {}, "pass propensities"),
         (iql, log, {"candidates": "taste"}, "was not made with candidates='taste'"),
         ("random", log, {}, "must know whether the action is a place"),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
+from scipy import stats
 
 from tfagents_lite.analysis import subgroups
 from tfagents_lite.analysis.estimators import Decisions, Doubt
@@ -24,24 +25,37 @@ _LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
 _MOST_SCORED = 4
 """An action with more components is searched for without a fitted score, which would take too long for each."""
 _ROWS_FOR_GAPS = 1000
+_HIGHEST_FLOOR, _CHANCE_OF_RARE_ROWS, _CHANCE_OF_A_HOLE = 0.05, 1e-3, 1e-6
+"""The last is the smaller chance, since a hole is the emptiest of many groups."""
 
 
-def coverage(model: LogModel, decisions: Decisions, ruled_out: np.ndarray) -> tuple[float, Doubt]:
+def coverage(
+    model: LogModel, decisions: Decisions, ruled_out: np.ndarray, among: np.ndarray, propensities: np.ndarray | None
+) -> tuple[float, Doubt]:
     """The share of logged states in which the log supports the policy's action, and the doubt that the rest leave.
 
     It asks both the learnt logging policy and the rows themselves, since a model smooths over a small exception.
 
     Args:
         ruled_out: the rows whose propensity says that the policy's action had no chance.
+        among: the rows that count. The others need no support.
     """
     steps, rows, support = model.steps, model.sample, model.derived(Support)
-    never, names = ruled_out[rows], []
-    for hole in _holes(model, decisions):
-        never[hole.rows] = True
-        names.append(hole.names)
+    never, names, counts = (ruled_out & among)[rows], [], among[support.rows]
+    floor = _floor(propensities) if propensities is not None and steps.is_one_step else 0.0
+    searched = np.flatnonzero(among[rows])
+    for hole in _holes(model, decisions, rows[searched]) if len(searched) else ():
+        if not _fits_floor(decisions.ratios[rows[searched[hole.rows]]], floor, _CHANCE_OF_A_HOLE):
+            never[searched[hole.rows]] = True
+            names.append(hole.names)
 
-    ours, logged = support.in_logged_states(decisions.actions), support.of_logged_steps
-    is_unknown = ~decisions.known[support.rows] | never[: len(support.rows)]
+    ours, logged = (
+        np.where(counts, x, 0) for x in (support.in_logged_states(decisions.actions), support.of_logged_steps)
+    )
+    is_unknown = counts & ~decisions.known[support.rows] | never[: len(support.rows)]
+    is_rare = (ours > 1) & ~is_unknown
+    if _fits_floor(decisions.ratios[support.rows[is_rare]], floor, _CHANCE_OF_RARE_ROWS):
+        ours[is_rare] = 0
     # Where the logged step is far from the others too, it is the state that is rare, and the log has that state.
     outside, is_strange = np.mean(is_unknown | ((ours > FAR) & (logged <= FAR))), is_unknown | (ours > 1)
     shortfall = Shortfall(outside, is_strange.mean()).beyond(Shortfall(0, float(np.mean(logged > 1))))
@@ -55,9 +69,22 @@ def coverage(model: LogModel, decisions: Decisions, ruled_out: np.ndarray) -> tu
     return share, Doubt(problem, shortfall.slack(steps))
 
 
-def _holes(model: LogModel, decisions: Decisions) -> Iterator[subgroups.Group]:
-    """Groups of the model's sample in which no logged action is like the policy's."""
-    rows = model.sample
+def _floor(propensities: np.ndarray) -> float:
+    """The small probability that the logging policy leaves to the actions that it does not want, or 0 if it has none.
+
+    It has one if, in every other row or more, some action has about the least of the logged probabilities.
+    """
+    least = float(propensities.min())
+    return least if least <= _HIGHEST_FLOOR and np.mean((propensities < 2 * least) / propensities) >= 0.5 else 0.0
+
+
+def _fits_floor(ratios: np.ndarray, floor: float, chance: float) -> bool:
+    """Whether these rows take the policy's action as often as the floor would have it, but for chance."""
+    return bool(floor and stats.poisson.cdf(round(ratios.sum() * floor), len(ratios) * floor) > chance)
+
+
+def _holes(model: LogModel, decisions: Decisions, rows: np.ndarray) -> Iterator[subgroups.Group]:
+    """Groups of these rows in which no logged action is like the policy's."""
     columns, features = subgroups.columns_of(model, decisions, rows), subgroups.features_of(model, rows)
     ours, logged = (_components(pick_rows(x, rows)) for x in (decisions.actions, model.steps.actions))
     leaves = spaces.leaves(model.env_spaces.action)
@@ -89,13 +116,14 @@ def _holes(model: LogModel, decisions: Decisions) -> Iterator[subgroups.Group]:
     for place, (wanted, taken, tolerance) in enumerate(zip(ours.T, logged.T, _TOLERANCES[0] * ranges, strict=True)):
         values, counts = np.unique(wanted, return_counts=True)
         for value in values[(counts >= _LEAST_USE * len(rows)) & (counts < len(rows))]:
-            for hole in search(np.abs(taken - value) <= tolerance, len(is_number) == 1, _allowed(model, place, value)):
+            allowed = _allowed(model, rows, place, value)
+            for hole in search(np.abs(taken - value) <= tolerance, len(is_number) == 1, allowed):
                 if (enters := wanted[hole.rows] == value).mean() >= _LEAST_ENTERED:
                     yield hole._replace(rows=hole.rows[enters])
 
 
-def _allowed(model: LogModel, place: int, value: float) -> np.ndarray | bool:
-    """In which rows of the sample the masks let the action's component at `place` have that value."""
+def _allowed(model: LogModel, rows: np.ndarray, place: int, value: float) -> np.ndarray | bool:
+    """In which of the rows the masks let the action's component at `place` have that value."""
     space, masks = model.env_spaces.action, model.steps.masks
     parts, offsets = iter(spaces.mask_parts(space)), list[int | None]()
     for leaf in spaces.leaves(space):
@@ -105,7 +133,7 @@ def _allowed(model: LogModel, place: int, value: float) -> np.ndarray | bool:
             offsets += [None] * np.prod(leaf.space.shape, dtype=int)
     if (offset := offsets[place]) is None or not isinstance(masks, np.ndarray):
         return True
-    return masks[model.sample, offset + int(value)]
+    return masks[rows, offset + int(value)]
 
 
 def _components(actions: Nest) -> np.ndarray:

@@ -1,25 +1,25 @@
 """What a policy would earn, from a log of another policy's steps."""
 
 import dataclasses
+import os
 import warnings
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.analysis import estimators, list_estimates, readable, reliability
+from tfagents_lite.analysis import estimators, gains, readable, reliability
 from tfagents_lite.analysis.candidates import Candidate
-from tfagents_lite.analysis.coverage import coverage
-from tfagents_lite.analysis.estimators import Decisions
-from tfagents_lite.log_models.ensemble import LogModel
+from tfagents_lite.analysis.estimators import Decisions, Doubt, Finding
+from tfagents_lite.analysis.evidence import Evidence, VectorEvidence
+from tfagents_lite.analysis.exported import Exported
+from tfagents_lite.analysis.list_estimates import ListEvidence, spaces_with_lists
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs.log import Log
-from tfagents_lite.logs.transitions import Transitions
 
 METHODS = ("auto", "ips", "snips", "doubly_robust", "model")
-_ENOUGH_TO_WEIGHT = 300
-"""With so many effective episodes, weighting is chosen over a model, as it needs no model to be right."""
+_FLATTERED = Doubt("the agent learnt from this log, so the weights flatter it: use rows that it has not seen")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +54,37 @@ class Estimate:
         return text + ("" if self.reliable else f" NOT RELIABLE: {'; '.join(self.problems)}.")
 
 
+@dataclasses.dataclass(frozen=True)
+class Gain(Estimate):
+    """How much more the policy would earn than the old one. `coverage` is the lesser of theirs, where rows in which
+    they act alike count as covered. `in_sample` says whether either learnt from the log.
+
+    Attributes:
+        differing: the share of the episodes in which they act differently.
+    """
+
+    differing: float = 0.0
+
+    @property
+    def is_better(self) -> bool:
+        """Whether the log shows, reliably, that the policy earns more."""
+        return self.reliable and self.low > 0
+
+    def __str__(self) -> str:
+        mean, low, high, logged = map(readable, (self.mean, self.low, self.high, self.logged))
+        text = f"Estimated gain {mean} (95%: {low} to {high}), where the log earned {logged}. The policies differ in "
+        text += f"{100 * self.differing:.3g}% of the episodes. Coverage {self.coverage:.0%}, method {self.method}."
+        if not self.reliable:
+            return f"{text} NOT RELIABLE: {'; '.join(self.problems)}."
+        if self.in_sample and self.differing:
+            text += " The old policy learnt from this log, so the gain may be higher than estimated."
+        if self.is_better:
+            return f"{text} Reliably better."
+        return f"{text} Reliably worse." if self.high < 0 else f"{text} Not shown to be better."
+
+
 def estimate_value(
-    policy: Any, log: Log, *, method: str = "auto", seed: int | None = None, candidates: Any = None
+    policy: Any, log: Log, *, against: Any = None, method: str = "auto", seed: int | None = None, candidates: Any = None
 ) -> Estimate:
     """Estimates the policy's `evaluate().mean` without running it. It warns if the log cannot tell.
 
@@ -63,9 +92,11 @@ def estimate_value(
         policy: an agent, which acts greedily; "random"; or a function from a row to an action. A table's row is a
             dict, and the action a value or a dict of columns.
         log: an `rl.Log` with rewards.
+        against: an old policy, to get the difference as an `rl.Gain`. It may also be "logged", for the policy that
+            made the log; or the path of an exported version, or of a folder of them, for the newest.
         method: "ips" and "snips" weight the logged rewards by their propensities, plainly or self-normalised.
             "doubly_robust" corrects a model of one-step episodes with such weights, and estimates them if there are
-            none. "model" plays longer episodes in an ensemble. "auto" chooses. Lists and candidates take the first two.
+            none. "model" plays longer episodes in an ensemble, which takes no lists. "auto" chooses.
         seed: of the models and the simulated episodes. None is 0, so that policies are judged alike.
         candidates: for "random" or a function, the list that the action picks from, or False. An agent knows its own.
     """
@@ -73,78 +104,105 @@ def estimate_value(
     method, seed = checks.one_of(*METHODS)("method", method), checks.optional(checks.integer(0))("seed", seed) or 0
     if log.rewards is None:
         raise ValueError("estimate_value needs rewards, and this log has none: name them with reward=...")
-    in_sample = isinstance(policy, Agent) and policy.has_learnt_from(log)
-    if env_spaces := list_estimates.spaces_with_lists(policy, log, candidates):
-        steps, method, finding, covered, doubts = list_estimates.judge(policy, log, env_spaces, method, in_sample, seed)
-    else:
-        steps, method, finding, covered, doubts = _judge(policy, log, method, in_sample, seed)
+    if _is_path(policy) or policy == "logged":
+        raise TypeError(f'policy must be an agent, "random" or a function, not {policy!r}. Only against takes more.')
+    policies = {"policy": policy}
+    if against is not None:
+        policies["against"] = Exported(against) if _is_path(against) else against
 
-    mean, returns = float(finding.contributions.mean()), steps.returns()
-    reach = float(_margin_of_error(finding, len(returns)) + sum(doubt.slack for doubt in doubts))
-    problems = tuple(doubt.problem for doubt in doubts if doubt.problem)
-    if not problems and not reach <= max(0.5 * abs(returns.mean()), returns.std()):
-        problems = ("the interval is too wide to be of use",)
-    low, high = mean - reach, mean + reach
-    if steps.is_one_step:  # No policy is known to earn less than the least reward, or more than the most.
-        least, most = reliability.reward_range(log, steps)
-        low, high = max(low, min(least, mean)), min(high, max(most, mean))
-    if problems:
-        warnings.warn(f"This log cannot tell what the policy would earn: {'; '.join(problems)}.", stacklevel=2)
-    return Estimate(mean, low, high, float(returns.mean()), covered, not problems, method, in_sample, problems)
-
-
-def _judge(policy: Any, log: Log, method: str, in_sample: bool, seed: int) -> estimators.Judgement:
-    propensities = log.propensities if estimators.is_countable(log.action_space) else None
-    if method in ("ips", "snips") and propensities is None:
-        raise ValueError(f"{method} needs a log with propensities, and actions that are choices or whole numbers.")
-    candidate, model = Candidate(policy, log, seed), LogModel.of(log, seed)
-    steps = model.steps
-    if method in ("doubly_robust", "model") and steps.is_one_step != (method == "doubly_robust"):
-        raise ValueError(
-            'Of the two methods with a model, "doubly_robust" is for one-step episodes and "model" for longer.'
-        )
-
-    decisions = Decisions(candidate, model)
-    if propensities is None:
-        ratios = estimators.estimated_ratios(model, decisions)
-    else:
-        ratios = estimators.chances(model, decisions) / propensities
-    weights = estimators.cumulative(ratios, steps)
+    with_lists = spaces_with_lists(list(policies.values()), log, candidates)
+    env_spaces = with_lists or EnvSpaces(log.observation_space, log.action_space)
+    players = [Candidate(given, log, env_spaces, seed, name) for name, given in policies.items()]
+    evidence = (ListEvidence if with_lists else VectorEvidence)(log, env_spaces, method, seed)
+    decisions = [evidence.decide(player) for player in players]
+    in_sample = [isinstance(given, Agent) and given.has_learnt_from(log) for given in policies.values()]
     if method == "auto":
-        method = _best_method(steps, None if propensities is None or in_sample else weights)
-    if method == "model":
-        finding = estimators.simulate(model, candidate)
-    elif method == "doubly_robust":
-        finding = estimators.doubly_robust(model, decisions, weights, propensities is not None, in_sample)
+        method = evidence.best_method(decisions, in_sample[0])
+    if against is None:
+        estimate, question = _value(evidence, decisions[0], method, in_sample[0]), "what the policy would earn"
     else:
-        finding = estimators.importance_sampling(weights, steps, normalized=method == "snips")
+        estimate, question = _gain(evidence, decisions, method, in_sample), "which policy is better"
+    if estimate.problems:
+        warnings.warn(f"This log cannot tell {question}: {'; '.join(estimate.problems)}.", stacklevel=2)
+    return estimate
 
-    counted = estimators.counted_rows(weights, steps)
-    ruled_out = counted & ~decisions.matches & (propensities is not None and propensities > estimators.CERTAIN)
-    covered, uncovered = coverage(model, decisions, ruled_out)
-    doubts = [uncovered, *finding.doubts]
-    if propensities is not None and method != "model":
-        doubts += reliability.wrong_propensities(model, decisions, propensities, np.flatnonzero(counted))
+
+def _is_path(given: Any) -> bool:
+    if isinstance(given, str):
+        return given not in ("random", "logged") and (os.sep in given or os.path.exists(given))
+    return isinstance(given, os.PathLike)
+
+
+def _value(evidence: Evidence, decisions: Decisions, method: str, in_sample: bool) -> Estimate:
+    log, steps, rows = evidence.log, evidence.steps, np.ones(len(evidence.log), bool)
+    finding = evidence.find(decisions, method, rows, in_sample)
+    covered, doubts = _doubts(evidence, decisions, finding, method, rows)
+    if finding.weights is not None:
+        doubts += estimators.too_few(estimators.effective(finding.weights), "this policy")
+    if in_sample and isinstance(evidence, ListEvidence):
+        doubts.append(_FLATTERED)
     doubts += reliability.flaws(log, steps)
-    if model.times is not None:
-        doubts += reliability.drift(model, model.times, finding, ratios)
+    if log.times is not None:
+        doubts += evidence.drift(decisions, finding, log.times)
+    # In one step, no policy is known to earn less than the least reward, or more than the most.
+    bounds = reliability.reward_range(log, steps) if steps.is_one_step else (-np.inf, np.inf)
+    margin = estimators.margin_of_error(finding, len(steps.firsts))
+    found = _interval(evidence, finding, (margin, margin), doubts, bounds)
+    return Estimate(**found, coverage=covered, method=method, in_sample=in_sample)
+
+
+def _gain(evidence: Evidence, both: list[Decisions], method: str, in_sample: list[bool]) -> Gain:
+    log, steps, (new, old) = evidence.log, evidence.steps, both
+    differs, about = gains.differing_rows(new, old, evidence), {"method": method, "in_sample": any(in_sample)}
+    # In longer episodes, a step in which the two act alike matters if one of them comes to it more often.
+    among = differs if steps.is_one_step else np.ones(len(log), bool)
+    findings = [evidence.find(decisions, method, among) for decisions in both]
+    if not differs.any() and (method != "model" or np.array_equal(*(x.contributions for x in findings))):
+        return Gain(0.0, 0.0, 0.0, float(steps.returns().mean()), coverage=1.0, reliable=True, **about)
     if method == "model":
-        doubts += reliability.hidden_state(model, decisions, finding)
-    return estimators.Judgement(steps, method, finding, covered, doubts)
+        finding, share, margins = gains.simulated(*findings, evidence)
+    else:
+        finding, share, margins = gains.weighted(*findings, evidence.weights(new), differs, evidence)
+
+    covered, doubts = 1.0, [_FLATTERED] if in_sample[0] else []
+    for name, decisions, own in zip(("new", "old"), both, findings, strict=True):
+        if not decisions.candidate.is_logged:
+            own_share, own_doubts = _doubts(evidence, decisions, own, method, among)
+            if method == "model" and log.times is not None:
+                own_doubts += evidence.drift(decisions, own, log.times)
+            covered, weight = min(covered, own_share), 1 if steps.is_one_step else share
+            doubts += [Doubt(x.problem and f"for the {name} policy, {x.problem}", weight * x.slack) for x in own_doubts]
+    doubts += [*finding.doubts, *reliability.flaws(log, steps), Doubt(slack=1e-9 * np.abs(steps.rewards).max())]
+    if log.times is not None:
+        doubts += reliability.drifting_gain(steps, log.times, finding)
+    least, most = reliability.reward_range(log, steps)
+    widest = most - least if steps.is_one_step else (max(most, 0) - min(least, 0)) * float(steps.elapsed.max() + 1)
+    found = _interval(evidence, finding, margins, doubts, (-widest, widest))
+    if in_sample[1]:  # The old policy is flattered by an unknown amount, so only the lower end holds.
+        found["high"] = max(found["high"], share * widest)
+    return Gain(**found, coverage=covered, differing=share, **about)
 
 
-def _best_method(steps: Transitions, weights: np.ndarray | None) -> str:
-    if steps.is_one_step:
-        return "doubly_robust"
-    if weights is None or not steps.is_unbroken:
-        return "model"  # A row that was dropped takes its weight with it.
-    return "snips" if estimators.effective(weights[steps.lasts]) >= _ENOUGH_TO_WEIGHT else "model"
+def _doubts(
+    evidence: Evidence, decisions: Decisions, finding: Finding, method: str, among: np.ndarray
+) -> tuple[float, list[Doubt]]:
+    """The policy's coverage, and all that is in doubt about it alone."""
+    covered, doubts = evidence.support(decisions, finding, method, among)
+    if any(doubt.problem for doubt in doubts):
+        unknown = decisions.candidate.unknown_labels.items()
+        doubts += [Doubt(f"it has no action for rows whose {column!r} is {label!r}") for column, label in unknown]
+    return covered, [*doubts, *finding.doubts]
 
 
-def _margin_of_error(finding: estimators.Finding, episodes: int) -> float:
-    """Half the width of a 95% interval for chance alone."""
-    quantile = stats.t.ppf(0.975, max(episodes - 1, 1))
-    # Cornish and Fisher's term for skew: with a heavy tail, most logs understate both the mean and its error.
-    spread = finding.contributions - finding.contributions.mean()
-    quantile += abs(np.sum(spread**3)) / (np.sum(spread**2) ** 1.5 or 1) * (2 * quantile**2 + 1) / 6
-    return quantile * finding.standard_error
+def _interval(
+    evidence: Evidence, finding: Finding, margins: tuple[float, float], doubts: list[Doubt], bounds: tuple[float, float]
+) -> dict[str, Any]:
+    """The fields of an estimate that say how far it can be trusted."""
+    mean, returns = float(finding.contributions.mean()), evidence.steps.returns()
+    below, above = (float(margin + sum(doubt.slack for doubt in doubts)) for margin in margins)
+    problems = tuple(doubt.problem for doubt in doubts if doubt.problem)
+    if not problems and not (below + above) / 2 <= max(0.5 * abs(returns.mean()), returns.std()):
+        problems = ("the interval is too wide to be of use",)
+    low, high = max(mean - below, min(bounds[0], mean)), min(mean + above, max(bounds[1], mean))
+    trust = {"reliable": not problems, "problems": problems}
+    return {"mean": mean, "low": low, "high": high, "logged": float(returns.mean()), **trust}

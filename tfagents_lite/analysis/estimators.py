@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box, MultiBinary
+from scipy import stats
 
 from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.core import spaces
-from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.log_models.coverage import FAR, RARE_SHARE, Shortfall, Support
@@ -45,15 +45,12 @@ class Finding(NamedTuple):
     episodes: np.ndarray
     standard_error: float
     doubts: list[Doubt]
-
-
-class Judgement(NamedTuple):
-    steps: Transitions
-    method: str
-    finding: Finding
-    coverage: float
-    doubts: list[Doubt]
-    """All of them, with those of the finding."""
+    weights: Any = None
+    """Of each episode. Like the next, it is None for a simulation."""
+    errors: Any = None
+    """What the weights multiply: each episode's return, less what was expected."""
+    members: Any = 0.0
+    """How far each member of a model is from their mean, scaled so that the squares add up to a variance."""
 
 
 class Decisions:
@@ -61,18 +58,21 @@ class Decisions:
 
     Attributes:
         known: whether the action is in the log's space, and legal.
+        asked: `[N, size]`, the action as it was before it was brought into that space.
         matches: whether it is the logged action.
-        log_probs: of the action, under the learnt logging policy.
     """
 
-    def __init__(self, candidate: Candidate, model: LogModel) -> None:
-        def log_prob(situation: Situation, action: Nest) -> tf.Tensor:
-            return model.behaviour(situation).log_prob(model.codec.from_env(action))
+    ratios: np.ndarray
+    """The policy's probability of each logged action, over the logging policy's."""
+    log_probs: np.ndarray
+    """Of the action, under the learnt logging policy. A log with lists has none."""
 
+    def __init__(self, candidate: Candidate, steps: Transitions, env_spaces: EnvSpaces) -> None:
         self.candidate = candidate
-        self.actions, self.known = candidate.act(model.steps.observations, model.steps.masks)
-        self.log_probs = np.where(self.known, model.held_out(log_prob, model.situations, self.actions), ILLEGAL)
-        self.matches = self.known & are_equal(self.actions, model.steps.actions)
+        self.actions, self.known, self.asked = candidate.ask(steps.observations, steps.masks)
+        if steps.counts is not None:
+            self.known &= ~np.logical_or(*picks.faults(picks.places_of(env_spaces, self.actions), steps.counts))
+        self.matches = self.known & are_equal(self.actions, steps.actions)
 
 
 def are_equal(actions: Nest, others: Nest) -> np.ndarray:
@@ -84,15 +84,8 @@ def is_countable(action_space: gym.Space) -> bool:
     return all(leaf.space.dtype.kind != "f" for leaf in spaces.leaves(action_space))
 
 
-def chances(model: LogModel, decisions: Decisions) -> np.ndarray:
-    """The probability with which the policy takes each logged action. The actions must be countable."""
-    if not decisions.candidate.is_random:
-        return decisions.matches.astype(np.float64)
-    return uniform_chances(model.steps, model.env_spaces)
-
-
 def uniform_chances(steps: Transitions, env_spaces: EnvSpaces) -> np.ndarray:
-    """The same for "random". It fills a slate in turn, each time from the legal items that are left."""
+    """The probability with which "random" takes each logged action. It fills a slate in turn, from what is left."""
     action_space, found = env_spaces.action, np.ones(len(steps.rewards))
     if steps.counts is not None:
         places = picks.places_of(env_spaces, steps.actions)
@@ -164,43 +157,57 @@ def importance_sampling(weights: np.ndarray, steps: Transitions, normalized: boo
         missed = np.append(np.cumsum((mean_rewards / mean_weights)[::-1])[::-1], 0)[elapsed[last] + 1]
         contributions = mean_rewards.sum() + during - weights[last] * missed
     returns = steps.returns()
-    error = max(contributions.std() / count**0.5, _least_error(weights[last], returns - returns.mean()))
-    return Finding(contributions, np.arange(count), error, _too_few(weights[last]))
+    return _weighted(contributions, weights[last], returns - returns.mean())
 
 
-def doubly_robust(model: LogModel, decisions: Decisions, weights: np.ndarray, logged: bool, in_sample: bool) -> Finding:
-    """For one-step episodes (Dudik et al. 2011): a model's rewards, corrected by its weighted errors.
+def doubly_robust(expected: np.ndarray, errors: np.ndarray, weights: np.ndarray, among: np.ndarray) -> Finding:
+    """For one-step episodes (Dudik et al. 2011): a model's rewards, corrected by its errors with normalised weights.
 
     Args:
-        logged: whether the weights come from logged propensities.
+        expected: the model's reward for the policy's action.
+        errors: each logged reward, less the model's.
+        among: the rows to judge. The others count as 0.
     """
-    steps, draws = model.steps, [decisions.actions]
+    weights = weights * among * among.mean() / (np.mean(weights * among) or 1)
+    correction = weights @ errors / max(among.sum(), 1)
+    return _weighted(among * (expected + correction) + weights * (errors - correction), weights, errors)
+
+
+def expected_rewards(rewards_of: Callable[[Nest], np.ndarray], decisions: Decisions, steps: Transitions) -> np.ndarray:
+    """A model's reward for the policy in each row."""
+    draws = [decisions.actions]
     if decisions.candidate.is_random:
         draws += [decisions.candidate.act(steps.observations, steps.masks)[0] for _ in range(_RANDOM_DRAWS)]
-    direct = np.mean([model.held_out(model.rewards, model.situations, actions) for actions in draws], axis=0)
-    errors, weights = model.reward_errors, weights / (weights.mean() or 1)
-    correction = float(np.mean(weights * errors))
-    contributions = direct + weights * (errors - correction)
-    error = max(contributions.std() / len(direct) ** 0.5, _least_error(weights, errors))
-    if not is_countable(model.env_spaces.action):  # Weights of nearby numbers correct only part of the model's error.
-        asked = for_each_member(pick_rows((model.situations, decisions.actions), model.sample[:_ROWS_FOR_MEMBERS]))
-        by_member = np.reshape(model.rewards(*asked), (MEMBERS, -1)).mean(axis=1, dtype=np.float64)
-        error = np.hypot(error, by_member.std(ddof=1))
-    if in_sample and correction > 0:  # The policy may have learnt which rows were lucky, which the model has not.
-        slack = correction
-    else:
-        contributions, slack = contributions + correction, 0.0 if logged else abs(correction) / 2
-    return Finding(contributions, np.arange(len(direct)), error, [*_too_few(weights), Doubt(slack=slack)])
+    return np.mean([rewards_of(actions) for actions in draws], axis=0)
 
 
-def _least_error(weights: np.ndarray, errors: np.ndarray) -> float:
-    """The error that the weights imply. The rows' own spread misses it when no heavy row drew a rare reward."""
-    return float(np.sqrt(np.mean(np.square(errors)) / max(effective(weights), 1)))
+def with_model_error(finding: Finding, model: LogModel, decisions: Decisions) -> Finding:
+    """For actions that are numbers. The weights of nearby numbers correct only part of the model's error."""
+    asked = for_each_member(pick_rows((model.situations, decisions.actions), model.sample[:_ROWS_FOR_MEMBERS]))
+    by_member = np.reshape(model.rewards(*asked), (MEMBERS, -1)).mean(axis=1, dtype=np.float64)
+    members = (by_member - by_member.mean()) / (MEMBERS - 1) ** 0.5
+    return finding._replace(standard_error=math.hypot(finding.standard_error, *members), members=members)
 
 
-def _too_few(weights: np.ndarray) -> list[Doubt]:
-    count = effective(weights)
-    return [Doubt(f"the log is worth only {count:.0f} episodes of this policy")] if count < _LEAST_EFFECTIVE else []
+def _weighted(contributions: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> Finding:
+    # The weights imply an error too. The rows' own spread misses it when no heavy row drew a rare reward.
+    least = np.sqrt(np.mean(np.square(errors)) / max(effective(weights), 1))
+    error = float(max(contributions.std() / len(weights) ** 0.5, least))
+    return Finding(contributions, np.arange(len(weights)), error, [], weights, errors)
+
+
+def too_few(count: float, whose: str) -> list[Doubt]:
+    """For so many effective episodes."""
+    return [Doubt(f"the log is worth only {count:.0f} episodes of {whose}")] if count < _LEAST_EFFECTIVE else []
+
+
+def margin_of_error(finding: Finding, episodes: float) -> float:
+    """Half the width of a 95% interval for chance alone."""
+    quantile = stats.t.ppf(0.975, max(episodes - 1, 1))
+    # Cornish and Fisher's term for skew: with a heavy tail, most logs understate both the mean and its error.
+    spread = finding.contributions - finding.contributions.mean()
+    quantile += abs(np.sum(spread**3)) / (np.sum(spread**2) ** 1.5 or 1) * (2 * quantile**2 + 1) / 6
+    return float(quantile * finding.standard_error)
 
 
 class _Played(NamedTuple):
@@ -215,10 +222,13 @@ def simulate(model: LogModel, candidate: Candidate) -> Finding:
     """Plays the policy in each member. The error has three parts: the members' disagreement, the chance of these
     episodes, and the error that the model makes on the logging policy, whose return is known."""
     episodes, steps = model.derived(_Episodes), model.steps
+    if candidate.is_logged:
+        return Finding(np.full(len(episodes.chosen), steps.returns().mean()), episodes.chosen, 0.0, [])
     ours = episodes.play(lambda situation: candidate.act(situation.observation, situation.mask))
     replayed, logged = episodes.replayed, steps.returns()
     # Each member left out a fifth of the log, so this is a jackknife.
-    variance = (MEMBERS - 1) * ours.returns.mean(axis=1).var() + ours.returns.mean(axis=0).var() / len(episodes.chosen)
+    members = (ours.returns.mean(axis=1) - ours.returns.mean()) * ((MEMBERS - 1) / MEMBERS) ** 0.5
+    variance = members @ members + ours.returns.mean(axis=0).var() / len(episodes.chosen)
     error = float(np.sqrt(variance + logged.var() / len(logged)))
     shortfall = ours.shortfall.beyond(replayed.shortfall)
     doubts = [Doubt(slack=abs(float(replayed.returns.mean() - logged.mean())) + shortfall.slack(steps))]
@@ -226,7 +236,7 @@ def simulate(model: LogModel, candidate: Candidate) -> Finding:
         doubts.append(Doubt(f"it would leave the log's data in {ours.shortfall.at_the_edge:.1%} of its steps"))
     if steps.terminated[steps.elapsed == steps.elapsed.max()].all() and ours.outliving > _MOST_OUTLIVING:
         doubts.append(Doubt(f"{ours.outliving:.0%} of its episodes would outlast all of the log's"))
-    return Finding(ours.returns.mean(axis=0), episodes.chosen, error, doubts)
+    return Finding(ours.returns.mean(axis=0), episodes.chosen, error, doubts, members=members)
 
 
 class _Episodes:

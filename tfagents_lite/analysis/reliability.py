@@ -154,6 +154,12 @@ def drifting_returns(steps: Transitions, times: np.ndarray, finding: Finding) ->
         yield Doubt("what the policy earns drifts with the order of the rows: use only the latest")
 
 
+def drifting_gain(steps: Transitions, times: np.ndarray, gain: Finding) -> Iterator[Doubt]:
+    """A drift that moves both policies alike leaves their difference as it is."""
+    if _contributions_over_time(steps, times, gain).certain(gain.standard_error):
+        yield Doubt("the gain drifts with the order of the rows: use only the latest")
+
+
 def _contributions_over_time(steps: Transitions, times: np.ndarray, finding: Finding) -> _Changes:
     starts = times[steps.firsts[finding.episodes]]
     return _over_time(finding.contributions[:, None], np.ones(len(starts)), starts, finding.episodes)

@@ -1,6 +1,6 @@
 """Searches for a group of rows, picked out by one or two columns, in which something goes wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -160,19 +160,31 @@ def _log_choose(count: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return -np.log(count + 1) - special.betaln(count - chosen + 1, chosen + 1)
 
 
+def featurizer(space: gym.Space, sample: Nest, rows: int) -> Callable[[Nest, int], np.ndarray]:
+    """From a batch and its length to `[rows, features]`: its numbers, and a bit for each label of a small category.
+
+    They are standardised as in the `sample`.
+    """
+    leaves = spaces.leaves(space)
+    is_small = [isinstance(leaf.space, Discrete) and leaf.space.n <= _MOST_LABELS for leaf in leaves]
+    labels = [np.unique(leaf.pick(sample))[1:] if small else None for leaf, small in zip(leaves, is_small, strict=True)]
+
+    def numbers(batch: Nest, count: int) -> np.ndarray:
+        parts = [leaf.pick(batch).reshape(count, -1) for leaf in leaves]
+        parts = [x if known is None else x == known for x, known in zip(parts, labels, strict=True)]
+        return np.hstack([np.zeros((count, 1)), *parts])
+
+    found = numbers(sample, rows)
+    low, high = np.quantile(found, [0.001, 0.999], axis=0)  # A few outliers would set the scale.
+    found, varies = found.clip(low, high), low < high
+    mean, std = found.mean(axis=0)[varies], found.std(axis=0)[varies]
+    return lambda batch, count: (numbers(batch, count).clip(low, high)[:, varies] - mean) / std
+
+
 def features_of(model: LogModel, rows: np.ndarray) -> np.ndarray:
-    """`[rows, features]`: the state's numbers, and a bit for each label of a small category, standardised."""
-    parts = []
-    for leaf in spaces.leaves(model.env_spaces.observation):
-        values = leaf.pick(model.steps.observations)[rows].reshape(len(rows), -1)
-        if isinstance(leaf.space, Discrete) and leaf.space.n <= _MOST_LABELS:
-            values = values == np.unique(values)[1:]
-        parts.append(values)
-    features = np.hstack(parts, dtype=np.float64)
-    if features.size:  # A few outliers would set the scale.
-        features = np.clip(features, *np.quantile(features, [0.001, 0.999], axis=0))
-    features = features[:, np.ptp(features, axis=0) > 0]
-    return (features - features.mean(axis=0)) / features.std(axis=0)
+    """Of the states in these rows."""
+    states = pick_rows(model.steps.observations, rows)
+    return featurizer(model.env_spaces.observation, states, len(rows))(states, len(rows))
 
 
 def scorecard(features: np.ndarray, matches: np.ndarray, folds: np.ndarray) -> Columns:
