@@ -179,8 +179,8 @@ def test_an_ambiguous_date_is_named_until_its_format_is_given():
     [
         (dated(1, 2, r=[1, np.nan], p=1), "row 1, column 'r': the cell is empty or NaN.*missing="),
         (dated(1, 2, r=[1, np.inf], p=1), "row 1, column 'r': 'inf' is not a finite"),
-        (dated(1, 2, p=[1, 0]), "row 1, column 'p': 0 is not a probability"),
-        (dated(1, 2, p=[1.5, 1]), "row 0, column 'p': 1.5 is not a probability"),
+        (dated(1, 2, p=[1, 0]), "row 1, column 'p': 0 is not a density"),
+        (dated(1, 2, a=["on", "off"], p=[1.5, 1]), "row 0, column 'p': 1.5 is not a probability"),
         (dated(1, 2, 1, p=1), "row 2, column 'day': this time repeats that of row 0"),
         (dated("2025-01-02", "soon", p=1), "row 1, column 'day': 'soon' is not a number or date"),
     ],

@@ -153,9 +153,24 @@ def test_candidates_beyond_what_a_floor_allows_are_picked_uniformly(arguments):
         agent.online(min_probability=0.3).close()
 
 
-def test_a_slate_has_the_floor_at_each_pick():
-    agent = picker("PPO", picks=2, spread=2.0)
-    assert len(chances(sampled(agent, ITEMS))) < 12
+def decided(bandit):
+    policy = bandit.policy
+    policy.mean.assign(np.random.default_rng(0).normal(size=policy.mean.shape))
+    policy.sharpness.assign(10.0)
+    return bandit
+
+
+def test_the_arms_of_a_bandit_with_and_without_a_floor():
+    agent = decided(opinionated("Bandit", Discrete(5), action_mask=True))
+    plain, floored = (chances(sampled(agent, ROW | MASK, floor)) for floor in (None, 0.15))
+    assert min(plain.values()) < 0.1 and len(floored) == 4 and min(floored.values()) == pytest.approx(0.15, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["PPO", "Bandit"])
+def test_a_slate_has_the_floor_at_each_pick(name):
+    agent = picker(name, picks=2, spread=2.0) if name == "PPO" else decided(picker(name, picks=2))
+    plain = chances(sampled(agent, ITEMS))
+    assert len(plain) < 12 or min(plain.values()) < 0.15**2
     found = pd.Series(chances(sampled(agent, ITEMS, 0.15)))
     firsts = found.groupby(level=0).transform("sum")
     assert set(found.index) == set(itertools.permutations(range(4), 2))

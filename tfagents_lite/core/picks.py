@@ -43,6 +43,14 @@ def legal_places(env_spaces: EnvSpaces, inputs: PolicyInput) -> tf.Tensor:
     return legal & tf.reshape(inputs.action_mask, [count, picks, size // picks])[:, :, :width]
 
 
+def legal_after(legal: tf.Tensor, earlier: Sequence[tf.Tensor]) -> tf.Tensor:
+    """`[N, width]`: of `legal_places`, those that are left for the next pick after the `earlier` ones."""
+    left = legal[:, len(earlier)]
+    for pick in earlier:
+        left &= tf.equal(tf.one_hot(pick, tf.shape(legal)[2]), 0)
+    return left
+
+
 def leaves_a_choice(env_spaces: EnvSpaces, mask: tf.Tensor) -> tf.Tensor:
     """Whether each flat mask allows an action."""
     if not (picks := env_spaces.picks):
@@ -101,7 +109,7 @@ class Picks:
         """With at least this probability for each item that is legal at a turn."""
 
         def logits_after(earlier: Sequence[tf.Tensor]) -> tf.Tensor:
-            return logits_of(with_floor(tf.exp(self._turn(earlier)), self._legal_after(earlier), floor))
+            return logits_of(with_floor(tf.exp(self._turn(earlier)), legal_after(self._legal, earlier), floor))
 
         return Picks(self._env_spaces, logits_after, self._legal)
 
@@ -122,13 +130,7 @@ class Picks:
         return self._log_probabilities(earlier) if earlier else self._first
 
     def _log_probabilities(self, earlier: Sequence[tf.Tensor]) -> tf.Tensor:
-        return tf.nn.log_softmax(tf.where(self._legal_after(earlier), self._logits_after(earlier), ILLEGAL))
-
-    def _legal_after(self, earlier: Sequence[tf.Tensor]) -> tf.Tensor:
-        legal = self._legal[:, len(earlier)]
-        for pick in earlier:
-            legal &= tf.equal(self._one_hot(pick), 0)
-        return legal
+        return tf.nn.log_softmax(tf.where(legal_after(self._legal, earlier), self._logits_after(earlier), ILLEGAL))
 
     def _unstack(self, sample: tf.Tensor) -> list[tf.Tensor]:
         return tf.unstack(sample, self._count, axis=1) if self._shape else [sample]

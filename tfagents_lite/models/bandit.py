@@ -1,14 +1,14 @@
 """The policy of `rl.Bandit`: a linear posterior over the inputs and a network's last layer (Riquelme et al. 2018)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.distributions import ILLEGAL, join
-from tfagents_lite.core.picks import draw
-from tfagents_lite.core.trajectory import Nest, PolicyInput, shape_of
+from tfagents_lite.core.distributions import ILLEGAL, ActionDistribution, join, logits_of
+from tfagents_lite.core.picks import Picks, draw, legal_after
+from tfagents_lite.core.trajectory import PolicyInput, shape_of
 from tfagents_lite.models.layers import mlp
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.torso import Torso
@@ -92,17 +92,16 @@ class BanditPolicy(Policy):
         }
         return Choice(tf.stack(picks, axis=1) if self.env_spaces.action.shape else picks[0], estimates)
 
-    def log_propensity(self, features: Any, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> tf.Tensor:
-        rows, picks, logs = self.posterior_features(self.inputs_of(features)), self.picks_of(sample), []
+    def sampling_distribution(self, features: Any, inputs: PolicyInput) -> Any:
+        rows, legal = self.posterior_features(self.inputs_of(features)), self.legal_picks(features, inputs)
         scores = self._scores(self.gains(features, rows), self._widths(features, rows))
 
-        def follow(turn: int, left: tf.Tensor) -> tf.Tensor:
-            is_taken = tf.one_hot(picks[:, turn], tf.shape(scores)[1])
-            logs.append(tf.math.log(tf.reduce_sum(self._chances(scores, left) * is_taken, axis=1)))
-            return picks[:, turn]
+        def logits_after(earlier: Sequence[tf.Tensor]) -> tf.Tensor:
+            return logits_of(self._chances(scores, legal_after(legal, earlier)))
 
-        _in_turn(self.legal_picks(features, inputs), follow)
-        return tf.add_n(logs)
+        if self.env_spaces.picks:
+            return Picks(self.env_spaces, logits_after, legal)
+        return ActionDistribution(self.codec, logits_after(()), (), inputs.action_mask)
 
     def inputs_of(self, features: Any) -> tf.Tensor:
         """What the network takes: a row for each step, or with candidates for each item."""
@@ -169,10 +168,7 @@ def _in_turn(legal: tf.Tensor, pick: Callable[[int, tf.Tensor], tf.Tensor]) -> l
     """Calls `pick(turn, the choices that are left)` for each place of a slate."""
     picks: list[tf.Tensor] = []
     for turn in range(legal.shape[1]):
-        left = legal[:, turn]
-        for earlier in picks:
-            left &= tf.not_equal(tf.range(tf.shape(legal)[2]), earlier[:, None])
-        picks.append(pick(turn, left))
+        picks.append(pick(turn, legal_after(legal, picks)))
     return picks
 
 
