@@ -153,10 +153,11 @@ def test_candidates_beyond_what_a_floor_allows_are_picked_uniformly(arguments):
         agent.online(min_probability=0.3).close()
 
 
-def decided(bandit):
+def decided(bandit, scale=1.0):
     policy = bandit.policy
     policy.mean.assign(np.random.default_rng(0).normal(size=policy.mean.shape))
     policy.sharpness.assign(10.0)
+    policy.scale.assign(scale)
     return bandit
 
 
@@ -168,7 +169,7 @@ def test_the_arms_of_a_bandit_with_and_without_a_floor():
 
 @pytest.mark.parametrize("name", ["PPO", "Bandit"])
 def test_a_slate_has_the_floor_at_each_pick(name):
-    agent = picker(name, picks=2, spread=2.0) if name == "PPO" else decided(picker(name, picks=2))
+    agent = picker(name, picks=2, spread=2.0) if name == "PPO" else decided(picker(name, picks=2), 1e-30)
     plain = chances(sampled(agent, ITEMS))
     assert len(plain) < 12 or min(plain.values()) < 0.15**2
     found = pd.Series(chances(sampled(agent, ITEMS, 0.15)))

@@ -39,7 +39,8 @@ def inverse_gap_weights(scores: tf.Tensor, legal: tf.Tensor, sharpness: Any) -> 
 
     Of K legal choices, each has the probability 1 / (K (1 + sharpness * its gap to the best)). The best share the rest.
     """
-    scores = tf.where(legal, scores, ILLEGAL)
+    # Not ILLEGAL, which a score can fall below when the rewards have hardly varied.
+    scores = tf.where(legal, scores, tf.reduce_min(scores, axis=1, keepdims=True))
     gaps, allowed = tf.reduce_max(scores, axis=1, keepdims=True) - scores, tf.cast(legal, tf.float32)
     shares = allowed / tf.reduce_sum(allowed, axis=1, keepdims=True) / (1 + tf.minimum(sharpness * gaps, _MOST_ODDS))
     best = allowed * tf.cast(gaps <= 0, tf.float32)
