@@ -12,6 +12,7 @@ import tfagents_lite as rl
 from tfagents_lite.acting import inference
 from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.serving import compatibility
+from tfagents_lite.serving.servable import Servable
 
 ROLES = {"state": ["region", "hour"], "action": "sku", "reward": "click", "propensity": "p", "offered": "shown"}
 ITEMS = pd.DataFrame({"sku": list("abcdef"), "kind": ["hat", "cap"] * 3, "price": [3, 8, 4, 6, 9, 5]})
@@ -206,3 +207,15 @@ def test_a_client_follows_a_new_versions_columns(server, region):
         client._take_signature(*client._transport.specs(1))  # As if it had started before version 2.
         assert client({"region": region, "hour": 9}, catalogue=TODAY) == {"sku": "new cap"}
         assert client._catalogue.columns.fallbacks
+
+
+def test_a_floor_is_for_the_items_of_each_request(agent, tmp_path, recwarn):
+    sample = Servable(agent.export(tmp_path, min_probability=0.15)).method("sample")
+    assert not [x for x in recwarn if "min_probability" in str(x.message)]
+    items = {f"catalogue_{name}": np.tile(TODAY[name].to_numpy(), (2000, 1)) for name in ("sku", "kind", "price")}
+    given = items | {name: np.repeat(x, 2000) for name, x in (NORTH | {"length_catalogue": 2}).items()}
+    outputs = sample({name: given[name].astype(spec.dtype) for name, spec in sample.inputs.items()})
+    for sku in (b"new hat", b"new cap"):
+        taken = outputs["sku"] == sku
+        assert outputs["propensity"][taken].min() >= 0.15
+        np.testing.assert_allclose(outputs["propensity"][taken], taken.mean(), atol=0.06)

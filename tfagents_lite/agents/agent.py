@@ -195,7 +195,7 @@ class Agent(Trainable):
             )
         else:
             env_spaces = self._with_roles(EnvSpaces(observation_space, action_space))
-        floor = check_floor(min_probability, env_spaces)
+        floor = check_floor(min_probability, env_spaces, self.columns)
         source = LiveSource(Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces)), floor)
         if self._loop:
             self._loop.source.close()
@@ -253,7 +253,7 @@ class Agent(Trainable):
         from tfagents_lite.serving.export import export
 
         inference = self.inference("export")
-        floor = check_floor(min_probability, inference.policy.env_spaces)
+        floor = check_floor(min_probability, inference.policy.env_spaces, self.columns)
         with self._updating:
             return export(
                 inference, directory, format, compatible=compatible, columns=self.columns, min_probability=floor

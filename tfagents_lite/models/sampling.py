@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.distributions import ActionCodec
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, PolicyInput, select
@@ -36,7 +37,7 @@ def within_modes(policy: Policy) -> Policy:
     return WithinModes(policy)
 
 
-def check_floor(min_probability: Any, env_spaces: EnvSpaces) -> float | None:
+def check_floor(min_probability: Any, env_spaces: EnvSpaces, columns: Columns | None) -> float | None:
     """Refuses a floor that these actions cannot have. 0 is no floor."""
     if not (floor := checks.optional(checks.number(0, 1))("min_probability", min_probability)):
         return None
@@ -45,6 +46,8 @@ def check_floor(min_probability: Any, env_spaces: EnvSpaces) -> float | None:
         raise ValueError(f"min_probability is a floor for choices, and a Box has none: the actions are {action}.")
     bits = [2 for leaf in spaces.leaves(action) if not spaces.mask_size(leaf.space)]
     choices = max([part.stop - part.start for part in spaces.mask_parts(action)] + bits)
+    if columns and columns.catalogue:  # Its action space has room for any catalogue that a request may bring.
+        choices = len(columns.catalogue.items.ids)
     if floor * choices <= 1 + 1e-9:
         return floor
     most = int(1 / floor + 1e-9)
