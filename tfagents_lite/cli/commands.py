@@ -38,9 +38,13 @@ def evaluate(options: argparse.Namespace) -> None:
     if log_files.is_log(name):
         if not (roles := folder.config.exists() and folder.read_config().log):
             raise ValueError(f"{options.run} is not a run on a log, so the columns of {name} are unknown: name an env.")
+        if options.catalogue:
+            roles = roles | {"catalogue": options.catalogue}
         estimate = log_files.estimate(load_agent(options.run), log_files.read(name, roles))
         print(json.dumps(dataclasses.asdict(estimate)) if options.json else estimate)
         return
+    if options.catalogue:
+        raise ValueError(f"--catalogue describes a log, and {name} is an env.")
     info_metrics = options.info_metrics or (None if options.env else folder.read_config().info_metrics)
     how = {"seed": options.seed, "deterministic": not options.sample, "max_steps": options.max_steps}
     with redirect_stdout(sys.stderr):  # An env that prints must not spoil the JSON.
@@ -91,11 +95,14 @@ def export(options: argparse.Namespace) -> None:
     atomic.check_local(out)
     how = {"format": options.format, "compatible": options.compatible, "min_probability": options.min_probability}
     file = None if options.format == "saved_model" else single_file(Path(out), options.format)
+    agent = load_agent(options.run)
+    if options.fallback:
+        agent.set_fallbacks(agent.fallbacks | dict(options.fallback))
     if file is None or options.overwrite or not file.is_file():
-        print(load_agent(options.run).export(out, **how))
+        print(agent.export(out, **how))
         return
     with tempfile.TemporaryDirectory() as place:
-        new = Path(load_agent(options.run).export(place, **how))
+        new = Path(agent.export(place, **how))
         if not filecmp.cmp(new, file, shallow=False):
             kept = atomic.keep_aside(file)
             atomic.copy(new, file)

@@ -17,12 +17,15 @@ _LISTS = {
     "next_state": "what each of --state became. Default: the next row of the episode",
     "categorical": "columns of numbers that are really codes",
     "amounts": "columns of numbers that are amounts, even if they look like codes",
+    "features": "the columns of --catalogue that describe an item. Default: all but the id",
 }
 _SINGLE = {
     "reward": "the column of what each step earned",
     "episode": "the column that says which episode a row is in. Default: each row is one",
     "order": "the column of numbers or dates that orders an episode's rows",
     "propensity": "the column of the probability with which the action was chosen",
+    "catalogue": "a file of the items that --action chooses among: their ids in that column, and their features",
+    "offered": "the column with the ids on offer in each row. Default: the whole of --catalogue",
     "terminated": "a column that marks real endings; or true, for each episode's last row; or false",
     "missing": "for empty cells: drop, or values as JSON, such as '{\"stock\": 0}'",
     "date_format": "such as %%d/%%m/%%Y; or number",
@@ -63,7 +66,8 @@ def read(name: str, roles: dict[str, Any] | None) -> Any:
         raise ValueError(
             f"Say which column of {name} is what, as in: --state stock price --action order --reward profit"
         )
-    return _read(Path(name), Path(name).resolve(), Path(name).stat().st_mtime_ns, json.dumps(roles))
+    files = [Path(path) for path in (name, roles.get("catalogue")) if path is not None]
+    return _read(Path(name), tuple((file.resolve(), file.stat().st_mtime_ns) for file in files), json.dumps(roles))
 
 
 def estimate(agent: Any, log: Any) -> Any:
@@ -80,6 +84,6 @@ def usual_updates(log: Any) -> int:
 
 
 @functools.lru_cache(1)
-def _read(path: Path, where: Path, version: int, roles: str) -> Any:
-    """`where` and `version` are only keys of the cache, so that another or a changed file is read anew."""
+def _read(path: Path, versions: tuple[tuple[Path, int], ...], roles: str) -> Any:
+    """`versions` is only a key of the cache, so that another or a changed file is read anew."""
     return rl.Log.from_csv(path, **json.loads(roles))

@@ -45,6 +45,7 @@ def build_parser() -> Parser:
     evaluate = subcommand(commands.evaluate)
     _add_episodes(evaluate, episodes=10, usual_cap=27_000)
     _add_info_metrics(evaluate)
+    evaluate.add_argument("--catalogue", metavar="FILE", help="the items of a log in ENV. Default: the run's own file")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object, with every episode")
 
     compare = subcommand(commands.compare)
@@ -73,6 +74,9 @@ def build_parser() -> Parser:
     add("--out", metavar="PATH", help="the folder of versions, or the file for litert and onnx. Default: in the run")
     add("--format", choices=["saved_model", "litert", "onnx"], default="saved_model", help=_DEFAULT)
     add("--min-probability", metavar="P", type=float, help="a floor for each legal choice in the sample signature")
+    add(
+        "--fallback", metavar=("COLUMN", "LABEL"), nargs=2, action="append", help="a label for unknown ones. Repeatable"
+    )
     _add_compatible(export)
     add("--overwrite", action="store_true", help="keep no copy of a litert or onnx file in the way")
 
