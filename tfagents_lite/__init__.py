@@ -42,6 +42,7 @@ _PUBLIC = _ALGORITHMS | {
     "EpsilonGreedy": "learning.exploration",
     "ParameterNoise": "learning.exploration",
     "Log": "logs.log",
+    "Journal": "journal.journal",
     "estimate_value": "analysis.estimate",
     "evaluate": "acting.evaluation",
     "compare": "analysis.compare",
@@ -79,7 +80,7 @@ __all__ = [*_PUBLIC, *_SUBPACKAGES]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name not in ("checks", "serving"):  # The command line's help and the REST client need no TensorFlow.
+    if name not in ("checks", "serving", "Journal"):  # The command line's help and a REST client need no TensorFlow.
         _import_tensorflow()
     module = importlib.import_module(f"{__name__}.{_PUBLIC.get(name, name)}")
     return getattr(module, name) if name in _PUBLIC else module

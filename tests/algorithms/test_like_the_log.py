@@ -35,7 +35,7 @@ def test_two_good_ways_are_not_averaged(name, tmp_path):
     answers = [agent.predict({"x": STATES}, deterministic=greedy)["a"] for greedy in (True, False)]
     if name == "IQL":
         model = tf.saved_model.load(agent.export(tmp_path / "model"))
-        answers += [serve(x=tf.constant(STATES))["a"] for serve in model.signatures.values()]
+        answers += [model.signatures[name](x=tf.constant(STATES))["a"] for name in ("serving_default", "sample")]
     np.testing.assert_allclose(np.abs(answers), 1, atol=0.2)
 
 

@@ -154,7 +154,7 @@ def test_a_loop_takes_the_sizes_of_training():
 
 
 def test_the_log_and_the_waiting_steps_take_what_their_lists_really_need(rollouts, monkeypatch):
-    monkeypatch.setattr("tfagents_lite.sources.live.latest._USUAL_BYTES", 20_000)
+    monkeypatch.setattr("tfagents_lite.sources.live.latest.USUAL_BYTES", 20_000)
     monkeypatch.setattr("tfagents_lite.system.limits.free_memory", lambda: 4 * 41_000)
     agent, live = eager("A2C", Queue, candidates="jobs")
     with live:

@@ -131,7 +131,7 @@ def assert_acts_the_same(played, results):
 @every_case
 def test_saved_model_in_python(played, case):
     function = (model := tf.saved_model.load(played(case).path)).signatures["serving_default"]
-    assert set(model.signatures) == {"serving_default", "sample"}
+    assert set(model.signatures) == {"serving_default", "sample", "describe"}
     results = carry_state(lambda step: function(**tf.nest.map_structure(tf.constant, step)), played(case).inputs)
     assert_acts_the_same(played(case), results)
 

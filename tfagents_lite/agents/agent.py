@@ -1,6 +1,7 @@
 """`Agent`: the verbs that all algorithms share."""
 
 import copy
+import functools
 import inspect
 import os
 import warnings
@@ -24,12 +25,14 @@ from tfagents_lite.agents.keep_best import PlayOff
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.ids import game_or_same
+from tfagents_lite.journal.journal import Journal
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import fingerprint
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.sampling import check_floor
 from tfagents_lite.saving import archive
+from tfagents_lite.sources.live.journaled import JournaledLive
 from tfagents_lite.sources.live.live import Live
 from tfagents_lite.sources.live.source import LiveSource
 from tfagents_lite.sources.source import Request, Spec
@@ -167,6 +170,7 @@ class Agent(Trainable):
         max_pending: int = 100_000,
         log_capacity: int | None = None,
         min_probability: float | None = None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> Live:
         """Learns in a loop that you own: `act` now, and `observe` the reward later, in any order, from any thread.
 
@@ -177,6 +181,8 @@ class Agent(Trainable):
             max_pending: the most tickets that wait for an answer. Beyond it the oldest expires.
             log_capacity: how many of the latest steps `to_log` gives. By default 100,000, or what fits in 1 GB.
             min_probability: a floor for the probability of each legal choice, so that exploration never ends.
+            journal: a SQLite file for the decisions and their rewards, in which tickets outlive the loop. The agent
+                first learns from those of its rewards that it has not seen.
         """
         self._check_not_online("online")
         steps = checks.optional(checks.integer())("steps", steps)
@@ -195,15 +201,16 @@ class Agent(Trainable):
             )
         else:
             env_spaces = self._with_roles(EnvSpaces(observation_space, action_space))
-        floor = check_floor(min_probability, env_spaces, self.columns)
-        source = LiveSource(Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces)), floor)
+        spec = Spec(env_spaces, steps or 0, self.default_num_envs(env_spaces), columns=self.columns)
+        source = LiveSource(spec, check_floor(min_probability, env_spaces, self.columns))
+        kind = Live if journal is None else functools.partial(JournaledLive, Journal(journal), self._marks)
         if self._loop:
             self._loop.source.close()
         with self._on_its_device():
             self._prepare_for(source.spec)
             self._check_keras_habits([])
             loop = self._connect(source)
-            self._live = Live(source, loop, self._inference, self._updating, self._end_online, *capacities)
+            self._live = kind(source, loop, self._inference, self._updating, self._end_online, *capacities)
         return self._live
 
     def estimates(self, observation: Any, *, action_mask: Any = None, catalogue: Any = None) -> dict[str, np.ndarray]:
@@ -219,6 +226,7 @@ class Agent(Trainable):
         They replace any earlier ones, hold for every verb, and go into saved files and exports.
         """
         inference = self.inference("set_fallbacks")
+        self._check_not_online("set_fallbacks")
         checks.instance(Mapping, "a dict from a column to one of its labels")("fallbacks", fallbacks)
         if self.columns is None:
             raise ValueError("This agent did not learn from a table, so it has no labels.")
@@ -314,6 +322,8 @@ class Agent(Trainable):
         return self._inference
 
     def has_learnt_from(self, log: Log) -> bool:
+        if log.journal and self._marks.cover(log.journal, log.batch("spans")).any():
+            return True
         return fingerprint(log) in self._log_fingerprints
 
     def unfitted_copy(self, seed: int) -> Self:

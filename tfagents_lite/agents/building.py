@@ -100,7 +100,8 @@ class Trainable(Storable):
         if isinstance(env, Log):
             self.supports.check_log(self.name, self.settings, env.rewards is not None, bool(env.catalogue))
             is_same = isinstance(last, LogSource) and last.log is env
-            source = last if last and is_same else LogSource(env, self._log_fingerprints, not self.supports.clones)
+            known = self._log_fingerprints, self._marks
+            source = last if last and is_same else LogSource(env, *known, not self.supports.clones)
         elif hasattr(env, "columns") and hasattr(env, "to_csv"):
             raise TypeError(
                 "Say which column is what first: fit(rl.Log.from_frame(frame, state=..., action=..., ...))."
@@ -152,6 +153,7 @@ class Trainable(Storable):
             self._loop = None  # The last source's memory is free before a log takes its own.
         source.connect(self._trainer, self._episodes)
         if isinstance(source, LogSource):
+            source.mark_as_learnt()
             self._log_fingerprints |= {source.fingerprint}
             self.columns = self._inference.columns = source.spec.columns  # A later log may bring a newer catalogue.
         elif isinstance(self._last_source, LogSource):

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from tfagents_lite.core import spaces
 
-_LOG_RANGE = 700.0
+LOG_RANGE = 700.0
 """float64 holds the exponential of this, and of its negative."""
 
 
@@ -21,8 +21,8 @@ def are_densities(action_space: gym.Space) -> bool:
 
 def propensity_of(log_propensity: tf.Tensor, action_space: gym.Space) -> tf.Tensor:
     """As float64, since float32 would round that of a long slate to 0. Rounding never takes a probability over 1."""
-    most = _LOG_RANGE if are_densities(action_space) else 0.0
-    return tf.exp(tf.clip_by_value(tf.cast(log_propensity, tf.float64), -_LOG_RANGE, most))
+    most = LOG_RANGE if are_densities(action_space) else 0.0
+    return tf.exp(tf.clip_by_value(tf.cast(log_propensity, tf.float64), -LOG_RANGE, most))
 
 
 def with_floor(probabilities: tf.Tensor, legal: tf.Tensor, floor: float) -> tf.Tensor:

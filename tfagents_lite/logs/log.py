@@ -19,7 +19,7 @@ from tfagents_lite.core.columns import Columns, Dropped, decode, fold_name, lay_
 from tfagents_lite.core.env_spaces import EnvSpaces, check_usable
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.core.trajectory import Nest
-from tfagents_lite.logs import arrays, lists
+from tfagents_lite.logs import arrays, journals, lists
 from tfagents_lite.logs.arrays import copy_batch, fit_to, infer_space, outline
 from tfagents_lite.system import limits
 
@@ -36,6 +36,8 @@ class Log:
     ) -> None:
         self._batches, self._known_spaces, self.columns = batches, known_spaces, columns
         self.dropped: Dropped | None = None
+        self.journal: str | None = None
+        """The id of the journal that it was read from. Its batch "spans" then says which rewards of that it has."""
         self._has_inferred_lists = False
         """Packed lists need a space, so that of their observations is among the known ones even if it was inferred."""
 
@@ -202,6 +204,21 @@ class Log:
             log._batches["next_masks"] = next_masks
         return log
 
+    @classmethod
+    def from_journal(
+        cls, path: str | os.PathLike[str], *, since: Any = None, until: Any = None, pending: str = "check"
+    ) -> "Log":
+        """Reads the answered decisions of a journal, as it is at this moment. Others may go on writing.
+
+        Args:
+            path: of the file that `online` or a `Client` wrote.
+            since: only the decisions from this time on: a `datetime`, or seconds as `time.time()` gives them.
+            until: only those before this time.
+            pending: with "check", it refuses a journal whose answered decisions cannot stand for the others, and
+                leaves out the latest ones if some rewards come sooner than others. "drop" reads all that are answered.
+        """
+        return cls.trusted(*journals.read_journal(path, since, until, pending))
+
     def __len__(self) -> int:
         return arrays.count_rows(self.actions)
 
@@ -310,7 +327,12 @@ class Log:
 
     @classmethod
     def trusted(
-        cls, batches: Nest, env_spaces: EnvSpaces, columns: Columns | None, dropped: Dropped | None = None
+        cls,
+        batches: Nest,
+        env_spaces: EnvSpaces,
+        columns: Columns | None,
+        dropped: Dropped | None = None,
+        journal: str | None = None,
     ) -> "Log":
         """From arrays that are known to fit the spaces, with no copy or check. Lists come packed.
 
@@ -318,7 +340,7 @@ class Log:
         """
         known_spaces = {"observation": env_spaces.observation, "action": env_spaces.action}
         log = cls(arrays.grouped(batches), known_spaces, columns)
-        log.dropped = dropped
+        log.dropped, log.journal = dropped, journal
         return log
 
     def in_columns(self, columns: Columns) -> "Log":

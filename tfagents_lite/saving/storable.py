@@ -15,6 +15,7 @@ import tensorflow as tf
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.journal.marks import Marks
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.saving import archive, format_1, overrides
@@ -53,6 +54,8 @@ class Storable(keras.Model):
         self._context, self._episodes = Context(seed), EpisodeWindow()
         self._trainer: Trainer
         self._log_fingerprints: frozenset[str] = frozenset()
+        self._marks = Marks()
+        """How far it has learnt in each journal. They are saved with the weights, which they describe."""
         self._last_fit_was_on_log = False
         self._updating = threading.RLock()
         """Held through an update in the background, so that a save does not catch half of one."""
@@ -108,6 +111,7 @@ class Storable(keras.Model):
         store["format_version"] = archive.FORMAT_VERSION
         for name, variable in self._counters().items():
             store[name] = variable.numpy()
+        self._marks.store(store)
         layers = self._pretrained()
         if self.built:
             names = Names(self._trainer.learner)
@@ -137,6 +141,7 @@ class Storable(keras.Model):
             self._left_to_keras.layers = names.user_parts
         for name, variable in self._counters().items():
             variable.assign(store[name][()] if version > 1 or name != "budget" else LEAST_BUDGET)
+        self._marks.restore(store)
         if self.built:
             # Added to the agent's own, so that a callback which loads earlier weights does not undo any.
             ever_legal = self._trainer.learner.ever_legal

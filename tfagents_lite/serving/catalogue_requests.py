@@ -24,11 +24,11 @@ def digest_of(columns: Columns) -> str:
 
 
 class CatalogueRequests:
-    """For one version, from what its `describe` signature says under "catalogue"."""
+    """For one version, from what its `describe` signature says."""
 
     def __init__(self, description: dict[str, Any]) -> None:
-        self.columns, self.digest = Columns.from_json(description["columns"]), description["digest"]
-        self._names = description["names"]
+        self.columns, self.digest = Columns.from_json(description["columns"]), description["catalogue"]["digest"]
+        self._names = description["catalogue"]["names"]
 
     def read(self, rows: Any, catalogue: Any = None) -> tuple[Arrays, bool, list[Offer]]:
         """The inputs, whether there was a single row, and what each row offers. It checks what `predict` does."""

@@ -11,7 +11,7 @@ from tfagents_lite.core.columns import Columns, decode
 from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.catalogue_requests import DIGEST, digest_of
-from tfagents_lite.serving.list_signature import ListSignature, describing, shape_conditions
+from tfagents_lite.serving.list_signature import ListSignature, shape_conditions
 from tfagents_lite.serving.protocol import Arrays, named_paths
 from tfagents_lite.serving.signature import Conditions, Tensors
 from tfagents_lite.serving.table_signature import Labels, TableSignature, describe_labels, dtype_of
@@ -75,7 +75,7 @@ class CatalogueSignature(TableSignature):
     def describe_spaces(self) -> dict[str, Any]:
         return self._plain.describe_spaces()
 
-    def other_functions(self) -> dict[str, Any]:
+    def describe_for_client(self) -> dict[str, Any]:
         """A client reads rows and catalogues as `predict` does, so it is told the columns, with the learnt items."""
         names = {
             "state": {member: self._names[member] for x in self._columns.state for member in x.members},
@@ -85,8 +85,7 @@ class CatalogueSignature(TableSignature):
             "length": self._length,
             "action": self._names[self._id_column],
         }
-        catalogue = {"columns": self._columns.to_json(), "digest": self._digest, "names": names}
-        return describing(self.describe_spaces() | {"catalogue": catalogue})
+        return super().describe_for_client() | {"catalogue": {"digest": self._digest, "names": names}}
 
     def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
         outputs, (action,) = super()._step(inputs, noise), self.actions

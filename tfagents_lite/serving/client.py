@@ -1,6 +1,6 @@
 """`agent.actor()`, with the policy on a server."""
 
-import json
+import os
 import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,9 +13,11 @@ from gymnasium.spaces import Dict, Discrete, Tuple
 from tfagents_lite import checks
 from tfagents_lite.core.catalogue import Offer
 from tfagents_lite.core.masks import flat_mask
+from tfagents_lite.journal.journal import Journal
 from tfagents_lite.reading.reader import AnyLengthReader
 from tfagents_lite.serving import protocol, transports
 from tfagents_lite.serving.catalogue_requests import CatalogueRequests
+from tfagents_lite.serving.decider import Decider
 from tfagents_lite.serving.padding import Layout
 from tfagents_lite.serving.protocol import Arrays, NotFound, Spec, named_columns, named_leaves
 
@@ -31,11 +33,12 @@ class Client:
     Args:
         url: `http://host:port` or `https://host:port` for REST, `grpc://host:port` for gRPC.
         name: the model's name.
-        deterministic: whether to act greedily, or to explore.
+        deterministic: whether to act greedily, or to explore. By default a call is greedy, and `act` explores.
         version: a version to insist on. By default the server's newest answers, but a policy with memory
             plays each episode on the version that began it.
         action_space: the env's. Only Dict and Tuple actions need it: a signature does not say how they nest.
         timeout: seconds to wait for an answer.
+        journal: a SQLite file, for the decisions of `act` and the rewards of `observe`.
 
     Attributes:
         last_version: the version that gave the last answer. TensorFlow Serving's REST API does not say, so there
@@ -47,15 +50,17 @@ class Client:
         url: str,
         name: str,
         *,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         version: int | None = None,
         action_space: gym.Space | None = None,
         timeout: float = 30.0,
+        journal: str | os.PathLike[str] | None = None,
     ) -> None:
         parts = urlsplit(url)
         if parts.scheme not in _TRANSPORTS or not parts.netloc:
             raise ValueError(f"url must be like http://localhost:8501 or grpc://localhost:8500, not {url!r}.")
-        signature_name = protocol.GREEDY if checks.flag("deterministic", deterministic) else protocol.SAMPLE
+        deterministic = checks.optional(checks.flag)("deterministic", deterministic)
+        signature_name = protocol.SAMPLE if deterministic is False else protocol.GREEDY
         self._version = checks.optional(checks.integer(0))("version", version)
         timeout = checks.positive("timeout", timeout)
         self._action_space = action_space
@@ -69,7 +74,12 @@ class Client:
         self._catalogue: CatalogueRequests | None = None
         self._starting_version: int | None = None
         self._transport = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
+        self._decider: Decider | None = None
         try:
+            if journal is not None:
+                self._decider = Decider(self._transport, name, self._version, not deterministic, Journal(journal))
+                if action_space is None and not (form := self._decider.newest.form).columns:
+                    self._action_space = form.env_spaces.action
             self._take_signature(*self._transport.specs(self._version))
         except Exception:
             self.close()
@@ -111,14 +121,57 @@ class Client:
             return {x: outputs[x].tolist()[0] if single else outputs[x] for x in self._action_names.values()}
         return self._action(self._action_space, (), outputs, single)
 
+    def act(
+        self,
+        observation: Any,
+        episode: Any = None,
+        action_mask: Any = None,
+        *,
+        ticket: Any = None,
+        catalogue: Any = None,
+    ) -> tuple[Any, Any]:
+        """One action, and the ticket for `observe`, as in `online`. The decision is in the journal when it returns."""
+        decider = self._require_journal("act")
+        action, ticket, self.last_version = decider.act(observation, episode, action_mask, ticket, catalogue)
+        return action, ticket
+
+    def observe(
+        self,
+        ticket: Any,
+        reward: float,
+        next_observation: Any = None,
+        terminated: bool = False,
+        truncated: bool = False,
+        next_action_mask: Any = None,
+        *,
+        next_catalogue: Any = None,
+    ) -> None:
+        """Writes what an action led to, as in `online`. The server is not asked."""
+        outcome = reward, next_observation, terminated, truncated, next_action_mask
+        self._require_journal("observe").journal.observe(ticket, *outcome, next_catalogue=next_catalogue)
+
+    @property
+    def pending(self) -> int:
+        """The journal's tickets that wait for `observe`."""
+        return self._require_journal("pending").journal.pending
+
     def close(self) -> None:
         self._transport.close()
+        if self._decider:
+            self._decider.journal.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+    def _require_journal(self, verb: str) -> Decider:
+        if not self._decider:
+            raise ValueError(
+                f'{verb} needs a journal to keep the decisions in: Client(url, name, journal="decisions.db").'
+            )
+        return self._decider
 
     def _choose_item(self, rows: Any, catalogue: Any, may_be_stale: bool = True) -> tuple[Arrays, bool, list[Offer]]:
         """The outputs, whether there was a single row, and the offers. A new version may have other labels or items."""
@@ -191,10 +244,8 @@ class Client:
 
     def _take_lists(self, version: int | None, masked: bool) -> None:
         """A signature does not say how its arrays make up lists, so the model is asked for its spaces."""
-        wanted = {"spaces": Spec(np.dtype(object), ())}
-        answer, _ = self._transport.predict(version, {"rows": np.zeros(1, np.int32)}, wanted, protocol.DESCRIBE)
-        self._layout = Layout.from_json(description := json.loads(answer["spaces"][0]))
-        self._catalogue = CatalogueRequests(description["catalogue"]) if "catalogue" in description else None
+        self._layout = Layout.from_json(description := transports.describe(self._transport, version)[0])
+        self._catalogue = CatalogueRequests(description) if "catalogue" in description else None
         self._reader = AnyLengthReader(self._layout.env_spaces, masked)
 
     def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[Arrays, bool]:

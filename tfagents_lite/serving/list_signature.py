@@ -1,6 +1,5 @@
 """The signature of a policy with lists. It drops their padding before anything else sees it."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from tfagents_lite.core.picks import fills_slate
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.padding import Layout, Padded
-from tfagents_lite.serving.protocol import DESCRIBE, MAX_BODY_BYTES, Arrays
+from tfagents_lite.serving.protocol import Arrays
 from tfagents_lite.serving.signature import Conditions, Signature, Tensors
 
 _PAST_THE_END = {"probabilities": 0.0, "q_values": ILLEGAL, "quantiles": 0.0, "uncertainty": 0.0}
@@ -51,9 +50,6 @@ class ListSignature(Signature):
 
     def describe_spaces(self) -> dict[str, Any]:
         return self.layout.to_json()
-
-    def other_functions(self) -> dict[str, Any]:
-        return describing(self.describe_spaces())
 
     def examples(self, count: int, spread: int = 2) -> Arrays:
         """The first row's lists have `spread` more items than they must, and the others' have from none to so many."""
@@ -166,19 +162,6 @@ class ListSignature(Signature):
         by_pick = tf.reshape(self._mask(inputs), [self._batch_size(inputs), self._picks, _width(padded, inputs)])
         slate = f": it leaves too few items for a slate of {self._picks}" if self._picks > 1 else ""
         yield fills_slate(by_pick & _is_real(padded, inputs)[:, None]), f"action_mask {NO_ACTION}{slate}."
-
-
-def describing(description: dict[str, Any]) -> dict[str, Any]:
-    """A client needs the spaces to read lists, and Serving hands out nothing but signatures and their answers."""
-    text = json.dumps(description)
-
-    def describe(rows: tf.Tensor) -> Tensors:
-        is_small = tf.size(rows) <= max(MAX_BODY_BYTES // len(text), 1)
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=is_small, data=["Ask with a single row."])]):
-            return {"spaces": tf.fill([tf.size(rows)], text)}  # Serving's batching wants a row for each row.
-
-    spec = tf.TensorSpec([None], tf.int32, "rows")
-    return {DESCRIBE: tf.function(describe, autograph=False).get_concrete_function(spec)}
 
 
 def shape_conditions(

@@ -14,7 +14,7 @@ from gymnasium.spaces import Tuple
 
 GREEDY, SAMPLE = "serving_default", "sample"
 DESCRIBE = "describe"
-"""The signature that gives the spaces of a policy with lists."""
+"""The signature that gives a policy's spaces and columns, as JSON text."""
 PROPENSITY = "propensity"
 """The output that only `SAMPLE` has."""
 ESTIMATES = ("value", "probabilities", "q_values", "uncertainty", PROPENSITY, "next_state")

@@ -1,6 +1,7 @@
 """The policy step with flat, named inputs and outputs: what every export format holds."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from tfagents_lite.core.propensities import propensity_of
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.models.encoders import flatten
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.serving.protocol import PROPENSITY, Arrays, named_leaves
+from tfagents_lite.serving.protocol import DESCRIBE, MAX_BODY_BYTES, PROPENSITY, Arrays, named_leaves
 from tfagents_lite.system import private
 
 Tensors = dict[str, tf.Tensor]
@@ -111,8 +112,23 @@ class Signature:
         return outputs
 
     def other_functions(self) -> dict[str, Any]:
-        """The SavedModel's signatures that are no step of the policy."""
-        return {}
+        """A client must know what the tensors stand for, and Serving hands out nothing but signatures' answers."""
+        text = json.dumps(self.describe_for_client())
+
+        def describe(rows: tf.Tensor) -> Tensors:
+            is_small = tf.size(rows) <= max(MAX_BODY_BYTES // len(text), 1)
+            with tf.control_dependencies([tf.raw_ops.Assert(condition=is_small, data=["Ask with a single row."])]):
+                return {"spaces": tf.fill([tf.size(rows)], text)}  # Serving's batching wants a row for each row.
+
+        spec = tf.TensorSpec([None], tf.int32, "rows")
+        return {DESCRIBE: tf.function(describe, autograph=False).get_concrete_function(spec)}
+
+    def describe_for_client(self) -> dict[str, Any]:
+        """Under "names" is each tensor's column, for a table, and otherwise None."""
+        policy, tensors = self.policy, {"observations": self.observations, "actions": self.actions}
+        names = {role: {name: self.describe(name).get("column") for name in x} for role, x in tensors.items()}
+        facts = {"masked": bool(policy.mask_size), "memory": bool(policy.torso.memory), "names": names}
+        return {"candidates": None, "sets": (), "columns": None} | self.describe_spaces() | facts
 
     def describe_spaces(self) -> dict[str, Any]:
         env_spaces = self.policy.env_spaces.to_json()

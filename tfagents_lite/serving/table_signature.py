@@ -49,6 +49,9 @@ class TableSignature(Signature):
                 return {"column": member} | describe_labels(column)
         return {}
 
+    def describe_for_client(self) -> dict[str, Any]:
+        return super().describe_for_client() | {"columns": self._columns.to_json()}
+
     def _step(self, inputs: Tensors, noise: tf.Tensor | None) -> Tensors:
         outputs, columns = self._plain._step(self._encoded(inputs), noise), self._columns
         leaves = {leaf.path: outputs.pop(name) for name, leaf in self._plain.actions.items()}

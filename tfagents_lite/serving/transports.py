@@ -1,7 +1,7 @@
 """How a client reaches a server. Both transports give the same arrays and the same errors.
 
 Each call takes the version to ask, or None for the newest. It also returns the version that answered, if the server
-says. `predict` may name an `other` signature than the client's own.
+says. Both may name an `other` signature than the client's own.
 """
 
 import http.client
@@ -12,7 +12,7 @@ from urllib.parse import SplitResult, quote
 import numpy as np
 
 from tfagents_lite import checks
-from tfagents_lite.serving.protocol import VERSION_HEADER, Arrays, NotFound, Spec, from_base64
+from tfagents_lite.serving.protocol import DESCRIBE, VERSION_HEADER, Arrays, NotFound, Spec, from_base64
 
 Specs = dict[str, Spec]
 Signature = tuple[Specs, Specs]
@@ -34,6 +34,12 @@ def _specs(signatures: dict[str, Any], signature_name: str) -> Signature:
     return {name: spec(x) for name, x in inputs.items()}, {name: spec(x) for name, x in outputs.items()}
 
 
+def describe(transport: Any, version: int | None) -> tuple[dict[str, Any], int | None]:
+    wanted = {"spaces": Spec(np.dtype(object), ())}
+    answer, answered = transport.predict(version, {"rows": np.zeros(1, np.int32)}, wanted, DESCRIBE)
+    return json.loads(answer["spaces"][0]), answered
+
+
 class Rest:
     def __init__(self, url: SplitResult, name: str, signature_name: str, timeout: float) -> None:
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
@@ -41,10 +47,10 @@ class Rest:
         self._path = f"{url.path.rstrip('/')}/v1/models/{quote(name, safe='')}"
         self._signature_name = signature_name
 
-    def specs(self, version: int | None) -> tuple[Signature, int | None]:
+    def specs(self, version: int | None, other: str = "") -> tuple[Signature, int | None]:
         reply, _ = self._request("GET", version, "/metadata", None)
         answered = reply.get("model_spec", {}).get("version")
-        specs = _specs(reply["metadata"]["signature_def"]["signature_def"], self._signature_name)
+        specs = _specs(reply["metadata"]["signature_def"]["signature_def"], other or self._signature_name)
         return specs, int(answered) if answered else version
 
     def predict(self, version: int | None, inputs: Arrays, wanted: Specs, other: str = "") -> tuple[Arrays, int | None]:
@@ -93,7 +99,7 @@ class Grpc:
         self._url, self._stub, self._timeout = url.geturl(), stubs.PredictionServiceStub(self._channel), timeout
         self._name, self._signature_name = name, signature_name
 
-    def specs(self, version: int | None) -> tuple[Signature, int | None]:
+    def specs(self, version: int | None, other: str = "") -> tuple[Signature, int | None]:
         from google.protobuf.json_format import MessageToDict
         from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
 
@@ -101,7 +107,7 @@ class Grpc:
         reply = self._call(self._stub.GetModelMetadata, request)
         packed = reply.metadata["signature_def"]
         signatures = MessageToDict(SignatureDefMap.FromString(packed.value), preserving_proto_field_name=True)
-        return _specs(signatures["signature_def"], self._signature_name), _version_of(reply, version)
+        return _specs(signatures["signature_def"], other or self._signature_name), _version_of(reply, version)
 
     def predict(self, version: int | None, inputs: Arrays, wanted: Specs, other: str = "") -> tuple[Arrays, int | None]:
         import tensorflow as tf

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.journal.marks import Marks
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.arrays import chunks, pick_rows, shared_lists
@@ -26,20 +27,27 @@ class LogSource(Source):
     """
     Args:
         known: the fingerprints of the logs that the agent has learnt from.
+        marks: the agent's, for a log that is from a journal.
         learns_values: whether it needs rewards, and the truth about endings. Cloning does not.
     """
 
     rollout_size = 1
+    unseen: np.ndarray
+    """For each row, whether the agent had yet to learn from it when this `fit` opened the log."""
 
-    def __init__(self, log: Log, known: frozenset[str], learns_values: bool) -> None:
+    def __init__(self, log: Log, known: frozenset[str], marks: Marks, learns_values: bool) -> None:
         self.log, self.fingerprint, self.description = log, fingerprint(log), f"a log of {len(log):,} rows"
         self._is_new, self._learns_values = self.fingerprint not in known, learns_values
+        self._marks = marks
         self._data_set: DataSet | None = None
 
     def open(self, request: Request, needs: Needs, cleanup: ExitStack) -> None:
         if request.num_envs or request.workers:
             raise ValueError("A log has no envs to run: leave num_envs and workers out.")
         log, is_first = self.log, needs.env_spaces is None
+        self.unseen = np.full(len(log), self._is_new)
+        if log.journal:
+            self.unseen = ~self._marks.cover(log.journal, log.batch("spans"))
         columns = log.columns if is_first else needs.columns
         if columns and is_first and not needs.takes(log.action_space):
             columns = columns.with_ranked_actions()
@@ -49,7 +57,6 @@ class LogSource(Source):
         columns = columns if is_first or not columns else columns.followed_by(rows.columns)
         env_spaces = needs.env_spaces or spaces_with(rows, needs.candidates)
         self._steps = steps = Transitions.of(rows, env_spaces)
-        self.unseen = np.full(len(log), self._is_new)
         check_masks(steps, env_spaces, needs.masks)
         if self._learns_values and self._is_new:
             for doubt in steps.doubts(log):
@@ -81,6 +88,10 @@ class LogSource(Source):
 
     def end_epoch(self) -> None:
         self.trainer.experience.end_epoch()
+
+    def mark_as_learnt(self) -> None:
+        if self.log.journal:
+            self._marks.add(self.log.journal, self.log.batch("spans"))
 
     def collect(self, played: Nest) -> None:
         self.trainer.context.env_steps.assign_add(1)

@@ -8,14 +8,14 @@ import numpy as np
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.sources.live.records import Layout
 
-_USUAL_STEPS, _USUAL_BYTES = 100_000, 2**30
+USUAL_STEPS, USUAL_BYTES = 100_000, 2**30
 
 
 class Latest:
     """Copies of records, by their `arrival`, which counts from 1."""
 
     def __init__(self, layout: Layout, capacity: int | None) -> None:
-        capacity = capacity or max(1, min(_USUAL_STEPS, _USUAL_BYTES // layout.dtype.itemsize))
+        capacity = capacity or max(1, min(USUAL_STEPS, USUAL_BYTES // layout.dtype.itemsize))
         self._layout, self._rows, self._count = layout, np.zeros(capacity, layout.dtype), 0
 
     def add(self, record: np.ndarray) -> None:
@@ -39,8 +39,8 @@ class LatestWithLists(Latest):
     """
 
     def __init__(self, layout: Layout, capacity: int | None, room: int) -> None:
-        self._layout, self._promised, self._capacity = layout, capacity, capacity or _USUAL_STEPS
-        self._most_bytes, self._bytes = room if capacity else min(room, _USUAL_BYTES), 0
+        self._layout, self._promised, self._capacity = layout, capacity, capacity or USUAL_STEPS
+        self._most_bytes, self._bytes = room if capacity else min(room, USUAL_BYTES), 0
         self._records: OrderedDict[int, np.ndarray] = OrderedDict()
 
     def add(self, record: np.ndarray) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.reading.outcome import as_text
 from tfagents_lite.sources.live.latest import Latest, LatestWithLists
 from tfagents_lite.sources.live.records import Layout
 from tfagents_lite.system import limits
@@ -32,6 +33,9 @@ class Ledger:
         self._first = self._next = secrets.randbits(52)
         self._frontier, self._last_expired = self._first, -1
         self.pending: OrderedDict[int, np.ndarray] = OrderedDict()
+        self.own: dict[str, int] = {}
+        """The pending tickets that the user has named, by those names."""
+        self._own_names: dict[int, str] = {}
         self.held: dict[int, np.ndarray] = {}
         """Answered steps that wait for the action mask of the step after them."""
         self._answered: list[tuple[int, np.ndarray]] = []
@@ -43,9 +47,11 @@ class Ledger:
         )
         self.observed = self.expired = self.without_mask = 0
 
-    def issue(self, record: np.ndarray) -> int:
+    def issue(self, record: np.ndarray, name: str | None = None) -> int:
         ticket, self._next = self._next, self._next + 1
         record["ticket"], self.pending[ticket] = ticket, record
+        if name:
+            self.own[name], self._own_names[ticket] = ticket, name
         if len(self.pending) > self._max_pending:
             self._expire(
                 next(iter(self.pending)), f"More than max_pending={self._max_pending:,} tickets wait for observe"
@@ -57,8 +63,13 @@ class Ledger:
         return ticket
 
     def find(self, ticket: Any) -> np.ndarray:
+        if self.own:
+            ticket = self.own.get(as_text("ticket", ticket), ticket)
         if not isinstance(ticket, int | np.integer) or not self._first <= ticket < self._next:
-            raise ValueError(f"The ticket {ticket!r} is unknown: it must come from act on this same online loop.")
+            raise ValueError(
+                f"The ticket {ticket!r} is unknown: it must come from act on this same online loop, and one of your "
+                "own is forgotten once it is observed or expires. With journal=..., tickets outlive the loop."
+            )
         if (record := self.pending.get(int(ticket))) is None:
             may_have_expired = ticket <= self._last_expired
             limit = f"max_pending={self._max_pending:,}" + (" or the memory for lists" if self._layout.lists else "")
@@ -66,16 +77,16 @@ class Ledger:
             raise ValueError(f"The ticket {ticket} has already been observed{or_expired}.")
         return record
 
-    def settle(self, ticket: int, hold: bool) -> None:
-        record = self.pending.pop(int(ticket))
+    def settle(self, record: np.ndarray, hold: bool) -> None:
+        self._release(ticket := int(record["ticket"][0]))
         self.observed += 1
         record["arrival"] = self.observed
         self.latest.add(record)
         if hold:
-            self.held[int(ticket)] = record
-            self._weigh(int(ticket), record)
+            self.held[ticket] = record
+            self._weigh(ticket, record)
         else:
-            self._make_ready(int(ticket), record)
+            self._make_ready(ticket, record)
 
     def complete(self, record: np.ndarray, **nests: Nest) -> None:
         """Gives a step, and the log's copy, what the next one has shown. If it was held, it can now be learnt from."""
@@ -95,12 +106,7 @@ class Ledger:
     def take_due(self) -> np.ndarray | None:
         """The oldest answered steps, once few enough gaps are left among them that an episode's steps stay together."""
         surplus = len(self._answered) - self._batch_size
-        if surplus < 0:
-            return None
-        while self._frontier < self._next and not (self._frontier in self.pending or self._frontier in self.held):
-            self._frontier += 1
-        # Tickets are consecutive, so all up to here are answered or given up.
-        if surplus < PATIENCE and self._frontier < self._answered[0][0] + self._batch_size:
+        if surplus < 0 or (surplus < PATIENCE and self._has_gaps()):
             return None
         records = self._pop(self._batch_size)
         self._frontier = max(self._frontier, int(records["ticket"][-1]))
@@ -114,8 +120,19 @@ class Ledger:
     def ready(self) -> int:
         return len(self._answered)
 
+    def _has_gaps(self) -> bool:
+        """Whether a step that belongs in the next batch is still to come."""
+        while self._frontier < self._next and not (self._frontier in self.pending or self._frontier in self.held):
+            self._frontier += 1
+        # Tickets are consecutive, so all up to here are answered or given up.
+        return self._frontier < self._answered[0][0] + self._batch_size
+
+    def _release(self, ticket: int) -> np.ndarray:
+        self.own.pop(self._own_names.pop(ticket, ""), None)
+        return self.pending.pop(ticket)
+
     def _expire(self, ticket: int, reason: str) -> None:
-        self._drop(ticket, (self.pending if ticket in self.pending else self.held).pop(ticket))
+        self._drop(ticket, self._release(ticket) if ticket in self.pending else self.held.pop(ticket))
         self._last_expired, self.expired = max(ticket, self._last_expired), self.expired + 1
         if self.expired == 1:
             warnings.warn(

@@ -13,7 +13,16 @@ import tensorflow as tf
 
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
+from tfagents_lite.reading.outcome import (
+    NEEDS_EPISODE,
+    NEEDS_NEXT_MASK,
+    as_text,
+    read_outcome,
+    reused_episode,
+    taken_ticket,
+)
 from tfagents_lite.reading.reader import ArgumentReader
 from tfagents_lite.sources.live.ledger import Ledger
 from tfagents_lite.sources.live.source import Explorer, LiveSource
@@ -21,6 +30,17 @@ from tfagents_lite.sources.loop import Loop, diverged
 
 _MOST_UNSAVED = 0.1
 """The share of a loop's steps that may still wait for an update when the agent is saved."""
+NO_LOG = "No step has been observed yet, so there is no log."
+
+
+def needs_next_mask(learner: Learner) -> bool:
+    """Whether it waits for the mask of the step after, which comes with `observe` or the episode's next `act`.
+
+    A replayed step needs that. So does any step with candidates, since the critic sees which of them are legal.
+    """
+    env_spaces = learner.env_spaces
+    asks_for_masks = bool(learner.policy.mask_size) and not env_spaces.mask_in_observation
+    return asks_for_masks and bool(env_spaces.picks or not learner.on_policy)
 
 
 class _Episode(NamedTuple):
@@ -59,11 +79,8 @@ class Live:
         self._loop.start(0)
         self._loop.compile()
         self._explorer = Explorer(source.collector, inference.generator)
-        # A replayed step needs the mask of the step after it, which comes with `observe` or the episode's next `act`.
-        # So does any step with candidates, since the critic sees which of them are legal.
-        needs_next_mask = self._reader.candidates is not None or not source.trainer.learner.on_policy
-        self._awaits_masks = self._reader.asks_for_masks and needs_next_mask
-        self._ledger = Ledger(self._layout, source.rollout_size, max_pending, log_capacity)
+        self._awaits_masks = needs_next_mask(source.trainer.learner)
+        self._ledger = self._open_ledger(max_pending, log_capacity)
         self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
         self._names: dict[int, Hashable] = {}
         self._numbers, self._closed = itertools.count(), False
@@ -75,30 +92,45 @@ class Live:
         self._thread.start()
         atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
 
-    def act(self, observation: Any, episode: Hashable = None, action_mask: Any = None) -> tuple[Any, int]:
+    def act(
+        self,
+        observation: Any,
+        episode: Hashable = None,
+        action_mask: Any = None,
+        *,
+        ticket: Any = None,
+        catalogue: Any = None,
+    ) -> tuple[Any, Any]:
         """An exploring action, and the ticket for `observe`. It never waits for an update.
 
         Args:
             observation: one, as the env would give it; or a row, for an agent that learnt from a table.
             episode: a name that the steps of one episode share, such as a customer's id.
             action_mask: for an agent with `action_mask=True`.
+            ticket: one of your own, such as a request's id. The same request again gets the same action.
+            catalogue: the items to choose among, as in `predict`.
         """
-        self._check_open()
+        name = None if ticket is None else as_text("ticket", ticket)
+        self._check_can_act(episode)
         inference = self._inference
-        if episode is None and inference.policy.torso.memory:
-            raise ValueError("This agent has memory, so act needs episode=..., with a new name for each episode.")
-        arrays, _ = self._reader.observations(inference.observation_of(observation), only_one=True)
+        if catalogue is not None and inference.columns and inference.columns.catalogue:
+            catalogue = inference.columns.catalogue.read(catalogue)  # The caller may change its table afterwards.
+        seen, offers = inference.observe(observation, catalogue)
+        arrays, _ = self._reader.observations(seen, only_one=True)
         seen, mask = self._reader.observation(arrays), self._reader.masks(arrays, action_mask, needed=True)
-        if inference.ever_legal and self._untrained is not None:
-            inference.ever_legal.check(mask, self._untrained)
+        self._check_mask(mask)
         known = self._episodes.get(episode) or _Episode(next(self._numbers), 0, self._explorer.first_carry, None)
         acted = self._explorer.act(seen, mask, known.steps, known.carry)
         (actions, sample, log_propensity, log_sample_prob, carry), record = acted, self._layout.blank(1)
         self._layout.put(record, observation=seen, mask=mask, sample=sample)
         self._layout.put(record, state=known.carry[0], next_state=carry[0])
+        if offers:
+            record["offer"], record["catalogue"] = offers[0], catalogue
         if self._explorer.knows_propensities:
             record["log_propensity"], record["log_sample_prob"] = log_propensity, log_sample_prob
         with self._lock:
+            if name in self._ledger.own:
+                return inference.answer(self._repeat(ticket, record, episode), observation, True, offers), ticket
             known = self._episodes.pop(episode, known)
             record["episode"], record["step"], record["named"] = known.number, known.steps, episode is not None
             if known.last is not None and episode is not None and self._reader.asks_for_masks:
@@ -109,32 +141,35 @@ class Live:
                 _, oldest = self._episodes.popitem(last=False)
                 self._names.pop(oldest.number, None)
                 self._ledger.give_up(oldest.last)  # type: ignore[arg-type]
-            ticket = self._ledger.issue(record)
-        return inference.answer(actions, observation, single=True), ticket
+            issued = self._ledger.issue(record, name)
+        return inference.answer(actions, observation, True, offers), issued if ticket is None else ticket
 
     def observe(
         self,
-        ticket: int,
+        ticket: Any,
         reward: float,
         next_observation: Any = None,
         terminated: bool = False,
         truncated: bool = False,
         next_action_mask: Any = None,
+        *,
+        next_catalogue: Any = None,
     ) -> None:
         """Gives what an action led to. It waits while the learner is behind. A refused call can be made again.
 
         `next_observation` may be None where `terminated` is True. With `action_mask=True`, an agent with a replay or
         `candidates` needs `next_action_mask` where no later `act` shows it: for a step that is truncated, or has no
-        `episode`.
+        `episode`. `next_catalogue` is that of `next_observation`, if it is not the step's own.
         """
         self._check_open()
         self._raise_failure()
-        reader = self._reader
-        reward = reader.protocol.reward(reward, None)
-        reader.protocol.listed_rewards([reward])
-        terminated = reader.protocol.flag("terminated", terminated, None)
-        truncated = reader.protocol.flag("truncated", truncated, None)
-        successor = self._read_successor(next_observation, next_action_mask, terminated, truncated)
+        if next_observation is not None:
+            if next_catalogue is None and self._layout.has_offers:
+                with self._lock:
+                    next_catalogue = self._ledger.find(ticket)["catalogue"][0]
+            next_observation = self._inference.observe(next_observation, next_catalogue)[0]
+        arguments = reward, next_observation, terminated, truncated, next_action_mask
+        reward, terminated, truncated, successor = read_outcome(self._reader, *arguments)
         with self._lock:
             record = self._ledger.find(ticket)
             if terminated or truncated:
@@ -142,19 +177,17 @@ class Live:
             hold = self._awaits_masks and not terminated and next_action_mask is None and self._waits(record, truncated)
             self._put_successor(record, successor, terminated)
             record["reward"], record["terminated"], record["truncated"] = reward, terminated, truncated
-            self._ledger.settle(ticket, hold)
+            self._ledger.settle(record, hold)
             if terminated or truncated:
                 self._end_episode(record)
-        with self._handing_over:
-            while not self._closed and (due := self._take_due()) is not None:
-                self._due.put(due)
+        self._hand_over_due()
 
     def to_log(self) -> Log:
         """The latest observed steps, with their propensities unless a policy of your own gives none."""
         with self._lock:
             records = self._ledger.latest.records()
         if not len(records):
-            raise ValueError("No step has been observed yet, so there is no log.")
+            raise ValueError(NO_LOG)
         return self._layout.log(records, self._inference.columns, self._explorer.knows_propensities)
 
     @property
@@ -233,21 +266,33 @@ class Live:
         for records in batches:
             self._due.put(records)
 
-    def _read_successor(self, observation: Any, mask: Any, terminated: bool, truncated: bool) -> dict[str, Any]:
-        if observation is None and not terminated:
-            raise ValueError("observe needs next_observation, unless the step ended its episode: terminated=True.")
-        if observation is None:
-            return {}
-        reader, over = self._reader, [0] if terminated or truncated else []
-        arrays, _ = reader.observations(self._inference.observation_of(observation), only_one=True, over=over)
-        successor = {"next_observation": reader.observation(arrays)}
-        if mask is not None and truncated and reader.candidates and reader.mask_size:  # Its list may be empty.
-            successor["next_mask"] = reader.legal_actions(arrays, reader.candidates.one_for_each(mask, 1), over)
-        elif mask is not None and not terminated:
-            successor["next_mask"] = reader.masks(arrays, mask, needed=True)
-        elif reader.mask_size and not reader.asks_for_masks:
-            successor["next_mask"] = reader.legal_actions(arrays, None, over=[0])
-        return successor
+    def _hand_over_due(self) -> None:
+        with self._handing_over:
+            while not self._closed and (due := self._take_due()) is not None:
+                self._due.put(due)
+
+    def _open_ledger(self, max_pending: int, log_capacity: int | None) -> Ledger:
+        return Ledger(self._layout, self._source.rollout_size, max_pending, log_capacity)
+
+    def _check_can_act(self, episode: Hashable) -> None:
+        self._check_open()
+        if episode is None and self._inference.policy.torso.memory:
+            raise ValueError(NEEDS_EPISODE)
+
+    def _check_mask(self, mask: Any) -> None:
+        if self._inference.ever_legal and self._untrained is not None:
+            self._inference.ever_legal.check(mask, self._untrained)
+
+    def _repeat(self, ticket: Any, record: np.ndarray, episode: Hashable) -> Nest:
+        """The actions that a pending ticket got, if `record` is the same request."""
+        earlier, get = self._ledger.find(ticket), self._layout.get
+        now, then = (tf.nest.flatten([get(x, "observation"), get(x, "mask")]) for x in (record, earlier))
+        is_same = all(map(np.array_equal, now, then)) and not (
+            self._layout.has_offers and record["offer"] != earlier["offer"]
+        )
+        if not is_same or self._names.get(int(earlier["episode"][0]), episode) != episode:
+            raise taken_ticket(ticket)
+        return tf.nest.map_structure(np.asarray, self._inference.policy.codec.to_env(get(earlier, "sample")))
 
     def _put_successor(self, record: np.ndarray, successor: dict[str, Any], terminated: bool) -> None:
         awaits_candidates = self._awaits_masks and self._reader.candidates
@@ -273,10 +318,7 @@ class Live:
         if not truncated and self._has_next_mask(record):
             return False
         if truncated or not record["named"][0] or int(record["episode"][0]) not in self._names:
-            raise ValueError(
-                "observe needs next_action_mask here. This agent learns from the legal actions after each step, "
-                "and only a later act with the same episode=... could show which are legal."
-            )
+            raise ValueError(NEEDS_NEXT_MASK)
         return True
 
     def _check_was_last(self, record: np.ndarray) -> None:
@@ -284,10 +326,7 @@ class Live:
         if not self._inference.policy.torso.memory or number not in self._names:
             return
         if self._episodes[name := self._names[number]].last is not record:
-            raise ValueError(
-                f"This step ends the episode {name!r}, but act has been called with that name since, and so with the "
-                "memory of the old episode: give each episode a new name."
-            )
+            raise reused_episode(name)
 
     def _end_episode(self, record: np.ndarray) -> None:
         number = int(record["episode"][0])

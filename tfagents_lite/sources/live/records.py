@@ -3,19 +3,23 @@
 import itertools
 import sys
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.core.catalogue import latest
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.propensities import propensity_of
 from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory
+from tfagents_lite.logs import live_steps
 from tfagents_lite.logs.log import Log
 from tfagents_lite.models.policy import Policy
 
 _SCALARS = {
     "ticket": np.int64,
+    "previous": np.int64,
     "arrival": np.int64,
     "episode": np.int64,
     "step": np.int32,
@@ -31,7 +35,7 @@ _SCALARS = {
 class Layout:
     """The fields of a record: `_SCALARS`, and one for each leaf of the observations, masks, states and action."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, has_offers: bool) -> None:
         self._policy, inputs = policy, policy.input_specs()
         self._specs = {"observation": inputs.observation, "mask": inputs.action_mask, "state": inputs.state}
         self._specs |= {f"next_{name}": specs for name, specs in self._specs.items()}
@@ -40,7 +44,10 @@ class Layout:
         self._fields = {name: [f"{name}{index}" for index in range(len(specs))] for name, specs in leaves.items()}
         pairs = zip(itertools.chain(*self._fields.values()), itertools.chain(*leaves.values()), strict=True)
         nested = [(field, spec.dtype.as_numpy_dtype, tuple(spec.shape[1:])) for field, spec in pairs]
-        self.dtype = np.dtype([*_SCALARS.items(), *nested])
+        self.has_offers = has_offers
+        """With a catalogue, a record has the `Offer` that it chose from, and any whole one that `act` was given."""
+        offers = [("offer", object), ("catalogue", object)] if has_offers else []
+        self.dtype = np.dtype([*_SCALARS.items(), *nested, *offers])
         self.lists = [field for field, dtype, _ in nested if np.dtype(dtype).hasobject]
         """The fields that hold bytes of any length."""
 
@@ -53,6 +60,8 @@ class Layout:
         for field in self.lists:
             if field.startswith(prefix):
                 records[field] = b""
+        if self.has_offers and not prefix:
+            records["offer"] = records["catalogue"] = None
 
     def bytes_of(self, record: np.ndarray) -> int:
         return self.dtype.itemsize + sum(sys.getsizeof(data) for field in self.lists for data in record[field][0])
@@ -106,26 +115,21 @@ class Layout:
             "terminated": records["terminated"].copy(),
             "times": (records["ticket"] - records["ticket"].min()).astype(np.float64),
         }
-        # An unnamed step that neither ends nor leads to the next was interleaved with others, in unknown episodes.
-        is_loose = ~(goes_on | records["named"] | records["terminated"] | records["truncated"])
-        if not is_loose[records["ticket"] < records["ticket"].max()].any():
-            episodes = np.append(0, np.cumsum(~goes_on[:-1]))
-            places = np.arange(len(records)) - np.searchsorted(episodes, episodes)
-            steps = np.where(records["named"], records["step"], places)
-            batches |= {"episodes": episodes, "steps": steps, "truncated": records["truncated"].copy()}
+        batches |= live_steps.episode_batches(records, goes_on, batches["times"])
         if policy.mask_size:
             batches |= {"masks": self.get(records, "mask"), "next_masks": self.get(records, "next_mask")}
+        if columns and columns.catalogue:
+            batches["offers"] = records["offer"].copy()
+            in_order = {id(offer): offer for offer in records["offer"][np.argsort(records["ticket"])][::-1]}
+            items = latest(reversed(in_order.values()))
+            columns = replace(columns, catalogue=replace(columns.catalogue, items=items, is_partial=True))
         if with_propensities:
             batches["propensities"] = propensity_of(records["log_propensity"].copy(), policy.env_spaces.action).numpy()
         return Log.trusted(batches, policy.env_spaces, columns)
 
     def _goes_on(self, records: np.ndarray) -> np.ndarray:
-        """Whether the next row is of the same episode. With no name for that, it must start where this one ended."""
-        joins = np.ones(len(records) - 1, bool)
-        for now, then in zip(self._fields["observation"], self._fields["next_observation"], strict=True):
-            joins &= (records[now][1:] == records[then][:-1]).all(axis=tuple(range(1, records[now].ndim)))
-        same = (np.diff(records["episode"]) == 0) & (joins | records["named"][1:])
-        return np.append(same, False) & ~records["terminated"] & ~records["truncated"]
+        leaves = ([records[field] for field in self._fields[name]] for name in ("observation", "next_observation"))
+        return live_steps.goes_on(records, *leaves)
 
 
 def _by_episode(records: np.ndarray) -> np.ndarray:

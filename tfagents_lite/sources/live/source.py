@@ -33,7 +33,8 @@ class LiveSource(Source):
             if reason:
                 raise ValueError(f"online cannot take {option}, since {reason}.")
         steps, self._columns = trainer.experience.live_shape(self.spec.num_envs)
-        self.trainer, self.rollout_size, self.layout = trainer, steps * self._columns, Layout(learner.policy)
+        self.trainer, self.rollout_size = trainer, steps * self._columns
+        self.layout = Layout(learner.policy, bool(self.spec.columns and self.spec.columns.catalogue))
         self.collector = _with_propensities(trainer.start(self._columns, steps), self._min_probability)
         self._stretch_budget(self.spec.steps)
         context.rate_is_scheduled.assign(True)
