@@ -169,6 +169,7 @@ def test_export_writes_the_format_asked_for_and_keeps_the_file_in_its_way(finish
     assert cli("export", finished, "--format", "onnx", "--overwrite") == 0
     assert onnx.load(file).graph.node and not second.exists()
     assert "would destroy" in refusal(capsys, "export", finished, "--format", "onnx", "--out", finished / "best.keras")
+    assert "only the greedy policy" in refusal(capsys, "export", finished, "--format", "onnx", "--min-probability", 0.1)
 
 
 PLUGIN = """

@@ -375,3 +375,9 @@ def test_logs_take_densities_for_real_numbers_alone_and_estimates_do_not_weight_
             read()
     with pytest.raises(ValueError, match="not a density above 0"):
         arrays(frame[["dose"]], propensities=frame.x)
+
+
+def test_places_given_as_floats_do_not_make_propensities_densities():
+    log = rl.Log.from_arrays(np.zeros((4, 3, 2)), np.float32([0, 1, 2, 0]), rewards=np.ones(4), propensities=[25] * 4)
+    with pytest.raises(ValueError, match="propensities are probabilities"):
+        rl.estimate_value("random", log, candidates=True)

@@ -32,6 +32,8 @@ def spaces_with(log: Log, candidates: object) -> EnvSpaces:
     actions, rows = log.actions, find_lists(observation, path, ())[-1].rows
     if not isinstance(actions, np.ndarray) or actions.ndim > 2:
         raise ValueError("With candidates, the log's actions are places in the list: [steps], or [steps, picks].")
+    if log.propensities is not None and log.propensities.max() > 1:  # Places that are floats passed for a Box.
+        raise ValueError("With candidates, propensities are probabilities, but this log has some above 1.")
     places, shape = rows or MOST_ITEMS, actions.shape[1:]
     action = MultiDiscrete(np.full(shape, places)) if shape not in ((), (1,)) else Discrete(places)
     inferred = tuple(role for role in inferred if role != "action" or not rows)  # Rows do say how many there are.
