@@ -29,7 +29,7 @@ def known_gains(regime, lift, seeds, candidates):
     """Each pair has a log of its own."""
     for seed in seeds:
         log, new, old, truth = regime.draw(seed, lift, candidates)
-        gain = rl.estimate_value(new, log, against=old, candidates="items" if candidates else None)
+        gain = rl.estimate_value(new, log, against=old, candidates=candidates)
         yield gain.is_better, gain.reliable, gain.reliable and gain.low <= truth <= gain.high
 
 

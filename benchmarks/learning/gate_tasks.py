@@ -59,13 +59,13 @@ class Regime:
         shown = by_rank[visitors, ranks]
         prices = random.lognormal(-(self.prices**2) / 2, self.prices, self.rows)
         rewards = (random.random(self.rows) < chances[visitors, shown]) * prices
-        seen = {"visitor": np.float32(np.c_[visitors, keenness[visitors]])}
-        if candidates:
-            seen["items"] = np.float32(by_rank.argsort(axis=1)[visitors, :, None])
-        log = rl.Log.from_arrays(seen, shown, rewards=rewards, propensities=odds[ranks])
+        seen = np.float32(np.c_[kinds, keenness])
+        if candidates:  # Each item has the visitor's two numbers, and its own rank.
+            seen = np.dstack([np.repeat(seen[:, None], self.arms, axis=1), np.float32(by_rank.argsort(axis=1))])
+        log = rl.Log.from_arrays(seen[visitors], shown, rewards=rewards, propensities=odds[ranks])
         truth = float(np.mean(chances[kinds, new] - chances[kinds, old]))
         return log, _policy(new), _policy(old), truth
 
 
 def _policy(picks):
-    return lambda seen: picks[int(seen["visitor"][0])]
+    return lambda seen: picks[int(seen.item(0))]

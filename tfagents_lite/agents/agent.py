@@ -28,6 +28,7 @@ from tfagents_lite.envs.ids import game_or_same
 from tfagents_lite.journal.journal import Journal
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.overlap import shares_rows
 from tfagents_lite.logs.transitions import fingerprint
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.sampling import check_floor
@@ -211,6 +212,7 @@ class Agent(Trainable):
             self._check_keras_habits([])
             loop = self._connect(source)
             self._live = kind(source, loop, self._inference, self._updating, self._end_online, *capacities)
+        self._live.on_log = self._remember_rows
         return self._live
 
     def estimates(self, observation: Any, *, action_mask: Any = None, catalogue: Any = None) -> dict[str, np.ndarray]:
@@ -322,9 +324,13 @@ class Agent(Trainable):
         return self._inference
 
     def has_learnt_from(self, log: Log) -> bool:
-        if log.journal and self._marks.cover(log.journal, log.batch("spans")).any():
+        if self.learnt_rows(log).any() or fingerprint(log) in self._log_fingerprints:
             return True
-        return fingerprint(log) in self._log_fingerprints
+        return shares_rows(log, self.columns, self._log_fingerprints)
+
+    def learnt_rows(self, log: Log) -> np.ndarray:
+        """Which of a journal's rows it has learnt from. Any other log does not say which row is which."""
+        return self._marks.cover(log.journal, log.batch("spans")) if log.journal else np.zeros(len(log), bool)
 
     def unfitted_copy(self, seed: int) -> Self:
         """A new agent with the same arguments, but for the seed. It shares no layer with this one."""

@@ -24,6 +24,7 @@ from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.rewards.streams import info_keys_of
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.overlap import sketches
 from tfagents_lite.replay.goals import Goals
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.saving.storable import Storable
@@ -156,12 +157,17 @@ class Trainable(Storable):
             source.mark_as_learnt()
             self._log_fingerprints |= {source.fingerprint}
             self.columns = self._inference.columns = source.spec.columns  # A later log may bring a newer catalogue.
+            self._remember_rows(source.log)
         elif isinstance(self._last_source, LogSource):
             self._last_source.hand_over(self._trainer.experience)
         self._last_fit_was_on_log = isinstance(source, LogSource)
         if not (self._loop and self._loop.source is source):
             self._loop = Loop(source)
         return self._loop
+
+    def _remember_rows(self, log: Log) -> None:
+        """So that no estimate takes them for unseen in another log."""
+        self._log_fingerprints |= set(sketches(log, self.columns))
 
     @property
     def _last_source(self) -> Source | None:

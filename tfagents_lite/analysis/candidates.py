@@ -1,6 +1,5 @@
 """The policy that is to be judged, as something that acts on a log's observations."""
 
-import zlib
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,10 @@ from gymnasium.spaces import Box
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of
 from tfagents_lite.analysis.exported import Exported
+from tfagents_lite.analysis.table_rows import TableRows
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Column, decode, fold_name, spelling
+from tfagents_lite.core.catalogue import packed
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import View
@@ -21,11 +22,16 @@ from tfagents_lite.logs.log import Log
 _CHUNK, _LIST_CHUNK_BYTES = 65_536, 2**20
 
 
-def own_spaces(policy: Any) -> EnvSpaces | None:
-    """Of an agent or an export."""
-    if inference := inference_of(policy, "estimate_value"):
-        return inference.policy.env_spaces
-    return policy.env_spaces if isinstance(policy, Exported) else None
+def own_spaces(policy: Any, log: Log) -> EnvSpaces | None:
+    """Of an agent or an export that sees the log's arrays as they are. A table's rows are put in its own columns."""
+    inference = inference_of(policy, "estimate_value")
+    if not inference and not isinstance(policy, Exported):
+        return None
+    if policy.columns and policy.columns.catalogue and not log.catalogue:
+        raise ValueError("This policy chooses from a catalogue, so the log needs one: read it with catalogue=...")
+    if policy.columns and log.columns:
+        return None
+    return inference.policy.env_spaces if inference else policy.env_spaces
 
 
 class Candidate:
@@ -45,16 +51,20 @@ class Candidate:
         self._spaces, self._columns, self._log = env_spaces, log.columns, log
         self._rule, self._inference = policy, inference_of(policy, "estimate_value")
         self.unknown_labels: dict[str, Any] = {}
+        own = own_spaces(policy, log)
         if inference := self._inference:
             if inference.policy.state_size:
                 raise ValueError("estimate_value judges a policy of the present row alone, and this agent has state.")
-            if not (self._columns and inference.columns):
-                inference.policy.env_spaces.check_matches(self._spaces, "The log")
             self._player: Any = AgentPlayer(inference, deterministic=True)
-            if inference.policy.env_spaces.lists:
+            if own:
+                own.check_matches(self._spaces, "The log")
+            if own and own.lists:  # It also checks the items' dtypes.
                 self._player = as_player(policy, self._spaces, name)
         elif isinstance(policy, Exported):
-            policy.check_takes(self._spaces, self._columns)
+            if own and policy.columns:
+                raise ValueError(f"{policy.path} takes the columns of a table, and this log is plain arrays.")
+            if own:
+                own.check_matches(self._spaces, "The log", f"{policy.path} was built for")
         elif not self.is_logged:
             self._player = as_player(policy, self._spaces, name)
         boxes = [leaf.space for leaf in spaces.leaves(self._spaces.action) if isinstance(leaf.space, Box)]
@@ -66,15 +76,18 @@ class Candidate:
         return self.ask(observations, masks)[:2]
 
     def ask(self, observations: Nest, masks: Nest = ()) -> tuple[Nest, np.ndarray, np.ndarray]:
-        """As `act`, with the answers as they were, `[N, size]`. "logged" answers only for the log's own rows."""
+        """As `act`, with the answers as they were, `[N, size]`. "logged" and a catalogue need the log's own rows."""
         if self.is_logged:
             return self._inside(self._log.in_space("actions", self._spaces), masks, len(self._log))
         count = count_rows(observations)
         pieces = [slice(first, first + _CHUNK) for first in range(0, count, _CHUNK)]
         if self._spaces.lists:  # Scores are as wide as the longest list, so a piece also has at most 1,024 rows.
             pieces = list(chunks(observations, np.arange(count), _LIST_CHUNK_BYTES, _LIST_CHUNK_BYTES // 1024))
-        batches = (pick_rows((observations, masks), piece) for piece in pieces)
-        results = [self._inside(self._choose(rows, legal), legal, count_rows(rows)) for rows, legal in batches]
+        offers, results = self._log.batch("offers"), []
+        for piece in pieces:
+            rows, legal = pick_rows((observations, masks), piece)
+            chosen = self._choose(rows, legal, None if offers is None else offers[piece])
+            results.append(self._inside(chosen, legal, count_rows(rows)))
         return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
 
     def _inside(self, chosen: Nest, masks: Nest, count: int) -> tuple[Nest, np.ndarray, np.ndarray]:
@@ -96,21 +109,27 @@ class Candidate:
             known &= spaces.are_legal(self._spaces.action, actions, masks)
         return actions, known, np.hstack(asked, dtype=np.float64)
 
-    def _choose(self, observations: Nest, masks: Nest) -> Nest:
-        if self._inference:
-            return self._of_agent(self._inference, observations, masks)
-        if isinstance(self._rule, Exported):
-            return self._of_export(self._rule, observations, masks)
+    def _choose(self, observations: Nest, masks: Nest, offers: Any) -> Nest:
+        """Unlike in an env, an answer outside the space is no error: the log just cannot say what it earns."""
+        ours, rule = self._columns, self._rule
         if self.is_random:
             return self._play(observations, masks)
-        return self._of_function(observations)
+        if not self._inference and not isinstance(rule, Exported):
+            if ours:
+                return TableRows(ours, observations, offers).ask(rule)
+            answers = list(map(rule, spaces.rows(self._spaces.observation, observations)))
+            return spaces.map_leaves(lambda leaf: np.array([leaf.pick(x) for x in answers]), self._spaces.action)
+        if ours and rule.columns:
+            return self._of_table(rule.columns, TableRows(ours, observations, offers), masks)
+        if self._inference:
+            return self._of_agent(self._inference, observations, masks)
+        return rule.act(observations, masks, self._spaces)
 
     def _play(self, observations: Nest, masks: Nest) -> Nest:
         nothing = np.zeros(count_rows(observations), np.float32)
         return self._player.act(View(observations, masks), nothing, nothing, self._generator)[0]
 
     def _of_agent(self, inference: Inference, observations: Nest, masks: Nest) -> Nest:
-        ours, theirs = self._columns, inference.columns
         needs_mask = inference.policy.mask_size and not self._spaces.mask_in_observation
         if needs_mask and isinstance(masks, tuple):
             raise ValueError(
@@ -118,56 +137,19 @@ class Candidate:
             )
         if inference.policy.env_spaces.lists:  # They are packed, and so checked already.
             return self._play(observations, masks)
+        return inference.act(inference.read(observations, masks if needs_mask else None)[0], True)[0]
 
-        def act(states: Nest) -> Nest:
-            return inference.act(inference.read(states, masks if needs_mask else None)[0], True)[0]
-
-        if not (ours and theirs and ours != theirs):
-            return act(observations)
-        states, refused = self._in_columns(theirs.state, observations)
-        return self._from_cells(theirs.decode_actions(act(states)), refused)
-
-    def _of_export(self, export: Exported, observations: Nest, masks: Nest) -> Nest:
-        if not export.state:
-            return export.act(observations, masks, self._spaces)
-        states, refused = self._in_columns(export.state, observations)
-        return self._from_cells(export.answer(decode(export.state, states), masks), refused)
-
-    def _in_columns(self, theirs: list[Column], observations: Nest) -> tuple[Nest, np.ndarray]:
-        """The states as another table numbers them; and the rows with a label that it lacks, which get its first."""
-        assert self._columns
-        cells, refused = decode(self._columns.state, observations), np.zeros(count_rows(observations), bool)
-        states = {column.name: column.encode(cells, strict=False) for column in theirs}
-        for column in theirs:
-            if column.labels and (unknown := states[column.name] < 0).any():
-                name = next(x for x in cells if fold_name(x) == fold_name(column.name))
-                self.unknown_labels[name] = cells[name][unknown].tolist()[0]
-                states[column.name], refused = np.maximum(states[column.name], 0), refused | unknown
-        return states, refused
-
-    def _of_function(self, observations: Nest) -> Nest:
-        """Unlike in an env, an answer outside the space is no error: the log just cannot say what it earns."""
-        if not self._columns:
-            answers = list(map(self._rule, spaces.rows(self._spaces.observation, observations)))
-            return spaces.map_leaves(lambda leaf: np.array([leaf.pick(x) for x in answers]), self._spaces.action)
-        cells = decode(self._columns.state, observations)
-        values = zip(*(column.tolist() for column in cells.values()), strict=True)
-        answers = [self._rule(dict(zip(cells, row, strict=True))) for row in values]
-        names = [member for column in self._columns.action for member in column.members]
-        if not all(set(names) <= set(x.keys()) if hasattr(x, "keys") else len(names) == 1 for x in answers):
-            raise ValueError(f"The policy must give a dict with {names}, not {answers[0]!r}.")
-        by_name = {name: [x[name] if hasattr(x, "keys") else x for x in answers] for name in names}
-        return self._from_cells({name: np.ravel(column) for name, column in by_name.items()})
-
-    def _from_cells(self, cells: dict[str, np.ndarray], refused: np.ndarray | bool = False) -> Nest:
-        """What is no action of the log lies below its range: each label at a place of its own, to tell them apart."""
-        assert self._columns
-        by_name = {}
-        for column in self._columns.action:
-            values = column.encode(cells, strict=False)
-            if column.labels and (unknown := values < 0).any():
-                labels = next(x for name, x in cells.items() if fold_name(name) == fold_name(column.name))[unknown]
-                values[unknown] = [-2 - zlib.crc32(spelling(label).encode()) for label in labels]
-            below = -1 if column.labels else column.low - abs(column.low) - 1
-            by_name[column.name] = np.where(refused, below, np.rint(values) if column.whole else values)
-        return self._columns.pack_actions(by_name)
+    def _of_table(self, theirs: Columns, rows: TableRows, masks: Nest) -> Nest:
+        """For an agent or an export that learnt from a table."""
+        inference, states = self._inference, rows.states_in(theirs.state)
+        self.unknown_labels |= rows.unknown_labels
+        if theirs.catalogue:
+            offers = rows.offers_in(theirs.catalogue)
+            if inference:
+                return rows.picks_of(self._of_agent(inference, states | {theirs.catalogue.name: packed(offers)}, masks))
+            return rows.picks_of(self._rule.pick(states, offers))
+        if isinstance(masks, np.ndarray):
+            masks = rows.masks_in(theirs, masks)
+        if inference:
+            return rows.actions_of(theirs.decode_actions(self._of_agent(inference, states, masks)))
+        return rows.actions_of(self._rule.answer(states, masks))

@@ -61,9 +61,11 @@ class Gain(Estimate):
 
     Attributes:
         differing: the share of the episodes in which they act differently.
+        left_out: how many of a journal's first rows do not count, since the policy learnt from them.
     """
 
     differing: float = 0.0
+    left_out: int = 0
 
     @property
     def is_better(self) -> bool:
@@ -74,6 +76,8 @@ class Gain(Estimate):
         mean, low, high, logged = map(readable, (self.mean, self.low, self.high, self.logged))
         text = f"Estimated gain {mean} (95%: {low} to {high}), where the log earned {logged}. The policies differ in "
         text += f"{100 * self.differing:.3g}% of the episodes. Coverage {self.coverage:.0%}, method {self.method}."
+        if self.left_out:
+            text += f" The journal's first {self.left_out:,} rows are left out, as the new policy learnt from them."
         if not self.reliable:
             return f"{text} NOT RELIABLE: {'; '.join(self.problems)}."
         if self.in_sample and self.differing:
@@ -106,9 +110,11 @@ def estimate_value(
         raise ValueError("estimate_value needs rewards, and this log has none: name them with reward=...")
     if _is_path(policy) or policy == "logged":
         raise TypeError(f'policy must be an agent, "random" or a function, not {policy!r}. Only against takes more.')
-    policies = {"policy": policy}
+    policies, rows = {"policy": policy}, len(log)
     if against is not None:
         policies["against"] = Exported(against) if _is_path(against) else against
+        if isinstance(policy, Agent):
+            log = log.after(policy.learnt_rows(log)) or log
 
     with_lists = spaces_with_lists(list(policies.values()), log, candidates)
     env_spaces = with_lists or EnvSpaces(log.observation_space, log.action_space)
@@ -121,7 +127,8 @@ def estimate_value(
     if against is None:
         estimate, question = _value(evidence, decisions[0], method, in_sample[0]), "what the policy would earn"
     else:
-        estimate, question = _gain(evidence, decisions, method, in_sample), "which policy is better"
+        gain = _gain(evidence, decisions, method, in_sample)
+        estimate, question = dataclasses.replace(gain, left_out=rows - len(log)), "which policy is better"
     if estimate.problems:
         warnings.warn(f"This log cannot tell {question}: {'; '.join(estimate.problems)}.", stacklevel=2)
     return estimate

@@ -1,18 +1,22 @@
 """A published SavedModel as a policy to judge: its greedy signature, run as a server would run it."""
 
+import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Column, Columns
+from tfagents_lite.core.catalogue import Offer
+from tfagents_lite.core.columns import Column, Columns, decode
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.nests import replaced
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.serving import versions
+from tfagents_lite.serving.catalogue_requests import CatalogueRequests
 from tfagents_lite.serving.padding import Layout
-from tfagents_lite.serving.protocol import GREEDY, Arrays
+from tfagents_lite.serving.protocol import DESCRIBE, GREEDY, Arrays
 from tfagents_lite.serving.servable import Servable, description_of
 
 
@@ -20,7 +24,7 @@ class Exported:
     """One version, or the newest in a folder of versions.
 
     Attributes:
-        state: the columns that it takes, if it learnt from a table.
+        columns: as far as the export describes them, if it learnt from a table.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -30,7 +34,8 @@ class Exported:
                 raise ValueError(f"{path} holds no exported version.")
             self.path = found[max(found)]
         try:
-            self._greedy = Servable(self.path, cpu_only=True).method(GREEDY)
+            servable = Servable(self.path, cpu_only=True)
+            self._greedy = servable.method(GREEDY)
         except Exception as error:
             raise ValueError(f"{self.path} does not load: {' '.join(str(error).split())[:200]}") from None
         if not (description := description_of(self.path)):
@@ -40,17 +45,24 @@ class Exported:
         self._inputs, self._outputs = description["inputs"], description["outputs"]
         self._layout = Layout.from_json(description)
         self.env_spaces = self._layout.env_spaces
-        columns = {name: x for name, x in self._inputs.items() if "column" in x}
-        self.state = [Column(x["column"], x.get("labels"), wide=True) for x in columns.values()]
+        state, action = (
+            [Column(x["column"], x.get("labels"), wide=True, fallback=x.get("fallback")) for x in part if "column" in x]
+            for part in (self._inputs.values(), self._outputs.values())
+        )
+        self.columns = Columns(state, action, "episode") if state else None
+        if any("ids" in x for x in self._inputs.values()):
+            (text,) = servable.method(DESCRIBE)({"rows": np.zeros(1, np.int32)})["spaces"]
+            self._requests = CatalogueRequests(json.loads(text))
+            self.columns = self._requests.columns
 
-    def check_takes(self, env_spaces: EnvSpaces, columns: Columns | None) -> None:
-        if not self.state:
-            self.env_spaces.check_matches(env_spaces, "The log", f"{self.path} was built for")
-        elif not columns:
-            raise ValueError(f"{self.path} takes the columns of a table, and this log is plain arrays.")
+    def pick(self, states: Arrays, offers: Sequence[Offer]) -> np.ndarray:
+        """The place of its item in each offer. Like the next, it takes what its own `columns` have encoded."""
+        return self._requests.places(self._run(self._requests.inputs(states, offers), ()))
 
-    def answer(self, cells: Arrays, masks: Nest) -> Arrays:
-        """From a table's columns to those of the action."""
+    def answer(self, states: Arrays, masks: Nest) -> Arrays:
+        """The cells of the action's columns."""
+        assert self.columns
+        cells = decode(self.columns.state, states)
         outputs = self._run({name: cells[x["column"]] for name, x in self._inputs.items() if "column" in x}, masks)
         found = {x["column"]: outputs[name] for name, x in self._outputs.items() if "column" in x}
         return {

@@ -30,7 +30,9 @@ _MOST_SEARCHED, _MOST_COLUMNS = 50_000, 32
 
 def spaces_with_lists(policies: list[Any], log: Log, candidates: Any) -> EnvSpaces | None:
     """The spaces in which the policies are to see the log; or None if it has no lists, and the action picks no row."""
-    built = [x for x in map(own_spaces, policies) if x]
+    built = [own for policy in policies if (own := own_spaces(policy, log))]
+    if log.catalogue:
+        return picks.spaces_with(log, candidates)
     own = next((x for x in built if x.picks), built[0] if built else None)
     if own:
         if candidates is not None and own.candidates != (None if candidates is False else path_of(candidates)):

@@ -17,7 +17,7 @@ from typing import Any
 
 import tfagents_lite as rl
 from tfagents_lite.agents import argument_text
-from tfagents_lite.cli import list_roles, log_files, plot
+from tfagents_lite.cli import gate, list_roles, log_files, plot
 from tfagents_lite.cli.named_envs import find_env, find_function
 from tfagents_lite.cli.run_folder import RunFolder, load_agent
 from tfagents_lite.serving.versions import single_file
@@ -36,7 +36,10 @@ def evaluate(options: argparse.Namespace) -> None:
     folder = RunFolder.around(options.run)
     name = options.env or folder.env_name()
     if log_files.is_log(name):
-        if not (roles := folder.config.exists() and folder.read_config().log):
+        roles = (folder.read_config().log if folder.config.exists() else None) or {}
+        if log_files.is_journal(name):
+            roles = {} if options.env else roles
+        elif "state" not in roles:
             raise ValueError(f"{options.run} is not a run on a log, so the columns of {name} are unknown: name an env.")
         if options.catalogue:
             roles = roles | {"catalogue": options.catalogue}
@@ -88,19 +91,23 @@ def _candidate(word: str, roles: dict[str, Any]) -> Any:
     return getattr(rl, argument_text.agent_name(name))(**roles | (argument_text.keywords(rest) if bracket else {}))
 
 
-def export(options: argparse.Namespace) -> None:
+def export(options: argparse.Namespace) -> int:
     """Write a saved agent's policy for deployment."""
     folder = RunFolder.around(options.run)
     out = options.out or (folder.export if options.format == "saved_model" else folder.path)
     atomic.check_local(out)
     how = {"format": options.format, "compatible": options.compatible, "min_probability": options.min_probability}
     file = None if options.format == "saved_model" else single_file(Path(out), options.format)
+    if options.if_better_on is None:
+        gate.check_unused(options)
     agent = load_agent(options.run)
     if options.fallback:
         agent.set_fallbacks(agent.fallbacks | dict(options.fallback))
+    if options.if_better_on is not None and not gate.passes(agent, Path(out), options):
+        return gate.REFUSED
     if file is None or options.overwrite or not file.is_file():
         print(agent.export(out, **how))
-        return
+        return 0
     with tempfile.TemporaryDirectory() as place:
         new = Path(agent.export(place, **how))
         if not filecmp.cmp(new, file, shallow=False):
@@ -108,6 +115,7 @@ def export(options: argparse.Namespace) -> None:
             atomic.copy(new, file)
             warnings.warn(f"The earlier {file} is kept as {kept.name}. --overwrite keeps no copy.", stacklevel=1)
     print(file)
+    return 0
 
 
 def serve(options: argparse.Namespace) -> None:

@@ -1,8 +1,10 @@
 """A log file in the place of an env, and the options that say which column is what."""
 
 import argparse
+import datetime
 import functools
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import tfagents_lite as rl
 
 _TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".parquet", ".pq")
 _ARCHIVES = (".gz", ".zip", ".bz2", ".xz")
+_DATABASES, _SQLITE = (".db", ".sqlite", ".sqlite3"), b"SQLite format 3\0"
 _LISTS = {
     "state": "the columns of the observation",
     "action": "the columns of the action",
@@ -32,18 +35,24 @@ _SINGLE = {
     "decimal": "the decimal mark, if it is a comma",
     "encoding": "of a CSV file. Default: UTF-8",
 }
+_OF_A_JOURNAL = {
+    "since": "of a journal: only the decisions from this time on, such as 2025-03-01 or 2025-03-01T09:30",
+    "until": "of a journal: only the decisions before this time",
+    "pending": "of a journal: drop, to read all answered decisions even if they may not stand for the others",
+}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("when ENV is a log file")
-    for name, meaning in (_LISTS | _SINGLE).items():
+def add_arguments(parser: argparse.ArgumentParser, title: str = "when ENV is a log file") -> None:
+    group = parser.add_argument_group(title)
+    for name, meaning in (_LISTS | _SINGLE | _OF_A_JOURNAL).items():
         several: dict[str, Any] = {"nargs": "+", "metavar": "COLUMN"} if name in _LISTS else {"metavar": "TEXT"}
         group.add_argument(f"--{name.replace('_', '-')}", help=meaning, **several)
 
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
-    """As the keywords of `Log.from_csv`."""
-    roles = {name: getattr(options, name) for name in _LISTS | _SINGLE if getattr(options, name) is not None}
+    """As the keywords of `Log.from_csv` or `Log.from_journal`."""
+    names = _LISTS | _SINGLE | _OF_A_JOURNAL
+    roles = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     for name in roles.keys() & _LISTS:
         roles[name] = [column.strip() for word in roles[name] for column in word.split(",") if column.strip()]
     if roles.get("terminated", "").lower() in ("true", "false"):
@@ -54,15 +63,31 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def is_log(name: str) -> bool:
-    return Path(name).suffix.lower() in _TABLES + _ARCHIVES and (":" not in name or Path(name).exists())
+    is_table = Path(name).suffix.lower() in _TABLES + _ARCHIVES and (":" not in name or Path(name).exists())
+    return is_table or is_journal(name)
+
+
+def is_journal(name: str) -> bool:
+    """By its name alone if it is missing, so that the error is about the file."""
+    if not os.path.isfile(name):
+        return Path(name).suffix.lower() in _DATABASES and ":" not in name
+    with open(name, "rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE
 
 
 def read(name: str, roles: dict[str, Any] | None) -> Any:
+    roles = roles or {}
     if not is_log(name):
         raise ValueError(
-            f"--state and its like describe a log, but {name} is not a .csv, .xlsx, .jsonl or .parquet file."
+            f"A log is needed here, but {name} is not a .csv, .xlsx, .jsonl or .parquet file, or a journal."
         )
-    if not roles or not {"state", "action"} <= roles.keys():
+    for role in [role for role in roles if (role in _OF_A_JOURNAL) != is_journal(name)]:
+        kind = "a journal, which knows its own columns" if is_journal(name) else "a table"
+        raise ValueError(f"--{role.replace('_', '-')} does not apply to {name}, as that is {kind}.")
+    if is_journal(name):
+        times = {role: _time(role, roles[role]) for role in roles.keys() & {"since", "until"}}
+        return rl.Log.from_journal(name, **roles | times)
+    if not {"state", "action"} <= roles.keys():
         raise ValueError(
             f"Say which column of {name} is what, as in: --state stock price --action order --reward profit"
         )
@@ -70,17 +95,25 @@ def read(name: str, roles: dict[str, Any] | None) -> Any:
     return _read(Path(name), tuple((file.resolve(), file.stat().st_mtime_ns) for file in files), json.dumps(roles))
 
 
-def estimate(agent: Any, log: Any) -> Any:
+def estimate(agent: Any, log: Any, against: Any = None) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This log cannot tell")  # The estimate says so itself.
-        return rl.estimate_value(agent, log)
+        return rl.estimate_value(agent, log, against=against)
 
 
-def usual_updates(log: Any) -> int:
+def usual_updates(log: Any, candidates: Any) -> int:
+    from tfagents_lite.logs.picks import spaces_with
     from tfagents_lite.logs.transitions import Transitions
     from tfagents_lite.sources.log import default_updates
 
-    return default_updates(Transitions.of(log, log.env_spaces))
+    return default_updates(Transitions.of(log, spaces_with(log, candidates)))
+
+
+def _time(role: str, text: str) -> datetime.datetime:
+    try:
+        return datetime.datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"--{role} takes a time such as 2025-03-01 or 2025-03-01T09:30, not {text!r}.") from None
 
 
 @functools.lru_cache(1)

@@ -8,7 +8,7 @@ from typing import Any
 import tfagents_lite
 from tfagents_lite import checks
 from tfagents_lite.agents import argument_text
-from tfagents_lite.cli import commands, list_roles, log_files, play, plot, train
+from tfagents_lite.cli import commands, gate, list_roles, log_files, play, plot, train
 
 Parser = argparse.ArgumentParser
 
@@ -79,6 +79,7 @@ def build_parser() -> Parser:
     )
     _add_compatible(export)
     add("--overwrite", action="store_true", help="keep no copy of a litert or onnx file in the way")
+    gate.add_arguments(export)
 
     add = subcommand(commands.serve).add_argument
     add("directory", metavar="DIR", help=_VERSIONS)
@@ -98,7 +99,12 @@ def build_parser() -> Parser:
 def _add_train(parser: Parser) -> None:
     add = parser.add_argument
     add("agent", metavar="AGENT", nargs="?", help=", ".join(argument_text.AGENTS).lower())
-    add("env", metavar="ENV", nargs="?", help=f"{_ENV}; or a log, such as a .csv, .xlsx or .parquet file")
+    add(
+        "env",
+        metavar="ENV",
+        nargs="?",
+        help=f"{_ENV}; or a log: a journal, or a table such as a .csv, .xlsx or .parquet file",
+    )
     add("--steps", metavar="N", type=_whole(), help="env steps of the whole run. Default: the recipe's, or 100000")
     add("--out", metavar="DIR", type=Path, help="the run folder. Default: a new one, such as runs/ppo-CartPole-v1")
     add("--seed", metavar="N", type=_whole(0), help="default: a random one, which config.json keeps")

@@ -41,7 +41,7 @@ class Config:
     demonstrations: str | None = None
     info_metrics: dict[str, str] | None = None
     log: dict[str, Any] | None = None
-    """Where `env` is a log file, which column is what."""
+    """Where `env` is a log file, which column is what. A journal needs none, so it may be empty."""
     processes: int = 1
     keep: str = "best"
     version: str = rl.__version__

@@ -82,8 +82,9 @@ def _overridden(config: Config, given: dict[str, Any]) -> Config:
 def _new_config(given: dict[str, Any], use_recipe: bool) -> Config:
     config = Config(*_agent_and_env(given), seed=secrets.randbits(31))
     if "log" in given or log_files.is_log(config.env):
-        updates = log_files.usual_updates(log_files.read(config.env, given.get("log")))
-        return _overridden(dataclasses.replace(config, steps=updates), given)
+        log = log_files.read(config.env, given.get("log"))
+        updates = log_files.usual_updates(log, given["arguments"].get("candidates"))
+        return _overridden(dataclasses.replace(config, steps=updates, log={}), given)
     recipe = recipes.find(config.agent, config.env, given.get("steps")) if use_recipe else None
     if recipe is None:
         return _overridden(config, given)
@@ -109,7 +110,7 @@ def _resumed_config(folder: RunFolder, given: dict[str, Any]) -> Config:
 
 
 def _train_in(folder: RunFolder, config: Config, options: argparse.Namespace) -> int:
-    env = log_files.read(config.env, config.log) if config.log else find_env(config.env)
+    env = log_files.read(config.env, config.log) if config.log is not None else find_env(config.env)
     if options.resume and folder.agent.exists():
         agent = folder.last_good_agent()
         print(f"Resuming {folder.path} at step {agent.env_steps:,} of {config.steps:,}")
@@ -126,10 +127,13 @@ def _train_in(folder: RunFolder, config: Config, options: argparse.Namespace) ->
         if exit_code := Checkpoints(folder, config, options.overwrite, options.save_every).run(agent, env):
             return exit_code
     _finish(agent, folder, options.compatible)
-    if not config.log:
+    if config.log is None:
         print(f"To score it: tfagents-lite evaluate {shlex.quote(str(folder.path))}")
     elif env.rewards is not None and not agent.policy.state_size:
-        print(log_files.estimate(agent, env))
+        try:
+            print(log_files.estimate(agent, env))
+        except ValueError as error:  # The run itself has succeeded.
+            print(f"There is no estimate of its return. {error}")
     return 0
 
 
@@ -153,7 +157,7 @@ def _new_agent(config: Config, env: Any) -> Any:
             "gail, and no other agent, needs --demonstrations with an expert's run or .keras file; "
             "to learn from a log, name it in the place of the env: train bc FILE --state ... --action ..."
         )
-    if config.log and config.validation_episodes:
+    if config.log is not None and config.validation_episodes:
         raise ValueError("--validation-episodes needs an env, and this run learns from a log.")
     if config.demonstrations:
         expert = load_agent(Path(config.demonstrations))

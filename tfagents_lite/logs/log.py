@@ -343,6 +343,19 @@ class Log:
         log.dropped, log.journal = dropped, journal
         return log
 
+    def after(self, rows: np.ndarray) -> "Log | None":
+        """A journal's episodes that began after the last of these rows, if there are both.
+
+        The other rows before that would mislead: they are those whose rewards were slow to come.
+        """
+        if not rows.any() or (times := self.times) is None:
+            return None
+        starts = times if self.episodes is None else times[np.searchsorted(self.episodes, self.episodes)]
+        if not (later := starts > times[rows].max()).any():
+            return None
+        batches = arrays.pick_rows(self._batches, later)
+        return self.trusted(batches, self.env_spaces, self.columns, self.dropped, self.journal)
+
     def in_columns(self, columns: Columns) -> "Log":
         """The same rows with the labels numbered, and the actions bounded, as in another log.
 

@@ -88,6 +88,8 @@ class Live:
         # A short queue: the longer it is, the older the policy whose steps it holds.
         self._due: queue.Queue[np.ndarray | None] = queue.Queue(maxsize=1)
         self._failure: Exception | None = None
+        self.on_log: Callable[[Log], None] = lambda log: None
+        """Is shown what `to_log` gives, so that the agent knows those rows again."""
         self._thread = threading.Thread(target=self._learn_in_background, name="tfagents_lite.online", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
@@ -188,7 +190,9 @@ class Live:
             records = self._ledger.latest.records()
         if not len(records):
             raise ValueError(NO_LOG)
-        return self._layout.log(records, self._inference.columns, self._explorer.knows_propensities)
+        log = self._layout.log(records, self._inference.columns, self._explorer.knows_propensities)
+        self.on_log(log)
+        return log
 
     @property
     def pending(self) -> int:
