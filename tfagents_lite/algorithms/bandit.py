@@ -53,7 +53,7 @@ class BanditLearner(Learner):
     policy: BanditPolicy
 
     def setup(self) -> None:
-        self.policy = BanditPolicy(self.torso, self.settings)
+        self.on_policy, self.policy = False, BanditPolicy(self.torso, self.settings)
         self.evidence = Evidence(self.policy)
         self.evidence.settle(self.policy, self.evidence.total.numpy(), self.settings.exploration_scale)
         self.sees_long_episodes = tf.Variable(False, trainable=False)
