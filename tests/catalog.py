@@ -32,7 +32,8 @@ def swept(name, *values, always=FAMILY_HEADS):
 
 
 def takes(name, argument):
-    return argument in inspect.signature(getattr(rl, name)).parameters
+    kind = getattr(rl, name)
+    return argument in inspect.signature(kind).parameters and argument not in kind.supports.refuses
 
 
 def accepts(name, action_space):

@@ -67,7 +67,7 @@ def test_logs_budget_and_evaluation(name):
         made.append(time_limited(action_space=simple_actions(name), reward=7.0))
         return made[-1]
 
-    agent = small(name, make_env, clip_rewards=True)
+    agent = small(name, make_env, clip_rewards=takes(name, "clip_rewards"))
     made.clear()
     logs = agent.fit(make_env, 100, num_envs=3, epochs=2, verbose=0).history
     assert logs["env_steps"][-1] == sum(env.unwrapped.steps for env in made) == agent.env_steps
@@ -135,6 +135,8 @@ def test_an_envs_faults_are_its_own_exception_or_one_sentence(name):
 def test_a_time_limit_is_not_an_ending(name):
     if takes(name, "demonstrations"):
         pytest.skip("It ignores the env's reward.")
+    if not takes(name, "gamma"):
+        pytest.skip("It ignores the future.")
     quick = {"append_time": False, "target_update_every": 8, "update_epochs": 4, "n_step": 3}
     quick |= {"train_every": 32, "gradient_steps": 8}
     quick = {key: value for key, value in quick.items() if takes(name, key)}
@@ -189,7 +191,8 @@ def test_seed_save_load_and_resume(name, tmp_path):
     def make_env():
         return AnySpaces(Box(1000, 1001, (2,)), simple_actions(name))
 
-    arguments = {"gamma": np.float32(0.5), "seed": np.int64(3), "learning_rate": rl.schedules.Linear(0.01, 0, 1000)}
+    arguments = {"seed": np.int64(3), "learning_rate": rl.schedules.Linear(0.01, 0, 1000)}
+    arguments |= {"gamma": np.float32(0.5)} if takes(name, "gamma") else {}
     agent = fitted(name, make_env, **arguments)
     same(agent.get_weights(), fitted(name, make_env, **arguments).get_weights())
     agent.save(tmp_path / "agent.keras", replay=True)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.agents import defaults, sizes
-from tfagents_lite.agents.diagnostics import short_fits_problem
+from tfagents_lite.agents.diagnostics import bandit_hint, short_fits_problem
 from tfagents_lite.agents.keep_best import Keeper
 from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.supports import Supports
@@ -145,6 +145,8 @@ class Trainable(Storable):
                 raise ValueError(f"{self.name} starts from a log: call fit(log) first, or use rl.PPO in an env.")
             self._context.budget.assign(spec.steps if spec.log else max(spec.steps, LEAST_BUDGET))
             self._build(spec)
+            if spec.log and not (self.supports.one_step or self.supports.clones):
+                self._warn_once(bandit_hint(self.name, spec))
         self._parts.follow_freezing()
         self._trainer.experience.use_goals(goals)
 

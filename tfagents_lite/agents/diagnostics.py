@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.sources.source import Source, Spec
@@ -72,6 +73,16 @@ def short_fits_problem(spec: Spec, restart_reason: str, env_steps: int) -> str |
             f"only their beginnings: give each fit at least {enough:,} steps, or fewer envs."
         )
     return f"{problem} If every fit does, the agent never sees how an episode goes on: give each more steps."
+
+
+def bandit_hint(agent: str, spec: Spec) -> str | None:
+    """For an agent that looks ahead, on its first log."""
+    is_choice = spec.env_spaces.picks or isinstance(spec.env_spaces.action, Discrete)
+    if not (is_choice and spec.log and spec.log.is_one_step):
+        return None
+    return (
+        f"Each row of this log is a whole episode, with one choice: rl.Bandit usually learns that better than {agent}."
+    )
 
 
 def judge_returns(returns: np.ndarray, from_scratch: bool) -> str | None:

@@ -118,7 +118,7 @@ class Bandit(Agent):
         learns_from="env or log",
         candidates=True,
         one_step=True,
-        refuses=dict.fromkeys(["gamma", "memory", "previous_action_reward"], "it looks at one step alone")
+        refuses=dict.fromkeys(["gamma", "previous_action_reward", "memory"], "it looks at one step alone")
         | dict.fromkeys(["intrinsic", "correlated_noise"], "it explores by its own uncertainty")
         | dict.fromkeys(
             ["normalize_rewards", "clip_rewards"], "it learns rewards in their own units, whatever those are"

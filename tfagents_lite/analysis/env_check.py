@@ -318,6 +318,9 @@ def _notes(play: _RandomPlay, speed: float) -> Iterator[str]:
 def _suggestion(play: _RandomPlay, speed: float) -> str:
     env_spaces = play.env_spaces
     options = env_lists.arguments(env_spaces) + (["action_mask=True"] if play.uses_masks else [])
+    is_choice = env_spaces.picks or isinstance(env_spaces.action, Discrete)
+    if is_choice and {length for _, length, _ in play.episodes} == {1}:
+        return f"rl.Bandit({', '.join(options)})"
     is_box = all(isinstance(leaf.space, Box) for leaf in spaces.leaves(env_spaces.action))
     with_replay = "DQN" if isinstance(env_spaces.action, Discrete) else "SAC" if is_box else None
     if with_replay and env_spaces.has_goals and play.envs.method("compute_reward"):
