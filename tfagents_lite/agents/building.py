@@ -157,7 +157,7 @@ class Trainable(Storable):
         source.connect(self._trainer, self._episodes)
         if isinstance(source, LogSource):
             source.mark_as_learnt()
-            self._log_fingerprints |= {source.fingerprint}
+            self._log_fingerprints |= set(source.fingerprints)
             self.columns = self._inference.columns = source.spec.columns  # A later log may bring a newer catalogue.
             self._remember_rows(source.log)
         elif isinstance(self._last_source, LogSource):

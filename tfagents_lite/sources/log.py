@@ -15,7 +15,7 @@ from tfagents_lite.logs.arrays import chunks, pick_rows, shared_lists
 from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.picks import forgotten_candidates, spaces_with
-from tfagents_lite.logs.transitions import Transitions, fingerprint
+from tfagents_lite.logs.transitions import Transitions, checksum, fingerprint
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.replay.data_set import CHUNK_BYTES, DataSet, check_masks
 from tfagents_lite.replay.experience import Experience
@@ -36,8 +36,10 @@ class LogSource(Source):
     """For each row, whether the agent had yet to learn from it when this `fit` opened the log."""
 
     def __init__(self, log: Log, known: frozenset[str], marks: Marks, learns_values: bool) -> None:
-        self.log, self.fingerprint, self.description = log, fingerprint(log), f"a log of {len(log):,} rows"
-        self._is_new, self._learns_values = self.fingerprint not in known, learns_values
+        self.log, self.description = log, f"a log of {len(log):,} rows"
+        self.fingerprints = fingerprint(log), checksum(log)
+        self._is_new, self._has_new_rows = (x not in known for x in self.fingerprints)
+        self._learns_values = learns_values
         self._marks = marks
         self._data_set: DataSet | None = None
 
@@ -45,7 +47,7 @@ class LogSource(Source):
         if request.num_envs or request.workers:
             raise ValueError("A log has no envs to run: leave num_envs and workers out.")
         log, is_first = self.log, needs.env_spaces is None
-        self.unseen = np.full(len(log), self._is_new)
+        self.unseen = np.full(len(log), self._has_new_rows)
         if log.journal:
             self.unseen = ~self._marks.cover(log.journal, log.batch("spans"))
         columns = log.columns if is_first else needs.columns

@@ -28,7 +28,8 @@ class Refitter:
 
     def __init__(self, learner: Any, rows: Rows) -> None:
         self._learner, self._policy, self._evidence, self._rows = learner, learner.policy, learner.evidence, rows
-        self._settings, self._traced_for = learner.settings.given, None
+        self._settings = learner.settings.given
+        self._traced_for: list[bool] | None = None
 
     @property
     def stored(self) -> int:

@@ -51,7 +51,7 @@ class JournaledLive(Live):
             journal.catalogue,
             internals=[type(learner).__name__, type(source.collector).__name__, policy.state_size, owner],
             memory=bool(policy.torso.memory),
-            needs_next_mask=needs_next_mask(learner),
+            needs_next_mask=needs_next_mask(source),
         )
         self._journal, self._marks, self._form_id = journal, marks, journal.register(self._form)
         self._model, self._version = type(learner).__name__.removesuffix("Learner"), int(learner.context.env_steps)

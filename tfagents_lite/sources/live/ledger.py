@@ -114,7 +114,10 @@ class Ledger:
 
     def take_all(self) -> list[np.ndarray]:
         """Every answered step, in batches of which the last may be short."""
-        return [self._pop(min(left, self._batch_size)) for left in range(len(self._answered), 0, -self._batch_size)]
+        return [self.take_some() for _ in range(0, len(self._answered), self._batch_size)]
+
+    def take_some(self) -> np.ndarray:
+        return self._pop(min(len(self._answered), self._batch_size))
 
     @property
     def ready(self) -> int:

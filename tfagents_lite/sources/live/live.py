@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.core.trajectory import Nest
-from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.log import Log
 from tfagents_lite.reading.outcome import (
     NEEDS_EPISODE,
@@ -30,17 +29,20 @@ from tfagents_lite.sources.loop import Loop, diverged
 
 _MOST_UNSAVED = 0.1
 """The share of a loop's steps that may still wait for an update when the agent is saved."""
+_STEPS_FOR_EACH_LATE = 300
+"""A prompt learner may be behind by a step for so many that it has learnt from. So at first `observe` waits for it."""
 NO_LOG = "No step has been observed yet, so there is no log."
 
 
-def needs_next_mask(learner: Learner) -> bool:
+def needs_next_mask(source: LiveSource) -> bool:
     """Whether it waits for the mask of the step after, which comes with `observe` or the episode's next `act`.
 
     A replayed step needs that. So does any step with candidates, since the critic sees which of them are legal.
     """
+    learner = source.trainer.learner
     env_spaces = learner.env_spaces
     asks_for_masks = bool(learner.policy.mask_size) and not env_spaces.mask_in_observation
-    return asks_for_masks and bool(env_spaces.picks or not learner.on_policy)
+    return asks_for_masks and bool(env_spaces.picks or not learner.on_policy) and not source.is_prompt
 
 
 class _Episode(NamedTuple):
@@ -79,7 +81,7 @@ class Live:
         self._loop.start(0)
         self._loop.compile()
         self._explorer = Explorer(source.collector, inference.generator)
-        self._awaits_masks = needs_next_mask(source.trainer.learner)
+        self._awaits_masks = needs_next_mask(source)
         self._ledger = self._open_ledger(max_pending, log_capacity)
         self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()
         self._names: dict[int, Hashable] = {}
@@ -90,6 +92,7 @@ class Live:
         self._failure: Exception | None = None
         self.on_log: Callable[[Log], None] = lambda log: None
         """Is shown what `to_log` gives, so that the agent knows those rows again."""
+        self._learnt_steps = int(source.trainer.context.env_steps.numpy())
         self._thread = threading.Thread(target=self._learn_in_background, name="tfagents_lite.online", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # Python must not shut TensorFlow down under a running update.
@@ -232,7 +235,7 @@ class Live:
         with self._handing_over:
             if self._closed:
                 return
-            if self._ledger.ready > _MOST_UNSAVED * self._ledger.observed:
+            if self._source.is_prompt or self._ledger.ready > _MOST_UNSAVED * self._ledger.observed:
                 self._hand_over_all()
             self._due.join()
 
@@ -242,6 +245,7 @@ class Live:
             try:
                 if self._failure is None:
                     self._learn(records)
+                    self._take_leftovers()
             except Exception as error:
                 self._failure = error
             finally:
@@ -253,6 +257,7 @@ class Live:
             if not self._loop.run(until_steps=2**62, max_rounds=1):
                 raise diverged(int(self._source.trainer.context.env_steps))
             self._explorer.refresh()
+            self._learnt_steps = int(self._source.trainer.context.env_steps.numpy())
 
     def _give_up_held(self) -> str | None:
         for record in list(self._ledger.held.values()):
@@ -265,6 +270,9 @@ class Live:
         )
 
     def _hand_over_all(self) -> None:
+        self._hand_over_ready()
+
+    def _hand_over_ready(self) -> None:
         with self._lock:
             batches = self._ledger.take_all()
         for records in batches:
@@ -274,6 +282,21 @@ class Live:
         with self._handing_over:
             while not self._closed and (due := self._take_due()) is not None:
                 self._due.put(due)
+            if self._closed or not self._source.is_prompt:
+                return
+            may_be_late = self._learnt_steps // _STEPS_FOR_EACH_LATE
+            if not self._due.full() or self._ledger.ready > may_be_late:
+                self._hand_over_ready()
+            if not may_be_late:
+                self._due.join()
+
+    def _take_leftovers(self) -> None:
+        """For a prompt learner: the steps that were answered while it was busy. It must not wait for itself."""
+        if self._source.is_prompt and self._handing_over.acquire(blocking=False):
+            with self._lock:
+                if self._ledger.ready and not self._due.full():
+                    self._due.put(self._ledger.take_some())
+            self._handing_over.release()
 
     def _open_ledger(self, max_pending: int, log_capacity: int | None) -> Ledger:
         return Ledger(self._layout, self._source.rollout_size, max_pending, log_capacity)

@@ -34,6 +34,7 @@ class LiveSource(Source):
                 raise ValueError(f"online cannot take {option}, since {reason}.")
         steps, self._columns = trainer.experience.live_shape(self.spec.num_envs)
         self.trainer, self.rollout_size = trainer, steps * self._columns
+        self.is_prompt = trainer.experience.is_prompt
         self.layout = Layout(learner.policy, bool(self.spec.columns and self.spec.columns.catalogue))
         self.collector = _with_propensities(trainer.start(self._columns, steps), self._min_probability)
         self._stretch_budget(self.spec.steps)
@@ -51,8 +52,8 @@ class LiveSource(Source):
 
     def feed(self, records: np.ndarray) -> None:
         """Fewer steps than a rollout are filled up with those before them, and learnt at their share of the rate."""
-        size = self.rollout_size
-        self._recent = np.concatenate([self._recent, records])[-size:]
+        size = len(records) if self.is_prompt else self.rollout_size
+        self._recent = records if self.is_prompt else np.concatenate([self._recent, records])[-size:]
         self._arrival = self._as_arrival(_repeated(self._recent, size), len(records))
         self._stretch_budget(len(records))
         # A loop that has gone past its plan, or has none, may fill any replay.
@@ -62,6 +63,13 @@ class LiveSource(Source):
 
     def wait(self) -> Arrival:
         return self._arrival
+
+    def specs_of(self, arrival: Nest) -> Nest:
+        specs = super().specs_of(arrival)
+        if not self.is_prompt:
+            return specs
+        steps = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), specs.rollout.trajectory)
+        return specs._replace(rollout=specs.rollout._replace(trajectory=steps))
 
     def finish(self) -> None:
         self.trainer.context.rate_share = None
