@@ -106,7 +106,7 @@ class Catalogue:
         """From a DataFrame, a dict of columns or a list of dicts. Columns that are no feature are ignored."""
         if isinstance(items, Offer):
             return items
-        if not (hasattr(items, "columns") and hasattr(items, "equals")):
+        if not (hasattr(items, "columns") and hasattr(items, "iloc")):
             return self._read(as_table(items))
         # By its contents, since the caller may have changed the same frame in place.
         frame, offer = self._last_frame[0]
@@ -226,7 +226,7 @@ def chosen_ids(offers: Sequence[Offer], places: np.ndarray) -> np.ndarray:
     return id_array([offer.ids[place] for offer, place in zip(offers, np.ravel(places).tolist(), strict=True)])
 
 
-def packed(offers: Sequence[Offer]) -> np.ndarray:
+def packed(offers: Sequence[Offer] | np.ndarray) -> np.ndarray:
     """`[rows, 1]`, as a batch of lists travels. Rows with one offer share its bytes."""
     return np.fromiter((offer.data for offer in offers), object, len(offers))[:, None]
 
