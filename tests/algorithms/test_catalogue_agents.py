@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,8 @@ def clicks(items=ITEMS, count=400, regions=("north", "south")):
 @pytest.fixture(scope="module")
 def agent():
     agent = rl.CQL(seed=0, item_units=(16,), hidden_units=(16,), batch_size=64, learning_rate=0.01)
-    agent.fit(clicks(), 200, epochs=1, verbose=0)
+    with pytest.warns(UserWarning, match="rl.Bandit"):
+        agent.fit(clicks(), 200, epochs=1, verbose=0)
     return agent
 
 
@@ -219,3 +221,22 @@ def test_a_floor_is_for_the_items_of_each_request(agent, tmp_path, recwarn):
         taken = outputs["sku"] == sku
         assert outputs["propensity"][taken].min() >= 0.15
         np.testing.assert_allclose(outputs["propensity"][taken], taken.mean(), atol=0.06)
+
+
+def test_an_estimate_follows_the_fallbacks(lenient):
+    def estimate(regions):
+        with warnings.catch_warnings(action="ignore"):  # So few rows cannot tell much.
+            return rl.estimate_value(lenient, clicks(count=60, regions=regions), method="ips").mean
+
+    assert estimate(["north", "west"]) == estimate(["north", "south"]) > 0
+
+
+def test_a_live_loop_follows_the_fallbacks():
+    agent = rl.Bandit(seed=0, hidden_units=(), run_eagerly=True)
+    agent.fit(clicks(count=40), 1, verbose=0)
+    agent.set_fallbacks({"region": "south"})
+    with agent.online() as live:
+        action, ticket = live.act({"region": "west", "hour": 9, "shown": ["d"]})
+        live.observe(ticket, 1.0, terminated=True)
+        assert action == {"sku": "d"}
+        assert live.to_log().to_frame()[["region", "sku"]].to_numpy().tolist() == [["south", "d"]]

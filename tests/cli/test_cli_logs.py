@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from cli_runs import cli, command, logged, quick, refusal  # noqa: F401
 from tables import offers
 
@@ -10,6 +11,26 @@ import tfagents_lite as rl
 from tfagents_lite.cli import log_files, plot
 
 ROLES = ["--state", "region,spend", "--action", "offer", "--reward", "profit"]
+
+
+def test_a_run_on_a_log_with_a_catalogue_is_judged_on_a_newer_one_and_exported_with_a_fallback(capsys):
+    Path("items.csv").write_text("sku;title;price\n007;Hat;3\n7;Cap;8\n")
+    Path("newer.csv").write_text("sku,price\n007,3\n7,8\n9,4\n")
+    Path("log.csv").write_text("region,sku,shown,click,p\n" + "north,007,007|7,1,0.5\nsouth,7,7|007,0,0.5\n" * 10)
+    Path("later.csv").write_text("region,sku,shown,click,p\n" + "north,9,9,1,1\n" * 20)
+    roles = ["--state", "region", "--action", "sku", "--reward", "click", "--propensity", "p", "--offered", "shown"]
+    items = ["--catalogue", "items.csv", "--features", "price"]
+    assert (
+        cli("train", "bandit", "log.csv", *roles, *items, "--steps", 1, "--set", "run_eagerly=True", "--out", "run")
+        == 0
+    )
+    assert "'9' is not in the catalogue" in refusal(capsys, "evaluate", "run", "later.csv")
+    assert cli("evaluate", "run", "later.csv", "--catalogue", "newer.csv", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(1)
+    assert cli("export", "run", "--fallback", "region", "south") == 0
+    inputs = json.loads(Path(capsys.readouterr().out.strip(), "assets.extra/policy.json").read_text())["inputs"]
+    assert inputs["region"]["fallback"] == "south"
+    assert sorted(inputs) == ["catalogue_price", "catalogue_sku", "length_catalogue", "region"]
 
 
 def test_a_run_on_a_log_prints_its_estimate_resumes_and_is_judged_on_another(capsys, monkeypatch):
