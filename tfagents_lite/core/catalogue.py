@@ -40,7 +40,7 @@ class Offer:
 
     def place(self, item: Any) -> int:
         """Of the item with this id, or -1. Ids match as labels do."""
-        if isinstance(item, float | np.floating) and np.spacing(abs(item)) > 1:
+        if isinstance(item, float | np.floating) and np.spacing(np.abs(item)) > 1:
             raise ValueError(f"{item} has lost its last digits as a float. Give ids as integers or text.")
         return self._labels.place(_id_text(item) if isinstance(item, str) else item)
 
@@ -205,7 +205,7 @@ def checked_ids(cells: np.ndarray, refusal: Refusal, most: float = MOST_ITEMS) -
         if is_blank(item):
             raise refusal(row, "the id is empty.")
         if isinstance(item, float | np.floating):
-            if not np.spacing(abs(item)) <= 1:
+            if not np.spacing(np.abs(item)) <= 1:
                 raise refusal(row, f"the id {item} has lost its last digits as a float. Give ids as integers or text.")
             ids[row] = float(str(item))  # A float32 of 9.99 would be 9.989999771.
         else:

@@ -38,7 +38,8 @@ class CatalogueRequests:
 
     def inputs(self, states: dict[str, Any], offers: Sequence[Offer]) -> Arrays:
         """From states and offers that are encoded by this version's `columns`."""
-        names, catalogue, inputs = self._names, self.columns.catalogue, {}
+        names, catalogue = self._names, self.columns.catalogue
+        inputs: Arrays = {}
         assert catalogue
         for column in self.columns.state:
             values = np.atleast_1d(states[column.name])
@@ -50,9 +51,9 @@ class CatalogueRequests:
         check_padded(names["ids"], (len(offers), width), np.dtype(np.int64))
         places = np.arange(width).astype(str).astype(object) if dtype == "object" else np.arange(width, dtype=dtype)
         inputs[names["ids"]] = np.tile(places, (len(offers), 1))
-        for feature, cells in catalogue.cells(b"".join(offer.data for offer in offers)).items():
+        for feature, values in catalogue.cells(b"".join(offer.data for offer in offers)).items():
             name = names["features"][feature]
-            inputs[name] = pad(name, cells, lengths)
+            inputs[name] = pad(name, values, lengths)
         return inputs
 
     def places(self, outputs: Arrays) -> np.ndarray:
