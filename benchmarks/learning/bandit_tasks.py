@@ -78,3 +78,74 @@ class VowpalWabbit:
         lines = list(self.arms)
         lines[self.arm] = f"0:{-reward}:{self.chance} {lines[self.arm]}"
         self.workspace.learn([self.shared, *lines])
+
+
+class Shop:
+    """A generated shop. A visit offers 20 of the 200 items, and a click's chance is logistic in a bilinear form.
+
+    The catalogue of a later `season` has 100 of the first one's items, and 100 new ones.
+    """
+
+    VISITOR, ITEM = [f"visitor_{x}" for x in "abcde"], [f"item_{x}" for x in "abcde"]
+
+    def __init__(self, seed, season=0):
+        import pandas as pd
+
+        world = np.random.default_rng([seed, 0])
+        self.taste, features = world.normal(0, 0.25, (6, 5)), world.normal(size=(300, 5))
+        self.features = features[100 * season :][:200]
+        self.ids = np.array([f"sku {100 * season + index}" for index in range(200)])
+        self.catalogue = pd.DataFrame(self.features, columns=self.ITEM).assign(sku=self.ids)
+        self.random = np.random.default_rng([seed, 1, season])
+
+    def visit(self):
+        """A row, and the chance of a click on each id that it offers."""
+        visitor, offer = self.random.normal(size=5), self.random.permutation(200)[:20]
+        chances = 1 / (1 + np.exp(2.5 - self.features[offer] @ (np.append(visitor, 1) @ self.taste)))
+        ids = self.ids[offer].tolist()
+        return dict(zip(self.VISITOR, visitor, strict=True), offered=ids), dict(zip(ids, chances, strict=True))
+
+    def past(self, count):
+        """The rows of a system that favours the items with a high first feature."""
+        rows, liking = [], dict(zip(self.ids, np.exp(0.5 * self.features[:, 0]), strict=True))
+        for _ in range(count):
+            row, chances = self.visit()
+            odds = np.array([liking[sku] for sku in chances]) / sum(liking[sku] for sku in chances)
+            sku = row["offered"][place := self.random.choice(20, p=odds)]
+            rows.append(row | {"sku": sku, "click": float(self.random.random() < chances[sku]), "p": odds[place]})
+        return rows
+
+    def arrays_of(self, row):
+        """The visitor's features and the offered items', for the peers."""
+        places = dict(zip(self.ids.tolist(), range(200), strict=True))
+        return [row[name] for name in self.VISITOR], self.features[[places[sku] for sku in row["offered"]]]
+
+
+class ShopLinUCB:
+    """One ridge model, which is told the right features: the products of the visitor's and the item's."""
+
+    def __init__(self, seed):
+        self.model = LinUCB(35, 1, seed, width=0.3)
+
+    def act(self, visitor, items, forced=None):
+        model = self.model
+        rows = np.einsum("v,ki->kvi", np.append(visitor, 1), np.c_[items, np.ones(len(items))]).reshape(-1, 36)
+        steps = rows @ model.inverse[0]
+        scores = steps @ model.sums[0] + model.width * np.sqrt((steps * rows).sum(1))
+        place = scores.argmax() if forced is None else forced[0]
+        model.arm, model.features, model.steps = 0, rows[place], steps[place][None]
+        return place
+
+    def learn(self, reward):
+        self.model.learn(reward)
+
+
+class ShopVowpalWabbit(VowpalWabbit):
+    def __init__(self, seed, exploration):
+        super().__init__(0, 0, seed, exploration)
+
+    def act(self, visitor, items, forced=None):
+        self.arms = ["|a " + " ".join(f"x{place}:{value:.6g}" for place, value in enumerate(item)) for item in items]
+        super().act(visitor)
+        self.arm, self.chance = forced or (self.arm, self.chance)
+        return self.arm
