@@ -24,8 +24,8 @@ validation: {anchors: warn, omitted_files: warn}
 not_in_nav: source/
 nav:
   - Start here: index.md
-  - Starting: [installing.md, tutorial.md, tutorial-logs.md, migrating.md, glossary.md, troubleshooting.md]
-  - Agents: [agents.md, defaults.md, q-learning.md, continuous-control.md]
+  - Starting: [installing.md, tutorial.md, tutorial-logs.md, tutorial-bandit.md, migrating.md, glossary.md, troubleshooting.md]
+  - Agents: [agents.md, defaults.md, bandits.md, q-learning.md, continuous-control.md]
   - Options: [lists.md, memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
   - Envs: [envs.md, games.md, slow-envs.md]
   - Without a simulator: [learning-from-logs.md, catalogues.md, offline.md, estimates.md, imitation.md, online.md]

@@ -17,6 +17,7 @@ from tfagents_lite.acting.inference import Inference
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+LOOP = ROOT / "docs" / "tutorial-bandit.md"
 SLOW_EXAMPLES = ("learn_from_logs.py", "tune_with_optuna.py")
 EXAMPLES = [
     pytest.param(path, id=path.name, marks=[pytest.mark.exhaustive] * (path.name in SLOW_EXAMPLES))
@@ -72,10 +73,17 @@ def test_example(example, fits):
     assert fits and all(agent.env_steps for agent in fits)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page) and page != LOOP], ids=lambda path: path.name)
 def test_page(page, fits):
     exec(compile(python_of(page), str(page), "exec"), {"__name__": "__main__"})
     assert all(agent.env_steps for agent in fits)
+
+
+def test_the_third_tutorial_as_it_stands_ends_in_a_release(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(python_of(LOOP), str(LOOP), "exec"), {"__name__": "__main__"})
+    assert capsys.readouterr().out.startswith("{'sku': 'A1'}\n{'sku': 'C2'}\n")
+    assert (tmp_path / "models" / "shop" / "2").is_dir()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
