@@ -95,6 +95,7 @@ def dropped_rows(log: Log, steps: Transitions) -> Iterator[Doubt]:
         return  # `Transitions.doubts` names it.
     if dropped.unrewarded > _MOST_UNREWARDED:
         advice = "if empty means that nothing was earned, fill in 0 with missing={column: 0}"
+        advice = "if silence means that nothing was earned, give rl.Journal a default_reward" if log.journal else advice
         yield Doubt(f"{dropped.unrewarded:.1%} of its rows were dropped for an empty reward: {advice}")
     elif dropped.share > _MOST_MISSING:
         advice = "fill those with missing={column: value}"

@@ -99,8 +99,8 @@ class Form:
             ours, theirs = getattr(self.env_spaces, role), getattr(other.env_spaces, role)
             found = difference(role, ours, theirs)
             if found or (role == "observation" and self._dtypes() != other._dtypes()):
-                ours, theirs = (textwrap.shorten(str(space), 200) for space in (ours, theirs))
-                return f"its {role} space is {ours}, not {theirs} ({found or 'the dtypes differ'})"
+                was, now = (textwrap.shorten(str(space), 200) for space in (ours, theirs))
+                return f"its {role} space is {was}, not {now} ({found or 'the dtypes differ'})"
         return None
 
     # One step, into cells
@@ -114,12 +114,12 @@ class Form:
 
     def observe(self, given: Any, catalogue: Any) -> tuple[Any, list[Offer] | None, Items | None]:
         """The observation for the reader; and with a catalogue, what is on offer and all its items."""
-        if not self.catalogue and catalogue is not None:
+        if self.columns and self.catalogue:
+            whole = self.catalogue.items if catalogue is None else self.catalogue.read(catalogue)
+            return *self.columns.observe(given, whole), self._items(whole, catalogue)
+        if catalogue is not None:
             raise ValueError(NO_CATALOGUE)
-        if not self.columns:
-            return given, None, None
-        whole = self.catalogue and (self.catalogue.items if catalogue is None else self.catalogue.read(catalogue))
-        return *self.columns.observe(given, whole), whole and self._items(whole, catalogue)
+        return self.columns.observe(given)[0] if self.columns else given, None, None
 
     def pack_inputs(self, given: Any, observation: Any, offers: list[Offer] | None, items: Items | None) -> bytes:
         if self.columns:

@@ -129,7 +129,7 @@ class Decider:
                 request, outputs, answered = self._predict(model, asked, None, *arguments)
                 if answered == model.version:
                     return model, request, outputs
-                self.newest = self._model(answered)
+                self._replies_name_versions, self.newest = answered is not None, self._model(answered)
             except ValueError:  # A new version may know this label, or have taken the place of the one that was asked.
                 self.newest = self._model(self._pinned)
                 if self.newest.version == model.version:
@@ -144,7 +144,8 @@ class Decider:
             inputs["state"] = (
                 np.frombuffer(state, spec.dtype)[None] if state else np.zeros((1, *spec.shape), spec.dtype)
             )
-        return request, *self._transport.predict(version, inputs, model.wanted, self._signature)
+        outputs, answered = self._transport.predict(version, inputs, model.wanted, self._signature)
+        return request, outputs, answered
 
     def _episode_under_way(self, names: Names) -> tuple[Model, bytes] | None:
         """The version that began it, since one version's memory means nothing to another; and that memory."""

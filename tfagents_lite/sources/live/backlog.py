@@ -67,8 +67,8 @@ class Backlog(Ledger):
         self._last_decision = self._file.read("SELECT coalesce(max(id), 0) FROM decisions")[0][0]
         self._id, self._announced = secrets.token_hex(8), (-1, 0.0)
         self._first_rewards: list[float] = []
-        self._warns_of_pruning = self._unread != [[0, END]]
-        self.announce()
+        self.has_begun = self._unread != [[0, END]]
+        """An agent that is new to a journal does not miss what was pruned before it came."""
 
     def look(self) -> None:
         """Notes what has been written since. `read_more` stops there, however fast others write."""
@@ -189,10 +189,8 @@ class Backlog(Ledger):
             )
 
     def _pass_over_pruned(self, spans: list[tuple[int, int]]) -> None:
-        """An agent that is new to a journal misses nothing of what went before it came."""
         self._marks.add(self._journal.id, spans)
-        if self._warns_of_pruning and spans[-1][0]:
-            self._warns_of_pruning = False
+        if self.has_begun and spans[-1][0]:
             warnings.warn(
                 "Some of the journal's rewards were pruned before this agent had learnt from them. Save the agent "
                 "more often, or prune only older decisions.",

@@ -60,6 +60,7 @@ class JournaledLive(Live):
         self._follower = threading.Thread(target=self._follow, name="tfagents_lite.journal", daemon=True)
         super().__init__(source, loop, inference, *more)
         try:
+            self._ledger.announce()
             journal.settle_overdue()
             self._hand_over_due()
             self._due.join()
@@ -68,6 +69,7 @@ class JournaledLive(Live):
             self._ledger.stop_reading()
             self.close()
             raise
+        self._ledger.has_begun = True
         self._follower.start()
 
     def act(
