@@ -28,7 +28,7 @@ nav:
   - Agents: [agents.md, defaults.md, bandits.md, q-learning.md, continuous-control.md]
   - Options: [lists.md, memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
   - Envs: [envs.md, games.md, slow-envs.md]
-  - Without a simulator: [learning-from-logs.md, catalogues.md, offline.md, estimates.md, imitation.md, online.md]
+  - Without a simulator: [learning-from-logs.md, catalogues.md, offline.md, estimates.md, imitation.md, online.md, journal.md]
   - Running: [command-line.md, deployment.md]
   - Reference: [api.md, reference.md, results.md, performance.md]
   - Internals: [architecture.md, extending.md]
