@@ -2,7 +2,9 @@
 
 import dataclasses
 import datetime
+import json
 import multiprocessing
+import shutil
 import os
 import signal
 import subprocess
@@ -19,6 +21,7 @@ from journals import CHOICE, NUMBER, Writer, cells
 import tfagents_lite as rl
 from tfagents_lite.core.columns import Column, Columns
 from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.journal.file import FORMAT_VERSION
 from tfagents_lite.journal.marks import END, Marks
 
 TESTS = Path(__file__).parents[1]
@@ -284,3 +287,13 @@ def test_marks_agree_with_a_set():
         assert unknown == set(range(1, 61)) - known
     marks.add("journal", every)
     assert marks.gaps("journal") == [[60, END]] and not marks.cover("another", every).any()
+
+
+def test_the_pinned_journals_open_whole(tmp_path):
+    """The fixtures are never written again: a new format gets new ones."""
+    folder = shutil.copytree(TESTS / "fixtures" / f"journal-{FORMAT_VERSION}", tmp_path / "copy")
+    for path in (folder / "arrays.db", folder / "catalogue.db"):
+        expected = json.loads(path.with_suffix(".json").read_text())
+        assert rl.Journal(path).pending == 1
+        rl.Journal(path).observe("007", 0.5, terminated=True)
+        assert json.loads(rl.Log.from_journal(path).to_frame().to_json(orient="records")) == expected
