@@ -4,8 +4,8 @@ import dataclasses
 import datetime
 import json
 import multiprocessing
-import shutil
 import os
+import shutil
 import signal
 import subprocess
 import sys

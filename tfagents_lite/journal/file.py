@@ -80,6 +80,9 @@ class File:
 
     def write(self, sql: str, values: Any = ()) -> int:
         """Returns how many rows changed. Outside a `transaction`, they are committed by then."""
+        # SQLite would go on writing to a file that nobody can open any more.
+        if not self._is_in_place():
+            raise FileNotFoundError(errno.ENOENT, f"The journal {self.path} was moved or deleted while it was open")
         return self._run(sql, values)[1]
 
     @contextmanager
@@ -102,9 +105,6 @@ class File:
 
     def _run(self, sql: str, values: Any) -> tuple[list[Any], int]:
         with self._lock:
-            # SQLite would go on writing to a file that nobody can open any more.
-            if not self._is_in_place():
-                raise FileNotFoundError(errno.ENOENT, f"The journal {self.path} was moved or deleted while it was open")
             deadline = time.monotonic() + _PATIENCE
             while True:
                 try:

@@ -30,12 +30,13 @@ _LAST_STEP = """
     AND NOT EXISTS (SELECT 1 FROM rewards WHERE decision = d.id AND (terminated OR truncated))"""
 _EARLIER = """
     SELECT form, version, action, inputs, mask, CASE WHEN named THEN episode END FROM decisions WHERE ticket = ?"""
+_HAS_CATALOGUE = "(:catalogue IS NULL OR EXISTS (SELECT 1 FROM catalogues WHERE hash = :catalogue))"
 _DECIDE = f"""
     INSERT INTO decisions (ticket, time, model, version, form, episode, named, step, first, follows,
         action, propensity, catalogue, mask, internals, inputs)
     SELECT :ticket, :time, :model, :version, :form, :episode, :named, coalesce(last.step + 1, 0),
         coalesce(last.first, last.id), last.id, :action, :propensity, :catalogue, :mask, :internals, :inputs
-    FROM (SELECT 1) LEFT JOIN ({_LAST_STEP}) last WHERE true ON CONFLICT (ticket) DO NOTHING"""
+    FROM (SELECT 1) LEFT JOIN ({_LAST_STEP}) last WHERE {_HAS_CATALOGUE} ON CONFLICT (ticket) DO NOTHING"""
 # A reward's number is its time in microseconds. So one that is written after a backup was restored, or after a power
 # cut, does not get the number of a lost one, which an agent may have marked as learnt.
 _REWARD = """
@@ -43,7 +44,9 @@ _REWARD = """
         next_catalogue, next_mask, next_inputs)
     SELECT max(seq + 1, CAST(:time * 1e6 AS INTEGER)), seq, d.id, :time, :reward, {}
     WHERE d.id = :id AND name = 'rewards' AND NOT EXISTS (SELECT 1 FROM rewards WHERE decision = d.id)"""
-_OBSERVE = _REWARD.format("0, :terminated, :truncated, :catalogue, :mask, :inputs FROM sqlite_sequence, decisions d")
+_OBSERVE = _REWARD.format(
+    f"0, :terminated, :truncated, :catalogue, :mask, :inputs FROM sqlite_sequence JOIN decisions d ON {_HAS_CATALOGUE}"
+)
 _DEFAULT = _REWARD.format(
     f"""1, n.id IS NULL, 0, n.catalogue, n.mask, n.inputs
     FROM sqlite_sequence, decisions d LEFT JOIN decisions n ON d.named AND {NEXT_STEP}"""
@@ -272,12 +275,12 @@ class Journal:
     def _insert(self, sql: str, values: dict[str, Any], items: Items | None) -> bool:
         """Writes a row, unless another writer has, together with the catalogue that it names."""
         values |= {"time": time.time(), "catalogue": items and items.hash}
-        if not items:
-            return bool(self.file.write(sql, values))
-        with self.file.transaction():
-            is_written = bool(self.file.write(sql, values))
-            if is_written and not self.file.read("SELECT 1 FROM catalogues WHERE hash = ?", [items.hash]):
-                self.file.write("INSERT INTO catalogues VALUES (?, ?)", items)
+        if (is_written := bool(self.file.write(sql, values))) or not items:
+            return is_written
+        with self.file.transaction():  # The catalogue is new, most likely.
+            self.file.write("INSERT INTO catalogues VALUES (?, ?) ON CONFLICT DO NOTHING", items)
+            if not (is_written := bool(self.file.write(sql, values))):
+                self.file.write(_FORGET_CATALOGUES, [json.dumps([items.hash])])
         return is_written
 
 

@@ -81,32 +81,20 @@ class JournaledLive(Live):
         ticket: Any = None,
         catalogue: Any = None,
     ) -> tuple[Any, Any]:
-        journal, form = self._journal, self._form
         self._check_can_act(episode)
-        names, arguments = journal.names(ticket, episode), (observation, action_mask, catalogue)
-        if ticket is not None and (earlier := journal.earlier(names, *arguments)):
+        names, arguments = self._journal.names(ticket, episode), (observation, action_mask, catalogue)
+        # Retries are rare, and each call into SQLite hands Python's lock to the learner. So it looks for one last.
+        try:
+            action = self._decide(names, *arguments)
+        except ValueError:
+            if not (earlier := self._journal.earlier(names, *arguments)):  # Another policy may have answered it.
+                raise
             return earlier.action, ticket
-        request = form.read(*arguments)
-        self._check_mask(request.legal)
-        version, (steps, before) = self._version, self._carry(names)
-        actions, sample, *logs, carry = self._explorer.act(request.observation, request.legal, steps, before)
-        log_propensity, log_sample_prob = (
-            (x.item() for x in logs) if self._explorer.knows_propensities else [math.nan] * 2
-        )
-        action = form.pack_action(actions, request.offers)
-        is_first = journal.decide(
-            names,
-            request,
-            model=self._model,
-            version=version,
-            form=self._form_id,
-            action=action,
-            propensity=math.exp(min(max(log_propensity, -LOG_RANGE), self._most_log)),  # SQLite keeps NaN as NULL.
-            internals=self._internals.pack(before[0], carry, sample, log_sample_prob),
-        )
-        if not is_first:  # Another writer had the same ticket, and its action stands.
-            return self.act(observation, episode, action_mask, ticket=ticket, catalogue=catalogue)
-        return form.answer(action, observation), names.ticket if ticket is None else ticket
+        if action:
+            return self._form.answer(action, observation), names.ticket if ticket is None else ticket
+        if earlier := self._journal.earlier(names, *arguments):
+            return earlier.action, ticket
+        return self.act(observation, episode, action_mask, ticket=ticket, catalogue=catalogue)  # It was just pruned.
 
     def observe(
         self,
@@ -131,7 +119,9 @@ class JournaledLive(Live):
                 raise ValueError(NO_LOG)
             ids, sizes = np.transpose(latest)
             ids = ids if self._log_capacity else ids[np.cumsum(sizes) <= USUAL_BYTES]
-            return Log.trusted(*read_decisions(journal, np.sort(ids), journal.form(self._form_id)))
+            log = Log.trusted(*read_decisions(journal, np.sort(ids), journal.form(self._form_id)))
+        self.on_log(log)
+        return log
 
     @property
     def pending(self) -> int:
@@ -158,6 +148,25 @@ class JournaledLive(Live):
         self._internals = Internals(self._inference.policy, self._explorer.first_carry)
         self._has_carry = bool(tf.nest.flatten(self._explorer.first_carry))
         return Backlog(self._journal, self._form_id, self._internals, self._marks, self._source, max_pending)
+
+    def _decide(self, names: Names, observation: Any, action_mask: Any, catalogue: Any) -> str | None:
+        """The action as it was written, or None if the ticket is taken."""
+        request = self._form.read(observation, action_mask, catalogue)
+        self._check_mask(request.legal)
+        version, (steps, before) = self._version, self._carry(names)
+        actions, sample, *logs, carry = self._explorer.act(request.observation, request.legal, steps, before)
+        log_propensity, log_sample_prob = (x.item() if self._explorer.knows_propensities else math.nan for x in logs)
+        is_written = self._journal.decide(
+            names,
+            request,
+            model=self._model,
+            version=version,
+            form=self._form_id,
+            action=(action := self._form.pack_action(actions, request.offers)),
+            propensity=math.exp(min(max(log_propensity, -LOG_RANGE), self._most_log)),  # SQLite keeps NaN as NULL.
+            internals=self._internals.pack(before[0], carry, sample, log_sample_prob),
+        )
+        return action if is_written else None
 
     def _carry(self, names: Names) -> tuple[int, Any]:
         """The steps of the episode so far, and what the policy carries over from the last of them."""
