@@ -73,7 +73,9 @@ def test_example(example, fits):
     assert fits and all(agent.env_steps for agent in fits)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page) and page != LOOP], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_of(page) and page != LOOP], ids=lambda path: path.name
+)
 def test_page(page, fits):
     exec(compile(python_of(page), str(page), "exec"), {"__name__": "__main__"})
     assert all(agent.env_steps for agent in fits)

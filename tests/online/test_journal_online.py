@@ -111,7 +111,7 @@ def test_rewards_that_follow_a_restored_backup_are_not_taken_for_learnt(path, tm
 def test_memory_and_masks_go_on_across_a_restart(path, fed):
     agent, masks = eager(memory="gru", memory_units=2, action_mask=True), np.eye(3, dtype=bool)
     for step in range(3):
-        with agent.online(NUMBER, Discrete(3), journal=path) as live:
+        with agent.online(NUMBER, Discrete(3), journal=path, min_probability=[None, 0.1, None][step]) as live:
             action, ticket = live.act([step + 1], "visit", masks[step])
             with pytest.raises(ValueError, match="needs next_action_mask"):
                 rl.Journal(path).observe(ticket, step, [step + 2], truncated=True)

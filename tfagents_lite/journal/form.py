@@ -103,6 +103,11 @@ class Form:
                 return f"its {role} space is {was}, not {now} ({found or 'the dtypes differ'})"
         return None
 
+    def shares_internals(self, other: "Form") -> bool:
+        """Whether this policy can use the other's memory and samples. Their fallbacks and items may differ."""
+        ours, theirs = ((x.traits.get("internals"), x.columns and x.columns.action) for x in (self, other))
+        return ours == theirs
+
     # One step, into cells
 
     def read(self, given: Any, action_mask: Any, catalogue: Any) -> Request:

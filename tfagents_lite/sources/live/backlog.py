@@ -60,7 +60,7 @@ class Backlog(Ledger):
     ) -> None:
         super().__init__(source.layout, source.rollout_size, max_held, 1)
         self._journal, self._file, self._internals, self._marks = journal, journal.file, internals, marks
-        self._form_id, self._learner = form_id, source.trainer.learner
+        self._learner = source.trainer.learner
         self._form: Form = journal.form(form_id)
         self._unread = marks.gaps(journal.id)
         self._frontier = self._last_reward = 0
@@ -155,11 +155,12 @@ class Backlog(Ledger):
         records["ticket"], records["episode"], records["arrival"] = np.transpose(
             [(x.id, x.first, x.number) for x in steps]
         )
-        is_own = np.array([x.form == self._form_id for x in steps])
+        own_forms = {x for x in {x.form for x in steps} if self._form.shares_internals(self._journal.form(x))}
+        is_own = np.array([x.form in own_forms for x in steps])
         if not is_own.all():
             self._fill_from_actions(records, batches)
         if is_own.any():
-            own, part = self._internals.unpack([x.internals for x in steps if x.form == self._form_id]), records[is_own]
+            own, part = self._internals.unpack([x.internals for x in steps if x.form in own_forms]), records[is_own]
             layout.put(part, state=own["state"], next_state=own["carry"][0], sample=own["sample"])
             part["log_sample_prob"] = own["log_sample_prob"]
             records[is_own] = part

@@ -14,6 +14,7 @@ from tfagents_lite.core.propensities import LOG_RANGE, are_densities
 from tfagents_lite.journal.form import Form
 from tfagents_lite.journal.journal import Journal, Names
 from tfagents_lite.journal.marks import Marks
+from tfagents_lite.learning.exploration import PinkNoise
 from tfagents_lite.logs.journals import read_decisions
 from tfagents_lite.logs.log import Log
 from tfagents_lite.reading.outcome import foreign_episode
@@ -49,7 +50,7 @@ class JournaledLive(Live):
             inference.columns,
             bool(policy.mask_size),
             journal.catalogue,
-            internals=[type(learner).__name__, type(source.collector).__name__, policy.state_size, owner],
+            internals=[type(learner).__name__, isinstance(source.collector, PinkNoise), policy.state_size, owner],
             memory=bool(policy.torso.memory),
             needs_next_mask=needs_next_mask(source),
         )
@@ -172,7 +173,7 @@ class JournaledLive(Live):
         """The steps of the episode so far, and what the policy carries over from the last of them."""
         if not (self._has_carry and (last := self._journal.last_step(names))):
             return 0, self._explorer.first_carry
-        if last.form == self._form_id:
+        if self._form.shares_internals(self._journal.form(last.form)):
             return last.step + 1, self._internals.unpack([last.internals])["carry"]
         if self._inference.policy.torso.memory:
             raise foreign_episode(names.episode)
