@@ -49,6 +49,25 @@ def error_rate_and_power(options):
             print(f"| {name} | {row} |", flush=True)
 
 
+def widths(seed, rows=20_000, arms=20):
+    """What the model of the items saves. The chance of a click follows the product of a visitor and an item."""
+    random, each = np.random.default_rng(seed), np.arange(rows)
+    seen = {"visitor": random.normal(size=(rows, 5)), "items": random.normal(size=(rows, arms, 5))}
+    chances = 1 / (1 + np.exp(2.5 - 0.5 * np.einsum("nf,nkf->nk", seen["visitor"], seen["items"])))
+    new, old = lambda x: np.argmax(x["items"] @ x["visitor"]), lambda x: np.argmax(x["items"][:, :3] @ x["visitor"][:3])
+    greedy = np.einsum("nf,nkf->nk", seen["visitor"][:, :3], seen["items"][..., :3]).argmax(axis=1)
+    print(f"The true gain is {np.mean(chances.max(axis=1) - chances[each, greedy]):.3f}.")
+    for floor in (1 / arms, 0.01, 0.005):
+        shown = np.where(random.random(rows) < arms * floor, random.integers(arms, size=rows), greedy)
+        propensities = floor + (shown == greedy) * (1 - arms * floor)
+        clicks = 1.0 * (random.random(rows) < chances[each, shown])
+        for name, rewards in {"clicks": clicks, "their chances": chances[each, shown]}.items():
+            log = rl.Log.from_arrays(seen, shown, rewards=rewards, propensities=propensities)
+            for method in ("snips", "doubly_robust"):
+                gain = rl.estimate_value(new, log, against=old, method=method, candidates="items")
+                print(f"Floor {floor}, {name}: width {gain.high - gain.low:.4f}. {gain}")
+
+
 def open_bandit(folder):
     """The Open Bandit Dataset's small "men" sample: Saito et al., arXiv 2008.07146; the data is ZOZO's."""
     state = ["position", *(f"user_feature_{index}" for index in range(4))]
@@ -74,9 +93,12 @@ if __name__ == "__main__":
     parser.add_argument("--better", type=int, default=20, help="pairs with a true gain")
     parser.add_argument("--fixed-arms", action="store_true", help="without candidates, which takes seconds a log")
     parser.add_argument("--open-bandit", type=Path, help="a folder with men-bts.csv.gz and men-random.csv.gz")
+    parser.add_argument("--widths", action="store_true", help="of the intervals, with and without a model")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     if options.open_bandit:
         open_bandit(options.open_bandit)
+    elif options.widths:
+        widths(options.seed)
     else:
         error_rate_and_power(options)

@@ -8,6 +8,7 @@ from tables import OFFER_ROLES, offers
 import tfagents_lite as rl
 from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.analysis.exported import Exported
+from tfagents_lite.analysis.table_rows import TableRows
 
 
 def fitted(log, folder, **options):
@@ -42,3 +43,10 @@ def test_arrays_lists_and_masks_reach_it(tmp_path, candidates):
     assert known.all() and (actions == agent.predict(seen, action_mask=masks)).all()
     if candidates:
         assert rl.estimate_value(agent, log, against=tmp_path).differing == 0
+
+
+def test_masks_follow_their_labels():
+    ours, theirs = (rl.Log.from_frame(x, **OFFER_ROLES) for x in (offers(60), offers(60).replace({"none": "bag"})))
+    assert (ours.labels["offer"], theirs.labels["offer"]) == (["café", "gift", "none"], ["bag", "café", "gift"])
+    masks = TableRows(ours.columns, ours.observations, None).masks_in(theirs.columns, np.array([[True, False, True]]))
+    assert masks.tolist() == [[False, True, False]]

@@ -24,7 +24,7 @@ _LEAST_USE, _LEAST_ENTERED = 0.04, 0.1
 """An action gets a search of its own if the policy takes it this often, and a hole counts if it takes it there."""
 _MOST_SCORED = 4
 """An action with more components is searched for without a fitted score, which would take too long for each."""
-_ROWS_FOR_GAPS = 1000
+_ROWS_FOR_GAPS, _ROWS_AT_A_FLOOR = 1000, 30
 _HIGHEST_FLOOR, _CHANCE_OF_RARE_ROWS, _CHANCE_OF_A_HOLE = 0.05, 1e-3, 1e-6
 """The last is the smaller chance, since a hole is the emptiest of many groups."""
 
@@ -75,7 +75,9 @@ def _floor(propensities: np.ndarray) -> float:
     It has one if, in every other row or more, some action has about the least of the logged probabilities.
     """
     least = float(propensities.min())
-    return least if least <= _HIGHEST_FLOOR and np.mean((propensities < 2 * least) / propensities) >= 0.5 else 0.0
+    at_least = propensities[propensities < 2 * least]
+    is_floor = len(at_least) >= _ROWS_AT_A_FLOOR and np.sum(1 / at_least) >= 0.5 * len(propensities)
+    return least if is_floor and least <= _HIGHEST_FLOOR else 0.0
 
 
 def _fits_floor(ratios: np.ndarray, floor: float, chance: float) -> bool:

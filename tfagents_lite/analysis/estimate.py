@@ -160,19 +160,20 @@ def _value(evidence: Evidence, decisions: Decisions, method: str, in_sample: boo
 
 def _gain(evidence: Evidence, both: list[Decisions], method: str, in_sample: list[bool]) -> Gain:
     log, steps, (new, old) = evidence.log, evidence.steps, both
-    differs, about = gains.differing_rows(new, old, evidence), {"method": method, "in_sample": any(in_sample)}
+    differs = gains.differing_rows(new, old, evidence)
+    about: dict[str, Any] = {"method": method, "in_sample": any(in_sample)}
     # In longer episodes, a step in which the two act alike matters if one of them comes to it more often.
     among = differs if steps.is_one_step else np.ones(len(log), bool)
-    findings = [evidence.find(decisions, method, among) for decisions in both]
-    if not differs.any() and (method != "model" or np.array_equal(*(x.contributions for x in findings))):
+    ours, theirs = (evidence.find(decisions, method, among) for decisions in both)
+    if not differs.any() and (method != "model" or np.array_equal(ours.contributions, theirs.contributions)):
         return Gain(0.0, 0.0, 0.0, float(steps.returns().mean()), coverage=1.0, reliable=True, **about)
     if method == "model":
-        finding, share, margins = gains.simulated(*findings, evidence)
+        finding, share, margins = gains.simulated(ours, theirs, evidence)
     else:
-        finding, share, margins = gains.weighted(*findings, evidence.weights(new), differs, evidence)
+        finding, share, margins = gains.weighted(ours, theirs, evidence.weights(new), differs, evidence)
 
     covered, doubts = 1.0, [_FLATTERED] if in_sample[0] else []
-    for name, decisions, own in zip(("new", "old"), both, findings, strict=True):
+    for name, decisions, own in (("new", new, ours), ("old", old, theirs)):
         if not decisions.candidate.is_logged:
             own_share, own_doubts = _doubts(evidence, decisions, own, method, among)
             if method == "model" and log.times is not None:

@@ -65,6 +65,7 @@ class Evidence(ABC):
         """The doubly robust estimate."""
 
     def _ratios(self, decisions: Decisions) -> np.ndarray:
+        assert self.propensities is not None
         is_random = decisions.candidate.is_random
         chances = estimators.uniform_chances(self.steps, self.env_spaces) if is_random else decisions.matches
         return chances.astype(np.float64) / self.propensities
