@@ -105,7 +105,7 @@ CHANGES = {
 }
 
 
-def five_turns(seed, requests=6000, most_late=1000):
+def five_turns(seed, requests=10_000, most_late=1000):
     """Each turn serves, retrains on all but its last half, and gates on that. The score is the least true gain of a
     release over the one before it."""
     shop, random, turns = tasks.Shop(seed, season=1), np.random.default_rng([seed, 3]), []
@@ -118,8 +118,8 @@ def five_turns(seed, requests=6000, most_late=1000):
     with tempfile.TemporaryDirectory() as folder:
         served, journal, waiting = Path(folder, "shop"), Path(folder, "decisions.db"), []
         agent = rl.Bandit(seed=seed)
-        agent.fit(shop_log(seed, 500), verbose=0)
-        agent.export(served, min_probability=0.01)
+        agent.fit(shop_log(seed, 100), verbose=0)
+        agent.export(served, min_probability=0.02)
         released = [true_value(agent)]
         for turn in range(5):
             with (
@@ -143,7 +143,7 @@ def five_turns(seed, requests=6000, most_late=1000):
             turns.append({"gain": str(gain), "true gain": truth - released[-1], "alone": str(alone), "truth": truth})
             print(turns[-1], flush=True)
             if gain.is_better:
-                agent.export(served, min_probability=0.01)
+                agent.export(served, min_probability=0.02)
                 released.append(truth)
     return {"score": min(np.diff(released), default=np.nan), "released": released, "turns": turns}
 
