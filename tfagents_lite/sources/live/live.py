@@ -4,6 +4,7 @@ import atexit
 import itertools
 import queue
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _MOST_UNSAVED = 0.1
 """The share of a loop's steps that may still wait for an update when the agent is saved."""
 _STEPS_FOR_EACH_LATE = 300
 """A prompt learner may be behind by a step for so many that it has learnt from. So at first `observe` waits for it."""
+_LONGEST_REST_MS = 10
 NO_LOG = "No step has been observed yet, so there is no log."
 
 
@@ -245,7 +247,8 @@ class Live:
             try:
                 if self._failure is None:
                     self._learn(records)
-                    self._take_leftovers()
+                    if self._source.is_prompt:
+                        self._take_leftovers()
             except Exception as error:
                 self._failure = error
             finally:
@@ -292,7 +295,9 @@ class Live:
 
     def _take_leftovers(self) -> None:
         """For a prompt learner: the steps that were answered while it was busy. It must not wait for itself."""
-        if self._source.is_prompt and self._handing_over.acquire(blocking=False):
+        # It lets a few gather first, since a learner that never rests takes Python's lock from `act`.
+        time.sleep(min(self._learnt_steps // _STEPS_FOR_EACH_LATE, _LONGEST_REST_MS) / 1000)
+        if self._handing_over.acquire(blocking=False):
             with self._lock:
                 if self._ledger.ready and not self._due.full():
                     self._due.put(self._ledger.take_some())
