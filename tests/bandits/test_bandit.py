@@ -126,6 +126,16 @@ def test_no_reward_is_lost_or_counted_twice(tmp_path):
             np.testing.assert_allclose(agent.estimates(PROBES)[name], together.estimates(PROBES)[name], atol=0.02)
 
 
+def test_a_log_that_has_grown_counts_once_and_any_other_overlap_is_refused():
+    rows = logged(900)
+    agent = fitted(*(log_of(*(x[:count] for x in rows)) for count in (300, 600)))
+    assert evidence_count(agent) == 600
+    with pytest.raises(ValueError, match="would count them twice"):
+        agent.fit(log_of(*(x[300:] for x in rows)))
+    agent.fit(log_of(*(x[600:] for x in rows)), 1, verbose=0)
+    assert evidence_count(agent) == 900
+
+
 def test_two_logs_with_the_same_actions_and_clicks_both_count():
     actions, clicks = np.arange(30) % 3, np.arange(30) % 2
     assert evidence_count(fitted(*(log_of(logged(30, seed)[0], actions, clicks) for seed in (0, 1)))) == 60
@@ -142,6 +152,7 @@ def test_online_it_learns_from_each_reward_once_and_does_not_wait_for_late_ones(
             assert count > 20 or evidence_count(agent) == count
         agent.save(tmp_path / "agent.keras")
         live.observe(late[0], 0.0, terminated=True)
+    assert agent.built_learner.evidence.latest_surprises()[:3, -1].tolist() == [-704, 1, 1]
     assert evidence_count(rl.load(tmp_path / "agent.keras")) == 700 and evidence_count(agent) == 701
     assert np.mean(agent.predict(PROBES) == linear(PROBES.T).argmax(0)) > 0.95
 

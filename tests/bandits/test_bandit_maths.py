@@ -83,9 +83,25 @@ def test_inverse_gap_weights_against_a_loop():
 def test_the_alarm_dates_a_change_and_rare_clicks_do_not_raise_it():
     random, arms = np.random.default_rng(0), np.zeros(2048)
     errors = random.normal(size=2048) - (np.arange(2048) < 150)
-    assert drift.alarm(errors, arms, 1.0, 2048) == pytest.approx(150, abs=15)
+    assert drift.alarm(errors, arms, np.ones(2048), 1.0, 4.0) == pytest.approx(150, abs=15)
     clicks = [(random.random(2048) < 0.005) - 0.005 for _ in range(200)]
-    assert not any(drift.alarm(x, random.integers(3, size=2048), 0.005, 2048) for x in clicks)
+    assert not any(drift.alarm(x, random.integers(3, size=2048), np.ones(2048), 0.005, 1.0) for x in clicks)
+
+
+@pytest.mark.parametrize("nightly", [500, 5000])
+def test_zeros_that_are_reported_after_the_clicks_are_no_change_but_late_rewards_hide_none(nightly):
+    random = np.random.default_rng(0)
+
+    def alarms(clicks, arrival):
+        for now in range(2048, 10_000, 50):
+            latest = np.argsort(arrival, kind="stable")[now - 2048 : now + 1]
+            errors, gaps = clicks[latest[1:]] - 0.3, np.diff(latest)
+            yield drift.alarm(errors[::-1], latest[:0:-1] % 2, gaps[::-1], 0.21, 1.0)
+
+    clicks, times = random.random(10_000) < 0.3, np.arange(10_000)
+    assert not any(alarms(clicks, np.where(clicks, times, (times // nightly + 1) * nightly)))
+    found = list(alarms(clicks & (times < 6000), times + random.integers(nightly // 10, size=10_000)))
+    assert not any(found[:70]) and any(found[:95])  # The change is at the 79th.
 
 
 def test_old_evidence_is_kept_unless_it_misleads():

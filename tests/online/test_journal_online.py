@@ -71,14 +71,14 @@ def test_a_fit_on_a_part_of_the_journal_and_online_share_one_mark(path, fed):
     writer.observe(0, 0, terminated=True)
     agent, early = eager("CQL"), rl.Log.from_journal(path, until=middle)
     agent.fit(early, 1, epochs=1, verbose=0)
-    assert agent._last_source.unseen.all() and not agent.has_learnt_from(rl.Log.from_journal(path, since=middle))
+    assert agent.learnt_rows(early).all() and not agent.has_learnt_from(rl.Log.from_journal(path, since=middle))
     agent.online(journal=path).close()
     assert rewards(fed) == [10]
     writer.observe(writer.act([11])[1], 11, terminated=True)
     log = rl.Log.from_journal(path)
     for unseen in ([11], []):
+        assert log.rewards[~agent.learnt_rows(log)].tolist() == unseen
         agent.fit(log, 1, epochs=1, verbose=0)
-        assert log.rewards[agent._last_source.unseen].tolist() == unseen
 
 
 def test_rewards_of_other_writers_are_learnt_and_are_not_pruned_before_that(path, fed):

@@ -157,7 +157,7 @@ class Trainable(Storable):
         source.connect(self._trainer, self._episodes)
         if isinstance(source, LogSource):
             source.mark_as_learnt()
-            self._log_fingerprints |= set(source.fingerprints)
+            self._log_fingerprints |= {source.fingerprint}
             self.columns = self._inference.columns = source.spec.columns  # A later log may bring a newer catalogue.
             self._remember_rows(source.log)
         elif isinstance(self._last_source, LogSource):
@@ -225,12 +225,8 @@ class Trainable(Storable):
             )
         experience = self._trainer.experience
         starts_replay = spec.log is None and experience.buffer and experience.starts_from_log
-        if (
-            starts_replay
-            and not ours.has_screen
-            and self._last_fit_was_on_log
-            and not isinstance(self._last_source, LogSource)
-        ):
+        lacks_log = self._last_fit_was_on_log and not isinstance(self._last_source, LogSource)
+        if starts_replay and lacks_log and not ours.has_screen:
             raise ValueError(
                 "This agent last learnt from a log, which is to start its replay, and a saved agent or a copy does not "
                 "hold the rows. Open it with rl.load(path, log=log), or with log=False to go on without them. On a "

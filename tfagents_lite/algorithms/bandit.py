@@ -75,7 +75,9 @@ class BanditLearner(Learner):
         gains, legal = policy.gains(features, rows), policy.legal_picks(features, steps.inputs)[:, 0]
         shortfalls = tf.where(legal, tf.reduce_max(tf.where(legal, gains, gains.dtype.min), 1, True) - gains, 0.0)
         stakes = tf.reduce_sum(shortfalls, axis=1) / tf.reduce_sum(tf.cast(legal, tf.float32), axis=1)
-        error = self.evidence.add(policy, *policy.of_action(features, rows, steps.action), steps.reward, stakes)
+        gaps = steps.extras["gap"] if steps.extras else tf.ones_like(stakes)  # An env's rewards come in order.
+        notes = tf.stack([stakes, gaps], axis=1)
+        error = self.evidence.add(policy, *policy.of_action(features, rows, steps.action), steps.reward, notes)
         self.log(squared_error=error)
 
     def loss(self, batch: Batch) -> tf.Tensor:

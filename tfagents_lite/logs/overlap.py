@@ -12,6 +12,7 @@ from tfagents_lite.core.columns import Column, Columns, fold_name, spelling
 from tfagents_lite.logs.log import Log
 
 _KEPT, _RUN, _MOST_NUMBERS = 256, 128, 64
+_WHOLE = "whole"
 _ODD = 0x9E3779B97F4A7C15
 _EVIDENCE = {"rows": (6, 0.9), "runs": (2, 0.1)}
 """How many must come again, and what share that must be of those whose states do. The same customer may well come
@@ -19,7 +20,7 @@ back and click again, which a whole run of customers will not."""
 
 
 def sketches(log: Log, columns: Columns | None) -> Iterator[str]:
-    """Of a sample of single rows, which survive shuffling; and of runs of rows, which differ even where rows repeat.
+    """Of the whole log; of a sample of rows, which survive shuffling; and of runs, which differ where rows repeat.
 
     Args:
         columns: the agent's.
@@ -28,7 +29,9 @@ def sketches(log: Log, columns: Columns | None) -> Iterator[str]:
         return
     values, counts = np.unique(log.rewards, return_counts=True)
     is_telling = log.rewards != values[counts.argmax()]  # The usual reward comes again by chance.
-    for kind, (states, steps) in _checksums(log, columns).items():
+    checksums = _checksums(log, columns)
+    yield f"{_WHOLE} {len(log)} {_prefixes(checksums['rows'][1])[-1]}"
+    for kind, (states, steps) in checksums.items():
         _, places, counts = np.unique(states if kind == "rows" else steps, return_inverse=True, return_counts=True)
         is_unique = counts[places] == 1
         if (found := np.flatnonzero(is_unique & is_telling[: len(steps)])).size and is_unique.mean() > 0.5:
@@ -36,12 +39,20 @@ def sketches(log: Log, columns: Columns | None) -> Iterator[str]:
             yield f"{kind}:{base64.b64encode(np.stack([states[kept], steps[kept]]).astype('<u4').tobytes()).decode()}"
 
 
-def shares_rows(log: Log, columns: Columns | None, known: Iterable[str]) -> bool:
-    """Whether it has rows of any log whose `sketches` are among the `known` texts."""
+def known_beginning(log: Log, columns: Columns | None, known: Iterable[str]) -> int:
+    """How many of its first rows are, in order, a whole log whose `sketches` are among the `known` texts."""
+    wholes = [tuple(map(int, text.split()[1:])) for text in known if text.startswith(_WHOLE)]
+    sums = _prefixes(_checksums(log, columns)["rows"][1]) if wholes else []
+    return max((count for count, whole in wholes if count <= len(log) and int(sums[count - 1]) == whole), default=0)
+
+
+def shares_rows(log: Log, columns: Columns | None, known: Iterable[str], start: int = 0) -> bool:
+    """Whether, from the row `start` on, it has rows of any log whose `sketches` are among the `known` texts."""
     texts = [text.split(":") for text in known if ":" in text]
     if log.rewards is None or not texts:
         return False
-    ours = {kind: [np.unique(x.astype(np.uint32)) for x in both] for kind, both in _checksums(log, columns).items()}
+    found = {kind: both for kind, both in _checksums(log, columns).items() if len(both[0]) > start}
+    ours = {kind: [np.unique(x[start:].astype(np.uint32)) for x in both] for kind, both in found.items()}
     for kind, text in texts:
         if kind in ours:
             theirs = np.frombuffer(base64.b64decode(text), "<u4").reshape(2, -1)
@@ -88,6 +99,11 @@ def _mixed(arrays: list[Any], count: int) -> np.ndarray:
             found = (found + numbers.astype(np.float32).view(np.uint32)) * np.uint64(_ODD)
             found ^= found >> np.uint64(32)
     return found
+
+
+def _prefixes(rows: np.ndarray) -> np.ndarray:
+    """A checksum of the rows up to each one."""
+    return (rows * np.full(len(rows), _ODD, np.uint64).cumprod()).cumsum()
 
 
 def _runs(rows: np.ndarray) -> np.ndarray:

@@ -159,17 +159,6 @@ def fingerprint(log: Log) -> str:
     return hashlib.sha256(np.concatenate([rewards, *sums]).tobytes()).hexdigest()[:16]
 
 
-def checksum(log: Log) -> str:
-    """The same only for the same rows in the same order. Two small logs of clicks can well share a `fingerprint`."""
-    digest = hashlib.sha256()
-    for leaf in tf.nest.flatten([log.batch(name) for name in ("observations", "actions", "rewards")]):
-        if leaf is not None and leaf.dtype == object:  # Rows may share one large list, which is then read once.
-            sums = {key: zlib.crc32(data) for key, data in {id(data): data for data in leaf.flat}.items()}
-            leaf = np.array([sums[id(data)] for data in leaf.flat])
-        digest.update(b"" if leaf is None else np.ascontiguousarray(leaf).data)
-    return digest.hexdigest()[:16]
-
-
 def _stand_apart(observations: Nest, rows: np.ndarray) -> bool:
     """Whether some number, such as a clock, is higher in all these rows than in any other, or lower."""
     leaves = [byte_counts(x) if x.dtype == object else x for x in tf.nest.flatten(observations)]  # A list's length.

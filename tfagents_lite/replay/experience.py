@@ -1,5 +1,6 @@
 """Where batches come from, and when an update is due."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from tfagents_lite.learning.learner import Learner
     from tfagents_lite.logs.transitions import Transitions
 
+NewRows = Callable[[], tuple[np.ndarray, np.ndarray]]
+"""Gives the rows of a log that are new to the agent: any that have no order, and those that follow on in time."""
 GROUP_UPDATES, GROUP_STEPS = 16, 64
 """Beside a host env, launching the update's program costs as much as ten small updates. So by default
 so many of them run together, unless that takes more than so many env steps."""
@@ -50,8 +53,8 @@ class Experience:
         """Gets ready for rollouts `[steps, num_envs]`. Returns the policy that is to collect them."""
         return collector
 
-    def take_log(self, steps: "Transitions", rows: np.ndarray, is_ordered: bool) -> "Experience | None":
-        """May take in a log's new `rows`, and return the experience to train on. By default that is a `DataSet`."""
+    def take_log(self, steps: "Transitions", new_rows: NewRows) -> "Experience | None":
+        """May take in a log's rows, and return the experience to train on. By default that is a `DataSet`."""
         return None
 
     def end_epoch(self) -> None:

@@ -14,8 +14,9 @@ from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.arrays import chunks, pick_rows, shared_lists
 from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.logs.log import Log
+from tfagents_lite.logs.overlap import known_beginning, shares_rows
 from tfagents_lite.logs.picks import forgotten_candidates, spaces_with
-from tfagents_lite.logs.transitions import Transitions, checksum, fingerprint
+from tfagents_lite.logs.transitions import Transitions, fingerprint
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.replay.data_set import CHUNK_BYTES, DataSet, check_masks
 from tfagents_lite.replay.experience import Experience
@@ -32,24 +33,17 @@ class LogSource(Source):
     """
 
     rollout_size = 1
-    unseen: np.ndarray
-    """For each row, whether the agent had yet to learn from it when this `fit` opened the log."""
 
     def __init__(self, log: Log, known: frozenset[str], marks: Marks, learns_values: bool) -> None:
-        self.log, self.description = log, f"a log of {len(log):,} rows"
-        self.fingerprints = fingerprint(log), checksum(log)
-        self._is_new, self._has_new_rows = (x not in known for x in self.fingerprints)
-        self._learns_values = learns_values
-        self._marks = marks
+        self.log, self.fingerprint, self.description = log, fingerprint(log), f"a log of {len(log):,} rows"
+        self._is_new, self._learns_values = self.fingerprint not in known, learns_values
+        self._known, self._marks = known, marks
         self._data_set: DataSet | None = None
 
     def open(self, request: Request, needs: Needs, cleanup: ExitStack) -> None:
         if request.num_envs or request.workers:
             raise ValueError("A log has no envs to run: leave num_envs and workers out.")
         log, is_first = self.log, needs.env_spaces is None
-        self.unseen = np.full(len(log), self._has_new_rows)
-        if log.journal:
-            self.unseen = ~self._marks.cover(log.journal, log.batch("spans"))
         columns = log.columns if is_first else needs.columns
         if columns and is_first and not needs.takes(log.action_space):
             columns = columns.with_ranked_actions()
@@ -72,10 +66,8 @@ class LogSource(Source):
     def connect(self, trainer: Trainer, episodes: EpisodeWindow) -> None:
         if hasattr(self, "trainer"):
             return
-        learner, times = trainer.learner, self.log.times
-        rows = np.flatnonzero(self.unseen)
-        rows = rows if times is None else rows[np.argsort(times[rows], kind="stable")]
-        if own := trainer.experience.take_log(self._steps, rows, times is not None):
+        learner = trainer.learner
+        if own := trainer.experience.take_log(self._steps, self._new_rows):
             self.trainer = Trainer(learner, own)
             return
         self._data_set = DataSet(learner, self._steps)
@@ -87,6 +79,27 @@ class LogSource(Source):
             self._is_new = False
         if not int(learner.optimizer.iterations):
             _start_values(learner, self._steps)
+
+    def _new_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those that the agent has not learnt from: any with no order, and then those that follow on in time."""
+        log, columns = self.log, self.spec.columns
+        if log.journal:
+            is_new = ~self._marks.cover(log.journal, log.batch("spans"))
+        else:
+            start = known_beginning(log, columns, self._known)
+            if shares_rows(log, columns, self._known, start):
+                raise ValueError(
+                    "This agent has already learnt from some of this log's rows, and would count them twice. Give it "
+                    "only the new rows, or the earlier log with those at its end; or fit a new agent on all of them."
+                )
+            is_new = np.arange(len(log)) >= start
+        rows = np.flatnonzero(is_new)
+        if log.times is None:
+            return rows, rows[:0]
+        # Rows of the same time may be sorted by anything, and late rewards may be the poorer ones.
+        rows = rows[np.lexsort((np.random.default_rng(0).random(len(rows)), log.times[rows]))]
+        follows_on = log.times[rows] > log.times[~is_new].max(initial=-np.inf)
+        return rows[~follows_on], rows[follows_on]
 
     def end_epoch(self) -> None:
         self.trainer.experience.end_epoch()

@@ -5,23 +5,33 @@ import numpy as np
 from tfagents_lite.learning.bandit import ridge
 
 _ALARM, _LEAST_LOG_ODDS = 4.0, 6.0
+_STRETCH = 32
 _SHARES = 4.0 ** -np.arange(11)
 
 
-def alarm(errors: np.ndarray, arms: np.ndarray, noise: float, longest: int) -> int:
-    """For how many of the latest rewards the errors have leant one way, or 0. They come with the latest first.
+def alarm(errors: np.ndarray, arms: np.ndarray, gaps: np.ndarray, noise: float, largest: float) -> int:
+    """How many of the latest rewards hold a run of decisions whose errors lean one way, or 0.
 
+    The arrays have the latest reward first. Clicks may be reported long before their absence is, so runs are taken in
+    the order of the decisions, and one whose reward is not here counts as the `largest` error against the alarm.
     All arms together count only if they pay less than expected: if they pay more, nothing need change.
     """
-    errors, arms, best = errors[:longest], arms[:longest], (_ALARM, 0)
+    order = np.argsort(places := np.cumsum(gaps) - gaps, kind="stable")
+    missing = np.maximum(np.diff(places[order], prepend=places.min()) - 1, 0)
+    # The run ends before the latest decisions, of which many still wait.
+    sparseness = np.convolve(missing, np.ones(_STRETCH), "valid")
+    end = int(np.argmax(sparseness <= sparseness.min() + 1))
+    order, missing = order[end:], np.append(0, missing[end + 1 :])
+    errors, arms, best = errors[order], arms[order], (_ALARM, 0)
     groups = [(np.ones(len(arms), bool), -1.0)]
     if np.ptp(arms):
-        groups += [(arms == arm, sign) for arm in np.unique(arms[:32]) for sign in (-1.0, 1.0)]
+        groups += [(arms == arm, sign) for arm in np.unique(arms[:_STRETCH]) for sign in (-1.0, 1.0)]
     for is_member, sign in groups:
-        own = errors * is_member
+        own, count = errors * is_member, np.cumsum(is_member)
+        lean = sign * np.cumsum(own) - largest * np.cumsum(missing) * count / np.arange(1, len(own) + 1)
         # The errors' own size keeps a few rare, large rewards from counting as a change.
-        scores = sign * np.cumsum(own) / np.sqrt(np.maximum(np.cumsum(own**2), noise * np.cumsum(is_member)) + 1e-300)
-        best = max(best, (scores.max(), int(scores.argmax()) + 1))
+        scores = lean / np.sqrt(np.maximum(np.cumsum(own**2), noise * count) + 1e-300)
+        best = max(best, (scores.max(), int(order[: scores.argmax() + 1].max()) + 1))
     return best[1]
 
 

@@ -10,6 +10,8 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.learning.bandit import prior, ridge
 from tfagents_lite.models.bandit import BanditPolicy
 
+GLITCH = 10.0
+"""How many times farther out than nearly all others a reward must be, to be cut."""
 WINDOW = 2048
 """How many of the latest errors are searched for a change."""
 
@@ -21,7 +23,8 @@ class Evidence(keras.Layer):
         total: the `ridge` sums of every reward so far.
         folded: the part of `total` whose rows are no longer stored.
         rewards: how many there have been. `folded_until`, `trained_until` and the like are values of this count.
-        surprises: of the latest rewards, in a ring: the arm, the error, and how much the choice mattered.
+        surprises: of the latest rewards, in a ring: the arm, the error, how much the choice mattered, and the gap:
+            how many decisions after the previous reward's its own was made.
     """
 
     def __init__(self, policy: BanditPolicy) -> None:
@@ -35,7 +38,7 @@ class Evidence(keras.Layer):
         self.total, self.folded, self.surprises = (
             add("total", shape),
             add("folded", shape),
-            add("surprises", (WINDOW, 3)),
+            add("surprises", (WINDOW, 4)),
         )
         self.rewards, self.folded_until, self.trained_until, self.refitted_at, self.watched_from = (
             add(name, dtype="int64")
@@ -48,8 +51,8 @@ class Evidence(keras.Layer):
         self.bounds.assign([-np.finfo(np.float32).max, np.finfo(np.float32).max])
         self.built = True
 
-    def add(self, policy: BanditPolicy, rows: tf.Tensor, arms: tf.Tensor, rewards: tf.Tensor, stakes: tf.Tensor) -> Any:
-        """Takes features `[N, size]`, and `[N]` of the others. Returns the mean squared error before the update."""
+    def add(self, policy: BanditPolicy, rows: tf.Tensor, arms: tf.Tensor, rewards: tf.Tensor, notes: tf.Tensor) -> Any:
+        """Takes features `[N, size]`, and as `notes` each row's stake and gap. Returns the mean squared error."""
         rewards, arms = self.bounded(rewards), tf.cast(arms, tf.int64)
         errors = rewards - policy.centre - tf.reduce_sum(rows * tf.gather(policy.mean.value, arms), axis=1)
 
@@ -66,7 +69,7 @@ class Evidence(keras.Layer):
             policy.root.value.scatter_sub(
                 tf.IndexedSlices(whitened * (direction / (variance + tf.sqrt(variance))), arm)
             )
-            surprise = tf.stack([tf.cast(arm, tf.float32), error * tf.math.rsqrt(variance), stakes[index]])
+            surprise = tf.concat([[tf.cast(arm, tf.float32), error * tf.math.rsqrt(variance)], notes[index]], axis=0)
             place = (self.rewards.value.assign_add(1) - 1) % WINDOW
             self.surprises.value.scatter_update(tf.IndexedSlices(tf.cast(surprise, tf.float64), place))
 
@@ -77,6 +80,10 @@ class Evidence(keras.Layer):
     def bounded(self, rewards: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value(rewards, self.bounds.value[0], self.bounds.value[1])
 
+    def largest_error(self) -> float:
+        """About how far a reward can be from the usual one. It is huge until enough of them have varied."""
+        return float(np.ptp(self.bounds.numpy().astype(float))) / 2 / GLITCH
+
     def spread(self) -> tf.Tensor:
         """The rewards' standard deviation. It has a floor, so that rounding does not count while all are equal."""
         total = self.total.value.read_value()
@@ -85,7 +92,7 @@ class Evidence(keras.Layer):
         return tf.cast(tf.sqrt(tf.maximum(square - mean**2, 1e-14 * square + 1e-60)), tf.float32)
 
     def latest_surprises(self) -> np.ndarray:
-        """`[N, 3]`, with the latest first."""
+        """`[N, 4]`, with the latest first."""
         now = int(self.rewards.numpy())
         return self.surprises.numpy()[(now - 1 - np.arange(min(now - int(self.watched_from.numpy()), WINDOW))) % WINDOW]
 

@@ -13,7 +13,7 @@ from tfagents_lite.learning.bandit.refit import LEAST_TO_TRAIN, Refitter
 from tfagents_lite.learning.bandit.rows import Rows
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.experience import Experience
+from tfagents_lite.replay.experience import Experience, NewRows
 
 _LEAST_STEPS, _MOST_STEPS = 50, 3000
 """Gradient steps in one refit. Between these, it takes one for each new row."""
@@ -79,18 +79,22 @@ class BanditExperience(Experience):
         if self._learner.trainable:
             self._rows.add(fold_batch(fresh.trajectory))
 
-    def take_log(self, steps: Transitions, rows: np.ndarray, is_ordered: bool) -> Experience:
+    def take_log(self, steps: Transitions, new_rows: NewRows) -> Experience:
+        unordered, ordered = new_rows()
         if not steps.is_one_step:
             self._say_that_it_ignores_the_future()
         self.resume()
         self._learner.ever_legal.add(steps.masks)
-        # A change can be looked for only if the rows are known to be in the order of time.
-        follows = is_ordered and self.settings.given.forgetting is None
-        size = min(self._capacity // 4, max(len(rows) // 10, _LEAST_TO_CHECK) if follows else self._capacity)
-        if len(rows) and self._learner.trainable:
-            for piece in np.array_split(rows, math.ceil(len(rows) / size)):
-                self._take_piece(steps, piece, follows)
+        if self._learner.trainable:
+            self._take_rows(steps, unordered, follows=False)
+            self._take_rows(steps, ordered, follows=self.settings.given.forgetting is None)
         return OnLog(self._learner, self._refitter)
+
+    def _take_rows(self, steps: Transitions, rows: np.ndarray, follows: bool) -> None:
+        """With `follows`, it looks for a change before each tenth of them."""
+        size = min(self._capacity // 4, max(len(rows) // 10, _LEAST_TO_CHECK) if follows else self._capacity)
+        for piece in np.array_split(rows, math.ceil(len(rows) / size)) if len(rows) else ():
+            self._take_piece(steps, piece, follows)
 
     def _take_piece(self, steps: Transitions, rows: np.ndarray, follows: bool) -> None:
         refitter, policy = self._refitter, self._learner.policy
@@ -113,12 +117,13 @@ class BanditExperience(Experience):
     def _follow_change(self) -> bool:
         evidence, now = self._evidence, int(self._evidence.rewards.numpy())
         evidence.next_check.assign(now + _CHECK_EVERY)
-        arms, errors, stakes = evidence.latest_surprises().T
+        arms, errors, stakes, gaps = evidence.latest_surprises().T
         if self.settings.given.forgetting is not None or now < _LEAST_TO_CHECK or len(errors) < _CHECK_EVERY:
             return False
         # Where rewards have no noise, the least bias would count. It matters only beside what the choice is worth.
         noise = max(np.mean(errors**2), np.mean(stakes**2))
-        age = min(drift.alarm(errors, arms, noise, now // 2), self._refitter.stored)
+        age = drift.alarm(errors, arms, gaps, noise, evidence.largest_error())
+        age = min(age, now // 2, self._refitter.stored)
         if not age or self._refitter.forget_before(age, noise):
             return bool(age)
         evidence.next_check.assign(now + max(_CHECK_EVERY, age // 8))

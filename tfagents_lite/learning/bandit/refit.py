@@ -12,6 +12,7 @@ from tfagents_lite.compiling.executor import compile_loop
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import unfold_batch
 from tfagents_lite.learning.bandit import drift, prior, ridge
+from tfagents_lite.learning.bandit.evidence import GLITCH
 from tfagents_lite.learning.bandit.rows import Rows
 from tfagents_lite.learning.minimizer import state_of
 from tfagents_lite.models.normalization import review_normalizers
@@ -20,7 +21,6 @@ LEAST_TO_TRAIN, LEAST_TO_JUDGE = 16, 64
 """Rows. With fewer than the second, the prior stays as it began."""
 _GROWTH = 0.1
 _CHUNK, _MOST_HELD_OUT = 2048, 20_000
-_GLITCH = 10.0
 
 
 class Refitter:
@@ -143,7 +143,7 @@ class Refitter:
         usual = np.median(rewards)
         if len(sizes := np.sort(np.abs(rewards[rewards != usual] - usual))) < 30:
             return
-        low, high = usual - _GLITCH * sizes[-3], usual + _GLITCH * sizes[-3]
+        low, high = usual - GLITCH * sizes[-3], usual + GLITCH * sizes[-3]
         if (earlier := self._evidence.bounds.numpy())[1] < np.finfo(np.float32).max:
             low, high = min(low, earlier[0]), max(high, earlier[1])
         self._evidence.bounds.assign(np.clip([low, high], -3e38, 3e38))

@@ -86,7 +86,7 @@ class Layout:
 
     def rollout(self, records: np.ndarray, columns: int, with_propensities: bool) -> Rollout:
         """Episode after episode down each column. A step is cut unless the next row is what followed it."""
-        records = _by_episode(records)
+        records = by_episode(records)
         goes_on = self._goes_on(records) & np.append(np.diff(records["step"]) == 1, False)
         goes_on.reshape(columns, -1)[:, -1] = False
         starts = np.append(True, ~goes_on[:-1])
@@ -105,7 +105,7 @@ class Layout:
         return Rollout(steps, tf.nest.map_structure(lambda x: x[-1], steps.successor), propensities)
 
     def log(self, records: np.ndarray, columns: Columns | None, with_propensities: bool) -> Log:
-        records, policy = _by_episode(records), self._policy
+        records, policy = by_episode(records), self._policy
         actions, goes_on = policy.codec.to_env(self.get(records, "sample")), self._goes_on(records)
         batches: dict[str, Any] = {
             "observations": self.get(records, "observation"),
@@ -132,5 +132,5 @@ class Layout:
         return live_steps.goes_on(records, *leaves)
 
 
-def _by_episode(records: np.ndarray) -> np.ndarray:
+def by_episode(records: np.ndarray) -> np.ndarray:
     return records[np.lexsort((records["ticket"], records["episode"]))]

@@ -15,7 +15,7 @@ from tfagents_lite.models.sampling import for_sampling
 from tfagents_lite.replay.experience import WarmUp
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.schedules import next_budget
-from tfagents_lite.sources.live.records import Layout
+from tfagents_lite.sources.live.records import Layout, by_episode
 from tfagents_lite.sources.source import Arrival, Source, Spec
 
 
@@ -40,7 +40,7 @@ class LiveSource(Source):
         self._stretch_budget(self.spec.steps)
         context.rate_is_scheduled.assign(True)
         self._rate_share = tf.Variable(1.0, trainable=False)
-        self._recent = self.layout.blank(0)
+        self._recent, self._last_ticket = self.layout.blank(0), 0
         self._arrival = self._as_arrival(self.layout.blank(self.rollout_size), 0)
 
     def start(self, last_step: int) -> None:
@@ -77,7 +77,13 @@ class LiveSource(Source):
         self.trainer.finish()
 
     def _as_arrival(self, records: np.ndarray, new_steps: int) -> Arrival:
-        return Arrival(self.layout.rollout(records, self._columns, self.trainer.learner.on_policy), np.int64(new_steps))
+        rollout = self.layout.rollout(records, self._columns, self.trainer.learner.on_policy)
+        if self.is_prompt:  # It gets steps in any order, so it is told how many decisions each is from the one before.
+            tickets = by_episode(records)["ticket"]
+            gaps = np.float32(np.diff(tickets, prepend=self._last_ticket or tickets[0] - 1))[:, None]
+            rollout = rollout._replace(trajectory=rollout.trajectory._replace(extras={"gap": gaps}))
+            self._last_ticket = int(tickets[-1])
+        return Arrival(rollout, np.int64(new_steps))
 
     def _stretch_budget(self, steps: int) -> None:
         context = self.trainer.context
