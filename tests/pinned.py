@@ -160,6 +160,12 @@ CASES = {
         lambda: {"candidates": "items", "action_mask": True, "item_units": (4, 4), "memory": "gru", "memory_units": 4},
     ),
     "dqn-graph": ("DQN", Neighbour, lambda: {"candidates": True, "item_units": (4, 4), "prioritized": True}),
+    "bandit": ("Bandit", env(), lambda: {"hidden_units": (4,), "rollout_steps": 4}),
+    "bandit-slate": (
+        "Bandit",
+        lambda: Shelf(4, picks=2, mask="info"),
+        lambda: {"candidates": "items", "action_mask": True, "hidden_units": (4,), "rollout_steps": 4},
+    ),
     "sac-history": ("SAC", lambda: History(box=True), lambda: {"item_units": (4, 4)}),
 }
 
