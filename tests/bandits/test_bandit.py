@@ -1,3 +1,4 @@
+import time
 import warnings
 
 import gymnasium as gym
@@ -99,6 +100,47 @@ def test_a_change_within_a_log_is_followed_only_if_its_order_is_known(order):
     frame = frame.assign(reward=rewards, day=range(3000)).sample(frac=1, random_state=0)
     agent = fitted(rl.Log.from_frame(frame, state=["x", "y"], action="arm", reward="reward", order=order))
     assert agent.predict({"x": 2.0, "y": 0.0}) == {"arm": "b" if order else "a"}
+
+
+def test_rows_of_one_day_that_are_sorted_by_outcome_are_no_change():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": 0.5, "arm": ["a", "b"] * 1500, "click": np.arange(3000) < 600, "day": "2025-03-01"})
+    agent = fitted(rl.Log.from_frame(frame, state="x", action="arm", reward="click", order="day"))
+    assert evidence_count(agent) == 3000
+
+
+def test_older_rewards_do_not_overrule_newer_ones_and_late_zeros_erase_nothing(tmp_path):
+    path, random, spaces = tmp_path / "decisions.db", np.random.default_rng(0), (Box(0, 1, (1,)), Discrete(2))
+    writer = rl.Bandit(seed=0, hidden_units=())
+    with writer.online(*spaces, journal=path, min_probability=0.5) as live, rl.Journal(path) as journal:
+        for best in (0, 1):
+            since = time.time()
+            for _ in range(700):
+                action, ticket = live.act([0.5])
+                if random.random() < (0.6 if action == best else 0.1):
+                    live.observe(ticket, 1.0, terminated=True)
+            journal.settle(0, older_than=0)
+    assert writer.estimates([0.5])["q_values"].min() > 0.05
+    agent = fitted(rl.Log.from_journal(path, since=since))
+    agent.online(journal=path).close()
+    np.testing.assert_allclose(agent.estimates([0.5])["q_values"], [0.1, 0.6], atol=0.1)
+    assert agent.learnt_rows(rl.Log.from_journal(path)).all()
+
+
+def test_a_withdrawn_item_does_not_come_back_from_the_journal_and_a_dropped_floor_is_named(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    items = pandas.DataFrame({"sku": list("abc"), "price": [1.5, 2.5, 3.5]})
+    frame = pandas.DataFrame({"hour": np.linspace(0, 23, 30), "sku": list("abc") * 10, "sales": [1, 2, 3] * 10})
+    agent = fitted(rl.Log.from_frame(frame, state="hour", action="sku", reward="sales", catalogue=items))
+    with agent.online(journal=tmp_path / "decisions.db") as live:
+        for catalogue in (items, items[:2]):
+            live.observe(live.act({"hour": 9.5}, catalogue=catalogue)[1], 2.5, terminated=True)
+    assert agent.predict({"hour": 9.5}) == {"sku": "c"}
+    agent.export(tmp_path / "served", min_probability=0.1)
+    agent.fit(rl.Log.from_journal(tmp_path / "decisions.db"), 1, verbose=0)
+    assert agent.predict({"hour": 9.5}) == {"sku": "b"}
+    with pytest.warns(UserWarning, match="the new one has no floor"):
+        agent.export(tmp_path / "served")
 
 
 def test_units_and_a_glitch_change_no_choice():

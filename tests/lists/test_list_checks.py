@@ -47,7 +47,8 @@ def plays_soundly(report):
 )
 def test_it_finds_the_candidates_and_blames_nothing(env, arguments, note):
     report = rl.check_env(env)
-    assert plays_soundly(report) and note in str(report) and report.suggestion == f"rl.PPO({arguments})", report
+    agent = "PPO" if env is Queue else "Bandit"  # The others' episodes have one step.
+    assert plays_soundly(report) and note in str(report) and report.suggestion == f"rl.{agent}({arguments})", report
 
 
 def test_of_two_lists_it_takes_the_longer_that_can_be_played_or_the_one_that_it_is_told():

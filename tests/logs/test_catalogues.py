@@ -10,7 +10,6 @@ import pytest
 
 import tfagents_lite as rl
 from tfagents_lite.core.columns import Columns
-from tfagents_lite.logs.catalogues import EachRow
 from tfagents_lite.logs.transitions import fingerprint
 
 ROLES = {"state": "hour", "action": "sku", "reward": "click"}
@@ -178,18 +177,9 @@ def test_the_fingerprint_goes_by_the_ids():
     assert fingerprint(read(clicks(sku="a"))) != fingerprint(read(clicks(sku="x"), items(sku=list("xyz"))))
 
 
-def test_rows_may_each_have_their_own_catalogue():
-    versions = [{"sku": ["a", "c"], "price": [1, 2]}, {"sku": ["b", "a"], "price": [3, 4], "more": [0, 1]}]
-    log = read(catalogue=EachRow(versions, [0, 1, 1]))
-    assert prices(log) == [[1, 2], [3, 4], [3, 4]]
-    assert log.actions.tolist() == [1, 1, 0]
-    assert log.catalogue.items.ids == ("c", "b", "a")
-    assert log.encode({"hour": 1})["sku"]["price"].tolist() == [2, 3, 4]
-    first = read(features="price").columns
-    assert first.followed_by(
-        read(clicks(sku="z"), items(sku=list("xyz")), features="price").columns
-    ).catalogue.items.ids == tuple("xyz")
-    assert first.followed_by(log.columns).catalogue.items == log.catalogue.items
+def test_a_later_logs_catalogue_replaces_the_items():
+    later = read(clicks(sku="z"), items(sku=list("xyz")), features="price").columns
+    assert read(features="price").columns.followed_by(later).catalogue.items.ids == tuple("xyz")
 
 
 def test_a_frame_that_is_changed_in_place_is_read_again():

@@ -6,7 +6,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, ClassVar, Self
 
 import keras
@@ -186,6 +186,8 @@ class Agent(Trainable):
                 first learns from those of its rewards that it has not seen.
         """
         self._check_not_online("online")
+        if self.built and journal is not None:
+            self._learn_older_rewards(journal)
         steps = checks.optional(checks.integer())("steps", steps)
         limit = checks.integer(1, 10**8)
         capacities = limit("max_pending", max_pending), checks.optional(limit)("log_capacity", log_capacity)
@@ -350,6 +352,18 @@ class Agent(Trainable):
     def _check_not_online(self, verb: str) -> None:
         if self._live:
             raise ValueError(f"This agent is learning online: close() that before you call {verb}.")
+
+    def _learn_older_rewards(self, journal: Any) -> None:
+        """Those from before its latest log. A loop would take them for the newest, so they are learnt as a log."""
+        if (since := self._trainer.experience.recent_since()) < 0:
+            return
+        with Journal(journal) as file:
+            has_older = file.has_rewards_before(since, self._marks.gaps(file.id))
+        if has_older:
+            with suppress(ValueError):  # The loop passes over what the agent cannot learn from, and says so.
+                log, columns = Log.from_journal(journal, until=since, pending="drop"), self.columns
+                self.fit(log, 1, verbose=0)
+                self.columns = self._inference.columns = columns  # Not the catalogue of those days.
 
     def _end_online(self, problem: str | None) -> None:
         self._live = self._loop = None

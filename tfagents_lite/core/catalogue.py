@@ -80,8 +80,8 @@ class Catalogue:
     items: Offer
     offered: str | None = None
     """The column with the ids on offer in each row."""
-    is_partial: bool = False
-    """Whether `items` are gathered from rows that had different catalogues."""
+    newest: Offer | None = None
+    """Where `items` are gathered from rows with catalogues of their own: that of the last row. It is not saved."""
 
     @property
     def space(self) -> gym.Space:
@@ -137,20 +137,20 @@ class Catalogue:
         return [data[span] for span in spaces.spans(sizes)]
 
     def followed_by(self, later: "Catalogue") -> "Catalogue":
-        """After a further log, with the same columns. A whole catalogue replaces the items, and a partial one adds."""
-        items = latest([self.items, later.items]) if later.is_partial else later.items
-        return dataclasses.replace(self, items=items, offered=self.offered or later.offered)
+        """After a further log, with the same columns. Its newest catalogue replaces the items."""
+        items = later.newest or later.items
+        return dataclasses.replace(self, items=items, newest=None, offered=self.offered or later.offered)
 
     def to_json(self) -> dict[str, Any]:
         items = {"ids": list(self.items.ids), "data": base64.b64encode(self.items.data).decode()}
         features = [column.to_json() for column in self.features]
-        return {"name": self.name, "features": features, "offered": self.offered, "is_partial": self.is_partial} | items
+        return {"name": self.name, "features": features, "offered": self.offered} | items
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Catalogue":
         features = [Column(**fields) for fields in given["features"]]
         items = Offer(tuple(given["ids"]), base64.b64decode(given["data"]))
-        return cls(given["name"], features, items, given["offered"], given["is_partial"])
+        return cls(given["name"], features, items, given["offered"])
 
     @functools.cached_property
     def _table(self) -> Table:

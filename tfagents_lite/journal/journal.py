@@ -125,9 +125,8 @@ class Journal:
         """Writes what an action led to, as `online` does. The same again is harmless, and anything else is refused."""
         if not (found := self.file.read(_FIND, [as_text("ticket", ticket)])):
             raise ValueError(f"The ticket {ticket!r} is unknown to the journal {self.file.path}, or was pruned.")
-        decision, form_id, catalogue, episode, named, has_next, default, deadline, is_default, earned, *sequel = found[
-            0
-        ]
+        decision, form_id, catalogue, episode, named, has_next, *answer = found[0]
+        default, deadline, is_default, earned, *sequel = answer
         form, now = self.form(form_id), time.time()
         arguments = reward, next_observation, terminated, truncated, next_action_mask
         if next_observation is None:
@@ -266,6 +265,13 @@ class Journal:
         """Writes a decision. Returns False if another writer has taken its ticket."""
         values = names._asdict() | decision | {"inputs": request.inputs, "mask": request.mask}
         return self._insert(_DECIDE, values, request.items)
+
+    def has_rewards_before(self, moment: float, spans: list[list[int]]) -> bool:
+        """Whether a reward in one of these spans is for a decision from before that time."""
+        query = (
+            "SELECT 1 FROM rewards JOIN decisions d ON d.id = decision WHERE number > ? AND number <= ? AND d.time < ?"
+        )
+        return any(self.file.read(f"{query} LIMIT 1", [*span, moment]) for span in spans)
 
     def settle_overdue(self) -> None:
         reward, seconds = self.file.read("SELECT default_reward, default_after FROM journal")[0]

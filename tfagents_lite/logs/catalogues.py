@@ -2,15 +2,13 @@
 
 import dataclasses
 import functools
-import itertools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from tfagents_lite.core.catalogue import Catalogue, Offer, checked_ids, latest, packed
+from tfagents_lite.core.catalogue import Catalogue, Offer, checked_ids, packed
 from tfagents_lite.core.columns import Column, Columns, fold_name, is_blurred_by_float32, spelling
 from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.logs import column_types
@@ -19,21 +17,6 @@ from tfagents_lite.logs.table import MISSING_MARKS, Cells, Table, Wanted
 
 _FEW_ITEMS = 7
 """So few may each have a label of their own, as the tiers of a subscription do."""
-
-
-class EachRow(NamedTuple):
-    """A `catalogue` for rows that had different ones."""
-
-    catalogues: Sequence[Mapping[str, Sequence[Any]]]
-    """Each as a dict of columns, oldest first. The columns that all of them have are the features."""
-    which: Sequence[int]
-    """For each row, the index of its catalogue."""
-
-    def frame(self) -> pd.DataFrame:
-        """All their items, end to end."""
-        names = [name for name in self.catalogues[-1] if all(name in items for items in self.catalogues)]
-        columns = {name: list(itertools.chain.from_iterable(x[name] for x in self.catalogues)) for name in names}
-        return pd.DataFrame(columns, dtype=object)
 
 
 class CatalogueRoles(Roles):
@@ -67,8 +50,7 @@ class CatalogueRoles(Roles):
         def refusal(row: int, problem: str) -> ValueError:
             return table.fault([name], row, problem)
 
-        is_one = not isinstance(self.catalogue, EachRow)
-        ids = checked_ids(_as_numbers(table.raw) if is_text else table.raw, refusal, MOST_ITEMS if is_one else np.inf)
+        ids = checked_ids(_as_numbers(table.raw) if is_text else table.raw, refusal, MOST_ITEMS)
         for row in (row for row, item in enumerate(ids) if item in MISSING_MARKS and item not in ("NA", "None")):
             raise refusal(row, f"{ids[row]!r} is not an id, but marks a missing value.")
         if re.match(r"(grand )?(total|sum)", fold_name(str(ids[-1]))):
@@ -77,15 +59,8 @@ class CatalogueRoles(Roles):
         typed = self._item_roles(features).typed(table, len(set(ids)))
         catalogue = Catalogue(name, [column for column, _ in typed], Offer((), b""), self.offered)
         data = catalogue.pack({column.name: values for column, values in typed})
-        lengths = [len(ids)] if is_one else [len(items[name]) for items in self.catalogue.catalogues]
-        size, self._versions = len(data) // len(ids), []
-        for start, end in itertools.pairwise([0, *itertools.accumulate(lengths)]):
-            self._versions.append(Offer(ids[start:end], data[start * size : end * size]))
-            # On a copy, whose index of the ids is not kept.
-            dataclasses.replace(self._versions[-1]).check_distinct(lambda row, x, at=start: refusal(at + row, x))  # type: ignore[misc]
-        is_partial = len(self._versions) > 1
-        items = latest(self._versions) if is_partial else self._versions[0]
-        self._catalogue = dataclasses.replace(catalogue, items=items, is_partial=is_partial)
+        self._catalogue = dataclasses.replace(catalogue, items=Offer(ids, data))
+        self._catalogue.items.check_distinct(refusal)
 
     def _check_declared(self, features: Sequence[str] = ()) -> None:
         """It waits for the catalogue, whose columns may be named too."""
@@ -107,24 +82,20 @@ class CatalogueRoles(Roles):
     def _with_actions(self, table: Table, columns: Columns, batches: dict[str, Any]) -> tuple[Columns, dict[str, Any]]:
         (name,), count = self.action, len(table.rows)
         chosen, offers, places = table.cells(name), np.empty(count, object), np.empty(count, np.int64)
-        which = np.asarray(self.catalogue.which)[table.kept] if isinstance(self.catalogue, EachRow) else np.zeros(count)
-        order = np.argsort(which, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(which[order])) + 1):
-            whole = self._versions[int(which[rows[0]])]
-            indexed = dataclasses.replace(whole)
-            offers[rows], places[rows] = whole, _places_in(indexed, chosen, rows)
-            if self.offered:
-                self._narrow(table, indexed, rows, offers, places)
+        whole = self._catalogue.items
+        offers[:], places[:] = whole, _places_in(whole, chosen)
+        if self.offered:
+            self._narrow(table, whole, offers, places)
         batches |= {"actions": places, "offers": offers}
         for role in {"observations", "next_observations"} & batches.keys():
             batches[role][name] = packed(offers)
         return dataclasses.replace(columns, action=[Column(name)], catalogue=self._catalogue), batches
 
-    def _narrow(self, table: Table, whole: Offer, rows: np.ndarray, offers: np.ndarray, places: np.ndarray) -> None:
-        """Changes these rows' offers and places from the whole catalogue to what `offered` lists."""
-        take, cells = functools.cache(whole.take), table.raw[table.kept[rows]]
-        listed = whole.listed(cells, lambda at, problem: table.fault([str(self.offered)], rows[at], problem))
-        for row, on_offer in zip(rows.tolist(), listed, strict=True):
+    def _narrow(self, table: Table, whole: Offer, offers: np.ndarray, places: np.ndarray) -> None:
+        """Changes the rows' offers and places from the whole catalogue to what `offered` lists."""
+        take, cells = functools.cache(whole.take), table.raw[table.kept]
+        listed = whole.listed(cells, lambda at, problem: table.fault([str(self.offered)], at, problem))
+        for row, on_offer in enumerate(listed):
             if (place := int(places[row])) not in on_offer:
                 raise table.fault(self.action, row, f"{whole.ids[place]!r} is not among the ids in {self.offered!r}.")
             offers[row], places[row] = take(on_offer), on_offer.index(place)
@@ -182,9 +153,9 @@ def _as_numbers(texts: np.ndarray) -> np.ndarray:
     return texts
 
 
-def _places_in(items: Offer, chosen: Cells, rows: np.ndarray) -> np.ndarray:
-    """Of these rows' actions."""
-    codes, firsts, inverse = np.unique(chosen.codes[rows], return_index=True, return_inverse=True)
+def _places_in(items: Offer, chosen: Cells) -> np.ndarray:
+    """Of the rows' actions."""
+    codes, firsts, inverse = np.unique(chosen.codes, return_index=True, return_inverse=True)
     places = np.empty(len(codes), np.int64)
     for index in np.argsort(firsts):
         item = chosen.values[codes[index]]
@@ -193,5 +164,5 @@ def _places_in(items: Offer, chosen: Cells, rows: np.ndarray) -> np.ndarray:
             if places[index] < 0:
                 raise ValueError(f"the id {spelling(item)[:60]!r} is not in the catalogue.")
         except ValueError as error:
-            raise chosen.table.fault(chosen.names, rows[firsts[index]], str(error)) from None
+            raise chosen.table.fault(chosen.names, firsts[index], str(error)) from None
     return places[inverse]

@@ -19,7 +19,7 @@ from pandas.io.common import get_handle
 
 from tfagents_lite import checks
 from tfagents_lite.core.columns import fold_name
-from tfagents_lite.logs.catalogues import CatalogueRoles, EachRow
+from tfagents_lite.logs.catalogues import CatalogueRoles
 from tfagents_lite.logs.roles import Contents, Roles
 from tfagents_lite.logs.table import Table, Wanted
 from tfagents_lite.system import limits
@@ -60,9 +60,8 @@ def _roles(options: dict[str, Any], encoding: str) -> Roles:
     if isinstance(items, str | os.PathLike):
         format = _format_of(path := os.fspath(items))
         _with_table(path, roles.wanted_of_items, encoding, format, lambda x: roles.take_items(x, format == "text"))
-    elif isinstance(items, pd.DataFrame | EachRow):
-        frame = items.frame() if isinstance(items, EachRow) else items
-        roles.take_items(_frame_table("The catalogue", frame, roles.wanted_of_items), is_text=False)
+    elif isinstance(items, pd.DataFrame):
+        roles.take_items(_frame_table("The catalogue", items, roles.wanted_of_items), is_text=False)
     else:
         raise TypeError(f"catalogue must be a pandas DataFrame or a file's path, not a {type(items).__name__}.")
     return roles

@@ -61,7 +61,7 @@ def read_decisions(journal: Journal, ids: np.ndarray, form: Form, dropped: Dropp
         chosen = [str(ids[start : start + _AT_ONCE].tolist())]
         steps = stored.select(journal.file, "d.id IN (SELECT value FROM json_each(?))", chosen)
         form = _with_labels_of(steps, form, catalogues)
-        places = {"id": "id", "episode": "first", "step": "step", "named": "named"}
+        places = {"id": "id", "episode": "first", "step": "step", "named": "named", "moments": "time"}
         parts.append(
             stored.unpack(steps, form) | {k: np.array([getattr(x, v) for x in steps]) for k, v in places.items()}
         )
@@ -83,8 +83,8 @@ def read_decisions(journal: Journal, ids: np.ndarray, form: Form, dropped: Dropp
                 stacklevel=4,
             )
     if form.columns and form.catalogue:
-        items = latest(form.stored_offer(name)[0] for name in catalogues)
-        catalogue = dataclasses.replace(form.catalogue, items=items, is_partial=len(catalogues) > 1)
+        items, newest = latest(form.stored_offer(name)[0] for name in catalogues), next(reversed(catalogues))
+        catalogue = dataclasses.replace(form.catalogue, items=items, newest=form.stored_offer(newest)[0])
         form = _for_columns(dataclasses.replace(form.columns, catalogue=catalogue), form)
     plain = EnvSpaces(form.env_spaces.observation, form.env_spaces.action)
     return batches, plain, form.columns, dropped, journal.id

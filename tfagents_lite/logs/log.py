@@ -391,7 +391,8 @@ class Log:
             pairs = zip(batches["offers"], batches["observations"][other.name][:, 0], strict=True)
             offers = {id(offer): Offer(offer.ids, data) for offer, data in pairs}
             batches["offers"] = np.fromiter((offers[id(offer)] for offer in batches["offers"]), object)
-        return replace(other, items=items, offered=own.offered, is_partial=own.is_partial)
+        newest = own.newest and Offer(own.newest.ids, other.repack([own.newest.data], own)[0])
+        return replace(other, items=items, offered=own.offered, newest=newest)
 
     @property
     def catalogue(self) -> Catalogue | None:

@@ -42,7 +42,9 @@ def sketches(log: Log, columns: Columns | None) -> Iterator[str]:
 def known_beginning(log: Log, columns: Columns | None, known: Iterable[str]) -> int:
     """How many of its first rows are, in order, a whole log whose `sketches` are among the `known` texts."""
     wholes = [tuple(map(int, text.split()[1:])) for text in known if text.startswith(_WHOLE)]
-    sums = _prefixes(_checksums(log, columns)["rows"][1]) if wholes else []
+    if not wholes:
+        return 0
+    sums = _prefixes(_checksums(log, columns)["rows"][1])
     return max((count for count, whole in wholes if count <= len(log) and int(sums[count - 1]) == whole), default=0)
 
 

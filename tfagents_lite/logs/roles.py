@@ -162,7 +162,7 @@ class Roles:
         places = self._episodes(table, self.episode) if self.episode else {}
         episodes = places.get("episodes", np.zeros(len(table.rows), np.int64))
         if self.order:
-            places["times"] = read_times(table.cells(self.order, droppable=False), episodes, self.date_format)
+            places |= read_times(table.cells(self.order, droppable=False), episodes, self.date_format)
         order = np.lexsort((places.get("times", episodes), episodes))
         places, goes_on = pick_rows(places, order), np.diff(episodes[order]) == 0
         if isinstance(self.terminated, bool):

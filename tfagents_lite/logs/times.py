@@ -21,8 +21,11 @@ _HOUR, _DAY = 3600, 86_400
 _HINT = ' Say how the times are written, as in date_format="%d/%m/%Y"; or date_format="number" for plain numbers.'
 
 
-def read_times(cells: Cells, episodes: np.ndarray, date_format: str | None) -> np.ndarray:
-    """Each row's rank in time, as float64. It refuses times that can be read in two ways which differ in order."""
+def read_times(cells: Cells, episodes: np.ndarray, date_format: str | None) -> dict[str, np.ndarray]:
+    """Each row's rank in time, as "times"; and as "moments" its number, or its seconds since 1970.
+
+    It refuses times that can be read in two ways which differ in order.
+    """
     readings = _readings(cells, date_format)
     best = min(readings, key=lambda times: times.isna().sum())
     cells.refuse(best.isna().to_numpy(), "{} is not a number or date like the others.", _HINT)
@@ -34,7 +37,10 @@ def read_times(cells: Cells, episodes: np.ndarray, date_format: str | None) -> n
             cells.refuse(rank != ranks[0], problem, _HINT)
     if date_format != "number":
         _compare_with_the_rows(cells, best, episodes, orders[0], date_format)
-    return ranks[0][cells.codes]
+    if best.dtype.kind == "M":
+        best = pd.to_datetime(best, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")
+    moments = best.dt.total_seconds() if best.dtype.kind == "m" else best
+    return {"times": ranks[0][cells.codes], "moments": moments.to_numpy(np.float64)[cells.codes]}
 
 
 def _readings(cells: Cells, date_format: str | None) -> list[pd.Series]:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from tfagents_lite.learning.learner import Learner
     from tfagents_lite.logs.transitions import Transitions
 
-NewRows = Callable[[], tuple[np.ndarray, np.ndarray]]
-"""Gives the rows of a log that are new to the agent: any that have no order, and those that follow on in time."""
 GROUP_UPDATES, GROUP_STEPS = 16, 64
 """Beside a host env, launching the update's program costs as much as ten small updates. So by default
 so many of them run together, unless that takes more than so many env steps."""
@@ -53,9 +51,15 @@ class Experience:
         """Gets ready for rollouts `[steps, num_envs]`. Returns the policy that is to collect them."""
         return collector
 
-    def take_log(self, steps: "Transitions", new_rows: NewRows) -> "Experience | None":
-        """May take in a log's rows, and return the experience to train on. By default that is a `DataSet`."""
+    def take_log(
+        self, steps: "Transitions", moments: np.ndarray | None, find_new: Callable[[], np.ndarray]
+    ) -> "Experience | None":
+        """May take in a log's new rows, and return the experience to train on. By default that is a `DataSet`."""
         return None
+
+    def recent_since(self) -> float:
+        """When its latest log began, if it matters that rows from before that are not taken for the newest."""
+        return -np.inf
 
     def end_epoch(self) -> None:
         """Called eagerly, on a log."""

@@ -35,6 +35,14 @@ def check(draft: Path, versions: dict[int, Path], refuse: bool) -> None:
                 )
             if changes:
                 warnings.warn(f"The new version breaks {problem}.", stacklevel=2)
+            if (floor := description_of(last).get("min_probability")) and not description_of(draft).get(
+                "min_probability"
+            ):
+                warnings.warn(
+                    f"Version {number} has min_probability={floor:g}, and the new one has no floor. So its logs may "
+                    "say little about any other policy.",
+                    stacklevel=2,
+                )
             return
 
 

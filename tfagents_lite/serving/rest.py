@@ -207,7 +207,8 @@ def _check_size(servable: Servable, body: bytes) -> None:
     opened = body.count(b"[") + body.count(b"{")
     if opened <= MAX_NESTING and len(body) <= MAX_BATCH:
         return
-    specs = max((list(method.inputs.values()) for method in servable.methods.values()), key=len)
+    inputs = [list(x.inputs.values()) for name, x in servable.methods.items() if name != protocol.DESCRIBE]
+    specs = max(inputs, key=len, default=[])
     shapes = [(protocol.MAX_PLACES // MAX_BATCH, *spec.shape[1:]) if spec.is_list else spec.shape for spec in specs]
     rows = 2 * MAX_BATCH  # The slack lets a batch that is just too large get an exact error.
     texts = sum(math.prod(shape) for spec, shape in zip(specs, shapes, strict=True) if spec.dtype == object)

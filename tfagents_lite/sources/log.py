@@ -50,7 +50,7 @@ class LogSource(Source):
         rows = log.in_columns(columns) if columns and log.columns not in (None, columns) else log
         if log.catalogue and not columns:
             raise ValueError("This agent first learnt without a catalogue, so it cannot take one: make a new agent.")
-        columns = columns if is_first or not columns else columns.followed_by(rows.columns)
+        columns = columns and columns.followed_by(rows.columns)
         env_spaces = needs.env_spaces or spaces_with(rows, needs.candidates)
         self._steps = steps = Transitions.of(rows, env_spaces)
         check_masks(steps, env_spaces, needs.masks)
@@ -67,7 +67,7 @@ class LogSource(Source):
         if hasattr(self, "trainer"):
             return
         learner = trainer.learner
-        if own := trainer.experience.take_log(self._steps, self._new_rows):
+        if own := trainer.experience.take_log(self._steps, self.log.batch("moments"), self._is_new_row):
             self.trainer = Trainer(learner, own)
             return
         self._data_set = DataSet(learner, self._steps)
@@ -80,26 +80,18 @@ class LogSource(Source):
         if not int(learner.optimizer.iterations):
             _start_values(learner, self._steps)
 
-    def _new_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Those that the agent has not learnt from: any with no order, and then those that follow on in time."""
+    def _is_new_row(self) -> np.ndarray:
+        """For each row, whether the agent has yet to learn from it."""
         log, columns = self.log, self.spec.columns
         if log.journal:
-            is_new = ~self._marks.cover(log.journal, log.batch("spans"))
-        else:
-            start = known_beginning(log, columns, self._known)
-            if shares_rows(log, columns, self._known, start):
-                raise ValueError(
-                    "This agent has already learnt from some of this log's rows, and would count them twice. Give it "
-                    "only the new rows, or the earlier log with those at its end; or fit a new agent on all of them."
-                )
-            is_new = np.arange(len(log)) >= start
-        rows = np.flatnonzero(is_new)
-        if log.times is None:
-            return rows, rows[:0]
-        # Rows of the same time may be sorted by anything, and late rewards may be the poorer ones.
-        rows = rows[np.lexsort((np.random.default_rng(0).random(len(rows)), log.times[rows]))]
-        follows_on = log.times[rows] > log.times[~is_new].max(initial=-np.inf)
-        return rows[~follows_on], rows[follows_on]
+            return ~self._marks.cover(log.journal, log.batch("spans"))
+        start = known_beginning(log, columns, self._known)
+        if shares_rows(log, columns, self._known, start):
+            raise ValueError(
+                "This agent has already learnt from some of this log's rows, and would count them twice. Give it "
+                "only the new rows, or the earlier log with those at its end; or fit a new agent on all of them."
+            )
+        return np.arange(len(log)) >= start
 
     def end_epoch(self) -> None:
         self.trainer.experience.end_epoch()

@@ -35,6 +35,19 @@ def alarm(errors: np.ndarray, arms: np.ndarray, gaps: np.ndarray, noise: float, 
     return best[1]
 
 
+def by_period(moments: np.ndarray, is_new: np.ndarray, start: float, end: float) -> list[np.ndarray]:
+    """A log's new rows in the order of time: those from before the period of the latest log, amid it, and after it.
+
+    New rows among known ones are those whose rewards were slow. They may be all zeros, and say nothing of a change.
+    """
+    # Rows of the same time may be sorted by anything, such as their outcome.
+    rows = np.flatnonzero(is_new)[np.lexsort((np.random.default_rng(0).random(is_new.sum()), moments[is_new]))]
+    times, known = moments[rows], moments[~is_new]
+    is_older = (times < start) & (times > known[known < start].max(initial=-np.inf))
+    is_later = times > known.max(initial=end)
+    return [rows[is_older], rows[~is_older & ~is_later], rows[is_later]]
+
+
 def share_to_keep(before: np.ndarray, after: np.ndarray, penalties: np.ndarray, noise: float) -> float:
     """The weight on the sums `before` that best predicts those `after`: 1, unless another is far likelier.
 

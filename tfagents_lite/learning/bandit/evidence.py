@@ -23,6 +23,7 @@ class Evidence(keras.Layer):
         total: the `ridge` sums of every reward so far.
         folded: the part of `total` whose rows are no longer stored.
         rewards: how many there have been. `folded_until`, `trained_until` and the like are values of this count.
+        period: the first and the last moment of the most recent log that had an order.
         surprises: of the latest rewards, in a ring: the arm, the error, how much the choice mattered, and the gap:
             how many decisions after the previous reward's its own was made.
     """
@@ -49,6 +50,8 @@ class Evidence(keras.Layer):
         # The network has to prove itself, unless the posterior has no other features.
         self.strengths.assign([1.0] * (len(blocks) - 1) + [prior.OFF if blocks.context or blocks.item else 1.0])
         self.bounds.assign([-np.finfo(np.float32).max, np.finfo(np.float32).max])
+        self.period = add("period", (2,))
+        self.period.assign([-np.finfo(np.float64).max] * 2)
         self.built = True
 
     def add(self, policy: BanditPolicy, rows: tf.Tensor, arms: tf.Tensor, rewards: tf.Tensor, notes: tf.Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tfagents_lite.learning.bandit.refit import LEAST_TO_TRAIN, Refitter
 from tfagents_lite.learning.bandit.rows import Rows
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.experience import Experience, NewRows
+from tfagents_lite.replay.experience import Experience
 
 _LEAST_STEPS, _MOST_STEPS = 50, 3000
 """Gradient steps in one refit. Between these, it takes one for each new row."""
@@ -79,35 +80,43 @@ class BanditExperience(Experience):
         if self._learner.trainable:
             self._rows.add(fold_batch(fresh.trajectory))
 
-    def take_log(self, steps: Transitions, new_rows: NewRows) -> Experience:
-        unordered, ordered = new_rows()
+    def recent_since(self) -> float:
+        return float(self._evidence.period.numpy()[0])
+
+    def take_log(
+        self, steps: Transitions, moments: np.ndarray | None, find_new: Callable[[], np.ndarray]
+    ) -> Experience:
+        is_new = find_new()
         if not steps.is_one_step:
             self._say_that_it_ignores_the_future()
         self.resume()
         self._learner.ever_legal.add(steps.masks)
-        if self._learner.trainable:
-            self._take_rows(steps, unordered, follows=False)
-            self._take_rows(steps, ordered, follows=self.settings.given.forgetting is None)
+        if self._learner.trainable and moments is None:
+            self._take_rows(steps, np.flatnonzero(is_new))
+        elif self._learner.trainable and moments is not None:
+            older, amid, later = drift.by_period(moments, is_new, *(period := self._evidence.period.numpy()))
+            self._take_rows(steps, older, self._refitter.discount_latest)
+            self._take_rows(steps, amid)
+            self._take_rows(steps, later, self._refitter.forget_before)
+            if moments.max() > period[1]:
+                self._evidence.period.assign([moments.min(), moments.max()])
         return OnLog(self._learner, self._refitter)
 
-    def _take_rows(self, steps: Transitions, rows: np.ndarray, follows: bool) -> None:
-        """With `follows`, it looks for a change before each tenth of them."""
-        size = min(self._capacity // 4, max(len(rows) // 10, _LEAST_TO_CHECK) if follows else self._capacity)
+    def _take_rows(self, steps: Transitions, rows: np.ndarray, weigh: Callable[..., Any] | None = None) -> None:
+        """`weigh` sets each tenth of them against the other evidence, and discounts whichever is out of date."""
+        refitter, weigh = self._refitter, weigh if self.settings.given.forgetting is None else None
+        size = min(self._capacity // 4, max(len(rows) // 10, _LEAST_TO_CHECK) if weigh else self._capacity)
         for piece in np.array_split(rows, math.ceil(len(rows) / size)) if len(rows) else ():
-            self._take_piece(steps, piece, follows)
-
-    def _take_piece(self, steps: Transitions, rows: np.ndarray, follows: bool) -> None:
-        refitter, policy = self._refitter, self._learner.policy
-        if refitter.stored + len(rows) > self._capacity:
-            refitter.refit(self._gradient_steps())
-        had_rewards = ridge.count(self._evidence.total.numpy()) >= _LEAST_TO_CHECK
-        self._rows.add_from_log(steps, rows)
-        self.buffer.check_lists(0)
-        refitter.count_in(len(rows))
-        if follows and had_rewards:  # Slight misfits show in so many rows, and are no reason to forget.
-            noise = max(float(policy.scale.numpy()) ** 2, float(steps.rewards[rows].var()))
-            refitter.forget_before(len(rows), noise, most=0.1)
-        refitter.refit(0)
+            if refitter.stored + len(piece) > self._capacity:
+                refitter.refit(self._gradient_steps())
+            had_rewards = ridge.count(self._evidence.total.numpy()) >= _LEAST_TO_CHECK
+            self._rows.add_from_log(steps, piece)
+            self.buffer.check_lists(0)
+            refitter.count_in(len(piece))
+            if weigh and had_rewards:  # Slight misfits show in so many rows, and are no reason to forget.
+                noise = max(float(self._learner.policy.scale.numpy()) ** 2, float(steps.rewards[piece].var()))
+                weigh(len(piece), noise, most=0.1)
+            refitter.refit(0)
 
     def _gradient_steps(self) -> int:
         if self._refitter.stored < LEAST_TO_TRAIN:

@@ -78,24 +78,36 @@ class Refitter:
 
     def forget_before(self, age: int, noise: float, most: float = 0.5) -> bool:
         """Discounts all but the latest `age` rows, if a share of at most `most` predicts these far better."""
-        evidence, total = self._evidence, self._evidence.total.numpy()
-        after, centre = self._sums(np.arange(age), fade=False), ridge.mean_reward(total)
-        before = total - after
-        penalties = prior.penalties(total, self._policy.blocks(), evidence.strengths.numpy())
-        share = drift.share_to_keep(ridge.centred(before, centre), ridge.centred(after, centre), penalties, noise)
-        if share > most:
-            return False
-        evidence.folded.assign(share * before)
-        evidence.total.assign(share * before + after)
-        evidence.folded_until.assign(evidence.rewards - age)
-        evidence.watched_from.assign(evidence.rewards)
-        return True
+        latest = self._sums(np.arange(age), fade=False)
+        others = self._evidence.total.numpy() - latest
+        if (share := self._share_to_keep(others, latest, noise)) <= most:
+            self._start_anew(share * others, latest, age)
+        return share <= most
+
+    def discount_latest(self, age: int, noise: float, most: float) -> None:
+        """The reverse, for rows that were stored last but are older than the others."""
+        latest = self._sums(np.arange(age), fade=False)
+        others = self._evidence.total.numpy() - latest
+        if (share := self._share_to_keep(latest, others, noise)) <= most:
+            self._start_anew(others + share * latest, 0.0, 0)
 
     def count_in(self, added: int) -> None:
         """For rows of a log, which have been stored with no update of the posterior."""
         self._evidence.rewards.assign_add(added)
         self._evidence.watched_from.assign(self._evidence.rewards)
         self._evidence.total.assign_add(self._sums(np.arange(added), fade=False))
+
+    def _share_to_keep(self, before: np.ndarray, after: np.ndarray, noise: float) -> float:
+        centre, blocks = ridge.mean_reward(before + after), self._policy.blocks()
+        penalties = prior.penalties(before + after, blocks, self._evidence.strengths.numpy())
+        return drift.share_to_keep(ridge.centred(before, centre), ridge.centred(after, centre), penalties, noise)
+
+    def _start_anew(self, folded: np.ndarray, of_stored: Any, stored: int) -> None:
+        evidence = self._evidence
+        evidence.folded.assign(folded)
+        evidence.total.assign(folded + of_stored)
+        evidence.folded_until.assign(evidence.rewards - stored)
+        evidence.watched_from.assign(evidence.rewards)
 
     def _fold_missing_rows(self) -> None:
         """An agent that was saved without its rows keeps their sums."""

@@ -122,7 +122,8 @@ class Layout:
             batches["offers"] = records["offer"].copy()
             in_order = {id(offer): offer for offer in records["offer"][np.argsort(records["ticket"])][::-1]}
             items = latest(reversed(in_order.values()))
-            columns = replace(columns, catalogue=replace(columns.catalogue, items=items, is_partial=True))
+            newest = records["catalogue"][records["ticket"].argmax()] or columns.catalogue.items
+            columns = replace(columns, catalogue=replace(columns.catalogue, items=items, newest=newest))
         if with_propensities:
             batches["propensities"] = propensity_of(records["log_propensity"].copy(), policy.env_spaces.action).numpy()
         return Log.trusted(batches, policy.env_spaces, columns)

@@ -80,7 +80,7 @@ class LiveSource(Source):
         rollout = self.layout.rollout(records, self._columns, self.trainer.learner.on_policy)
         if self.is_prompt:  # It gets steps in any order, so it is told how many decisions each is from the one before.
             tickets = by_episode(records)["ticket"]
-            gaps = np.float32(np.diff(tickets, prepend=self._last_ticket or tickets[0] - 1))[:, None]
+            gaps = np.diff(tickets, prepend=self._last_ticket or tickets[0] - 1).astype(np.float32)[:, None]
             rollout = rollout._replace(trajectory=rollout.trajectory._replace(extras={"gap": gaps}))
             self._last_ticket = int(tickets[-1])
         return Arrival(rollout, np.int64(new_steps))
