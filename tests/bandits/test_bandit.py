@@ -84,11 +84,10 @@ def test_it_learns_what_no_linear_model_can():
 def test_it_follows_a_change_unless_it_may_not_forget():
     def late_regret(**arguments):
         env = OneStep(lambda x, step: linear(x) * (1 if step < 600 else -1), noise=0.5)
-        rl.Bandit(seed=0, hidden_units=(), **arguments).fit(env, 900, verbose=0, keep="last")
+        rl.Bandit(seed=0, hidden_units=(), **arguments).fit(env, 900, verbose=0)
         return np.mean(env.regrets[-100:])
 
-    with warnings.catch_warnings(action="ignore"):  # That the return fell.
-        assert late_regret() < 0.1 and late_regret(forgetting=0.02) < 0.2 and late_regret(forgetting=0) > 0.5
+    assert late_regret() < 0.1 and late_regret(forgetting=0.02) < 0.2 and late_regret(forgetting=0) > 0.5
 
 
 @pytest.mark.parametrize("order", ["day", None])

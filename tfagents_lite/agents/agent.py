@@ -123,6 +123,7 @@ class Agent(Trainable):
             if verbose:
                 callbacks.append(Progress(verbose, source, ["success_rate", *wanted]))
             is_judged = self.seeks_env_reward and all(x.only_explores for x in self.settings.further_streams)
+            is_judged &= not self.supports.one_step  # A bandit may be done in ten steps, and then follows its world.
             verdict, keeps_best = Verdict(source, self._episodes, is_judged), is_judged and keep == "best"
             play_off = PlayOff(self._keeper, keeps_best, source, self._inference, env, validation_env)
             history = Fitting(self, loop, self._episodes, epochs, [*callbacks, verdict], play_off).run(validate)
