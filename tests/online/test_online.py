@@ -186,12 +186,13 @@ def test_a_loop_shorter_than_a_rollout_is_learnt_from_though_the_replay_was_not_
     live.close()
     agent.save(tmp_path / "agent.keras")
     agent = rl.load(tmp_path / "agent.keras")
-    before = [weight.numpy() for weight in agent.policy.trainable_weights]
+    learnt = [agent.policy.mean] if name == "Bandit" else agent.policy.trainable_weights  # Its network trains later.
+    before = [weight.numpy() for weight in learnt]
     with agent.online() as live:
         for step in range(7):
             live.observe(live.act([step], "one")[1], step % 2, [step + 1])
     assert agent.env_steps == 1007
-    assert any((old != new.numpy()).any() for old, new in zip(before, agent.policy.trainable_weights, strict=True))
+    assert any((old != new.numpy()).any() for old, new in zip(before, learnt, strict=True))
 
 
 def test_a_short_rollout_is_filled_up_with_earlier_steps_and_learnt_at_its_share_of_the_rate():
