@@ -75,9 +75,6 @@ class Inference:
             raise ValueError(NO_CATALOGUE)
         return given, None
 
-    def observation_of(self, given: Any) -> Nest:
-        return self.observe(given)[0]
-
     def predict(self, given: Any, deterministic: bool, action_mask: Any, catalogue: Any) -> Any:
         observation, offers = self.observe(given, catalogue)
         batches = (self.read(piece, action_mask) for piece in _pieces(observation, offers))

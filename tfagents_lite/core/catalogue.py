@@ -194,9 +194,9 @@ class Catalogue:
             raise
 
 
-def checked_ids(cells: np.ndarray, refusal: Refusal, most: float = MOST_ITEMS) -> tuple[Any, ...]:
+def checked_ids(cells: np.ndarray, refusal: Refusal) -> tuple[Any, ...]:
     """As Python's texts and numbers. Anything else, such as a UUID, becomes its text."""
-    if not 0 < len(cells) <= most:
+    if not 0 < len(cells) <= MOST_ITEMS:
         raise ValueError(f"A catalogue must have from 1 to {MOST_ITEMS:,} items, and this one has {len(cells):,}.")
     if cells.dtype.kind in "iu":
         return tuple(cells.tolist())

@@ -10,7 +10,6 @@ import numpy as np
 
 from tfagents_lite.core.catalogue import Catalogue, Offer, checked_ids, packed
 from tfagents_lite.core.columns import Column, Columns, fold_name, is_blurred_by_float32, spelling
-from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.logs import column_types
 from tfagents_lite.logs.roles import Roles, names_in
 from tfagents_lite.logs.table import MISSING_MARKS, Cells, Table, Wanted
@@ -50,7 +49,7 @@ class CatalogueRoles(Roles):
         def refusal(row: int, problem: str) -> ValueError:
             return table.fault([name], row, problem)
 
-        ids = checked_ids(_as_numbers(table.raw) if is_text else table.raw, refusal, MOST_ITEMS)
+        ids = checked_ids(_as_numbers(table.raw) if is_text else table.raw, refusal)
         for row in (row for row, item in enumerate(ids) if item in MISSING_MARKS and item not in ("NA", "None")):
             raise refusal(row, f"{ids[row]!r} is not an id, but marks a missing value.")
         if re.match(r"(grand )?(total|sum)", fold_name(str(ids[-1]))):
