@@ -188,6 +188,20 @@ class EnvSpaces:
         observation, action = spaces.from_json(description["observation"]), spaces.from_json(description["action"])
         return cls(observation, action, description["time_limit"], inferred=tuple(description.get("inferred", ())))
 
+    def describe(self) -> dict[str, Any]:
+        """The spaces and the roles of their lists, as an export and a journal hold them."""
+        return {
+            "observation_space": spaces.to_json(self.observation),
+            "action_space": spaces.to_json(self.action),
+            "candidates": self.candidates,
+            "sets": self.sets,
+        }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> EnvSpaces:
+        observation, action = (spaces.from_json(description[f"{role}_space"]) for role in ("observation", "action"))
+        return cls(observation, action).with_roles(description["candidates"], description["sets"])
+
 
 def check_usable(space: gym.Space, role: str) -> None:
     """Refuses a space with a leaf that is not an array of a fixed shape, or in an observation a list of those."""

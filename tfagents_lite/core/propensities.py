@@ -14,14 +14,9 @@ LOG_RANGE = 700.0
 """float64 holds the exponential of this, and of its negative."""
 
 
-def are_densities(action_space: gym.Space) -> bool:
-    """Whether the propensities of these actions may be densities, which can exceed 1."""
-    return any(leaf.space.dtype.kind == "f" for leaf in spaces.leaves(action_space))
-
-
 def propensity_of(log_propensity: tf.Tensor, action_space: gym.Space) -> tf.Tensor:
     """As float64, since float32 would round that of a long slate to 0. Rounding never takes a probability over 1."""
-    most = LOG_RANGE if are_densities(action_space) else 0.0
+    most = LOG_RANGE if spaces.has_floats(action_space) else 0.0
     return tf.exp(tf.clip_by_value(tf.cast(log_propensity, tf.float64), -LOG_RANGE, most))
 
 

@@ -89,6 +89,11 @@ def mask_size(action_space: gym.Space) -> int:
     return max((part.stop for part in mask_parts(action_space)), default=0)
 
 
+def has_floats(action_space: gym.Space) -> bool:
+    """If so, the propensities of its actions may be densities, which can exceed 1."""
+    return any(leaf.space.dtype.kind == "f" for leaf in leaves(action_space))
+
+
 def are_legal(action_space: gym.Space, actions: Nest, masks: np.ndarray) -> np.ndarray:
     """Whether each of a NumPy batch of env actions is allowed by its flat mask."""
     choices = [leaf for leaf in leaves(action_space) if mask_size(leaf.space)]

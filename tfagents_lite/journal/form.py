@@ -61,12 +61,8 @@ class Form:
         self._fields = list(zip(self._record.names or (), self._leaves, strict=True))
 
     def to_json(self) -> dict[str, Any]:
-        ours = self.env_spaces
         return {
-            "observation_space": spaces.to_json(ours.observation),
-            "action_space": spaces.to_json(ours.action),
-            "candidates": ours.candidates,
-            "sets": ours.sets,
+            **self.env_spaces.describe(),
             "columns": self.columns and self.columns.to_json(),
             "masked": self.masked,
             "traits": self.traits,
@@ -74,8 +70,7 @@ class Form:
 
     @classmethod
     def from_json(cls, description: dict[str, Any], load: Callable[[str], str]) -> Self:
-        observation, action = (spaces.from_json(description[f"{role}_space"]) for role in ("observation", "action"))
-        env_spaces = EnvSpaces(observation, action).with_roles(description["candidates"], description["sets"])
+        env_spaces = EnvSpaces.from_description(description)
         columns = Columns.from_json(description["columns"]) if description["columns"] else None
         return cls(env_spaces, columns, description["masked"], load, **description["traits"])
 

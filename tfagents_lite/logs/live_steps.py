@@ -6,6 +6,12 @@ from typing import Any
 import numpy as np
 
 
+def chained(observations: Sequence[np.ndarray], successors: Sequence[np.ndarray]) -> np.ndarray:
+    """Whether each row but the last led to the row after it. Both have one array for each leaf."""
+    leaves = zip(observations, successors, strict=True)
+    return np.all([(now[1:] == then[:-1]).all(axis=tuple(range(1, now.ndim))) for now, then in leaves], axis=0)
+
+
 def goes_on(steps: Any, observations: Sequence[np.ndarray], successors: Sequence[np.ndarray]) -> np.ndarray:
     """Whether the next row is of the same episode. With no name for that, it must start where this one ended.
 
@@ -13,10 +19,7 @@ def goes_on(steps: Any, observations: Sequence[np.ndarray], successors: Sequence
         steps: has the arrays "episode", "named", "terminated" and "truncated".
         observations: one array for each leaf, as are the `successors`.
     """
-    joins = np.ones(len(steps["episode"]) - 1, bool)
-    for now, then in zip(observations, successors, strict=True):
-        joins &= (now[1:] == then[:-1]).all(axis=tuple(range(1, now.ndim)))
-    same = (np.diff(steps["episode"]) == 0) & (joins | steps["named"][1:])
+    same = (np.diff(steps["episode"]) == 0) & (chained(observations, successors) | steps["named"][1:])
     return np.append(same, False) & ~steps["terminated"] & ~steps["truncated"]
 
 

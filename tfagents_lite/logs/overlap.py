@@ -110,6 +110,6 @@ def _prefixes(rows: np.ndarray) -> np.ndarray:
 
 def _runs(rows: np.ndarray) -> np.ndarray:
     """A rolling checksum of each `_RUN` rows, by the first. The sums wrap around."""
-    up, down = (np.full(len(rows), x, np.uint64).cumprod() for x in (_ODD, pow(_ODD, -1, 2**64)))
-    sums = np.append(np.uint64(0), (rows * up).cumsum())
+    down = np.full(len(rows), pow(_ODD, -1, 2**64), np.uint64).cumprod()
+    sums = np.append(np.uint64(0), _prefixes(rows))
     return (sums[_RUN:] - sums[:-_RUN]) * down[: len(rows) - _RUN + 1]

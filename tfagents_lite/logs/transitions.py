@@ -18,6 +18,7 @@ from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import picks
 from tfagents_lite.logs.arrays import byte_counts, join_masks, pick_rows
+from tfagents_lite.logs.live_steps import chained
 from tfagents_lite.logs.log import Log
 
 _MOST_ROWS, _MOST_NUMBERS, _FEATURES = 20_000, 200, 64
@@ -52,8 +53,10 @@ class Transitions(NamedTuple):
         given = None if log.batch("next_observations") is None else log.in_space("next_observations", env_spaces)
         if log.episodes is not None:
             same = np.diff(log.episodes) == 0
+        elif given is None:
+            same = np.zeros(len(log) - 1, bool)
         else:
-            same = np.zeros(len(log) - 1, bool) if given is None else _chained(observations, given)
+            same = chained(tf.nest.flatten(observations), tf.nest.flatten(given))
         terminated = np.zeros(len(log), bool) if log.terminated is None else log.terminated
         terminated = terminated | (given is None and not same.any())  # Episodes of one step.
         starts = np.append(True, ~same | terminated[:-1])
@@ -164,12 +167,6 @@ def _stand_apart(observations: Nest, rows: np.ndarray) -> bool:
     leaves = [byte_counts(x) if x.dtype == object else x for x in tf.nest.flatten(observations)]  # A list's length.
     parts = [(leaf[rows], leaf[~rows]) for leaf in leaves]
     return any(((these.min(0) > rest.max(0)) | (these.max(0) < rest.min(0))).any() for these, rest in parts)
-
-
-def _chained(observations: Nest, successors: Nest) -> np.ndarray:
-    """Whether each row but the last led to the row after it."""
-    leaves = zip(tf.nest.flatten(observations), tf.nest.flatten(successors), strict=True)
-    return np.all([(now[1:] == then[:-1]).all(axis=tuple(range(1, now.ndim))) for now, then in leaves], axis=0)
 
 
 def pairs(demonstrations: Log, env_spaces: EnvSpaces) -> tuple[Nest, Nest]:

@@ -39,7 +39,7 @@ class Model:
         self._lists = None
         if form.env_spaces.lists and not form.columns:
             self._lists = Layout(form.env_spaces), AnyLengthReader(form.env_spaces, form.masked)
-        self.has_amounts = any(leaf.space.dtype.kind == "f" for leaf in spaces.leaves(form.env_spaces.action))
+        self.has_amounts = spaces.has_floats(form.env_spaces.action)
         """Then a greedy action has no density, and so no propensity."""
         self._names = description["names"]
         wanted = (*self._names["actions"], PROPENSITY, "next_state")

@@ -53,19 +53,11 @@ class Layout:
 
     def to_json(self) -> dict[str, Any]:
         """A part of the export's description."""
-        ours = self.env_spaces
-        return {
-            "observation_space": spaces.to_json(ours.observation),
-            "action_space": spaces.to_json(ours.action),
-            "candidates": ours.candidates,
-            "sets": ours.sets,
-        }
+        return self.env_spaces.describe()
 
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Self:
-        observation, action = (spaces.from_json(description[f"{role}_space"]) for role in ("observation", "action"))
-        env_spaces = EnvSpaces(observation, action)
-        return cls(env_spaces.with_roles(description.get("candidates"), description.get("sets", ())))
+        return cls(EnvSpaces.from_description({"candidates": None, "sets": (), **description}))
 
     def pad(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """The inputs for a batch as an `AnyLengthReader` gives it."""

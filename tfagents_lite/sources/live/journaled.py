@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.acting.inference import Inference
-from tfagents_lite.core.propensities import LOG_RANGE, are_densities
+from tfagents_lite.core.propensities import LOG_RANGE
+from tfagents_lite.core.spaces import has_floats
 from tfagents_lite.journal.form import Form
 from tfagents_lite.journal.journal import Journal, Names
 from tfagents_lite.journal.marks import Marks
@@ -55,8 +56,8 @@ class JournaledLive(Live):
             needs_next_mask=needs_next_mask(source),
         )
         self._journal, self._marks, self._form_id = journal, marks, journal.register(self._form)
-        self._model, self._version = type(learner).__name__.removesuffix("Learner"), int(learner.context.env_steps)
-        self._most_log = LOG_RANGE if are_densities(policy.env_spaces.action) else 0.0
+        self._model = type(learner).__name__.removesuffix("Learner")
+        self._most_log = LOG_RANGE if has_floats(policy.env_spaces.action) else 0.0
         self._stop = threading.Event()
         self._follower = threading.Thread(target=self._follow, name="tfagents_lite.journal", daemon=True)
         super().__init__(source, loop, inference, *more)
@@ -154,7 +155,7 @@ class JournaledLive(Live):
         """The action as it was written, or None if the ticket is taken."""
         request = self._form.read(observation, action_mask, catalogue)
         self._check_mask(request.legal)
-        version, (steps, before) = self._version, self._carry(names)
+        version, (steps, before) = self._learnt_steps, self._carry(names)
         actions, sample, *logs, carry = self._explorer.act(request.observation, request.legal, steps, before)
         log_propensity, log_sample_prob = (x.item() if self._explorer.knows_propensities else math.nan for x in logs)
         is_written = self._journal.decide(
@@ -217,4 +218,3 @@ class JournaledLive(Live):
         with self._updating:
             super()._learn(records)
             self._marks.add(self._journal.id, spans_of(records))
-            self._version = int(self._source.trainer.context.env_steps)
