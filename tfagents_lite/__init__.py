@@ -35,6 +35,8 @@ _ALGORITHMS = {
     "Bandit": "algorithms.bandit",
 }
 _PUBLIC = _ALGORITHMS | {
+    "AtMost": "core.constraints",
+    "AtLeast": "core.constraints",
     "RND": "learning.rewards.rnd",
     "PixelControl": "learning.tasks.unreal",
     "RewardPrediction": "learning.tasks.unreal",

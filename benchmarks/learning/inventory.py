@@ -28,7 +28,7 @@ class Inventory(gym.Env):
         self.stock, lost = max(available - demand, 0), max(demand - available, 0)
         self.week += 1
         cost = COST_OF_HOLDING * self.stock + COST_OF_A_LOST_SALE * lost
-        return self._observation(), -cost, False, self.week - self.first_week == self.weeks, {}
+        return self._observation(), -cost, False, self.week - self.first_week == self.weeks, {"lost": lost}
 
     def _season(self):
         angle = 2 * np.pi * self.week / 52

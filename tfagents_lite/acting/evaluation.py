@@ -5,7 +5,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
 from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of, shared_candidates
+from tfagents_lite.core.constraints import Limit
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.column_view import in_columns
@@ -37,13 +38,15 @@ class Evaluation:
         returns: the raw return of each episode. Where the policy plays every seat of a game, the players' mean.
         lengths: the steps of each episode.
         capped: how many were cut at `max_steps`.
-        info: for each of `info_metrics`, one number for each episode.
+        info: for each of `info_metrics` and of an agent's `constraints`, one number for each episode.
+        limits: those constraints.
     """
 
     returns: np.ndarray
     lengths: np.ndarray
     capped: int = 0
     info: dict[str, np.ndarray] = field(default_factory=dict)
+    limits: dict[str, Limit] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -67,9 +70,16 @@ class Evaluation:
         means = {name: _mean(values) for name, values in self.info.items()}
         return means | ({} if self.success_rate is None else {"success_rate": self.success_rate})
 
+    def info_text(self, digits: int) -> str:
+        """Each mean after a comma, and beside its limit if it has one."""
+        return "".join(
+            f", {name} {self.limits[name].beside(mean) if name in self.limits else f'{mean:.{digits}g}'}"
+            for name, mean in self.info_means().items()
+        )
+
     def __repr__(self) -> str:
         capped = f", {self.capped} cut at max_steps" if self.capped else ""
-        figures = "".join(f", {name} {mean:.3g}" for name, mean in self.info_means().items())
+        figures = self.info_text(3)
         return f"Evaluation({self.mean:.2f} +/- {self.std:.2f} over {len(self.returns)} episodes{capped}{figures})"
 
 
@@ -111,11 +121,14 @@ def evaluate(
     has_rule = any(callable(x) and not inference_of(x, "evaluate") for x in (policy, opponent))
     count = 1 if has_rule else min(episodes, 10)
     candidates, wanted = shared_candidates("candidates", candidates, [policy, opponent]), metrics.check(info_metrics)
+    constraints = (policy.settings.constraints if inference else None) or {}
+    wanted = {key: x.per_episode for key, x in constraints.items()} | wanted
+    held_to = {key: x for key, x in constraints.items() if wanted[key] == x.per_episode}
     with closing(open_envs(networks, env, count, wanted, opponent, candidates=candidates)) as envs:
         refuse_scaled_rewards(envs.layers(), "The env")
         player = as_player(policy, envs.env_spaces, "policy", deterministic)
         try:
-            return play(player, envs, episodes, seed, max_steps)
+            return replace(play(player, envs, episodes, seed, max_steps), limits=held_to)
         except Exception as error:
             if isinstance(policy, str) and candidates is None and envs.env_spaces.lists:
                 error.add_note('If the action picks from a list, "random" must be told which: pass candidates=...')

@@ -22,6 +22,7 @@ from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.diagnostics import Verdict
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.keep_best import PlayOff
+from tfagents_lite.agents.keep_limits import KeepLimits, with_figures
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.ids import game_or_same
@@ -95,7 +96,7 @@ class Agent(Trainable):
             processes: how many processes step the envs of an id or a function, for an env that is slow. With 1
                 they stay in this process.
             keep: with "best", a `fit` that ends on a collapse goes back to its better policy, and says so.
-                "last" keeps the final weights.
+                With `constraints`, it ends on its best policy within them. "last" keeps the final weights.
         """
         steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
@@ -104,6 +105,7 @@ class Agent(Trainable):
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
         wanted, keep = metrics.check(info_metrics), checks.one_of("best", "last")("keep", keep)
+        wanted = with_figures(wanted, self.settings.constraints)
         request = Request(env, steps, num_envs, workers, checks.integer(1, 256)("processes", processes), wanted)
         if isinstance(validation_env, str):
             game_or_same(validation_env)  # An unknown id is refused before this fit's steps have chosen the defaults.
@@ -124,8 +126,13 @@ class Agent(Trainable):
                 callbacks.append(Progress(verbose, source, ["success_rate", *wanted]))
             is_judged = self.seeks_env_reward and all(x.only_explores for x in self.settings.further_streams)
             is_judged &= not self.supports.one_step  # A bandit may be done in ten steps, and then follows its world.
-            verdict, keeps_best = Verdict(source, self._episodes, is_judged), is_judged and keep == "best"
-            play_off = PlayOff(self._keeper, keeps_best, source, self._inference, env, validation_env)
+            if self.settings.constraints:  # The return may have to fall.
+                play_off: PlayOff = KeepLimits(self._keeper, keep == "best", source, self._inference, env, wanted)
+                is_judged = False
+            else:
+                keeps_best = is_judged and keep == "best"
+                play_off = PlayOff(self._keeper, keeps_best, source, self._inference, env, validation_env)
+            verdict = Verdict(source, self._episodes, is_judged)
             history = Fitting(self, loop, self._episodes, epochs, [*callbacks, verdict], play_off).run(validate)
         if report := play_off.report or verdict.problem():
             warnings.warn(report, stacklevel=2)

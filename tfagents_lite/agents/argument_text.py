@@ -66,6 +66,8 @@ def _value(name: str, node: ast.expr) -> Any:
             return max(1, round(share * steps))  # A recipe's share of the run.
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return [_value(name, item) for item in items]
+        case ast.Dict(keys=keys, values=items) if None not in keys:
+            return {_value(name, key): _value(name, item) for key, item in zip(filter(None, keys), items, strict=True)}
         case ast.Call(func=ast.Name(id=part) | ast.Attribute(attr=part)):
             kind = _part(name, part)
             arguments = [_value(name, item) for item in node.args]

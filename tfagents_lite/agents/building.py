@@ -21,6 +21,7 @@ from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learning.rewards.constraint import keys_read
 from tfagents_lite.learning.rewards.streams import info_keys_of
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.log import Log
@@ -127,7 +128,9 @@ class Trainable(Storable):
             columns=self.columns,
             masks=self.settings.action_mask or (False if self.built else self.arguments.get("action_mask")),
             candidates=self.settings.candidates,
-            info_keys=info_keys_of(self.settings.further_streams),
+            info_keys=tuple(
+                sorted({*info_keys_of(self.settings.further_streams), *keys_read(self.settings.constraints)})
+            ),
             num_envs=num_envs,
             takes=self.supports.takes,
             seed=[int(self._context.key), self.env_steps],

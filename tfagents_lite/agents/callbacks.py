@@ -82,9 +82,10 @@ class Progress(keras.callbacks.Callback):
         if "self_play_return" in logs:
             score += " against random play"
         score += self._validation
-        score += "".join(
-            f", {name} {logs[name]:.3g}" for name in self._metrics if math.isfinite(logs.get(name, math.nan))
-        )
+        limits = self.model.settings.constraints or {}
+        for name in self._metrics:
+            if math.isfinite(logs.get(name, math.nan)):
+                score += f", {name} {limits[name].beside(logs[name]) if name in limits else f'{logs[name]:.3g}'}"
         status = f"{steps:,} steps, {score}, {logs['steps_per_second']:,.0f} steps/s"
         if steps == warm_steps:  # Compiling happens once, so it says nothing about the time left.
             return status
@@ -95,7 +96,8 @@ class Progress(keras.callbacks.Callback):
 class StopAtReturn(keras.callbacks.Callback):
     """Stops `fit` after the first epoch whose return is at least `target`.
 
-    It reads `val_episode_return` when `fit` has a validation env, and otherwise `episode_return`.
+    It reads `val_episode_return` when `fit` has a validation env, and otherwise `episode_return`. An agent with
+    `constraints` must be within them too.
 
     Args:
         target: the mean raw return to reach.
@@ -120,5 +122,5 @@ class StopAtReturn(keras.callbacks.Callback):
             reached = logs["val_episode_return"] >= self.target
         else:
             reached = logs["episode_return"] >= self.target and logs["episodes"] >= self.min_episodes
-        if reached:
+        if reached and logs.get("over_limits", 0) == 0:
             self.reached_at, self.model.stop_training = int(logs["env_steps"]), True

@@ -192,9 +192,8 @@ def check_names(profiles: Profiles, owner: str) -> None:
 def _checked(owner: str, arguments: dict[str, Any], task: Task) -> dict[str, Any]:
     """Some arguments have been acted on before the task is known, when the agent was made or its source opened."""
     arguments = task.settings.check(owner, arguments)
-    late = [
-        name for name in ("seed", "optimizer", "action_mask", "hindsight", "candidates", "sets") if name in arguments
-    ]
+    early = ("seed", "optimizer", "action_mask", "hindsight", "candidates", "sets", "constraints")
+    late = [name for name in early if name in arguments]
     if info_keys_of(tf.nest.flatten(arguments.get("intrinsic") or ())):
         late.append("intrinsic")
     for name in late:

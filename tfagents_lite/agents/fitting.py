@@ -68,7 +68,7 @@ class Fitting:
         self._callbacks.params["last_step"] = last_step = self._first_step + self._steps
         context.budget.assign(next_budget(int(context.budget), self._first_step, last_step))
         context.drain_logs()
-        self._play_off.begin()
+        self._play_off.begin(last_step)
         self._loop.start(last_step)
         is_finished = False
         for epoch in range(first_epoch, self._epochs):
@@ -104,7 +104,7 @@ class Fitting:
                 source.begin_epoch()
             steps_before, losses_before, started = agent.env_steps, sums["loss"][1], time.perf_counter()
             review_at = self._trainer.next_review
-            finite = self._loop.run(until_steps, self._rounds_per_call)
+            finite = self._play_off.run(self._loop, until_steps, self._rounds_per_call)
             steps, ended = agent.env_steps, time.perf_counter()
             if steps >= until_steps:
                 source.end_epoch()
@@ -114,6 +114,7 @@ class Fitting:
                 sums[name] += pair
             self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)
             logs = {"env_steps": steps} | ({} if source.spec.log else self._episodes.logs())
+            logs |= self._play_off.logs(logs)
             # Nothing is logged during a warm-up. 0 keeps the column, where NaN would look like divergence.
             logs |= {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
             # By the clock, so the first epoch's figure includes compiling.

@@ -22,6 +22,7 @@ from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.envs.graph_env import GraphEnv
 from tfagents_lite.envs.host.steppers import Stepper
 from tfagents_lite.runners.episodes import EpisodeWindow
+from tfagents_lite.sources.loop import Loop
 from tfagents_lite.sources.source import Source
 
 EPISODES = 10
@@ -125,11 +126,15 @@ class Keeper:
                 self._candidates, self._previous = {}, None
         elif not has_fallen and count - self._played_at >= EPISODES:
             self._winner = None
-        if self._winner:
-            self._last = self._now([]).weights
-            self._assign(self._winner[0].weights)
-        self._left = self._now([])
+        self.leave(self._winner[0].weights if self._winner else None)
         return self._winner and self._winner[1]
+
+    def leave(self, weights: list[tf.Tensor] | None) -> None:
+        """Gives the agent these weights, if any, until a `fit` takes training up again."""
+        if weights:
+            self._last = self._last or self._now([]).weights
+            self._assign(weights)
+        self._left = self._now([])
 
     def _now(self, returns: Any) -> Candidate:
         # A tensor shares its variable's memory until that changes, so frozen weights cost nothing.
@@ -207,9 +212,17 @@ class PlayOff:
         self.report: str | None = None
         """What to tell the user, if `settle` went back."""
 
-    def begin(self) -> None:
+    def begin(self, last_step: int) -> None:
         self._keeper.begin(self._env, self._keeps_best)
         self._first_step = int(self._source.trainer.context.env_steps)
+
+    def run(self, loop: Loop, until_steps: int, max_rounds: int) -> bool:
+        """Takes the next steps of the `fit`, as `Loop.run` does."""
+        return loop.run(until_steps, max_rounds)
+
+    def logs(self, logs: dict[str, float]) -> dict[str, float]:
+        """What it adds to these."""
+        return {}
 
     def follow(self, logs: dict[str, float]) -> None:
         """Call it at steps that do not depend on the machine's speed, so that a seed gives the same result."""

@@ -67,7 +67,7 @@ class Supports:
             )
         if has_catalogue and not self.candidates:
             raise ValueError(f"{agent} cannot take a catalogue, since it does not score items: use rl.IQL or rl.CQL.")
-        for option in ("intrinsic", "auxiliary", "hindsight"):
+        for option in ("intrinsic", "auxiliary", "hindsight", "constraints"):
             if settings.as_dict().get(option):
                 raise ValueError(f"{option} belongs to learning in an env: leave it out to learn from a log.")
         if not has_rewards and not self.clones:

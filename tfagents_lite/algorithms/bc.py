@@ -66,7 +66,7 @@ class BC(PPO):
     supports = Supports(
         learns_from="log, then env",
         candidates=True,
-        refuses={"append_time": "a log has no time limit"}
+        refuses={"append_time": "a log has no time limit", "constraints": "a log has no info"}
         | dict.fromkeys(["intrinsic", "auxiliary"], "it needs an env"),
     )
     profiles: ClassVar[Profiles] = {

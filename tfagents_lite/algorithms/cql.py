@@ -83,7 +83,12 @@ class CQL(Agent):
     """
 
     learner = CQLLearner
-    supports = Supports(actions="discrete or box", learns_from="env or log", candidates=True)
+    supports = Supports(
+        actions="discrete or box",
+        learns_from="env or log",
+        candidates=True,
+        refuses={"constraints": "it is made for logs: use DQN or SAC"},
+    )
     profiles: ClassVar[Profiles] = {"screen": {"hidden_units": (256,), "batch_size": 32}, "any": _noise_for_boxes}
 
     def learner_for(self, env_spaces: EnvSpaces) -> Any:

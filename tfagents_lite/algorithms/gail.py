@@ -36,7 +36,10 @@ class GAIL(PPO):
     annealing = None
     seeks_env_reward = False
     supports = Supports(
-        refuses={"previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO"},
+        refuses={
+            "previous_action_reward": "it would show the env's reward to the policy: use memory alone, or PPO",
+            "constraints": "the env's return cannot tell which of its policies is best: use PPO",
+        },
         candidates=True,
     )
     # The reward moves as the discriminator learns, and endings are paid in one late sum.

@@ -123,7 +123,9 @@ class IQL(Agent):
     """
 
     learner = IQLLearner
-    supports = Supports(learns_from="env or log", candidates=True)
+    supports = Supports(
+        learns_from="env or log", candidates=True, refuses={"constraints": "it is made for logs: use PPO, DQN or SAC"}
+    )
     profiles: ClassVar[Profiles] = {
         "screen": {"hidden_units": (256,)},
         # The few best rows of a batch can place one number, but not several.

@@ -9,7 +9,9 @@ from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
 from tfagents_lite.core.batch import Batch
+from tfagents_lite.core.constraints import Limit, check_constraints
 from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.envs.host.info_metrics import GREEDY
 from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.policy import approximate_kl, clipped_surrogate_loss, standardize
@@ -23,6 +25,7 @@ class PPOSettings(ActorCriticSettings):
     batch_size: int = setting(256, checks.integer(2))
     clip_ratio: float | Schedule = setting(0.2, scheduled(checks.positive))
     target_kl: float | None = setting(None, checks.optional(checks.positive))
+    constraints: dict[str, Limit] | None = setting(None, check_constraints)
 
 
 class PPOLearner(ActorCriticLearner):
@@ -41,10 +44,13 @@ class PPOLearner(ActorCriticLearner):
 
     def policy_loss(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
         log_ratios, clip_ratio = self.log_ratios(distribution, steps), self.settings.clip_ratio
+        # The actions of a greedy episode were not drawn from the policy, so they say nothing of its gradient.
+        drawn = 1 - steps.trajectory.extras[GREEDY] if self.settings.constraints else None
+        log_ratios = log_ratios if drawn is None else drawn * log_ratios
         kl, clipped = approximate_kl(log_ratios), tf.cast(tf.abs(tf.exp(log_ratios) - 1) > clip_ratio, tf.float32)
         self.note(kl=kl)
         self.log(kl=kl, clip_fraction=tf.reduce_mean(clipped))
-        return clipped_surrogate_loss(log_ratios, standardize(steps.extras["advantage"]), clip_ratio)
+        return clipped_surrogate_loss(log_ratios, standardize(steps.extras["advantage"], drawn), clip_ratio)
 
     def log_ratios(self, distribution: ActionDistribution, steps: Batch) -> tf.Tensor:
         return distribution.log_prob(steps.action) - steps.extras["log_prob"]

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
+from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.qrdqn import QRDQN, QRDQNLearner, QRDQNSettings
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import fold_batch
@@ -67,4 +68,9 @@ class QUOTA(QRDQN):
     """
 
     learner = QUOTALearner
+    supports = Supports(
+        actions="discrete",
+        candidates=True,
+        refuses={"constraints": "its options act on quantiles, and a limit is on a mean: use QRDQN"},
+    )
     profiles: ClassVar[Profiles] = {"screen": {"options": 10}}

@@ -57,12 +57,12 @@ def evaluate(options: argparse.Namespace) -> None:
         about = {"agent": agent.name, "env": name, "env_steps": agent.env_steps, "episodes": options.episodes}
         episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "capped": result.capped}
         episodes |= {"info": {name: x.tolist() for name, x in result.info.items()}} if result.info else {}
+        episodes |= {"limits": {name: str(x) for name, x in result.limits.items()}} if result.limits else {}
         print(json.dumps(about | {"mean": result.mean, "std": result.std} | episodes))
     else:
         print(
             f"{agent.name} on {name} after {agent.env_steps:,} steps: return {result.mean:.2f} +/- {result.std:.2f} "
-            f"over {options.episodes} episode{'s' if options.episodes > 1 else ''}"
-            + "".join(f", {name} {mean:.4g}" for name, mean in result.info_means().items())
+            f"over {options.episodes} episode{'s' if options.episodes > 1 else ''}" + result.info_text(4)
         )
 
 

@@ -20,6 +20,7 @@ from tfagents_lite.envs.games.steppers import EverySeat, OneSeat
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host import normalizing_wrappers
 from tfagents_lite.envs.host.batch import TRAINING_SEEDS, HostBatch
+from tfagents_lite.envs.host.info_metrics import GREEDY
 from tfagents_lite.envs.host.steppers import EnvList, Stepper, layers_of, spaces_of
 from tfagents_lite.envs.host.vector import VectorStepper
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
@@ -55,6 +56,7 @@ def open_batch(
         return HostBatch(stepper, info_metrics, info_keys)
     if info_metrics or info_keys:
         reader = "info_metrics" if info_metrics else "the reward stream's info_keys"
+        reader = "constraints" if GREEDY in info_keys else reader
         raise ValueError(f"An in-graph env has no info: leave {reader} out, or use a Gymnasium env.")
     env_spaces = EnvSpaces(env.observation_space, env.action_space, env.max_episode_steps)
     num_envs = num_envs or default_count(env_spaces)

@@ -15,7 +15,8 @@ from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.ever_legal import EverLegal
 from tfagents_lite.core.trajectory import Nest, Rollout, Trajectory, fold_batch
 from tfagents_lite.learning.minimizer import Adam, Minimizer
-from tfagents_lite.learning.rewards.env_reward import EnvReward
+from tfagents_lite.learning.rewards.constraint import Constraint
+from tfagents_lite.learning.rewards.env_reward import EnvReward, ScaledReward
 from tfagents_lite.learning.rewards.streams import RewardStream, Streams
 from tfagents_lite.learning.settings import LiveSettings, ReplaySettings, Settings, StoreSettings
 from tfagents_lite.learning.tasks.base import AuxiliaryTasks
@@ -40,7 +41,7 @@ class Learner(keras.Layer):
     Attributes:
         settings: the agent's arguments. While tracing, a float or a schedule reads as a tensor.
         torso: the normaliser, the encoder and the memory that the settings ask for.
-        streams: the env's reward and the `intrinsic` ones. Values have an axis of `streams.count`.
+        streams: the env's reward, the `intrinsic` ones and the constraints. Values have an axis of `streams.count`.
         context: noise, and the step count.
     """
 
@@ -55,7 +56,7 @@ class Learner(keras.Layer):
         self.env_spaces, self.context = env_spaces, context
         self.on_policy = not isinstance(settings, StoreSettings)
         streams = [self.main_stream(), *settings.further_streams]
-        self.streams = Streams(streams, env_spaces, context, settings.gamma)
+        self.streams = Streams(streams, env_spaces, context, settings.gamma, self._constraints(settings))
         self.torso = Torso(env_spaces, settings)
         readers = [settings.encoder, settings.auxiliary, settings.hindsight, env_spaces.lists]
         is_plain = type(self).__module__.startswith("tfagents_lite.") and [type(x) for x in streams] == [EnvReward]
@@ -261,6 +262,7 @@ class Learner(keras.Layer):
             "previous_action_reward": settings.previous_action_reward and "the previous reward may not have come yet",
             "hindsight": settings.hindsight and "there is no env to say what other goals would earn",
             "append_time": settings.append_time and "a live system has no time limit",
+            "constraints": settings.constraints and "a live system has no info, and no greedy episodes to judge by",
             "a stream with info_keys": self.streams.info_keys and "a live system has no info",
         }
 
@@ -277,6 +279,16 @@ class Learner(keras.Layer):
         """Adds to every value of the env's rewards, in the units that it is learnt in."""
         for variable, is_value, is_bias in self._value_weights():
             variable.assign_add(tf.where(is_value & is_bias, offset, tf.zeros_like(variable)))
+
+    def _constraints(self, settings: Settings) -> list[Constraint]:
+        gamma, by_step = settings.gamma, not self.on_policy
+
+        def reward_size() -> ScaledReward | None:
+            if settings.normalize_rewards:
+                return None
+            return ScaledReward(gamma, settings.clip_rewards, True, by_step, name="reward_size")
+
+        return [Constraint(*item, gamma, by_step, reward_size()) for item in (settings.constraints or {}).items()]
 
     def _value_weights(self) -> Iterator[tuple[keras.Variable, Any, bool]]:
         """The last weights before a value, and their copies in target networks."""

@@ -6,6 +6,7 @@ from typing import Any, dataclass_transform
 import keras
 
 from tfagents_lite import checks
+from tfagents_lite.core.constraints import Limit, check_constraints
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.lists import check_candidates, check_sets
 from tfagents_lite.learning.rewards.streams import RewardStream
@@ -174,6 +175,10 @@ class Settings(Declared):
         return None
 
     @property
+    def constraints(self) -> dict[str, Limit] | None:
+        return None
+
+    @property
     def append_time(self) -> bool:
         return False
 
@@ -198,8 +203,11 @@ class ReplaySettings(StoreSettings):
     gradient_steps: int = setting(1, checks.integer())
     n_step: int = setting(1, checks.integer(1, 256))
     hindsight: str | None = setting(None, checks.one_of(None, "future", "final"))
+    constraints: dict[str, Limit] | None = setting(None, check_constraints)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.hindsight and self.previous_action_reward:
             raise ValueError("hindsight changes the rewards that previous_action_reward has shown: use one of them.")
+        if self.hindsight and self.constraints:
+            raise ValueError("hindsight cannot say what constraints would have cost with other goals: use one of them.")

@@ -26,7 +26,12 @@ def approximate_kl(log_ratios: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.math.expm1(log_ratios) - log_ratios)
 
 
-def standardize(values: tf.Tensor) -> tf.Tensor:
+def standardize(values: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+    """Values whose `mask` is 0 do not count, and become 0."""
+    if mask is not None:
+        count = tf.maximum(tf.reduce_sum(mask), 1.0)
+        centred = mask * (values - tf.reduce_sum(mask * values) / count)
+        return centred / (tf.sqrt(tf.reduce_sum(tf.square(centred)) / count) + 1e-8)
     centred = values - tf.reduce_mean(values)
     return centred / (tf.sqrt(tf.reduce_mean(tf.square(centred))) + 1e-8)
 

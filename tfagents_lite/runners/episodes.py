@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.envs.host.info_metrics import UNASKED, VERSUS_RANDOM
+from tfagents_lite.envs.host.info_metrics import GREEDY, UNASKED, VERSUS_RANDOM
 
 WINDOW = 100
 """The logs show the mean over this many latest episodes."""
@@ -21,6 +21,9 @@ class EpisodeWindow:
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._infos: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
         self._versus_random = 0
+        self.greedy: list[dict[str, float]] = []
+        """With constraints: the figures of the greedy episodes that no multiplier has been steered by yet."""
+        self.latest_greedy: deque[dict[str, float]] = deque(maxlen=WINDOW)
 
     def keep_infos(self, names: list[str]) -> None:
         """Forgets those that an earlier `fit` asked for, and this one does not."""
@@ -29,6 +32,9 @@ class EpisodeWindow:
 
     def record_infos(self, episodes: list[dict[str, float]]) -> None:
         for figures in episodes:
+            if figures.pop(GREEDY, False):
+                self.greedy.append(figures)
+                self.latest_greedy.append(figures)
             self._versus_random += not math.isnan(figures.get(VERSUS_RANDOM, math.nan))
             for name, value in figures.items():
                 self._infos[name].extend([] if math.isnan(value) else [value])

@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import graph
 from tfagents_lite.core.context import Context
-from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory, zero_where
+from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory, select, zero_where
 from tfagents_lite.envs.batch import EnvBatch, Outcome
 from tfagents_lite.envs.graph_env import FaultFinder
+from tfagents_lite.envs.host.info_metrics import GREEDY
 from tfagents_lite.envs.host.steppers import with_remedy
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.episodes import EpisodeWindow
@@ -44,6 +45,8 @@ class Runner:
     """
 
     fixed_shape = True
+    greedy_policy: Policy | None = None
+    """For an agent with constraints: it acts in the episodes that the envs mark as greedy."""
 
     def __init__(self, policy: Policy, envs: EnvBatch, steps: int, context: Context, episodes: EpisodeWindow) -> None:
         self.policy, self.envs, self.steps, self.context, self.episodes = policy, envs, steps, context, episodes
@@ -131,8 +134,12 @@ class Runner:
         return (env_state, record._replace(sample=())), record
 
     def _decide(self, last: StepRecord, noise: tf.Tensor) -> tuple[Nest, Nest, Nest, tf.Tensor]:
-        inputs, tally = self._after(last, self.envs.unpack(last.outcome))
-        return *self.policy.step(inputs, noise)[:3], tally
+        outcome = self.envs.unpack(last.outcome)
+        inputs, tally = self._after(last, outcome)
+        decided = self.policy.step(inputs, noise)[:3]
+        if self.greedy_policy:
+            decided = select(outcome.extras[GREEDY] > 0, self.greedy_policy.step(inputs, None)[:3], decided)
+        return *decided, tally
 
     def _after(self, record: StepRecord, outcome: Outcome) -> tuple[PolicyInput, tf.Tensor]:
         """What the policy sees after a step, or after each of many, and the tally. An ending clears both."""
@@ -147,11 +154,14 @@ class Runner:
 
     def _rows(self, first: StepRecord, records: StepRecord) -> Rows:
         outcome = self.envs.unpack(records.outcome)
-        before, after = self._after(first, self.envs.unpack(first.outcome))[0], self._after(records, outcome)[0]
+        earlier, extras = self.envs.unpack(first.outcome), outcome.extras
+        before, after = self._after(first, earlier)[0], self._after(records, outcome)[0]
+        if self.greedy_policy:  # An outcome marks the step after it.
+            extras = extras | {GREEDY: tf.concat([earlier.extras[GREEDY][None], extras[GREEDY][:-1]], 0)}
         inputs = tf.nest.map_structure(lambda x, later: tf.concat([x[None], later[:-1]], 0), before, after)
         successor = PolicyInput(*outcome.final, records.state, outcome.reward, inputs.elapsed + 1)
         trajectory = Trajectory(
-            inputs, records.sample, outcome.reward, outcome.terminated, outcome.truncated, successor, outcome.extras
+            inputs, records.sample, outcome.reward, outcome.terminated, outcome.truncated, successor, extras
         )
         following = tf.nest.map_structure(lambda x: x[-1], after)
         score = records.tally[..., 0] + tf.cast(outcome.reward, tf.float64)

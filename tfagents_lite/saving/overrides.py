@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from tfagents_lite.core.constraints import check_constraints
 from tfagents_lite.core.lists import path_of
 from tfagents_lite.learning.settings import Settings
 from tfagents_lite.schedules import Schedule
@@ -45,6 +46,11 @@ def changed(saved: dict[str, Any]) -> dict[str, Any]:
     for name in ("candidates", "sets"):  # Two lists of like items have weights of the same shapes.
         if name in overrides and _lists_named(name, overrides[name]) != _lists_named(name, saved.get(name)):
             raise ValueError(f"{name} cannot be changed, since the saved weights were made for it: make a new agent.")
+    if "constraints" in overrides and _figures(overrides["constraints"]) != _figures(saved.get("constraints")):
+        raise ValueError(
+            "Only the numbers in constraints can be changed, since each has a critic of its own figure: make a new "
+            f"agent. This one has {saved.get('constraints') or 'none'}."
+        )
     if overrides.get("optimizer") is not None:
         implied["learning_rate"] = None
     if overrides.keys() & {"learning_rate", "optimizer"} and isinstance(saved.get("learning_rate_factor"), Schedule):
@@ -55,6 +61,10 @@ def changed(saved: dict[str, Any]) -> dict[str, Any]:
 def _lists_named(argument: str, value: Any) -> set[Any]:
     value = Settings.check("rl.load", {argument: value})[argument]
     return {path_of(name) for name in (value if argument == "sets" else [value]) if name is not None}
+
+
+def _figures(constraints: Any) -> dict[str, Any]:
+    return {key: (x.sign, x.per_episode) for key, x in (check_constraints("constraints", constraints) or {}).items()}
 
 
 def starts_anew(tensor_name: str) -> bool:

@@ -173,7 +173,8 @@ class EnvSource(Source):
 def make_runner(trainer: Trainer, envs: EnvBatch, episodes: EpisodeWindow, steps: int) -> Runner:
     learner, kind = trainer.learner, Runner
     if envs.env_spaces.game and learner.streams.info_keys:
-        raise ValueError("In a game, a reward stream cannot read the info, as one step may span several moves.")
+        reader = "constraints" if learner.settings.constraints else "a reward stream"
+        raise ValueError(f"In a game, {reader} cannot read the info, as one step may span several moves.")
     if envs.env_spaces.game == "parallel":
         if learner.whole_episodes:
             raise ValueError(
@@ -186,7 +187,9 @@ def make_runner(trainer: Trainer, envs: EnvBatch, episodes: EpisodeWindow, steps
         kind = LaggingRunner
     if isinstance(envs, HostBatch):
         envs.lay_out(learner.torso.joiner)
-    return kind(trainer.start(envs.num_envs, steps), envs, steps, trainer.context, episodes)
+    runner = kind(trainer.start(envs.num_envs, steps), envs, steps, trainer.context, episodes)
+    runner.greedy_policy = learner.policy if learner.settings.constraints else None
+    return runner
 
 
 def open_envs(request: Request, needs: Needs) -> EnvBatch:

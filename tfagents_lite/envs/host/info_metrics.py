@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite import checks
+from tfagents_lite.envs.host.greedy_episodes import GreedyEpisodes
 from tfagents_lite.reading.numbers import as_number
 
 STRAYED, VERSUS_RANDOM = "share_outside_log", "return_versus_random"
 UNASKED = {"is_success": "success_rate", STRAYED: STRAYED, VERSUS_RANDOM: VERSUS_RANDOM}
 """Keys that are taken from an episode's last info wherever they are, and their names in the logs."""
+GREEDY, CHANGE = "(greedy)", " (change)"
+"""What a constraint asks for at each step beside plain keys: whether the next action is to be greedy, and as
+`key + CHANGE` how far a number has moved in that step."""
 _TAKEN = ("epoch", "env_steps", "episodes", "episode_return", "episode_length", "loss", "steps_per_second")
 _REDUCERS: dict[str, Any] = {"last": lambda _, new: new, "sum": float.__add__, "mean": float.__add__, "max": max}
 
 
-def check(given: Any) -> dict[str, str]:
+def check(given: Any, name: str = "info_metrics") -> dict[str, str]:
     """The argument `info_metrics`, as each key's way of being summed up."""
     if not isinstance(given, Mapping):
         keys = [given] if isinstance(given, str) else given or ()
@@ -26,18 +30,18 @@ def check(given: Any) -> dict[str, str]:
         checks.instance(str, "a key of the env's info")("each item of info_metrics", key)
         checks.one_of(*_REDUCERS)(f"info_metrics[{key!r}]", how)
         if key in _TAKEN:
-            raise ValueError(f"info_metrics cannot have {key!r}, which the logs use already: rename it in the env.")
+            raise ValueError(f"{name} cannot have {key!r}, which the logs use already: rename it in the env.")
     return dict(given)
 
 
-def _for_a_stream(key: str, info: Mapping[str, Any]) -> float:
+def _required(key: str, info: Mapping[str, Any], reader: str) -> float:
     if key not in info:
         raise ValueError(
-            f"A reward stream reads info[{key!r}], but a step's info has only {list(info)}."
+            f"A {reader} reads info[{key!r}], but a step's info has only {list(info)}."
             f"{checks.suggestion(key, map(str, info))} For an event that is rare, give 0 in the other steps."
         )
     if (number := as_number(info[key])) is None or not abs(number) <= np.finfo(np.float32).max:
-        raise ValueError(f"info[{key!r}] must be one finite number for a reward stream, not {reprlib.repr(info[key])}.")
+        raise ValueError(f"info[{key!r}] must be one finite number for a {reader}, not {reprlib.repr(info[key])}.")
     return number
 
 
@@ -48,6 +52,7 @@ class Tally:
         names: all that its episodes may report.
         latest: for each env, the figures of the last episode that ended.
         of_last_step: for each key that is wanted at `each_step`, every env's latest value.
+        steps: how many it has seen.
         finished: those of every episode since it was last emptied, if it is a list.
     """
 
@@ -60,19 +65,32 @@ class Tally:
     def track(self, wanted: dict[str, str], each_step: Sequence[str] = ()) -> None:
         self._wanted, self.names, self.watching = wanted, dict.fromkeys(wanted), True
         self.of_last_step = {key: np.zeros(len(self.latest), np.float32) for key in each_step}
-        self._unseen, self._steps = set(wanted), 0
+        self._unseen, self.steps = set(wanted), 0
+        self._greedy = GreedyEpisodes(len(self.latest)) if GREEDY in each_step else None
+        if self._greedy:
+            self.of_last_step[GREEDY] = self._greedy.acts_greedily
+        self._plain = [key for key in each_step if key != GREEDY and not key.endswith(CHANGE)]
+        self._first_values = {key.removesuffix(CHANGE): (0.0, 0) for key in each_step if key.endswith(CHANGE)}
+        """The mean and the count of the values with which episodes have begun."""
         self._running: list[dict[str, tuple[float, int]]] = [{} for _ in self.latest]
 
     def restart(self) -> None:
         self._running = [{} for _ in self.latest]
+        if self._greedy:
+            self._greedy.restart()
 
     def see(self, env: int, info: Mapping[str, Any]) -> None:
-        if not self._steps:  # So that a key has its column from the first epoch on.
+        if not self.steps:  # So that a key has its column from the first epoch on.
             self.names |= {name: None for key, name in UNASKED.items() if key in info}
             self.watching = bool(self._wanted or self.of_last_step)
-        self._steps, running = self._steps + 1, self._running[env]
-        for key, values in self.of_last_step.items():
-            values[env] = _for_a_stream(key, info)
+        self.steps, running = self.steps + 1, self._running[env]
+        for key in self._plain:
+            reader = "constraint" if self._greedy and key in self._wanted else "reward stream"
+            self.of_last_step[key][env] = _required(key, info, reader)
+        if self._greedy:
+            self._greedy.step(env)
+            for key in self._first_values:  # A last value need be in no info but the last.
+                self.of_last_step[key + CHANGE][env] = self._change(env, key, info) if key in info else 0.0
         for key, how in self._wanted.items():
             if key not in info:
                 continue
@@ -82,16 +100,20 @@ class Tally:
             if not math.isnan(number):
                 so_far, count = running.get(key, (0.0, 0))
                 running[key] = _REDUCERS[how](so_far, float(number)) if count else float(number), count + 1
-        if self._steps > self._longest_episode * len(self.latest):
+        if self.steps > self._longest_episode * len(self.latest):
             self._require_all(info)
 
     def end(self, env: int, info: Mapping[str, Any]) -> None:
+        for key in self._first_values:
+            _required(key, info, "constraint")
         self._require_all(info)
         figures = {name: as_number(info[key]) for key, name in UNASKED.items() if key in info}
         self.latest[env] = {name: float(x) for name, x in figures.items() if x is not None} | self.so_far(env)
         self._running[env] = {}
         if self.finished is not None and self.latest[env]:
-            self.finished.append(self.latest[env])
+            self.finished.append(
+                self.latest[env] | {GREEDY: self._greedy.end(env)} if self._greedy else self.latest[env]
+            )
 
     def add(self, figures: dict[str, float]) -> None:
         """For an episode that had no step."""
@@ -110,10 +132,19 @@ class Tally:
         finished, self.finished = self.finished or [], []
         return [dict.fromkeys(self.names, math.nan), *finished]
 
+    def _change(self, env: int, key: str, info: Mapping[str, Any]) -> float:
+        """An episode's first value is measured from the usual first one, which no action can be blamed for."""
+        number = float(_required(key, info, "constraint"))
+        if key in self._running[env]:
+            return number - self._running[env][key][0]
+        mean, count = self._first_values[key]
+        self._first_values[key] = mean, _ = mean + (number - mean) / (count + 1), count + 1
+        return number - mean
+
     def _require_all(self, info: Mapping[str, Any]) -> None:
         for key in sorted(self._unseen):
             hint = checks.suggestion(key, map(str, info))
             raise ValueError(
-                f"info_metrics has {key!r}, but the env's info has not had it: its keys are {list(info)}.{hint} "
-                "For an event that is rare, give 0 in the other steps."
+                f"info_metrics or constraints has {key!r}, but the env's info has not had it: its keys are "
+                f"{list(info)}.{hint} For an event that is rare, give 0 in the other steps."
             )

@@ -63,8 +63,10 @@ class ScaledReward(RewardStream):
     replay, where values near 1 would leave the differences between actions below the noise of an update.
     """
 
-    def __init__(self, gamma: float, clip: bool, normalize: bool, by_step: bool = False) -> None:
-        super().__init__(gamma=gamma, name="extrinsic")
+    def __init__(
+        self, gamma: float, clip: bool, normalize: bool, by_step: bool = False, name: str = "extrinsic"
+    ) -> None:
+        super().__init__(gamma=gamma, name=name)
         self.clip, self._by_step = clip, by_step
         self.return_scale = ReturnScale() if normalize else None
 

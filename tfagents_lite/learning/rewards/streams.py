@@ -1,6 +1,6 @@
 """Reward streams: each has its own discount, weight and value head, and never touches the policy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -33,9 +33,14 @@ class RewardStream(keras.Layer):
 
     def __init__(self, weight: float = 1.0, gamma: float | None = None, episodic: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.weight = checks.number(0)("weight", weight)
+        self.weight: Any = checks.number(0)("weight", weight)
         self.gamma = checks.optional(checks.number(0, 1))("gamma", gamma)
         self.episodic = checks.flag("episodic", episodic)
+
+    @property
+    def in_env_units(self) -> bool:
+        """Whether its weight is a price in the units of the env's reward, so that it is scaled as that is."""
+        return bool(self.info_keys)
 
     def attach(self, env_spaces: EnvSpaces, context: Context) -> None:
         self.context = context
@@ -77,21 +82,30 @@ def info_keys_of(streams: Iterable[RewardStream]) -> tuple[str, ...]:
 
 
 class Streams(keras.Layer):
-    """An agent's reward streams side by side, with the main one first."""
+    """An agent's reward streams side by side, with the main one first and the constraints last."""
 
-    def __init__(self, streams: list[RewardStream], env_spaces: EnvSpaces, context: Context, gamma: float) -> None:
+    def __init__(
+        self,
+        streams: list[RewardStream],
+        env_spaces: EnvSpaces,
+        context: Context,
+        gamma: float,
+        constraints: Sequence[Any] = (),
+    ) -> None:
         super().__init__(name="streams")
+        names = ["extrinsic", "intrinsic", *(f"intrinsic_{index}" for index in range(1, len(streams) - 1))]
+        self.names = (*names[: len(streams)], *(f"constraint_{index}" for index in range(len(constraints))))
+        """In saved files and in the logs."""
+        streams = [*streams, *constraints]
         self.all, self.count, self.context, self._gamma = streams, len(streams), context, gamma
         for stream in streams:
             stream.attach(env_spaces, context)
         self.episodic = np.array([stream.episodic for stream in streams])
         self.given_weights = tuple(stream.weight for stream in streams)
+        """Numbers, and for each constraint the variable that holds its multiplier."""
         self.warmup_steps = max(stream.warmup_steps for stream in streams)
         self.info_keys = info_keys_of(streams)
-        self.names = ("extrinsic", "intrinsic", *(f"intrinsic_{index}" for index in range(1, self.count - 1)))[
-            : self.count
-        ]
-        """In saved files and in the logs."""
+        self.constraints = list(constraints)
         self.built = True
 
     def start(self, num_envs: int) -> None:
@@ -105,8 +119,8 @@ class Streams(keras.Layer):
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         """`[T, B, streams]` for a fresh rollout, which the streams learn from."""
         rewards = self._each(trajectory, is_fresh=True)
-        for index in range(1, self.count):
-            unit = self.scale() if self.all[index].info_keys else 1.0
+        for index in range(1, self.count - len(self.constraints)):
+            unit = self.scale() if self.all[index].in_env_units else 1.0
             self.context.log(**{f"{self.names[index]}_reward": unit * tf.reduce_mean(rewards[..., index])})
         return rewards
 
@@ -125,8 +139,9 @@ class Streams(keras.Layer):
     def mix(self, values: tf.Tensor) -> tf.Tensor:
         """The sum over the last axis, which counts the streams, by their weights."""
         main, *others = tf.unstack(values, self.count, axis=-1)
-        pairs = zip(self.all[1:], others, strict=True)
-        return sum((self.context.now(stream.weight, "stream_weight") * x for stream, x in pairs), main)
+        given = [stream.weight for stream in self.all[1:]]
+        weights = [x.value if isinstance(x, keras.Variable) else self.context.now(x, "stream_weight") for x in given]
+        return sum((weight * x for weight, x in zip(weights, others, strict=True)), main)
 
     def scale(self) -> tf.Tensor:
         """What the main stream's rewards have been divided by."""
@@ -142,7 +157,7 @@ class Streams(keras.Layer):
                     f"{type(stream).__name__}.{method.__name__} must return one reward for each step and env, of shape "
                     f"{shape}, not {rewards.shape}."
                 )
-            if stream.info_keys:  # Its weight is a price in the env's units, so it is scaled as they are.
+            if stream.in_env_units:
                 rewards /= self.scale()
             columns.append(tf.ensure_shape(rewards, shape))
         return tf.stack(columns, axis=-1)

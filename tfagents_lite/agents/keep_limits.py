@@ -1,0 +1,253 @@
+"""A `fit` with constraints: it steers the multipliers by the greedy episodes, and spends its last steps on a trial."""
+
+import dataclasses
+import math
+import warnings
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.acting import evaluation
+from tfagents_lite.acting.inference import Inference
+from tfagents_lite.acting.players import AgentPlayer
+from tfagents_lite.agents.diagnostics import LEAST_STEPS
+from tfagents_lite.agents.keep_best import Keeper, PlayOff
+from tfagents_lite.agents.trial import Trial
+from tfagents_lite.core.constraints import Limit
+from tfagents_lite.envs.column_view import in_columns
+from tfagents_lite.envs.host import info_metrics as metrics
+from tfagents_lite.envs.host.greedy_episodes import SHARE
+from tfagents_lite.sources.loop import Loop
+from tfagents_lite.sources.source import Source
+
+_STEERINGS, _STRETCHES = 200, 50
+"""How often in a run the multipliers move, and how often in a `fit` its weights become a candidate."""
+_TOTAL_GAIN, _MOST_GAIN = 30.0, 0.4
+"""The gains of a run's steerings add up to the first, so that a short run steers as far as a long one."""
+_TRIAL_SHARE, _MOST_TRIAL_SHARE, _TRIAL_WAVES = 0.1, 0.2, 8
+"""A trial takes a tenth of the steps, or up to a fifth if each env needs that for so many episodes."""
+_TURNS = 32
+"""The most parts that a trial is cut into. Between them the callbacks run, and another policy may take over."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Candidate:
+    weights: list[tf.Tensor]
+    env_steps: int
+    figures: list[list[float]]
+    """Of the greedy episodes in the stretches of training before and after it."""
+    returns: list[float]
+    """Of all episodes in them."""
+
+
+class KeepLimits(PlayOff):
+    """Takes the place of a play-off, which knows only returns."""
+
+    def __init__(
+        self, keeper: Keeper, keeps_best: bool, source: Source, inference: Inference, env: Any, wanted: dict[str, str]
+    ) -> None:
+        super().__init__(keeper, keeps_best, source, inference, env, None)
+        self._wanted, self._window, self._learner = wanted, keeper.window, source.trainer.learner
+        self._limits: dict[str, Limit] = self._learner.settings.constraints
+        self._candidates: list[_Candidate] = []
+        self._trial: Trial | None = None
+
+    def begin(self, last_step: int) -> None:
+        super().begin(last_step)
+        self._last_step, self._steps = last_step, last_step - self._first_step
+        self._stretch: list[list[float]] = []
+        self._stretch_began = self._first_step, self._window.scored()[0]
+        self._trial_from = last_step - int(_MOST_TRIAL_SHARE * self._steps) if self._keeps_best else last_step
+        self._is_planned = not self._keeps_best
+        if self._first_step:
+            self._candidates = [_Candidate(self._weights(), self._first_step, [], [])]
+
+    def run(self, loop: Loop, until_steps: int, max_rounds: int) -> bool:
+        if self._env_steps >= self._trial_from and not self._is_planned:
+            self._trial_from, self._is_planned = self._last_step - self._trial_steps(), True
+        if self._env_steps >= self._trial_from:
+            self._play_a_turn()
+            return True
+        # At fixed steps, so that a seed gives the same run however it is cut into calls.
+        interval = max(1, self._last_step // _STEERINGS)
+        pause = (self._env_steps // interval + 1) * interval
+        is_finite = loop.run(min(until_steps, pause, self._trial_from), max_rounds)
+        if is_finite and self._env_steps >= pause:
+            self._steer()
+            self._end_stretch_if_due()
+        return is_finite
+
+    def logs(self, logs: dict[str, float]) -> dict[str, float]:
+        """Each key is the greedy policy's figure. That of all episodes, which the env has borne, gets another name."""
+        episodes, own, over = self._judged_by(), {}, 0.0
+        for index, stream in enumerate(self._learner.streams.constraints):
+            key, figure = stream.key, float(episodes[:, index].mean()) if len(episodes) else math.nan
+            price = float(stream.weight.value * self._learner.streams.scale() / stream.cost.scale())
+            own |= {key: figure, f"{key}_limit": stream.limit.limit, f"{key}_multiplier": price}
+            own[f"training_{key}"] = logs.get(key, math.nan)
+            over += stream.limit.share_over(figure)
+        is_decided = self._trial and self._env_steps >= self._last_step
+        return own | {"over_limits": over, "trial_episodes": len(episodes) if is_decided else 0}
+
+    def follow(self, logs: dict[str, float]) -> None:
+        pass
+
+    def settle(self) -> bool:
+        if self._keeps_best:
+            self._keeper.leave(self._candidates[self._trial.leader()].weights if self._trial else None)
+        self.report = self._problem()
+        return bool(self._trial)
+
+    @property
+    def _env_steps(self) -> int:
+        return int(self._learner.context.env_steps.numpy())
+
+    def _weights(self) -> list[tf.Tensor]:
+        return [x.value.read_value() for x in self._learner.weights]
+
+    def _episode_length(self) -> float:
+        return self._window.logs()["episode_length"]
+
+    def _rows(self, episodes: Any) -> list[list[float]]:
+        return [[figures[key] for key in self._limits] for figures in episodes]
+
+    # Training
+
+    def _steer(self) -> None:
+        rows, self._window.greedy = self._rows(self._window.greedy), []
+        if not rows or not self._learner.optimizer.iterations.numpy():  # A warm-up cannot answer to a multiplier.
+            return
+        self._stretch += rows
+        episodes_in_run = self._last_step / self._episode_length()
+        gain = min(_TOTAL_GAIN * len(rows) / (SHARE * episodes_in_run), _MOST_GAIN)
+        for stream, figures in zip(self._learner.streams.constraints, np.transpose(rows), strict=True):
+            stream.steer(figures, gain, evidence=max(_TRIAL_SHARE * episodes_in_run / 2, _TRIAL_WAVES))
+
+    def _end_stretch_if_due(self) -> None:
+        (began, counted), (count, latest) = self._stretch_began, self._window.scored()
+        if not (self._keeps_best and self._stretch) or self._env_steps - began < self._steps / _STRETCHES:
+            return
+        returns = latest[counted - count :]
+        for earlier in self._candidates[-1:]:
+            earlier.figures += self._stretch
+            earlier.returns += returns
+        self._candidates.append(_Candidate(self._weights(), self._env_steps, self._stretch, returns))
+        self._candidates = sorted(self._shortlist(), key=lambda x: x.env_steps)
+        self._stretch, self._stretch_began = [], (self._env_steps, count)
+
+    def _shortlist(self) -> list[_Candidate]:
+        """By turns the latest ones, and the best of those that were inside the limits by a growing margin."""
+
+        def rank(candidate: _Candidate, errors: int) -> tuple[float, float]:
+            figures = np.array(candidate.figures).T
+            margins = errors * figures.std(axis=1) / math.sqrt(figures.shape[1])
+            triples = zip(self._limits.values(), figures.mean(axis=1), margins, strict=True)
+            return sum(x.share_over(mean + x.sign * margin) for x, mean, margin in triples), -np.mean(candidate.returns)
+
+        latest, chosen = self._candidates[::-1], []
+        for age, errors in enumerate((1, 3, 0, 2)):
+            chosen += [x for x in latest[age : age + 1] if x not in chosen]
+            chosen += sorted((x for x in latest if x.figures and x not in chosen), key=lambda x: rank(x, errors))[:1]
+        return chosen
+
+    # The trial
+
+    def _trial_steps(self) -> int:
+        """None at all if even one episode in each env may not fit."""
+        left, wave = self._last_step - self._env_steps, self._source.spec.num_envs * self._episode_length()
+        return min(left, int(max(_TRIAL_SHARE * self._steps, _TRIAL_WAVES * wave))) if 1.5 * wave <= left else 0
+
+    def _play_a_turn(self) -> None:
+        count, length = self._source.spec.num_envs, self._episode_length()
+        if not self._trial:
+            self._begin_trial(waves=int((self._last_step - self._env_steps) / (count * length)))
+        assert self._trial
+        policy = self._trial.next_player((self._last_step - self._env_steps) / length)
+        try:
+            self._keeper.leave(self._candidates[policy].weights)
+            with ExitStack() as self._cleanup:
+                envs = self._open()
+                for _ in range(self._waves_in_turn):
+                    self._play_a_wave(envs, self._trial, policy)
+        finally:  # A checkpoint between turns holds the best policy so far.
+            self._keeper.leave(self._candidates[self._trial.leader()].weights)
+
+    def _begin_trial(self, waves: int) -> None:
+        self._source.trainer.finish()
+        earlier = [x for x in self._candidates if x.env_steps < self._env_steps]
+        self._candidates = [*earlier, _Candidate(self._weights(), self._env_steps, [], [])]
+        playing = self._shortlist()[: max(waves // 2, min(waves, 3), 1)]
+        self._candidates = sorted(playing, key=lambda x: -x.env_steps)
+        self._trial, self._waves_in_turn = Trial(list(self._limits.values()), len(playing)), max(1, waves // _TURNS)
+        self._trial_began = self._env_steps
+        # A greedy policy can go round in circles where the one that explored did not.
+        self._longest = 3 * int(self._window.episodes.numpy()[:, 1].max())
+
+    def _play_a_wave(self, envs: Any, trial: Trial, policy: int) -> None:
+        """An episode in each env. A wave that the end of the `fit` cuts short is not judged."""
+        if (room := math.ceil((self._last_step - self._env_steps) / envs.num_envs)) <= 0:
+            return
+        seed, seen = self._trial_began + len(trial.results[policy]), envs.tally.steps
+        longest, player = envs.env_spaces.time_limit or self._longest, AgentPlayer(self._inference, True)
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                result = evaluation.play(player, envs, envs.num_envs, seed, min(room, longest))
+        finally:
+            self._learner.context.env_steps.assign_add(envs.tally.steps - seen)
+        if not result.capped:
+            self._window.extend(np.column_stack([result.returns, result.lengths]))
+            self._window.record_infos([{k: x[i] for k, x in result.info.items()} for i in range(envs.num_envs)])
+        if not result.capped or longest <= room:
+            trial.add(policy, np.column_stack([result.returns, *(result.info[key] for key in self._limits)]))
+
+    def _open(self) -> Any:
+        if self._source.envs:
+            return super()._open()
+        env, count = in_columns(self._env, self._inference.columns), self._source.spec.num_envs
+        return self._cleanup.enter_context(
+            closing(evaluation.open_envs(self._inference.policy, env, count, self._wanted))
+        )
+
+    # What is said
+
+    def _judged_by(self) -> np.ndarray:
+        """`[episodes, limits]`: those of the trial's leader, or else about the last tenth of the greedy ones."""
+        if self._trial and len(results := self._trial.results[self._trial.leader()]):
+            return results[:, 1:]
+        count = max(5, int(SHARE * self._window.scored()[0] / 10))
+        return np.array(self._rows(list(self._window.latest_greedy)[-count:]))
+
+    def _problem(self) -> str | None:
+        episodes, was_tried = self._judged_by(), self._trial and any(map(len, self._trial.results))
+        if self._steps < LEAST_STEPS:
+            return None
+        if not len(episodes):
+            return (
+                "No greedy episode has ended, so the constraints have been neither learnt nor checked: raise steps, "
+                "lower num_envs, or add a gymnasium.wrappers.TimeLimit."
+            )
+        pairs = zip(self._limits.items(), episodes.mean(axis=0), strict=True)
+        if missed := [f"{key} is {x:.4g}, and should be {limit}" for (key, limit), x in pairs if limit.share_over(x)]:
+            return (
+                f"A limit was not met. Over {len(episodes)} greedy episodes, {'; '.join(missed)}. Train for longer, "
+                "or see whether any policy can keep it."
+            )
+        if self._keeps_best and not was_tried:
+            return (
+                "This fit ended before a trial of its last policy, which may be outside its limits: check it with "
+                "evaluate, or give fit the steps for ten episodes in each env."
+            )
+        return None
+
+
+def with_figures(wanted: dict[str, str], constraints: dict[str, Limit] | None) -> dict[str, str]:
+    """A `fit`'s `info_metrics`, and the figures that its limits are on."""
+    figures = metrics.check({key: x.per_episode for key, x in (constraints or {}).items()}, "constraints")
+    for key in figures.keys() & wanted:
+        if wanted[key] != figures[key]:
+            raise ValueError(
+                f"The logs have {key!r} for its limit, by its {figures[key]}: leave it out of info_metrics."
+            )
+    return wanted | figures
