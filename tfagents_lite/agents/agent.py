@@ -22,7 +22,7 @@ from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.diagnostics import Verdict
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.keep_best import PlayOff
-from tfagents_lite.agents.keep_limits import KeepLimits, with_figures
+from tfagents_lite.agents.keep_limits import KeepLimits
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.ids import game_or_same
@@ -105,7 +105,7 @@ class Agent(Trainable):
         a_callback = checks.instance(keras.callbacks.Callback, "a Keras callback")
         callbacks = list(checks.sequence(a_callback)("callbacks", callbacks or []))
         wanted, keep = metrics.check(info_metrics), checks.one_of("best", "last")("keep", keep)
-        wanted = with_figures(wanted, self.settings.constraints)
+        wanted = metrics.with_limits(wanted, self.settings.constraints or {})
         request = Request(env, steps, num_envs, workers, checks.integer(1, 256)("processes", processes), wanted)
         if isinstance(validation_env, str):
             game_or_same(validation_env)  # An unknown id is refused before this fit's steps have chosen the defaults.

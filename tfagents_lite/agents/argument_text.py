@@ -31,6 +31,18 @@ def plain(name: str, text: str) -> Any:
     return ast.unparse(tree) if holds_parts else _value(name, tree)
 
 
+def constraints(items: list[str] | None) -> dict[str, Any]:
+    """That argument, if there are items such as "lost=4", in the form that `plain` gives."""
+    limits = {}
+    for key, equals, text in (item.partition("=") for item in items or ()):
+        if not (equals and text) or key.endswith(("<", ">")) or key in limits:
+            raise ValueError(
+                f"--constraints takes each KEY=LIMIT once, as in 'fill=AtLeast(0.9)', not {key + equals + text!r}."
+            )
+        limits[key] = f"{key!r}: {ast.unparse(_parse(f'The limit of {key}', text))}"
+    return {"constraints": plain("constraints", f"{{{', '.join(limits.values())}}}")} if limits else {}
+
+
 def build(arguments: dict[str, Any]) -> dict[str, Any]:
     """Turns texts such as "RND(weight=0.5)" into new parts, and leaves other values as they are."""
     return {

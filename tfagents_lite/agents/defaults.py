@@ -92,6 +92,10 @@ PROFILES = {
     "many choices": Profile(
         f"a Discrete action with over {MANY_ACTIONS}, and no `candidates`", lambda task: task.has_many_choices
     ),
+    "limited choices": Profile(
+        "many choices and `constraints`, in a plain task",
+        lambda task: task.has_many_choices and task.uses("constraints") and task.is_plain,
+    ),
     "body": Profile(
         "Box actions, not small, and no screen",
         lambda task: task.has_box_actions and not (task.spaces.is_small or task.spaces.has_screen),

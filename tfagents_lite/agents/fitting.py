@@ -114,9 +114,9 @@ class Fitting:
                 sums[name] += pair
             self._pace(steps - steps_before, ended - started, learnt=sums["loss"][1] > losses_before)
             logs = {"env_steps": steps} | ({} if source.spec.log else self._episodes.logs())
-            logs |= self._play_off.logs(logs)
             # Nothing is logged during a warm-up. 0 keeps the column, where NaN would look like divergence.
             logs |= {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
+            logs |= self._play_off.logs()
             # By the clock, so the first epoch's figure includes compiling.
             logs |= {"steps_per_second": (steps - first_step) / (ended - epoch_started)}
             logs |= {} if finite else {"loss": math.nan}

@@ -220,8 +220,8 @@ class PlayOff:
         """Takes the next steps of the `fit`, as `Loop.run` does."""
         return loop.run(until_steps, max_rounds)
 
-    def logs(self, logs: dict[str, float]) -> dict[str, float]:
-        """What it adds to these."""
+    def logs(self) -> dict[str, float]:
+        """What it adds to those of training."""
         return {}
 
     def follow(self, logs: dict[str, float]) -> None:

@@ -1,6 +1,7 @@
 """A `fit` with constraints: it steers the multipliers by the greedy episodes, and spends its last steps on a trial."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from contextlib import ExitStack, closing
@@ -17,7 +18,6 @@ from tfagents_lite.agents.keep_best import Keeper, PlayOff
 from tfagents_lite.agents.trial import Trial
 from tfagents_lite.core.constraints import Limit
 from tfagents_lite.envs.column_view import in_columns
-from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.host.greedy_episodes import SHARE
 from tfagents_lite.sources.loop import Loop
 from tfagents_lite.sources.source import Source
@@ -28,6 +28,8 @@ _TOTAL_GAIN, _MOST_GAIN = 30.0, 0.4
 """The gains of a run's steerings add up to the first, so that a short run steers as far as a long one."""
 _TRIAL_SHARE, _MOST_TRIAL_SHARE, _TRIAL_WAVES = 0.1, 0.2, 8
 """A trial takes a tenth of the steps, or up to a fifth if each env needs that for so many episodes."""
+_AGES = (0, 2, 4, 1, 7)
+"""In stretches: the late candidates of a trial, with those first that a short trial has time for."""
 _TURNS = 32
 """The most parts that a trial is cut into. Between them the callbacks run, and another policy may take over."""
 
@@ -79,14 +81,14 @@ class KeepLimits(PlayOff):
             self._end_stretch_if_due()
         return is_finite
 
-    def logs(self, logs: dict[str, float]) -> dict[str, float]:
+    def logs(self) -> dict[str, float]:
         """Each key is the greedy policy's figure. That of all episodes, which the env has borne, gets another name."""
         episodes, own, over = self._judged_by(), {}, 0.0
         for index, stream in enumerate(self._learner.streams.constraints):
             key, figure = stream.key, float(episodes[:, index].mean()) if len(episodes) else math.nan
             price = float(stream.weight.value * self._learner.streams.scale() / stream.cost.scale())
             own |= {key: figure, f"{key}_limit": stream.limit.limit, f"{key}_multiplier": price}
-            own[f"training_{key}"] = logs.get(key, math.nan)
+            own[f"training_{key}"] = self._window.logs().get(key, math.nan)
             over += stream.limit.share_over(figure)
         is_decided = self._trial and self._env_steps >= self._last_step
         return own | {"over_limits": over, "trial_episodes": len(episodes) if is_decided else 0}
@@ -121,9 +123,13 @@ class KeepLimits(PlayOff):
             return
         self._stretch += rows
         episodes_in_run = self._last_step / self._episode_length()
-        gain = min(_TOTAL_GAIN * len(rows) / (SHARE * episodes_in_run), _MOST_GAIN)
+        # The gain falls, so that the swings die down. The aim nears the limit from inside, so that a trial has good
+        # policies at several distances from it.
+        left = (self._last_step - self._env_steps) / self._steps
+        gain = min((0.3 + 1.4 * left) * _TOTAL_GAIN * len(rows) / (SHARE * episodes_in_run), _MOST_GAIN)
+        evidence, caution = max(_TRIAL_SHARE * episodes_in_run * 2 / 3, _TRIAL_WAVES), min(5 * left - 1, 1.5)
         for stream, figures in zip(self._learner.streams.constraints, np.transpose(rows), strict=True):
-            stream.steer(figures, gain, evidence=max(_TRIAL_SHARE * episodes_in_run / 2, _TRIAL_WAVES))
+            stream.steer(figures, gain, evidence, caution)
 
     def _end_stretch_if_due(self) -> None:
         (began, counted), (count, latest) = self._stretch_began, self._window.scored()
@@ -134,11 +140,12 @@ class KeepLimits(PlayOff):
             earlier.figures += self._stretch
             earlier.returns += returns
         self._candidates.append(_Candidate(self._weights(), self._env_steps, self._stretch, returns))
-        self._candidates = sorted(self._shortlist(), key=lambda x: x.env_steps)
+        kept = [*self._candidates[-max(_AGES) - 1 :], *self._shortlist()]
+        self._candidates = [x for x in self._candidates if x in kept]
         self._stretch, self._stretch_began = [], (self._env_steps, count)
 
     def _shortlist(self) -> list[_Candidate]:
-        """By turns the latest ones, and the best of those that were inside the limits by a growing margin."""
+        """By turns a late one, and the best of those that were inside the limits by some standard errors."""
 
         def rank(candidate: _Candidate, errors: int) -> tuple[float, float]:
             figures = np.array(candidate.figures).T
@@ -147,9 +154,10 @@ class KeepLimits(PlayOff):
             return sum(x.share_over(mean + x.sign * margin) for x, mean, margin in triples), -np.mean(candidate.returns)
 
         latest, chosen = self._candidates[::-1], []
-        for age, errors in enumerate((1, 3, 0, 2)):
+        for age, errors in zip(_AGES, (1, 2, 0, None, None), strict=True):
             chosen += [x for x in latest[age : age + 1] if x not in chosen]
-            chosen += sorted((x for x in latest if x.figures and x not in chosen), key=lambda x: rank(x, errors))[:1]
+            if errors is not None and (others := [x for x in latest if x.figures and x not in chosen]):
+                chosen.append(min(others, key=functools.partial(rank, errors=errors)))
         return chosen
 
     # The trial
@@ -240,14 +248,3 @@ class KeepLimits(PlayOff):
                 "evaluate, or give fit the steps for ten episodes in each env."
             )
         return None
-
-
-def with_figures(wanted: dict[str, str], constraints: dict[str, Limit] | None) -> dict[str, str]:
-    """A `fit`'s `info_metrics`, and the figures that its limits are on."""
-    figures = metrics.check({key: x.per_episode for key, x in (constraints or {}).items()}, "constraints")
-    for key in figures.keys() & wanted:
-        if wanted[key] != figures[key]:
-            raise ValueError(
-                f"The logs have {key!r} for its limit, by its {figures[key]}: leave it out of info_metrics."
-            )
-    return wanted | figures

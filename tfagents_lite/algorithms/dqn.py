@@ -10,9 +10,11 @@ from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.algorithms.q_learning import QAgent, QLearner, QSettings
 from tfagents_lite.core.batch import Batch
+from tfagents_lite.learning.exploration import EpsilonGreedy
 from tfagents_lite.learning.settings import ReplaySettings, setting
 from tfagents_lite.losses.q_learning import project
 from tfagents_lite.models.q_networks import CategoricalNetwork, QNetwork
+from tfagents_lite.schedules import OverBudget
 
 
 class ReplayQSettings(QSettings, ReplaySettings):
@@ -71,6 +73,8 @@ class DQN(QAgent):
         "turns": {"n_step": 1},  # One random move can lose a game.
         # An update teaches only the actions in its batch, and a random one of many spoils the returns before it.
         "many choices": {"train_every": 2, "n_step": 3},
+        # A rare cost at a high price is mostly noise. One-step targets have the least, and each action needs many.
+        "limited choices": {"n_step": 1, "exploration": EpsilonGreedy(OverBudget(1.0, 0.15, share=0.05))},
         # The best items differ by little, which the noise of longer returns would hide.
         "candidates": {"n_step": 2},
         "screen": {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "replay_capacity": 100_000, "train_every": 4},

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.agents.defaults import Profiles, Task
+from tfagents_lite.agents.defaults import MANY_ACTIONS, Profiles, Task
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
@@ -15,7 +15,14 @@ from tfagents_lite.core.trajectory import fold_batch
 from tfagents_lite.learning.exploration import EpsilonGreedy, Exploration, ParameterNoise
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import StoreSettings, setting
-from tfagents_lite.losses.q_learning import double_q_values, huber_weights, noise_weights, squared_loss, values_of
+from tfagents_lite.losses.q_learning import (
+    double_q_values,
+    huber_weights,
+    noise_weights,
+    roughness_loss,
+    squared_loss,
+    values_of,
+)
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import QNetwork
 from tfagents_lite.models.target_network import TargetNetwork
@@ -101,7 +108,13 @@ class QLearner(Learner):
         self.note(td_error=self.streams.mix(tf.abs(means - values)))
         self.log(q_value=tf.reduce_mean(values[:, 0]) * self.policy.value_scale, epsilon=self.policy.epsilon.value)
         weights = self.step_weights(values, means, steps.valid)
-        return tf.reduce_sum(weights * self.regression_losses(taken, targets), axis=1)
+        losses = tf.reduce_sum(weights * self.regression_losses(taken, targets), axis=1)
+        count = len(self.streams.constraints)
+        if count and self.policy.actions > MANY_ACTIONS and not self.policy.has_candidates:
+            # A rare cost at a high price leaves noise in each action's value, which the greedy choice would chase.
+            errors = tf.where(steps.valid[:, None], means - values, 0.0)
+            losses += roughness_loss(self.policy.q_values(outputs)[..., -count:], errors[:, -count:])
+        return losses
 
     def step_weights(self, values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> Any:
         """At first they discount rare, large errors. An agent that fears a crash from the start never tries to land."""

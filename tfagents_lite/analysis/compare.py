@@ -22,6 +22,7 @@ from tfagents_lite.analysis.process_pool import in_processes
 from tfagents_lite.compiling import devices
 from tfagents_lite.copies.env_transfer import Copy, NotTheSameError, Original, Parcel, Records
 from tfagents_lite.copies.variables import Variables
+from tfagents_lite.core.constraints import Limit
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.ids import game_or_same
@@ -39,15 +40,17 @@ class Comparison:
 
     Attributes:
         returns: for each candidate, the mean return of each seed. That of a seed which failed is NaN.
-        info: for each candidate and each of `info_metrics`, the same.
+        info: for each candidate, and each of `info_metrics` and of any agent's `constraints`, the same.
         curves: for each agent that was trained, `[epochs, 2]` of each seed: env steps and the training return.
         failures: the error of each `(name, seed)` that failed.
+        limits: for each agent that has some, its constraints.
     """
 
     returns: dict[str, np.ndarray]
     info: dict[str, dict[str, np.ndarray]]
     curves: dict[str, list[np.ndarray]]
     failures: dict[tuple[str, int], str]
+    limits: dict[str, dict[str, Limit]] = dataclasses.field(default_factory=dict)
 
     def interval(self, name: str) -> tuple[float, float, float]:
         """The interquartile mean of a candidate's seeds, and the ends of its 95% bootstrap interval."""
@@ -105,7 +108,14 @@ class Comparison:
             return {"seeds": 0}
         figures = dict(zip(("iqm", "low", "high"), self.interval(name), strict=True))
         figures |= {"mean": float(scores.mean()), "seeds": len(scores)}
-        figures |= {key: float(np.ma.masked_invalid(x).mean()) for key, x in self.info[name].items()}
+        own = self.limits.get(name, {})
+        for key, values in self.info[name].items():
+            figures[key] = float(np.ma.masked_invalid(values).mean())
+            for held in (x[key] for x in self.limits.values() if key in x):  # Every row has them, to keep their place.
+                figures[f"{key} {held.words}"] = own[key].limit if type(own.get(key)) is type(held) else np.nan
+        if self.limits:
+            kept = [[x.share_over(value) == 0 for value in self.info[name][key]] for key, x in own.items()]
+            figures["seeds within"] = int(np.all(kept, axis=0).sum()) if own else np.nan
         return figures | {f"beats {x}": np.nan if x == name else self.chance(name, x) for x in self.returns}
 
     def _scores(self, name: str) -> np.ndarray:
@@ -178,10 +188,16 @@ def compare(
         raise ValueError("compare needs at least one candidate and one seed, and no seed twice.")
     game_or_same(env)  # It refuses an unknown id.
     picks_from = shared_candidates("picks_from", picks_from, candidates.values())
-    plan = _Plan(dict(candidates), steps, episodes, metrics.check(info_metrics), picks_from)
+    held_to = {
+        name: x.settings.constraints
+        for name, x in candidates.items()
+        if isinstance(x, Agent) and x.settings.constraints
+    }
+    wanted = metrics.with_limits(metrics.check(info_metrics), *held_to.values())
+    plan = _Plan(dict(candidates), steps, episodes, wanted, picks_from)
     # A wrong key would otherwise show only after the training.
-    if info_metrics:
-        evaluate("random", env, 1, seed=0, info_metrics=info_metrics, candidates=picks_from)
+    if wanted:
+        evaluate("random", env, 1, seed=0, info_metrics=wanted, candidates=picks_from)
 
     jobs = [(name, seed) for seed in numbers for name in candidates]
     runs = dict(tqdm(_finished(env, plan, jobs, verbose), "compare", len(jobs), unit="run", disable=not verbose))
@@ -198,7 +214,7 @@ def compare(
         info[name] = {key: np.array([x.info.get(key, np.nan) for x in own]) for run in own for key in run.info}
         if trained := [run.curve for run in own if run.curve is not None]:
             curves[name] = trained
-    return Comparison(returns, info, curves, failures)
+    return Comparison(returns, info, curves, failures, held_to)
 
 
 def _is_untrained(candidate: Any) -> bool:

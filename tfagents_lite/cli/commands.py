@@ -72,6 +72,7 @@ def compare(options: argparse.Namespace) -> None:
         plot.check_picture(options.out)
         atomic.check_local(options.out)
     env, roles = find_env(options.env), list_roles.given(options)
+    roles |= argument_text.build(argument_text.constraints(options.constraints))
     candidates = {word: _candidate(word, roles) for word in options.compared}
     how = {"seeds": options.seeds, "episodes": options.episodes, "picks_from": options.candidates}
     print(result := rl.compare(candidates, env, options.steps, info_metrics=options.info_metrics, **how))

@@ -57,6 +57,7 @@ def build_parser() -> Parser:
     add("--episodes", metavar="N", type=_whole(), default=20, help="in each score. Default: %(default)s")
     add("--out", metavar="FILE", type=Path, help="where to draw the learning curves: .png, .svg or .pdf")
     _add_info_metrics(compare)
+    _add_constraints(compare)
     list_roles.add_arguments(compare)
 
     watch = subcommand(play.play)
@@ -122,6 +123,7 @@ def _add_train(parser: Parser) -> None:
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
     add("--no-recipe", action="store_true", help="use the agent's defaults where a tuned recipe exists")
     _add_info_metrics(parser)
+    _add_constraints(parser)
     _add_compatible(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint, if any")
@@ -148,6 +150,11 @@ def _add_compatible(parser: Parser) -> None:
 def _add_info_metrics(parser: Parser) -> None:
     meaning = "keys of the env's info, by their last value in an episode; or as KEY=sum, KEY=mean or KEY=max"
     parser.add_argument("--info-metrics", metavar="KEY", nargs="+", action=_InfoMetrics, help=meaning)
+
+
+def _add_constraints(parser: Parser) -> None:
+    meaning = "limits on keys of the env's info: lost=4 on an episode's sum, or 'fill_rate=AtLeast(0.98, last)'"
+    parser.add_argument("--constraints", metavar="KEY=LIMIT", nargs="+", action="extend", help=meaning)
 
 
 class _InfoMetrics(argparse.Action):

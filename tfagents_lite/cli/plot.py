@@ -51,6 +51,9 @@ def _panel(axes: Any, runs: list[Path], metric: str) -> None:
         labels.append(f"{label}: mean and range of {len(members)} runs" if len(members) > 1 else label)
         if len(members) > 1:
             axes.fill_between(steps, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2, lw=0)
+    for limit in {row[f"{metric}_limit"] for run in runs for row in _rows(run) if f"{metric}_limit" in row}:
+        lines.append(axes.axhline(limit, color="black", linestyle="--", linewidth=1))
+        labels.append(f"limit: {limit:g}")
     axes.set(xlabel="env steps", ylabel=metric.replace("_", " "))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
@@ -60,7 +63,9 @@ def _panel(axes: Any, runs: list[Path], metric: str) -> None:
 def _usual_metrics(runs: list[Path]) -> list[str]:
     folder, shared = RunFolder(runs[0]), set.intersection(*(set(_rows(run)[0]) for run in runs))
     asked = folder.config.is_file() and folder.read_config().info_metrics
-    return [name for name in ("episode_return", "success_rate", *(asked or ())) if name in shared] or ["loss"]
+    limited = sorted(name for name in shared if {f"{name}_limit", f"{name}_multiplier"} <= shared)
+    wanted = dict.fromkeys(["episode_return", "success_rate", *limited, *(asked or ())])
+    return [name for name in wanted if name in shared] or ["loss"]
 
 
 def _groups(runs: list[Path]) -> dict[str, list[Path]]:

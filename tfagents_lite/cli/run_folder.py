@@ -85,6 +85,7 @@ class RunFolder:
         self._files = (self.previous, self.best, self.log, self.curve, self.agent, self.config)
         self._rows: list[Row] = []
         self._score = "episode_return"
+        self._limits: dict[str, Any] = {}
 
     @classmethod
     def by_default(cls, agent: str, env: str, resume: bool) -> "RunFolder":
@@ -186,7 +187,7 @@ class RunFolder:
     def begin(self, config: Config, agent: Any) -> None:
         """Makes the folder agree with the agent, by cutting the log back to its step. What that would lose is kept."""
         self._score = "val_episode_return" if config.validation_episodes else "episode_return"
-        rows = self.read_rows()
+        rows, self._limits = self.read_rows(), agent.settings.constraints or {}
         self._rows = [row for row in rows if row["env_steps"] <= agent.env_steps]
         is_cut, best = len(self._rows) < len(rows), self._best_of(rows)
         at_risk = {self.log: is_cut, self.best: best is None or best["env_steps"] > agent.env_steps}
@@ -235,12 +236,20 @@ class RunFolder:
         return versions.last_number(self.export) > before
 
     def _best_of(self, rows: list[Row]) -> Row | None:
-        """Ties go to the later row, as does the time before there is any score."""
+        """Ties go to the later row, as does the time before there is any score.
 
-        def score(row: Row) -> float:
-            return -math.inf if math.isnan(value := row.get(self._score, math.nan)) else value
+        With constraints, the figures of training are of many policies and a validation is short. So the winner of a
+        trial comes first, and then whichever is least outside the limits.
+        """
 
-        return max(reversed(rows), key=score, default=None)
+        def rank(row: Row) -> tuple[float, ...]:
+            score, was_tried = row.get(self._score, math.nan), row.get("trial_episodes", 0) > 0
+            over = row.get("over_limits", 0)
+            if not was_tried:
+                over += sum(x.share_over(row.get(f"val_{key}", x.limit)) for key, x in self._limits.items())
+            return was_tried, *(-math.inf if math.isnan(x) else x for x in (-over, 0 if was_tried else score))
+
+        return max(reversed(rows), key=rank, default=None)
 
     def _write_log(self) -> None:
         columns = list(dict.fromkeys(itertools.chain(["epoch", "env_steps"], *self._rows)))

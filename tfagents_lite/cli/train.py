@@ -60,9 +60,10 @@ def _given_fields(options: argparse.Namespace) -> dict[str, Any]:
             raise ValueError(f"{name} has its own option: use --{name.replace('_', '-')} in place of --set.")
         value = argument_text.plain(name, text)
         arguments[name] = [value] if name == "hidden_units" and isinstance(value, int) else value
-    for name in arguments.keys() & list_roles.given(options):
+    of_options = list_roles.given(options) | argument_text.constraints(options.constraints)
+    for name in arguments.keys() & of_options:
         raise ValueError(f"{name} is given twice: by --{name} and by --set.")
-    return given | {"arguments": arguments | list_roles.given(options)}
+    return given | {"arguments": arguments | of_options}
 
 
 def _agent_and_env(given: dict[str, Any]) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import keras
+import numpy as np
 
 from tfagents_lite import checks
 
@@ -64,6 +65,16 @@ class AtLeast(Limit):
     """For `constraints`: an episode's "sum", "mean" or "last" value of an info key is at least `limit`, on average."""
 
     sign, words = -1, "at least"
+
+
+def margin(error: Any, room: Any) -> Any:
+    """How far inside a limit a measured mean must be: a little, and so far that the truth is hardly ever well outside.
+
+    Args:
+        error: its standard error.
+        room: from the limit to the best episode. With none, as for a limit of 0, no policy can be inside.
+    """
+    return np.where(room > 0, np.maximum(error / 2, 2 * error - room / 10), 0.0)
 
 
 def check_constraints(name: str, value: Any) -> dict[str, Limit] | None:

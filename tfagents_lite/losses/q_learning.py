@@ -8,6 +8,7 @@ from tfagents_lite.core.trajectory import Nest, shape_of
 from tfagents_lite.losses.value import check_same_shape
 
 _NEIGHBOURS, _NEAR = 64, 0.3
+_PULL = 0.05
 
 
 def legal_only(q_values: tf.Tensor, mask: Nest) -> tf.Tensor:
@@ -74,6 +75,25 @@ def noise_weights(values: tf.Tensor, targets: tf.Tensor, valid: tf.Tensor) -> tf
     noise = tf.reduce_sum(nearness * tf.transpose(errors[:others])[:, None], axis=-1)
     noise = tf.math.divide_no_nan(noise, tf.reduce_sum(nearness, axis=-1))
     return tf.transpose(1 / tf.square(tf.maximum(noise, 1.0)))
+
+
+def roughness_loss(q_values: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
+    """`[N]`: draws each action's value toward its neighbours', in the streams whose values follow the actions' order.
+
+    The pull is in proportion to the noise, and has a fixed size. So it evens out what a few noisy targets have left
+    in one action's value, and barely moves a value that is sure.
+
+    Args:
+        q_values: `[N, actions, streams]`.
+        errors: `[N, streams]`, the TD errors, whose size is the noise.
+    """
+    noise = tf.sqrt(tf.reduce_mean(tf.square(tf.stop_gradient(errors)), axis=0))
+    bends = q_values[:, 2:] - 2 * q_values[:, 1:-1] + q_values[:, :-2]
+    # For values in no order, the mean square of a bend is six times their variance.
+    is_ordered = tf.reduce_mean(tf.square(bends), axis=[0, 1]) < 3 * tf.reduce_mean(
+        tf.math.reduce_variance(q_values, 1), 0
+    )
+    return tf.reduce_sum(tf.abs(bends) * tf.where(is_ordered, _PULL * noise, 0.0), axis=[1, 2])
 
 
 def project(values: tf.Tensor, probabilities: tf.Tensor, support: np.ndarray) -> tf.Tensor:

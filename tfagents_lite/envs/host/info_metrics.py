@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite import checks
+from tfagents_lite.core.constraints import Limit
 from tfagents_lite.envs.host.greedy_episodes import GreedyEpisodes
 from tfagents_lite.reading.numbers import as_number
 
@@ -32,6 +33,20 @@ def check(given: Any, name: str = "info_metrics") -> dict[str, str]:
         if key in _TAKEN:
             raise ValueError(f"{name} cannot have {key!r}, which the logs use already: rename it in the env.")
     return dict(given)
+
+
+def with_limits(wanted: dict[str, str], *constraints: Mapping[str, Limit]) -> dict[str, str]:
+    """`info_metrics`, and the figures that some agents' limits are on."""
+    for limits in constraints:
+        figures = check({key: x.per_episode for key, x in limits.items()}, "constraints")
+        for key, how in figures.items():
+            if wanted.get(key, how) != how:
+                raise ValueError(
+                    f"{key!r} has a limit on its {how}, so it cannot also be reported by its {wanted[key]}: leave it "
+                    "out of info_metrics, or give it a second name in the env's info."
+                )
+        wanted = wanted | figures
+    return wanted
 
 
 def _required(key: str, info: Mapping[str, Any], reader: str) -> float:
