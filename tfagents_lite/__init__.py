@@ -21,6 +21,7 @@ _ALGORITHMS = {
     "DQN": "algorithms.dqn",
     "TD3": "algorithms.td3",
     "TQC": "algorithms.tqc",
+    "XQC": "algorithms.xqc",
     "Rainbow": "algorithms.dqn",
     "QRDQN": "algorithms.qrdqn",
     "QUOTA": "algorithms.quota",

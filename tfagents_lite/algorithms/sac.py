@@ -54,11 +54,13 @@ class SoftActorCritic(Policy):
 
     def __init__(self, torso: Torso, settings: Any, streams: int, soft: int) -> None:
         super().__init__(torso)
-        self.soft = soft
-        units, activation, width = settings.hidden_units, settings.activation, self.codec.width
-        self.squash = Squash(self.env_spaces.action)
-        self.actor = mlp(torso.size, units, activation, 2 * width, gain=0.01, name="actor")
-        self.critics = Critics(torso.size + width, units, activation, soft + streams)
+        self.soft, self.squash = soft, Squash(self.env_spaces.action)
+        self.make_networks(settings, streams)
+
+    def make_networks(self, settings: Any, streams: int) -> None:
+        size, units, activation, width = self.torso.size, settings.hidden_units, settings.activation, self.codec.width
+        self.actor: Any = mlp(size, units, activation, 2 * width, gain=0.01, name="actor")
+        self.critics: Any = Critics(size + width, units, activation, self.soft + streams)
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
         mean, std = self._normal(features)
@@ -71,9 +73,9 @@ class SoftActorCritic(Policy):
         mean, std = self._normal(features)
         return Squashed(ActionDistribution(self.codec, mean, tf.math.log(std)), self.squash)
 
-    def sample(self, features: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def sample(self, features: tf.Tensor, noise: tf.Tensor, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
         """Actions made from uniform noise, and their log-probabilities `[N]`. Both are differentiable."""
-        (mean, std), deviation = self._normal(features), normal(noise)
+        (mean, std), deviation = self._normal(features, training), normal(noise)
         raw = mean + std * deviation
         log_probs = tfd.Normal(0.0, 1.0).log_prob(deviation) - tf.math.log(std) - self.squash.log_slopes(raw)
         return self.squash.forward(raw), tf.reduce_sum(log_probs, axis=1)
@@ -89,8 +91,8 @@ class SoftActorCritic(Policy):
         outputs = tf.stack(self.critics.values(features, action))
         return outputs[..., : self.soft], outputs[..., self.soft :]
 
-    def _normal(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        mean, log_std = tf.split(self.actor(features), 2, axis=1)
+    def _normal(self, features: tf.Tensor, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+        mean, log_std = tf.split(self.actor(features, training=training), 2, axis=1)
         return mean, tf.exp(tf.clip_by_value(log_std, *LOG_STD_BOUNDS))
 
 
@@ -98,10 +100,11 @@ class SACLearner(Learner):
     """The critics, the actor and the temperature each have their own loss, and all take one step together."""
 
     settings_type = SACSettings
+    policy_type = SoftActorCritic
     policy: SoftActorCritic
 
     def setup(self) -> None:
-        self.policy = SoftActorCritic(self.torso, self.settings, self.streams.count, self.soft_outputs())
+        self.policy = self.policy_type(self.torso, self.settings, self.streams.count, self.soft_outputs())
         self.target = TargetNetwork([self.torso, self.policy.critics])
         learnt = self.settings.entropy_weight is None
         self.log_temperature = self.add_weight((), "zeros", "float32", trainable=learnt, name="log_temperature")
@@ -122,31 +125,32 @@ class SACLearner(Learner):
         return {"soft_target": batch.targets(soft[:, None])[:, 0], "target": batch.targets(tf.reduce_min(plain, 0))}
 
     def loss(self, batch: Batch) -> tf.Tensor:
-        policy, steps, temperature = self.policy, batch.folded(), self.temperature()
+        policy, steps = self.policy, batch.folded()
         features, soft_targets = self.torso.encode(batch, training=True), steps.extras["soft_target"]
         soft, plain = policy.critic_outputs(features, policy.codec.features(steps.action))
         plain_losses = tf.reduce_sum(tf.square(steps.extras["target"] - plain), axis=[0, 2])
         critic_loss = batch.mean(self.soft_losses(soft, soft_targets) + plain_losses) / (1 + self.streams.count)
         errors = tf.reduce_mean(soft_targets, axis=1) - tf.reduce_mean(soft, axis=2)
+        self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=0))
+        self.log(value_loss=critic_loss)
+        return critic_loss + self.actor_loss(batch, tf.stop_gradient(features))
 
-        # The actor's loss reaches neither the torso nor the critics' weights.
-        features = tf.stop_gradient(features)
-        action, log_probs = policy.sample(features, steps.extras["noise"])
+    def actor_loss(self, batch: Batch, features: tf.Tensor, unit: Any = 1.0) -> tf.Tensor:
+        """With the temperature's loss. It does not reach the critics' weights."""
+        policy, temperature = self.policy, self.temperature()
+        action, log_probs = policy.sample(features, batch.folded().extras["noise"], training=True)
         with keras.StatelessScope([(x, tf.stop_gradient(x.value)) for x in policy.critics.weights]):
             soft, plain = policy.critic_outputs(features, action)
         values = tf.concat([self.actor_objective(soft)[:, None], tf.reduce_min(plain, axis=0)[:, 1:]], axis=1)
-        actor_loss = batch.mean(temperature * log_probs - self.streams.mix(values))
+        actor_loss = batch.mean(temperature * log_probs - self.streams.mix(values)) / unit
 
         entropy, wanted = -tf.stop_gradient(tf.reduce_mean(log_probs)), self.settings.target_entropy
-        self.note(td_error=tf.reduce_mean(tf.abs(errors), axis=0))
-        self.log(
-            value_loss=critic_loss,
-            policy_loss=actor_loss,
-            entropy=entropy,
-            entropy_weight=temperature * policy.value_scale,
-        )
-        surplus = entropy - (-policy.codec.width if wanted is None else wanted)
-        return critic_loss + actor_loss + self.log_temperature * surplus
+        self.log(policy_loss=actor_loss, entropy=entropy, entropy_weight=temperature * policy.value_scale)
+        surplus = entropy - (self.usual_entropy() if wanted is None else wanted)
+        return actor_loss + self.log_temperature * surplus
+
+    def usual_entropy(self) -> float:
+        return -self.policy.codec.width
 
     def update(self, batch: Batch) -> None:
         super().update(batch)
