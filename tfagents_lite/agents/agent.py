@@ -16,7 +16,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.acting import evaluation
 from tfagents_lite.acting.inference import Actor, Inference
-from tfagents_lite.agents import defaults, keras_habits
+from tfagents_lite.agents import defaults, keras_habits, starting
 from tfagents_lite.agents.building import Trainable, check_same_sizes
 from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.diagnostics import Verdict
@@ -75,6 +75,7 @@ class Agent(Trainable):
         info_metrics: Any = None,
         processes: int = 1,
         keep: str = "best",
+        start_from: Any = None,
     ) -> keras.callbacks.History:
         """Trains for `steps` more env steps, to within one rollout. A second call goes on from the first.
 
@@ -97,6 +98,8 @@ class Agent(Trainable):
                 they stay in this process.
             keep: with "best", a `fit` that ends on a collapse goes back to its better policy, and says so.
                 With `constraints`, it ends on its best policy within them. "last" keeps the final weights.
+            start_from: a function from an observation to an action, an `rl.Log` or another agent. The agent acts as
+                that does at first, and leaves it as far as the returns allow. False lets go of an earlier one.
         """
         steps, epochs = checks.optional(checks.integer())("steps", steps), checks.integer()("epochs", epochs)
         num_envs = checks.optional(limits.num_envs)("num_envs", num_envs)
@@ -111,12 +114,14 @@ class Agent(Trainable):
             game_or_same(validation_env)  # An unknown id is refused before this fit's steps have chosen the defaults.
         backend.warn_of_unused_gpu()
         self._check_not_online("fit")
+        starting.check(start_from, self, workers)
 
         with ExitStack() as cleanup:
             cleanup.enter_context(self._on_its_device())
             source = self._open(request, cleanup)
             self._prepare_for(source.spec)
             self._check_keras_habits(callbacks)
+            self._start_from(start_from, source.spec)
             cleanup.enter_context(self._learner.ever_legal.quiet())
             validation = evaluation.validation(self._inference, validation_env, validation_episodes, wanted)
             validate = cleanup.enter_context(validation)
@@ -180,6 +185,7 @@ class Agent(Trainable):
         log_capacity: int | None = None,
         min_probability: float | None = None,
         journal: str | os.PathLike[str] | None = None,
+        start_from: Any = None,
     ) -> Live:
         """Learns in a loop that you own: `act` now, and `observe` the reward later, in any order, from any thread.
 
@@ -192,8 +198,10 @@ class Agent(Trainable):
             min_probability: a floor for the probability of each legal choice, so that exploration never ends.
             journal: a SQLite file for the decisions and their rewards, in which tickets outlive the loop. The agent
                 first learns from those of its rewards that it has not seen.
+            start_from: as in `fit`.
         """
         self._check_not_online("online")
+        starting.check(start_from, self)
         if self.built and journal is not None:
             self._learn_older_rewards(journal)
         steps = checks.optional(checks.integer())("steps", steps)
@@ -220,6 +228,7 @@ class Agent(Trainable):
         with self._on_its_device():
             self._prepare_for(source.spec)
             self._check_keras_habits([])
+            self._start_from(start_from, source.spec)
             loop = self._connect(source)
             self._live = kind(source, loop, self._inference, self._updating, self._end_online, *capacities)
         self._live.on_log = self._remember_rows
@@ -281,7 +290,8 @@ class Agent(Trainable):
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the policy's layers, with the arguments of Keras's `summary`."""
-        self.inference("summary").policy.summary(*args, **kwargs)
+        self.inference("summary")
+        self._learner.policy.summary(*args, **kwargs)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         if not self.built:

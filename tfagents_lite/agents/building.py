@@ -11,21 +11,27 @@ from typing import Any, ClassVar
 
 from tfagents_lite import checks
 from tfagents_lite.acting.inference import Inference
-from tfagents_lite.agents import defaults, sizes
+from tfagents_lite.agents import defaults, sizes, starting
 from tfagents_lite.agents.diagnostics import bandit_hint, short_fits_problem
 from tfagents_lite.agents.keep_best import Keeper
 from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core import spaces
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.space_differences import difference
+from tfagents_lite.learning.guidance.cloning import Cloning
+from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.rewards.constraint import keys_read
 from tfagents_lite.learning.rewards.streams import info_keys_of
+from tfagents_lite.learning.settings import Settings, StoreSettings
 from tfagents_lite.learning.trainer import Trainer
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.overlap import sketches
+from tfagents_lite.logs.transitions import fingerprint
+from tfagents_lite.models.guide import Guide
 from tfagents_lite.replay.goals import Goals
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.saving.storable import Storable
@@ -78,6 +84,11 @@ class Trainable(Storable):
         return int(self._context.budget.numpy())
 
     # What a subclass may change
+
+    @property
+    def takes_guide(self) -> bool:
+        """Whether `start_from` works. An on-policy loss must know that the guide had a share in each action."""
+        return isinstance(self.settings, StoreSettings) and not self.supports.one_step
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         """The defaults that depend on the spaces, on `self.budget`, or on other arguments in `self.settings`."""
@@ -153,6 +164,50 @@ class Trainable(Storable):
         self._parts.follow_freezing()
         self._trainer.experience.use_goals(goals)
 
+    def _start_from(self, given: Any, spec: Spec) -> None:
+        """Gives the learner the guide that `start_from` asks for. One that it has already stays as it is."""
+        learner, trainer = self._learner, self._trainer
+        if given is None or given is False:
+            leaves_a_log = self._last_fit_was_on_log and self.takes_guide and not spec.env_spaces.game
+            if spec.log or given is False:
+                self._follow(None)
+            elif leaves_a_log and not learner.guide:
+                self._follow("self")
+        elif spec.log:
+            raise ValueError("start_from is for learning in an env, and a log has no steps to take: leave it out.")
+        elif spec.env_spaces.game:
+            raise ValueError("start_from needs returns to compare, and those of a game move with the other players.")
+        elif isinstance(given, Log):
+            if (known_by := fingerprint(given)) != self._guide_fingerprint:
+                examples = starting.examples_of(given, learner)
+                self._follow("log", known_by)
+                (cloning := self._cloning()).notice(examples)
+                cloning.fit(examples, min(max(len(given), 3000), 30_000))
+        elif not (trainer.teacher and trainer.teacher.given == given):
+            rule = starting.rule_of(given, learner)
+            if not (learner.guide and learner.guide.kind == "rule"):
+                self._follow("rule")
+            learner.leash.restart()
+            trainer.teacher = Teacher(given, rule, self._cloning())
+
+    def _follow(self, kind: str | None, fingerprint: str | None = None) -> None:
+        learner, seed = self._learner, int(self._context.key.numpy())
+        if not (kind or learner.guide):
+            return
+        plain = Settings(action_mask=self.settings.action_mask, item_units=self.settings.item_units)
+        with _seeded_initializers(seed):
+            learner.follow(Guide(kind, learner.policy, plain) if kind else None, self._episodes)
+        self._trainer.teacher, self._guide_fingerprint = None, fingerprint
+        self._set_up_acting(self.columns)
+
+    def _cloning(self) -> Cloning:
+        return Cloning(self._learner.guide.clone, int(self._context.key.numpy()), self.settings.run_eagerly)
+
+    def _set_up_acting(self, columns: Columns | None) -> None:
+        learner, seed, eagerly = self._learner, int(self._context.key.numpy()), self._learner.settings.run_eagerly
+        self._keeper = Keeper(learner, self._episodes)
+        self._inference = Inference(learner.acting_policy(), seed, eagerly, columns, learner.ever_legal)
+
     def _connect(self, source: Source) -> Loop:
         """Hands the source its trainer. An agent that goes from a log to an env keeps the log until that has worked."""
         if isinstance(source, LogSource) and self._last_source is not source:
@@ -165,7 +220,7 @@ class Trainable(Storable):
             self._remember_rows(source.log)
         elif isinstance(self._last_source, LogSource):
             self._last_source.hand_over(self._trainer.experience)
-        self._last_fit_was_on_log = isinstance(source, LogSource)
+        self._last_fit_was_on_log = self._wants_its_log = isinstance(source, LogSource)
         if not (self._loop and self._loop.source is source):
             self._loop = Loop(source)
         return self._loop
@@ -209,8 +264,7 @@ class Trainable(Storable):
         if not self.trainable:
             learner.trainable = False
         self._parts.claim(learner)
-        self._keeper = Keeper(learner, self._episodes)
-        self._inference = Inference(learner.policy, seed, settings.run_eagerly, spec.columns, learner.ever_legal)
+        self._set_up_acting(spec.columns)
         self.settings, self.columns, self.built = settings, spec.columns, True
 
     def _with_roles(self, env_spaces: EnvSpaces) -> EnvSpaces:
@@ -228,7 +282,7 @@ class Trainable(Storable):
             )
         experience = self._trainer.experience
         starts_replay = spec.log is None and experience.buffer and experience.starts_from_log
-        lacks_log = self._last_fit_was_on_log and not isinstance(self._last_source, LogSource)
+        lacks_log = self._wants_its_log and not isinstance(self._last_source, LogSource)
         if starts_replay and lacks_log and not ours.has_screen:
             raise ValueError(
                 "This agent last learnt from a log, which is to start its replay, and a saved agent or a copy does not "
@@ -253,10 +307,11 @@ class Trainable(Storable):
         if "gamma" in changed and self.built:
             self._learner.follow_gamma(config["gamma"])
         if log is False:
-            self._last_fit_was_on_log = False
+            self._wants_its_log = False
         elif log is not None:
             source = self._open(Request(checks.instance(Log, "an rl.Log, or False")("log", log)), ExitStack())
             self._prepare_for(source.spec)
+            self._start_from(None, source.spec)
             self._connect(source)
 
     def _check_short_fits(self, source: Source) -> None:

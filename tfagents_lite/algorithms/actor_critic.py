@@ -58,14 +58,16 @@ class ActorCriticLearner(Learner):
         return self.settings.gae_lambda
 
     def prepare(self, batch: Batch) -> Batch:
-        batch = with_advantages(batch, self.policy, self.streams, self.trace_decay())
+        batch = with_advantages(batch, self.acting_policy(), self.streams, self.trace_decay())
+        if self.guide:  # While that acts alone, only the critic has anything to learn.
+            batch.extras["advantage"] *= tf.sign(self.guide.freedom.value)
         self.log(explained_variance=explained_variance(batch.extras["value"][..., 0], batch.extras["target"][..., 0]))
         return batch
 
     def loss(self, batch: Batch) -> tf.Tensor:
         # Not `training`: Dropout and batch statistics would make the trained policy differ from the one that acted.
         features, steps, settings = self.torso.encode(batch), batch.folded(), self.settings
-        distribution = self.policy.distribution(features, steps.inputs)
+        distribution = self.acting_policy().distribution(features, steps.inputs)
         values, targets = self.policy.values(features, steps.inputs), steps.extras["target"]
         actor_loss, entropy = self.policy_loss(distribution, steps), tf.reduce_mean(distribution.entropy())
         critic_losses = [value_loss(values[:, head], targets[:, head]) for head in range(self.streams.count)]
@@ -87,6 +89,10 @@ class ActorCriticAgent(Agent):
         "bonus": {"entropy_weight": 0.001},
         "screen": {"entropy_weight": 0.01},
     }
+
+    @property
+    def takes_guide(self) -> bool:
+        return self.seeks_env_reward and not self.learner.whole_episodes
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.

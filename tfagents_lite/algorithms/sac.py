@@ -118,6 +118,7 @@ class SACLearner(Learner):
 
     def targets(self, batch: Batch, noise: tf.Tensor) -> dict[str, tf.Tensor]:
         action, log_probs = self.policy.sample(self.torso.encode_successors(batch), noise)
+        action = self.as_taken(action, batch.successor)
         with self.target.applied():
             soft, plain = self.policy.critic_outputs(self.torso.encode_successors(batch), action)
         soft = self.target_value(soft) - self.temperature() * log_probs[:, None]
@@ -139,6 +140,7 @@ class SACLearner(Learner):
         """With the temperature's loss. It does not reach the critics' weights."""
         policy, temperature = self.policy, self.temperature()
         action, log_probs = policy.sample(features, batch.folded().extras["noise"], training=True)
+        action = self.as_taken(action, batch.inputs)
         with keras.StatelessScope([(x, tf.stop_gradient(x.value)) for x in policy.critics.weights]):
             soft, plain = policy.critic_outputs(features, action)
         values = tf.concat([self.actor_objective(soft)[:, None], tf.reduce_min(plain, axis=0)[:, 1:]], axis=1)

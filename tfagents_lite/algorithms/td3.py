@@ -75,7 +75,8 @@ class TD3Learner(rl.Learner):
         smoothing = tf.clip_by_value(self.settings.target_noise * noise, -limit, limit)
         with self.target.applied():
             features = self.torso.encode_successors(batch)
-            next_values = policy.critics.least(features, policy.act(features, smoothing))
+            action = policy.act(features, smoothing)
+            next_values = policy.critics.least(features, self.as_taken(action, batch.successor))
         return batch.with_extras(target=batch.targets(next_values))
 
     def loss(self, batch: rl.Batch) -> tf.Tensor:
@@ -101,7 +102,7 @@ class TD3Learner(rl.Learner):
 
     def policy_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         idle = self.policy.modes.idle() if self.policy.modes else 0.0
-        return idle - batch.mean(self.streams.mix(self.policy.critics.values(features, action)[0]))
+        return idle - batch.mean(self.streams.mix(self.policy.critics.values(features, self.as_taken(action, batch.inputs))[0]))
 
     def cloning_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """TD3+BC (Fujimoto and Gu 2021), with each term's slope scaled to 1, so that neither has units."""

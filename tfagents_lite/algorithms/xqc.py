@@ -58,7 +58,7 @@ class XQCLearner(SACLearner):
         """In the env's units. It rises while values lie beyond the atoms."""
 
     def optimized(self) -> dict[str, Any]:
-        return {"main": [self.torso, self.policy.critics], "policy": [self.policy.actor, self.log_temperature]}
+        return {"main": [self.torso, self.policy.critics], "actor": [self.policy.actor, self.log_temperature]}
 
     def collector(self, num_envs: int) -> Policy:
         self.returns.start(num_envs)
@@ -89,6 +89,7 @@ class XQCLearner(SACLearner):
         policy, critics, rows = self.policy, self.policy.critics, noise.shape[0]
         next_features = self.torso.encode_successors(batch)
         next_action, log_probs = policy.sample(next_features, noise)
+        next_action = self.as_taken(next_action, batch.successor)
         # Steps and their successors are normalised together, here and in the loss, so both see the same statistics.
         actions = tf.concat([policy.codec.features(batch.folded().action), next_action], axis=0)
         with self.target.applied():
@@ -128,7 +129,7 @@ class XQCLearner(SACLearner):
 
     def update_policy(self, batch: Batch) -> None:
         features = self.torso.encode(batch)
-        self.minimize(lambda: self.actor_loss(batch, features, self.policy.unit), "policy")
+        self.minimize(lambda: self.actor_loss(batch, features, self.policy.unit), "actor")
         self.policy.actor.project()
 
     def usual_entropy(self) -> float:

@@ -35,6 +35,10 @@ class Joiner:
             return observation
         return Joined(self._packing.pack([leaf.pick(observation) for leaf in self.leaves]))
 
+    def apart(self, observation: Joined) -> list[tf.Tensor]:
+        """The leaves again."""
+        return self._packing.unpack(observation.tables)
+
     def join_arrays(self, observation: Nest) -> Joined:
         """The same in NumPy, for a batch `[N, ...]`."""
         tables = self._packing.pack_arrays([leaf.pick(observation) for leaf in self.leaves])

@@ -25,6 +25,8 @@ class PolicyInput(NamedTuple):
     """int32: steps since the episode began."""
     restarts: Nest = ()
     """bool, in a sequence: whether the row before ended or was cut, so that a memory starts again from `state`."""
+    advice: Nest = ()
+    """While it acts: the answer of the rule that the agent starts from, as the env would take it."""
 
 
 class Trajectory(NamedTuple):

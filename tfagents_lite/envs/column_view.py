@@ -50,17 +50,20 @@ class ColumnView(gym.Wrapper):
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**options)
-        return self._row(observation), info
+        return self.row(observation), info
 
     def step(self, action: Any) -> Any:
+        observation, *rest = self.env.step(self.env_action(action))
+        return self.row(observation), *rest
+
+    def env_action(self, action: Any) -> Any:
         space, columns = self.env.action_space, self._columns
         by_name = {name: values[None] for name, values in columns.unpack_actions(action).items()}
         batch = lay_out(columns.action, by_name, space, "action")
         batch = spaces.map_leaves(lambda leaf: _as_the_env_takes(leaf.pick(batch), leaf.space), space)
-        observation, *rest = self.env.step(spaces.map_leaves(lambda leaf: spaces.row(leaf, batch, 0), space))
-        return self._row(observation), *rest
+        return spaces.map_leaves(lambda leaf: spaces.row(leaf, batch, 0), space)
 
-    def _row(self, observation: Any) -> dict[str, Any]:
+    def row(self, observation: Any) -> dict[str, Any]:
         return {
             column.name: column.from_env(value, first)
             for leaf, placed in self._places

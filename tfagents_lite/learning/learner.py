@@ -13,13 +13,16 @@ from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.ever_legal import EverLegal
-from tfagents_lite.core.trajectory import Nest, Rollout, Trajectory, fold_batch
+from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory, fold_batch
+from tfagents_lite.learning.guidance.leash import Leash
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.constraint import Constraint
 from tfagents_lite.learning.rewards.env_reward import EnvReward, ScaledReward
 from tfagents_lite.learning.rewards.streams import RewardStream, Streams
 from tfagents_lite.learning.settings import LiveSettings, ReplaySettings, Settings, StoreSettings
 from tfagents_lite.learning.tasks.base import AuxiliaryTasks
+from tfagents_lite.models.guide import Guide
+from tfagents_lite.models.guided import Guided, GuidedActorCritic
 from tfagents_lite.models.normalization import review_normalizers
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.target_network import TargetNetwork
@@ -47,6 +50,8 @@ class Learner(keras.Layer):
 
     settings_type: ClassVar[type[Settings]] = Settings
     policy: Policy
+    guide: Guide | None = None
+    """What it starts from. See `follow`."""
     whole_episodes = False
     """Whether a rollout is whole episodes end to end, `[N, 1, ...]`, with an N that varies."""
 
@@ -148,6 +153,12 @@ class Learner(keras.Layer):
             rate.assign(unscaled)
         self.log(**{"loss" if optimizer == MAIN else f"{optimizer}_loss": loss})
 
+    def as_taken(self, action: tf.Tensor, inputs: PolicyInput) -> tf.Tensor:
+        """What the env would get if the policy chose these flat Box actions for inputs `[T, B, ...]`: with
+        `start_from`, a blend. A critic that is asked about those stays near the actions that it has seen."""
+        acting = self.acting_policy()
+        return acting.blend(action, self.guide.act(fold_batch(inputs))) if self.guide and acting.blends else action
+
     def every(self, updates: int, body: Callable[[], Any]) -> None:
         """Calls `body` if the main optimiser's latest step was its first, or a multiple of `updates` after that."""
         graph.when(tf.equal((self.optimizer.iterations - 1) % updates, 0), body)
@@ -194,6 +205,24 @@ class Learner(keras.Layer):
     def collector(self, num_envs: int) -> Policy:
         """The policy that acts while training."""
         return self.policy
+
+    def follow(self, guide: Guide | None, episodes: Any) -> None:
+        """Keeps near `guide` from now on, or near none. The returns in `episodes` say how near."""
+        if self.guide:
+            del self.guide, self.leash
+        if guide:
+            self.guide, self.leash = guide, Leash(guide, self.context, episodes)
+        acting = self.guided(self.policy)
+        self._acting_policy = lambda: acting  # A function, so that Keras does not take it for a part of this layer.
+
+    def guided(self, policy: Policy) -> Any:
+        if not self.guide:
+            return policy
+        return (GuidedActorCritic if self.on_policy else Guided)(policy, self.guide)
+
+    def acting_policy(self) -> Any:
+        """What `predict` and an export use: `policy`, kept near the guide if there is one."""
+        return self._acting_policy() if self.guide else self.policy
 
     def resume(self) -> None:
         """Called eagerly at each `fit`, after the callbacks have restored what they will."""
@@ -299,7 +328,7 @@ class Learner(keras.Layer):
                     yield variable, is_value, isinstance(layer, keras.layers.Dense) and weight is layer.bias
 
     def _networks(self) -> list[keras.Layer]:
-        return [x for x in private.children(self) if not isinstance(x, Streams | AuxiliaryTasks | Minimizer)]
+        return [x for x in private.children(self) if not isinstance(x, Streams | AuxiliaryTasks | Minimizer | Guide)]
 
     def _layer_losses(self) -> list[tf.Tensor]:
         """Of regularisers and `add_loss`. Each layer counts once, though the torso is part of the policy too."""

@@ -9,6 +9,8 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, take
 from tfagents_lite.learning.exploration import PinkNoise
+from tfagents_lite.learning.guidance import leash
+from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.list_memory import ListMemory
 from tfagents_lite.models.policy import Policy
@@ -30,6 +32,8 @@ class Trainer:
         self._list_memory = ListMemory(spaces, learner.settings.given) if spaces.lists else None
         self.last_step = 0
         """The env step up to which rollouts are expected, for the replays' memory."""
+        self.teacher: Teacher | None = None
+        """The rule that the learner's guide is a clone of, while this process has it."""
 
     def start(self, num_envs: int, steps: int) -> Policy:
         """Makes room for `[steps, num_envs]` rollouts, before `learn` is traced. Returns the policy that collects."""
@@ -37,12 +41,13 @@ class Trainer:
         columns = 1 if learner.whole_episodes else num_envs
         learner.streams.start(columns)
         learner.tasks.start(columns, None if self.experience.buffer else steps)
-        collector = self.experience.start(learner.collector(num_envs), num_envs, steps)
+        collector = learner.guided(self.experience.start(learner.collector(num_envs), num_envs, steps))
         return PinkNoise(collector, num_envs) if learner.settings.correlated_noise else collector
 
     def resume(self, follows_on: bool = False) -> None:
         """Called eagerly before training goes on. With `follows_on`, the stored steps lead straight to the next."""
         self.next_review = _review_after(int(self.context.env_steps))
+        self._next_leash_review = leash.review_after(int(self.context.env_steps))
         self.learner.resume()
         if self._list_memory:
             self._list_memory.measure()
@@ -61,6 +66,8 @@ class Trainer:
                 rollout = self._list_memory.checked_rollout(rollout)
             fresh = learner.receive(learner.torso.joiner.within(rollout) if learner.torso.joiner else rollout)
             observations, steps_before = fold_batch(fresh.inputs.observation), tf.identity(learner.optimizer.iterations)
+            if learner.guide:
+                learner.leash.notice(rollout.trajectory)
             if not learner.on_policy:
                 learner.update_statistics(observations)
             self.experience.add(fresh)
@@ -73,7 +80,8 @@ class Trainer:
 
     def next_pause(self) -> int:
         """The env step by which `between_calls` is needed."""
-        return min(self.experience.next_pause(), self.next_review)
+        pause = min(self.experience.next_pause(), self.next_review)
+        return min(pause, self._next_leash_review) if self.learner.guide else pause
 
     def between_calls(self) -> None:
         """Called eagerly, for what a graph cannot do."""
@@ -84,8 +92,13 @@ class Trainer:
         if steps >= self.next_review:
             self.next_review = _review_after(steps)
             self.learner.review()
+        if self.learner.guide and steps >= self._next_leash_review:
+            self._next_leash_review = leash.review_after(steps)
+            self._review_leash()
 
     def finish(self) -> None:
+        if self.teacher and not self.learner.leash.freedom:  # The clone has not acted yet, and is about to.
+            self.teacher.teach(at_once=True)
         for minimizer in self.learner.minimizers.values():
             minimizer.finalize()
 
@@ -110,6 +123,12 @@ class Trainer:
         for prefix, store in self._stores().items():
             if own := {key.removeprefix(prefix): arrays.pop(key) for key in list(arrays) if key.startswith(prefix)}:
                 store.restore(own)
+
+    def _review_leash(self) -> None:
+        learner, was_alone = self.learner, not self.learner.leash.freedom
+        learner.leash.review(has_learnt=bool(learner.optimizer.iterations.numpy()))
+        if self.teacher:
+            self.teacher.teach(at_once=was_alone and bool(learner.leash.freedom))
 
     def _stores(self) -> dict[str, Any]:
         stores = {"recent.": self.learner.tasks.replay, "": self.experience.buffer}

@@ -182,4 +182,4 @@ class Collector(Policy):
     def __init__(self, policy: Policy, extra_noise: int) -> None:
         super().__init__(policy.torso)
         self.policy, self.own_state_size = policy, policy.own_state_size
-        self.noise_size = policy.noise_size + extra_noise
+        self.noise_size, self.value_offset = policy.noise_size + extra_noise, policy.value_offset

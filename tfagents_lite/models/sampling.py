@@ -13,6 +13,7 @@ from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.distributions import ActionCodec
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, PolicyInput, select
+from tfagents_lite.models.guided import Guided
 from tfagents_lite.models.policy import Choice, Collector, Decision, Policy
 from tfagents_lite.models.q_networks import QNetwork
 
@@ -22,7 +23,9 @@ DRAWS = 16
 
 def for_sampling(policy: Policy, min_probability: float | None) -> Policy:
     """The policy as `online` and an export sample from it. It shares the weights, and changes none."""
-    if isinstance(policy, QNetwork) and policy.sigmas:
+    if isinstance(policy, Guided):
+        policy = policy.around(for_sampling(policy.policy, None))
+    elif isinstance(policy, QNetwork) and policy.sigmas:
         policy = FixedDraws(policy)
     return Floor(policy, min_probability) if min_probability else policy
 
@@ -65,10 +68,6 @@ def check_floor(min_probability: Any, env_spaces: EnvSpaces, columns: Columns | 
 
 class _Sampler(Collector):
     """Samples in its own way, and leaves the greedy step to the policy."""
-
-    def __init__(self, policy: Policy, extra_noise: int) -> None:
-        super().__init__(policy, extra_noise)
-        self.value_offset = policy.value_offset
 
     def step(self, inputs: PolicyInput, noise: tf.Tensor | None) -> Decision:
         return self.policy.step(inputs, None) if noise is None else super().step(inputs, noise)

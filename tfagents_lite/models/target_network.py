@@ -14,12 +14,12 @@ class TargetNetwork(keras.Layer):
     """Delayed copies of some layers' weights. Inside `with target.applied():` the layers compute with the copies.
 
     The layers themselves are not cloned, so any encoder works, with or without a config. Batch statistics are
-    copied with the weights. The observation normaliser is not: it belongs to the data, not to the network.
+    copied with the weights. The observation normaliser belongs to the data, and is copied only `with_normalizer`.
     """
 
-    def __init__(self, layers: Sequence[keras.Layer], name: str = "target") -> None:
+    def __init__(self, layers: Sequence[keras.Layer], name: str = "target", with_normalizer: bool = False) -> None:
         super().__init__(name=name)
-        parts = [part for layer in layers for part in private.layers_in(layer)]
+        parts = [part for layer in layers for part in private.layers_in(layer) if not with_normalizer]
         shared = {id(x) for part in parts if isinstance(part, RunningMoments) for x in part.weights}
         originals = {id(x): x for layer in layers for x in layer.weights if id(x) not in shared}.values()
         fixed = {"initializer": "zeros", "trainable": False, "autocast": False}

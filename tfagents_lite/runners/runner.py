@@ -7,12 +7,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
+from tfagents_lite.compiling.joining import Joined
+from tfagents_lite.core import spaces
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.trajectory import Nest, PolicyInput, Rollout, Trajectory, select, zero_where
 from tfagents_lite.envs.batch import EnvBatch, Outcome
 from tfagents_lite.envs.graph_env import FaultFinder
+from tfagents_lite.envs.host.batch import HostCalls
 from tfagents_lite.envs.host.info_metrics import GREEDY
 from tfagents_lite.envs.host.steppers import with_remedy
+from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.runners.episodes import EpisodeWindow
 
@@ -48,11 +52,20 @@ class Runner:
     greedy_policy: Policy | None = None
     """For an agent with constraints: it acts in the episodes that the envs mark as greedy."""
 
-    def __init__(self, policy: Policy, envs: EnvBatch, steps: int, context: Context, episodes: EpisodeWindow) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        envs: EnvBatch,
+        steps: int,
+        context: Context,
+        episodes: EpisodeWindow,
+        teacher: Teacher | None = None,
+    ) -> None:
         self.policy, self.envs, self.steps, self.context, self.episodes = policy, envs, steps, context, episodes
         self.faults = FaultFinder(envs.env_spaces)
         self._xla = graph.suits_xla(policy)
-        self.suits_xla = self._xla and envs.supports_xla and self.fixed_shape
+        self.teacher, self._host = teacher, envs if isinstance(envs, HostCalls) else teacher and HostCalls()
+        self.suits_xla = self._xla and envs.supports_xla and self.fixed_shape and not teacher
         """Whether `play` can be part of an XLA program."""
         # Where the whole rollout cannot be one program, its heavy parts still can.
         self._act = graph.fuse(self._decide, self._xla and not self.suits_xla)
@@ -104,7 +117,8 @@ class Runner:
         except tf.errors.OpError as error:
             # Ctrl-C can land in TensorFlow's own wrapper around the env call.
             failure = KeyboardInterrupt() if "KeyboardInterrupt" in error.message else error
-        self.envs.raise_failure()
+        if self._host:
+            self._host.raise_failure()
         try:
             self.faults.raise_fault()
         except ValueError as error:
@@ -128,18 +142,35 @@ class Runner:
         self, carry: tuple[Nest, StepRecord], drawn: Nest, *hold_after_end: Any
     ) -> tuple[tuple[Nest, StepRecord], StepRecord]:
         (env_state, last), (noise, env_drawn) = carry, drawn
-        action, *decided = self._act(last, noise)
+        action, *decided = self._act(last, noise, self._advice(last))
         env_state, outcome = self._step_envs(env_state, action, env_drawn, *hold_after_end)
         record = StepRecord(outcome, *decided)
         return (env_state, record._replace(sample=())), record
 
-    def _decide(self, last: StepRecord, noise: tf.Tensor) -> tuple[Nest, Nest, Nest, tf.Tensor]:
+    def _decide(self, last: StepRecord, noise: tf.Tensor, advice: Nest) -> tuple[Nest, Nest, Nest, tf.Tensor]:
         outcome = self.envs.unpack(last.outcome)
         inputs, tally = self._after(last, outcome)
+        inputs = inputs._replace(advice=advice)
         decided = self.policy.step(inputs, noise)[:3]
         if self.greedy_policy:
             decided = select(outcome.extras[GREEDY] > 0, self.greedy_policy.step(inputs, None)[:3], decided)
         return *decided, tally
+
+    def _advice(self, last: StepRecord) -> Nest:
+        """The answers of the rule that the agent starts from, which is Python."""
+        if not (self.teacher and self._host):
+            return ()
+        teacher, view, env_spaces = self.teacher, self.envs.unpack(last.outcome).next, self.policy.env_spaces
+        if isinstance(view.observation, Joined):
+            leaves = self.policy.torso.joiner.apart(view.observation)
+            view = view._replace(observation=spaces.pack(env_spaces.observation, leaves))
+
+        def answer(*arrays: np.ndarray) -> list[np.ndarray]:
+            return tf.nest.flatten(teacher.answer(*tf.nest.pack_sequence_as(view, arrays)))
+
+        return self._host.call(
+            answer, tf.nest.flatten(view), spaces.tensor_specs(env_spaces.action, self.envs.num_envs)
+        )
 
     def _after(self, record: StepRecord, outcome: Outcome) -> tuple[PolicyInput, tf.Tensor]:
         """What the policy sees after a step, or after each of many, and the tally. An ending clears both."""

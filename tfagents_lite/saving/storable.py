@@ -56,7 +56,9 @@ class Storable(keras.Model):
         self._log_fingerprints: frozenset[str] = frozenset()
         self._marks = Marks()
         """How far it has learnt in each journal. They are saved with the weights, which they describe."""
-        self._last_fit_was_on_log = False
+        self._last_fit_was_on_log = self._wants_its_log = False
+        self._guide_fingerprint: str | None = None
+        """Of the log that it was told to start from."""
         self._updating = threading.RLock()
         """Held through an update in the background, so that a save does not catch half of one."""
         self._config_version = archive.FORMAT_VERSION
@@ -64,6 +66,9 @@ class Storable(keras.Model):
         self.built = False
 
     def _build(self, spec: Spec) -> None:
+        raise NotImplementedError
+
+    def _follow(self, kind: str | None, fingerprint: str | None = None) -> None:
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:
@@ -91,21 +96,27 @@ class Storable(keras.Model):
             return None
         learner = self._trainer.learner
         config = learner.env_spaces.to_json() | {"dtype_policy": learner.dtype_policy.name}
+        if learner.guide:
+            config["guide"] = [learner.guide.kind, self._guide_fingerprint]
         if self._log_fingerprints:
             config["columns"] = self.columns and self.columns.to_json()
-            config["logs"], config["lacks_log"] = sorted(self._log_fingerprints), self._last_fit_was_on_log
+            config["logs"], config["lacks_log"] = sorted(self._log_fingerprints), self._wants_its_log
+            config["fresh_from_log"] = self._last_fit_was_on_log
         return config
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         if self._config_version == 1:
             self.arguments = MappingProxyType(format_1.settings(type(self.settings), config) | dict(self.arguments))
         self._log_fingerprints = frozenset(config.get("logs", ()))
-        self._last_fit_was_on_log = config.get("lacks_log", False)
+        self._wants_its_log = config.get("lacks_log", False)
+        self._last_fit_was_on_log = config.get("fresh_from_log", self._wants_its_log)
         columns = Columns.from_json(config["columns"]) if config.get("columns") else None
         usual = keras.config.dtype_policy()
         keras.config.set_dtype_policy(config.get("dtype_policy", usual))
         try:
             self._build(Spec(EnvSpaces.from_json(config), columns=columns))
+            if "guide" in config:
+                self._follow(*config["guide"])
         finally:
             keras.config.set_dtype_policy(usual)
 

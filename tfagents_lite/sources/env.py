@@ -44,6 +44,7 @@ class EnvSource(Source):
 
     def __init__(self) -> None:
         self._runner: Runner | None = None
+        self._runner_made_for: Any = None
         self._held: HeldEnvs | None = None
         self._league: League | None = None
         self._has_hinted = False
@@ -81,9 +82,11 @@ class EnvSource(Source):
             self._league.seat(envs.stepper)
         grouped = self.spec.steps >= LONG_FIT and not envs.in_graph
         steps = trainer.experience.rollout_steps(envs.num_envs, grouped)
-        if runner is None or (runner.envs.key, runner.steps) != (envs.key, steps):
+        made_for = envs.key, steps, trainer.learner.guide, trainer.teacher
+        if runner is None or made_for != self._runner_made_for:
             self._runner = None  # If the next line is refused, the trainer is no longer set up for the old one.
             self._runner = runner = make_runner(trainer, envs, episodes, steps)
+            self._runner_made_for = made_for
             self.version += 1
         elif runner.envs is not envs:
             runner.envs.take_over(envs)
@@ -187,8 +190,8 @@ def make_runner(trainer: Trainer, envs: EnvBatch, episodes: EpisodeWindow, steps
         kind = LaggingRunner
     if isinstance(envs, HostBatch):
         envs.lay_out(learner.torso.joiner)
-    runner = kind(trainer.start(envs.num_envs, steps), envs, steps, trainer.context, episodes)
-    runner.greedy_policy = learner.policy if learner.settings.constraints else None
+    runner = kind(trainer.start(envs.num_envs, steps), envs, steps, trainer.context, episodes, trainer.teacher)
+    runner.greedy_policy = learner.acting_policy() if learner.settings.constraints else None
     return runner
 
 

@@ -210,7 +210,7 @@ class Worker:
                 variable.assign(value)
             rollout = runner.collect()
             if learner.on_policy and learner.tolerates_lag():
-                rollout = _with_propensities(rollout, learner.policy)
+                rollout = _with_propensities(rollout, learner.acting_policy())
             return Report(rollout, context.env_steps - arguments[-1], episodes.latest)
 
         signature = [tf.TensorSpec(x.shape, x.dtype) for x in [*variables, context.env_steps]]

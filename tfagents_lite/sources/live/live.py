@@ -82,7 +82,7 @@ class Live:
         self._untrained = source.trainer.learner.ever_legal.untrained()
         self._loop.start(0)
         self._loop.compile()
-        self._explorer = Explorer(source.collector, inference.generator)
+        self._explorer = Explorer(source.collector, inference.generator, source.trainer.teacher)
         self._awaits_masks = needs_next_mask(source)
         self._ledger = self._open_ledger(max_pending, log_capacity)
         self._episodes: OrderedDict[Hashable, _Episode] = OrderedDict()

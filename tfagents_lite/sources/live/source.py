@@ -6,9 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.acting.inference import Inference
+from tfagents_lite.core import spaces
 from tfagents_lite.core.trajectory import Nest, PolicyInput
 from tfagents_lite.learning.exploration import PinkNoise, drift, expected_drift
+from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.learning.trainer import Trainer
+from tfagents_lite.models.guided import Guided
 from tfagents_lite.models.layers import full_precision
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.sampling import for_sampling
@@ -16,6 +19,7 @@ from tfagents_lite.replay.experience import WarmUp
 from tfagents_lite.runners.episodes import EpisodeWindow
 from tfagents_lite.schedules import next_budget
 from tfagents_lite.sources.live.records import Layout, by_episode
+from tfagents_lite.sources.live.returns import Returns
 from tfagents_lite.sources.source import Arrival, Source, Spec
 
 
@@ -37,6 +41,7 @@ class LiveSource(Source):
         self.is_prompt = trainer.experience.is_prompt
         self.layout = Layout(learner.policy, bool(self.spec.columns and self.spec.columns.catalogue))
         self.collector = _with_propensities(trainer.start(self._columns, steps), self._min_probability)
+        self._episodes, self._returns = episodes, Returns()
         self._stretch_budget(self.spec.steps)
         context.rate_is_scheduled.assign(True)
         self._rate_share = tf.Variable(1.0, trainable=False)
@@ -56,6 +61,8 @@ class LiveSource(Source):
         self._recent = records if self.is_prompt else np.concatenate([self._recent, records])[-size:]
         self._arrival = self._as_arrival(_repeated(self._recent, size), len(records))
         self._stretch_budget(len(records))
+        if self.trainer.learner.guide:
+            self._episodes.extend(self._returns.add(records))
         # A loop that has gone past its plan, or has none, may fill any replay.
         is_planned = self.trainer.context.env_steps.numpy() < self._planned_end
         self.trainer.last_step = self._planned_end if is_planned else 2**62
@@ -105,9 +112,12 @@ def _repeated(records: np.ndarray, size: int) -> np.ndarray:
 def _with_propensities(collector: Policy, min_probability: float | None) -> Policy:
     """The collector, changed where it must be for exact propensities, and for a floor."""
     if isinstance(collector, PinkNoise):
-        if collector.codec.continuous_size == collector.codec.width:
+        tosses_a_coin = isinstance(collector.policy, Guided) and not collector.policy.blends
+        if collector.codec.continuous_size == collector.codec.width and not tosses_a_coin:
             return collector
         collector = collector.policy  # No formula gives a choice's probability under noise that drifts.
+    if isinstance(collector, Guided):
+        collector = collector.around(_with_propensities(collector.policy, None))
     if isinstance(collector, WarmUp):  # Its uniform actions are above any floor.
         return collector.around(for_sampling(collector.policy, min_probability))
     return for_sampling(collector, min_probability)
@@ -119,7 +129,7 @@ class Explorer:
     An episode's `carry` is its policy's state and its pink noise, each with one row, or `()`.
     """
 
-    def __init__(self, collector: Policy, generator: np.random.Generator) -> None:
+    def __init__(self, collector: Policy, generator: np.random.Generator, teacher: Teacher | None) -> None:
         self._is_pink, self._generator, self._noise_size = (
             isinstance(collector, PinkNoise),
             generator,
@@ -133,12 +143,16 @@ class Explorer:
                 inputs.elapsed,
                 tf.TensorSpec([1, policy.noise_size, self._noise_size // policy.noise_size]),
             )
-        specs = inputs.observation, inputs.action_mask, elapsed, noise, (inputs.state, drifts)
+        advice = spaces.tensor_specs(policy.env_spaces.action, 1) if teacher else ()
+        specs = inputs.observation, inputs.action_mask, elapsed, noise, (inputs.state, drifts), advice
         self._function = self._inference.trace(self._step, specs, on_copies=True)
         self.refresh()
-        observation, mask, *_, self.first_carry = tf.nest.map_structure(_zeros, specs)
-        # The first call optimises the graph.
+        observation, mask, *_, self.first_carry, advice = tf.nest.map_structure(_zeros, specs)
+        # The first call optimises the graph. The rule is not asked about a state that never came.
+        self._advice = lambda observation, mask: advice
         self.knows_propensities = isinstance(self.act(observation, mask, 0, self.first_carry)[2], np.ndarray)
+        if teacher:
+            self._advice = teacher.answer
 
     def refresh(self) -> None:
         self._weights = self._inference.copy_weights()
@@ -147,11 +161,11 @@ class Explorer:
         """The action; its sample; `log_propensity` and `log_sample_prob`, or `()` if unknown; and the next carry."""
         noise = self._generator.random((1, self._noise_size), np.float32)
         steps = np.array([elapsed], np.int32) if self._is_pink else ()
-        return self._function((observation, mask, steps, noise, carry), self._weights)
+        return self._function((observation, mask, steps, noise, carry, self._advice(observation, mask)), self._weights)
 
-    def _step(self, observation: Nest, mask: Nest, elapsed: Nest, noise: tf.Tensor, carry: Nest) -> Nest:
+    def _step(self, observation: Nest, mask: Nest, elapsed: Nest, noise: tf.Tensor, carry: Nest, advice: Nest) -> Nest:
         policy, (state, drifts) = self._inference.policy, carry
-        inputs = PolicyInput(observation, mask, state, tf.zeros([1]), tf.zeros([1], tf.int32))
+        inputs = PolicyInput(observation, mask, state, tf.zeros([1]), tf.zeros([1], tf.int32), advice=advice)
         noise, next_drifts = drift(drifts, noise, elapsed) if self._is_pink else (noise, ())
         action, sample, state, _, features = policy.step(inputs, noise)
         with full_precision(policy):

@@ -1,0 +1,71 @@
+"""A rule in Python, which acts first and then labels the states that the agent visits (DAgger, Ross et al. 2011)."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.learning.guidance.cloning import Cloning, Examples
+from tfagents_lite.logs.arrays import count_rows, pick_rows
+
+_MOST_ROWS, _MOST_BYTES = 50_000, 2**28
+_GROWTH = 1.5
+"""The clone is trained again whenever the rule has answered so many times as often."""
+_UPDATES = 1500
+
+
+class Teacher:
+    """The rule is asked once for each step, in order, and only about states that really came.
+
+    Args:
+        given: what the user passed.
+        rule: from batches of observations and masks to checked actions.
+    """
+
+    def __init__(self, given: Any, rule: Callable[[Nest, Nest], Nest], cloning: Cloning) -> None:
+        self.given, self._rule, self._cloning = given, rule, cloning
+        self._lock, self._random = threading.Lock(), np.random.default_rng(0)
+        self._new: list[Examples] = []
+        self._kept: Examples | None = None
+        self._answered = self._taught = self._new_bytes = 0
+
+    def answer(self, observation: Nest, action_mask: Nest) -> Nest:
+        # Copies, since the rule may change what it is given, and TensorFlow reuses its buffers.
+        seen = tf.nest.map_structure(np.array, (observation, action_mask))
+        with self._lock:
+            action = self._rule(*tf.nest.map_structure(np.array, seen))
+            self._new.append(examples := Examples(*seen, action))
+            self._answered += count_rows(action)
+            self._new_bytes += sum(x.nbytes for x in tf.nest.flatten(examples))
+        return action
+
+    def teach(self, at_once: bool = False) -> None:
+        """Trains the clone if that is due, or `at_once` if there is anything new."""
+        if self._answered == self._taught:
+            return
+        is_due = at_once or self._answered >= _GROWTH * self._taught
+        if is_due or len(self._new) > _MOST_ROWS / 10 or self._new_bytes > _MOST_BYTES / 10:
+            self._keep_new()
+        if is_due and self._kept:
+            self._taught = self._answered
+            self._cloning.fit(self._kept, _UPDATES)
+
+    def _keep_new(self) -> None:
+        """Beyond the limits, rows are dropped at random, so the latest states count most."""
+        with self._lock:
+            parts, self._new, self._new_bytes = self._new, [], 0
+        if not parts:
+            return
+        new = _joined(parts)
+        self._cloning.notice(new)
+        kept = _joined([self._kept, new]) if self._kept else new
+        count, size = count_rows(kept.action), sum(x.nbytes for x in tf.nest.flatten(kept))
+        most = min(_MOST_ROWS, count * _MOST_BYTES // size)
+        self._kept = kept if count <= most else pick_rows(kept, self._random.choice(count, most, replace=False))
+
+
+def _joined(parts: list[Examples]) -> Examples:
+    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
