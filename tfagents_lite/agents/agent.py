@@ -19,7 +19,7 @@ from tfagents_lite.acting.inference import Actor, Inference
 from tfagents_lite.agents import defaults, keras_habits, starting
 from tfagents_lite.agents.building import Trainable, check_same_sizes
 from tfagents_lite.agents.callbacks import Progress
-from tfagents_lite.agents.diagnostics import Verdict
+from tfagents_lite.agents.diagnostics import LEAST_STEPS, Verdict
 from tfagents_lite.agents.fitting import Fitting
 from tfagents_lite.agents.keep_best import PlayOff
 from tfagents_lite.agents.keep_limits import KeepLimits
@@ -119,7 +119,7 @@ class Agent(Trainable):
         with ExitStack() as cleanup:
             cleanup.enter_context(self._on_its_device())
             source = self._open(request, cleanup)
-            self._prepare_for(source.spec)
+            self._prepare_for(source.spec, start_from)
             self._check_keras_habits(callbacks)
             self._start_from(start_from, source.spec)
             cleanup.enter_context(self._learner.ever_legal.quiet())
@@ -139,7 +139,8 @@ class Agent(Trainable):
                 play_off = PlayOff(self._keeper, keeps_best, source, self._inference, env, validation_env)
             verdict = Verdict(source, self._episodes, is_judged)
             history = Fitting(self, loop, self._episodes, epochs, [*callbacks, verdict], play_off).run(validate)
-        if report := play_off.report or verdict.problem():
+        still_guided = starting.problem(self._learner) if source.spec.steps >= LEAST_STEPS else None
+        if report := play_off.report or still_guided or verdict.problem():
             warnings.warn(report, stacklevel=2)
         return history
 
@@ -226,7 +227,7 @@ class Agent(Trainable):
         if self._loop:
             self._loop.source.close()
         with self._on_its_device():
-            self._prepare_for(source.spec)
+            self._prepare_for(source.spec, start_from)
             self._check_keras_habits([])
             self._start_from(start_from, source.spec)
             loop = self._connect(source)

@@ -72,6 +72,7 @@ class Trainable(Storable):
         self._loop: Loop | None = None
         """It holds the last source, and the program that was compiled for it."""
         self._warned: frozenset[str] = frozenset()
+        self._starts_guided = False
 
     @property
     def env_steps(self) -> int:
@@ -92,7 +93,7 @@ class Trainable(Storable):
 
     def defaults(self, env_spaces: EnvSpaces) -> dict[str, Any]:
         """The defaults that depend on the spaces, on `self.budget`, or on other arguments in `self.settings`."""
-        task = defaults.Task(env_spaces, self.settings, self.arguments, self.budget)
+        task = defaults.Task(env_spaces, self.settings, self.arguments, self.budget, is_guided=self._starts_guided)
         return {name: x for own in defaults.profiles_of(type(self)) for name, x in defaults.chosen(own, task).items()}
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
@@ -149,15 +150,18 @@ class Trainable(Storable):
             copy_trainer=lambda: functools.partial(_trainer_of, *self._reduced(with_rows=False)),
         )
 
-    def _prepare_for(self, spec: Spec) -> None:
+    def _prepare_for(self, spec: Spec, start_from: Any = None) -> None:
         """Builds the agent if this is its first source, and refuses one that does not suit it."""
         goals = self._goals(spec)
+        if is_guided := starting.is_given(start_from):
+            starting.check_source(spec)
         if self.built:
             self._check_suits(spec)
         else:
             if self.supports.clones and spec.log is None:
                 raise ValueError(f"{self.name} starts from a log: call fit(log) first, or use rl.PPO in an env.")
             self._context.budget.assign(spec.steps if spec.log else max(spec.steps, LEAST_BUDGET))
+            self._starts_guided = is_guided
             self._build(spec)
             if spec.log and not (self.supports.one_step or self.supports.clones):
                 self._warn_once(bandit_hint(self.name, spec))
@@ -167,28 +171,24 @@ class Trainable(Storable):
     def _start_from(self, given: Any, spec: Spec) -> None:
         """Gives the learner the guide that `start_from` asks for. One that it has already stays as it is."""
         learner, trainer = self._learner, self._trainer
-        if given is None or given is False:
+        if not starting.is_given(given):
             leaves_a_log = self._last_fit_was_on_log and self.takes_guide and not spec.env_spaces.game
             if spec.log or given is False:
                 self._follow(None)
             elif leaves_a_log and not learner.guide:
                 self._follow("self")
-        elif spec.log:
-            raise ValueError("start_from is for learning in an env, and a log has no steps to take: leave it out.")
-        elif spec.env_spaces.game:
-            raise ValueError("start_from needs returns to compare, and those of a game move with the other players.")
         elif isinstance(given, Log):
             if (known_by := fingerprint(given)) != self._guide_fingerprint:
                 examples = starting.examples_of(given, learner)
                 self._follow("log", known_by)
                 (cloning := self._cloning()).notice(examples)
                 cloning.fit(examples, min(max(len(given), 3000), 30_000))
-        elif not (trainer.teacher and trainer.teacher.given == given):
+        else:
             rule = starting.rule_of(given, learner)
             if not (learner.guide and learner.guide.kind == "rule"):
                 self._follow("rule")
-            learner.leash.restart()
-            trainer.teacher = Teacher(given, rule, self._cloning())
+            trainer.teacher = trainer.teacher or Teacher(learner.leash, self._cloning())
+            trainer.teacher.ask(rule, given)
 
     def _follow(self, kind: str | None, fingerprint: str | None = None) -> None:
         learner, seed = self._learner, int(self._context.key.numpy())

@@ -20,7 +20,7 @@ from tfagents_lite.learning.settings import ReplaySettings
 from tfagents_lite.logs.transitions import Transitions, hidden_delay
 from tfagents_lite.schedules import OverBudget
 
-LONG_RUN, MANY_ACTIONS = 500_000, 20
+SHORT_RUN, LONG_RUN, MANY_ACTIONS = 20_000, 500_000, 20
 
 Profiles = Mapping[str, Mapping[str, Any] | Callable[["Task"], dict[str, Any]]]
 """For each profile, arguments; or a function that gives them."""
@@ -36,6 +36,8 @@ class Task:
     given: Mapping[str, Any]
     budget: int
     log: Transitions | None = None
+    is_guided: bool = False
+    """Whether its first `fit` has a `start_from`."""
 
     def uses(self, option: str) -> bool:
         return bool(self.settings.as_dict().get(option))
@@ -121,6 +123,10 @@ PROFILES = {
         lambda task: (
             task.is_long and task.has_box_actions and not (task.spaces.is_small or task.spaces.has_many_joints)
         ),
+    ),
+    "short guided": Profile(
+        f"`start_from`, in a plain task with a budget of at most {SHORT_RUN:,}",
+        lambda task: task.is_guided and task.is_plain and task.budget <= SHORT_RUN,
     ),
     "time limit": Profile("an env with a time limit", lambda task: task.spaces.time_limit is not None),
     "turns": Profile("a turn-based game", lambda task: task.spaces.game == "turns"),

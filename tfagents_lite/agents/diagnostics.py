@@ -53,7 +53,8 @@ class Verdict(keras.callbacks.Callback):
                 "gymnasium.wrappers.TimeLimit, raise steps, or lower num_envs."
             )
         if self._seeks_env_reward and steps >= self._least_steps and len(self._returns) >= LEAST_EPISODES:
-            problem = judge_returns(np.array(self._returns), from_scratch=not (self._first_count or self._first_step))
+            from_scratch = not (self._first_count or self._first_step or trainer.learner.guide)
+            problem = judge_returns(np.array(self._returns), from_scratch)
             return problem and problem + trainer.learner.env_spaces.candidates_hint
         return None
 

@@ -86,7 +86,7 @@ class KeepLimits(PlayOff):
         episodes, own, over = self._judged_by(), {}, 0.0
         for index, stream in enumerate(self._learner.streams.constraints):
             key, figure = stream.key, float(episodes[:, index].mean()) if len(episodes) else math.nan
-            price = float(stream.weight.value * self._learner.streams.scale() / stream.cost.scale())
+            price = self._learner.streams.prices()[index]
             own |= {key: figure, f"{key}_limit": stream.limit.limit, f"{key}_multiplier": price}
             own[f"training_{key}"] = self._window.logs().get(key, math.nan)
             over += stream.limit.share_over(figure)

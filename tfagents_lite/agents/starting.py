@@ -1,7 +1,6 @@
 """`start_from`: from a function, a log or an agent to a guide for the learner, and what teaches that guide."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -14,20 +13,25 @@ from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.column_view import ColumnView
 from tfagents_lite.learning.guidance.cloning import Examples
+from tfagents_lite.learning.guidance.teacher import Rule
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.logs.arrays import count_rows
 from tfagents_lite.logs.log import Log
 from tfagents_lite.logs.transitions import Transitions
 from tfagents_lite.replay.data_set import check_masks
+from tfagents_lite.sources.source import Spec
 
-Rule = Callable[[Nest, Nest], Nest]
-"""From batches of observations and masks to checked actions."""
+LEAST_AGREEMENT = 0.5
 _NAME = "start_from rule"
+
+
+def is_given(start_from: Any) -> bool:
+    return start_from is not None and start_from is not False
 
 
 def check(start_from: Any, agent: Any, workers: int = 0) -> None:
     """What can be refused before the env is opened."""
-    if start_from is None or start_from is False:
+    if not is_given(start_from):
         return
     if not isinstance(start_from, Log) and (not callable(start_from) or isinstance(start_from, type)):
         raise TypeError(
@@ -45,6 +49,30 @@ def check(start_from: Any, agent: Any, workers: int = 0) -> None:
             "With workers, start_from must be a log, since a rule or an agent would have to act there: "
             "pass rl.Log.record(rule, env)."
         )
+
+
+def check_source(spec: Spec) -> None:
+    if spec.log:
+        raise ValueError("start_from is for learning in an env, and a log has no steps to take: leave it out.")
+    if spec.env_spaces.game:
+        raise ValueError("start_from needs returns to compare, and those of a game move with the other players.")
+
+
+def problem(learner: Learner) -> str | None:
+    """For the end of a `fit`: why `predict` may not do what the user expects."""
+    if not learner.guide or (freedom := learner.leash.freedom) >= 1:
+        return None
+    if learner.guide.kind == "rule" and (agreement := learner.leash.agreement.numpy()) < LEAST_AGREEMENT:
+        return (
+            f"The agent still leans on its copy of the start_from rule, which gives the rule's action in only "
+            f"{agreement:.0%} of new states. If the rule remembers something, put that in the observation."
+        )
+    if not learner.acting_policy().blends:
+        return (
+            f"The agent's own policy has earned only {freedom:.0%} of the steps, so predict and export still give the "
+            "actions that it started from. Train for longer, or pass start_from=False to take the risk."
+        )
+    return None
 
 
 def examples_of(log: Log, learner: Learner) -> Examples:

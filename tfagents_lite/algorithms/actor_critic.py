@@ -33,7 +33,7 @@ class ActorCriticLearner(Learner):
     """A subclass writes `policy_loss`."""
 
     policy: ActorCritic
-    trains_std = True
+    trains_std = learns_as_taken = True
 
     def setup(self) -> None:
         settings = self.settings

@@ -102,6 +102,7 @@ class SACLearner(Learner):
     settings_type = SACSettings
     policy_type = SoftActorCritic
     policy: SoftActorCritic
+    learns_as_taken = True
 
     def setup(self) -> None:
         self.policy = self.policy_type(self.torso, self.settings, self.streams.count, self.soft_outputs())
@@ -210,6 +211,7 @@ class SAC(Agent):
             "correlated_noise": False
         },  # Long pushes turn a body on its back, and it learns to crawl there.
         "small": {"hidden_units": (64, 64), "target_update_rate": 0.02},
+        "short guided": {"gradient_steps": 4, "warmup_steps": 500},
     }
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:

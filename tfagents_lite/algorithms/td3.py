@@ -60,6 +60,7 @@ class TD3Policy(rl.Policy):
 
 class TD3Learner(rl.Learner):
     settings_type = TD3Settings
+    learns_as_taken = True
 
     def setup(self) -> None:
         self.policy = TD3Policy(self.torso, self.settings, self.streams.count)
@@ -102,7 +103,8 @@ class TD3Learner(rl.Learner):
 
     def policy_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         idle = self.policy.modes.idle() if self.policy.modes else 0.0
-        return idle - batch.mean(self.streams.mix(self.policy.critics.values(features, self.as_taken(action, batch.inputs))[0]))
+        values = self.policy.critics.values(features, self.as_taken(action, batch.inputs))[0]
+        return idle - batch.mean(self.streams.mix(values))
 
     def cloning_loss(self, batch: rl.Batch, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """TD3+BC (Fujimoto and Gu 2021), with each term's slope scaled to 1, so that neither has units."""
@@ -146,6 +148,7 @@ class TD3(rl.Agent):
         "screen": {"hidden_units": (256, 256)},
         "compact": {"replay_capacity": 1_000_000},
         "small": {"hidden_units": (64, 64), "target_update_rate": 0.02},
+        "short guided": {"gradient_steps": 4, "warmup_steps": 500},
     }
 
     def default_num_envs(self, env_spaces: Any) -> int:

@@ -52,6 +52,8 @@ class Learner(keras.Layer):
     policy: Policy
     guide: Guide | None = None
     """What it starts from. See `follow`."""
+    learns_as_taken = False
+    """Whether its actor learns through the blend with a guide's numbers, as it does if it calls `as_taken`."""
     whole_episodes = False
     """Whether a rollout is whole episodes end to end, `[N, 1, ...]`, with an N that varies."""
 
@@ -211,14 +213,16 @@ class Learner(keras.Layer):
         if self.guide:
             del self.guide, self.leash
         if guide:
-            self.guide, self.leash = guide, Leash(guide, self.context, episodes)
+            self.guide, self.leash = guide, Leash(guide, self.context, episodes, len(self.streams.constraints))
         acting = self.guided(self.policy)
         self._acting_policy = lambda: acting  # A function, so that Keras does not take it for a part of this layer.
 
     def guided(self, policy: Policy) -> Any:
         if not self.guide:
             return policy
-        return (GuidedActorCritic if self.on_policy else Guided)(policy, self.guide)
+        # A policy that is its own guide has learnt its numbers as actions.
+        spreads = self.learns_as_taken and self.guide.kind != "self"
+        return (GuidedActorCritic if self.on_policy else Guided)(policy, self.guide, spreads)
 
     def acting_policy(self) -> Any:
         """What `predict` and an export use: `policy`, kept near the guide if there is one."""

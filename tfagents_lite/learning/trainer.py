@@ -126,7 +126,7 @@ class Trainer:
 
     def _review_leash(self) -> None:
         learner, was_alone = self.learner, not self.learner.leash.freedom
-        learner.leash.review(has_learnt=bool(learner.optimizer.iterations.numpy()))
+        learner.leash.review(learner.streams)
         if self.teacher:
             self.teacher.teach(at_once=was_alone and bool(learner.leash.freedom))
 

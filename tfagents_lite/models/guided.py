@@ -1,16 +1,17 @@
 """A policy that keeps near its guide, as in conservative policy iteration (Kakade and Langford 2002).
 
-Real numbers go the share `freedom` of the way from the guide's action to the policy's. Any other action has no such
-way between, so it is the policy's with the probability `freedom`, and otherwise the guide's.
+Real numbers stay within the share `freedom` of their range from the guide's. Any other action has no such distance,
+so it is the policy's with the probability `freedom`, and otherwise the guide's.
 """
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.distributions import ActionDistribution, join
 from tfagents_lite.core.trajectory import Nest, PolicyInput, select
 from tfagents_lite.models.guide import Guide
 from tfagents_lite.models.policy import Choice, Collector, Policy
@@ -20,37 +21,42 @@ _TINY = 1e-3
 
 
 class Guided(Collector):
-    """With choices, the greedy action is the guide's until the policy has had all its freedom."""
+    """With choices, the greedy action is the guide's until the policy has had all its freedom.
 
-    def __init__(self, policy: Policy, guide: Guide) -> None:
+    Args:
+        spreads: whether the policy's numbers are spread over all that it may do, so that it starts in the middle of
+            that. Otherwise they are actions, and the agent goes the share `freedom` of the way to them.
+    """
+
+    def __init__(self, policy: Policy, guide: Guide, spreads: bool) -> None:
         leaves = spaces.leaves(policy.env_spaces.action)
         blends = all(isinstance(leaf.space, Box) and leaf.space.dtype.kind == "f" for leaf in leaves)
         super().__init__(policy, extra_noise=0 if blends else 1)
-        self.guide, self.blends = guide, blends
+        self.guide, self.blends, self.spreads = guide, blends, spreads
 
     def around(self, policy: Policy) -> "Guided":
         """The same guide, for another way to explore."""
-        return type(self)(policy, self.guide)
+        return type(self)(policy, self.guide, self.spreads)
 
     def choose(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor | None) -> Choice:
         own = Choice(*self.policy.choose(features, inputs, None if noise is None else self._own(noise)))
-        guided, freedom, codec = self.guide.act(inputs), self.guide.freedom.value, self.codec
-        if self.blends:
-            return own._replace(sample=codec.from_flat(self.blend(self._numbers(own.sample), guided)))
-        is_free = freedom >= 1 if noise is None else noise[:, -1] < freedom
-        return own._replace(sample=select(is_free, own.sample, guided))
+        guided, freedom, codec, estimates = self.guide.act(inputs), self.guide.freedom.value, self.codec, own.estimates
+        if not self.blends:
+            if "probabilities" in estimates and not self.env_spaces.picks:
+                pairs = zip(codec.parts, codec.split(guided), strict=True)
+                certain = join([part.features(x) for part, x in pairs if not part.continuous])
+                estimates = estimates | {"probabilities": certain + freedom * (estimates["probabilities"] - certain)}
+            is_free = freedom >= 1 if noise is None else noise[:, -1] < freedom
+            return Choice(select(is_free, own.sample, guided), estimates, own.state)
+        if type(self.policy).action_values is not Policy.action_values:
+            greedy = codec.from_flat(self.blend(self._numbers(self.policy.choose(features, inputs, None)[0]), guided))
+            values = self.policy.action_values(features, inputs, greedy)
+            estimates = estimates | {"value": values[:, 0] * self.policy.value_scale}
+        return Choice(codec.from_flat(self.blend(self._numbers(own.sample), guided)), estimates, own.state)
 
     def blend(self, numbers: tf.Tensor, guided: Nest) -> tf.Tensor:
-        freedom = self.guide.freedom.value
-        import os
-        g=self.codec.features(guided)
-        if os.environ.get("FORM")=="int":
-            lo,hi=tf.maximum(g-2*freedom,-1.),tf.minimum(g+2*freedom,1.)
-            return (lo+hi)/2+(hi-lo)/2*numbers
-        if os.environ.get("FORM")=="res":
-            x=tf.minimum(1.,3-3*freedom)*g+tf.minimum(1.,1.5*freedom)*numbers
-            return x+tf.stop_gradient(tf.clip_by_value(x,-1,1)-x)
-        return (1 - freedom) * self.codec.features(guided) + freedom * numbers
+        centre, reach = self._frame(guided, self.guide.freedom.value)
+        return centre + reach * numbers
 
     def log_propensity(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> Any:
         return self._propensity(
@@ -61,6 +67,13 @@ class Guided(Collector):
         return self._propensity(
             inputs, sample, lambda x: self.policy.log_drifting_propensity(features, inputs, drift, x)
         )
+
+    def _frame(self, guided: Nest, freedom: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """`[N, width]` each: where the policy's 0 lands, and how far its 1 is from there."""
+        sides = [np.reshape(spaces.bounds(leaf.space), (2, -1)) for leaf in spaces.leaves(self.env_spaces.action)]
+        spreads, numbers = self.spreads & np.isfinite(np.hstack(sides)).all(axis=0), self.codec.features(guided)
+        low, high = tf.maximum(numbers - 2 * freedom, -1.0), tf.minimum(numbers + 2 * freedom, 1.0)
+        return tf.where(spreads, (low + high) / 2, (1 - freedom) * numbers), tf.where(spreads, (high - low) / 2, freedom)
 
     def _own(self, noise: tf.Tensor) -> tf.Tensor:
         return noise[:, : self.policy.noise_size]
@@ -77,15 +90,15 @@ class Guided(Collector):
             if spaces.has_floats(self.env_spaces.action):
                 return _of_either(own, _are_same(sample, guided), freedom, is_density=True)
             return _of_either(own, _are_same(codec.to_env(sample), codec.to_env(guided)), freedom, is_density=False)
-        share = tf.maximum(freedom, _TINY)
-        numbers = (codec.features(sample) - (1 - share) * codec.features(guided)) / share
+        centre, reach = self._frame(guided, tf.maximum(freedom, _TINY))
+        numbers = (codec.features(sample) - centre) / reach
         # A value that the policy clipped has a probability, and not a density that the blend would squeeze.
         pushed = numbers * (1 + _TINY / 10)
         is_clipped = tf.not_equal(bounded := codec.features(codec.from_flat(pushed)), pushed)
         if (own := own_propensity(codec.from_flat(tf.where(is_clipped, bounded, numbers)))) is None:
             return None
-        squeezed = tf.reduce_sum(tf.cast(~is_clipped, tf.float32), axis=1)
-        return tf.where(freedom > 0, tf.cast(own, tf.float32) - squeezed * tf.math.log(share), 0.0)
+        squeezed = tf.reduce_sum(tf.where(is_clipped, 0.0, tf.math.log(reach)), axis=1)
+        return tf.where(freedom > 0, tf.cast(own, tf.float32) - squeezed, 0.0)
 
 
 class GuidedActorCritic(Guided):
@@ -99,8 +112,8 @@ class GuidedActorCritic(Guided):
         share = tf.maximum(self.guide.freedom.value, _TINY)
         if not self.blends:
             return _Either(own, guided, share, is_density=bool(self.codec.continuous_size))
-        mean = (1 - share) * self.codec.features(guided) + share * own.outputs
-        return ActionDistribution(self.codec, mean, own.log_std + tf.math.log(share))
+        centre, reach = self._frame(guided, share)
+        return ActionDistribution(self.codec, centre + reach * own.outputs, own.log_std + tf.math.log(reach))
 
     def log_sample_prob(self, features: tf.Tensor, inputs: PolicyInput, noise: tf.Tensor, sample: Nest) -> tf.Tensor:
         return self.distribution(features, inputs).log_prob(sample)

@@ -65,6 +65,10 @@ class EpisodeWindow:
         count = int(self.count.numpy())
         return count, self.episodes.numpy()[np.arange(max(0, count - WINDOW), count) % WINDOW, 0].tolist()
 
+    def figures(self, key: str) -> list[float]:
+        """Those of the latest episodes for a key of the info, in order."""
+        return list(self._infos[key])
+
     def logs(self) -> dict[str, float]:
         """The means are NaN until an episode has ended."""
         count = int(self.count.numpy())

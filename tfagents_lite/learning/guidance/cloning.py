@@ -18,6 +18,8 @@ from tfagents_lite.system import private
 
 _BATCH_SIZE, _MOST_UPDATES_IN_A_CALL = 128, 100
 _FIRST_RATE, _LAST_RATE = 5e-3, 5e-5
+_NEAR = 0.1
+"""Where the bounds are -1 and 1."""
 
 
 class Examples(NamedTuple):
@@ -51,6 +53,16 @@ class Cloning:
             batches = pick_rows(examples, self._random.integers(count, size=(in_a_call, _BATCH_SIZE)))
             self._program(tf.nest.map_structure(tf.constant, batches), tf.constant(of_call))
 
+    def agreement(self, examples: Examples) -> float:
+        """In what share of the latest examples the clone's action is the wanted one, or a number is near it."""
+        clone, count = self._clone, count_rows(examples.action)
+        latest = pick_rows(examples, np.arange(max(0, count - 4 * _BATCH_SIZE), count))
+        observation, mask, action = tf.nest.map_structure(tf.constant, latest)
+        inputs = _inputs(observation, mask, count_rows(latest.action))
+        pairs = (tf.nest.flatten(clone.codec.from_env(x)) for x in (clone.step(inputs, None).action, action))
+        gaps = [np.abs(x - y).reshape(len(x), -1).max(axis=1) for x, y in zip(*pairs, strict=True)]
+        return float(np.mean(np.max(gaps, axis=0) <= _NEAR))
+
     @functools.cached_property
     def _program(self) -> Any:
         if self._run_eagerly:
@@ -61,7 +73,7 @@ class Cloning:
         def update(index: tf.Tensor) -> None:
             observation, mask, action = take(batches, index)
             zero, no = tf.zeros([_BATCH_SIZE]), tf.zeros([_BATCH_SIZE], tf.bool)
-            inputs = PolicyInput(observation, mask, (), zero, tf.cast(zero, tf.int32))
+            inputs = _inputs(observation, mask, _BATCH_SIZE)
             steps = Trajectory(inputs, self._clone.codec.from_env(action), zero, no, no, ())
             with tf.GradientTape() as tape:
                 loss = self._clone.cloning_loss(Batch.of(unfold_batch(steps, 1, _BATCH_SIZE)))
@@ -70,3 +82,7 @@ class Cloning:
             self._optimizer.apply(tf.clip_by_global_norm(gradients, 1.0)[0], self._weights)
 
         graph.repeat(rates.shape[0], update)
+
+
+def _inputs(observation: Nest, action_mask: Nest, count: int) -> PolicyInput:
+    return PolicyInput(observation, action_mask, (), tf.zeros([count]), tf.zeros([count], tf.int32))

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.trajectory import Trajectory
+from tfagents_lite.learning.rewards.streams import Streams
 from tfagents_lite.models.guide import Guide
 
 if TYPE_CHECKING:
@@ -23,8 +24,7 @@ STEPS_APART = 64
 """Between two changes of the freedom."""
 LONGEST_EPISODE, STRETCH = 1000, 100
 """Where the guide's episodes are longer than the first, stretches as long as the second stand in for them."""
-import os
-_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = float(os.environ.get("STEP",.02)), 0.5, 6, 1.5
+_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = 0.02, 0.5, 6, 1.5
 
 
 def review_after(env_steps: int) -> int:
@@ -35,7 +35,7 @@ def review_after(env_steps: int) -> int:
 def next_freedom(freedom: float, scores: np.ndarray, mean: float, std: float, count: float) -> float:
     """After some `scores`, where `count` of the guide's own had this mean and standard deviation.
 
-    It is an integral controller on the logarithm, which settles where the scores are as far below as is allowed.
+    It creeps up while they are within what is allowed, and moves by a factor once they are clearly above or below.
     """
     allowed, noise = TOLERANCE * abs(mean) + std / math.sqrt(count), std / math.sqrt(len(scores))
     gap = scores.mean() - mean
@@ -52,15 +52,18 @@ class Leash(keras.Layer):
     """At first the guide acts alone, which shows what it earns. It does so again if the freedom falls to nothing,
     since the env may have changed."""
 
-    def __init__(self, guide: Guide, context: Context, episodes: "EpisodeWindow") -> None:
+    def __init__(self, guide: Guide, context: Context, episodes: "EpisodeWindow", constraints: int) -> None:
         super().__init__(name="leash")
         self.context, self._episodes, self._freedom = context, episodes, lambda: guide.freedom
 
-        def weight(name: str, *shape: int) -> Any:
-            return self.add_weight(shape, "zeros", "float64", trainable=False, autocast=False, name=name)
+        def weight(name: str, *shape: int, start: str = "zeros") -> Any:
+            return self.add_weight(shape, start, "float64", trainable=False, autocast=False, name=name)
 
-        self.of_episodes, self.of_stretches = weight("of_episodes", 3), weight("of_stretches", 3)
-        """The count, the mean and the sum of squared deviations of the guide's scores."""
+        self.taught, self.agreement = weight("taught"), weight("agreement", start="ones")
+        """For a `Teacher`: how many of the rule's answers the clone has learnt, and what share it last foresaw."""
+        size = 2 + constraints
+        self.of_episodes, self.of_stretches = weight("of_episodes", size, size), weight("of_stretches", size, size)
+        """The guide's record: the sum of each row's products with itself. A row is 1, a return, and its costs."""
         self.stretch = weight("stretch", 3)
         """The sum of rewards, the steps, and the steps of each env, since the last score."""
         self.longest, self.by_stretches = weight("longest"), weight("by_stretches")
@@ -74,7 +77,7 @@ class Leash(keras.Layer):
         return float(self._freedom().numpy())
 
     def restart(self) -> None:
-        for variable in (self._freedom(), *self.weights):
+        for variable in (self.of_episodes, self.of_stretches, self.stretch, self.longest):
             variable.assign(np.zeros(variable.shape))
         self._mark(0.0)
 
@@ -86,44 +89,52 @@ class Leash(keras.Layer):
         self.longest.assign(tf.maximum(self.longest.value, tf.cast(tf.reduce_max(steps.successor.elapsed), tf.float64)))
         self.context.log(freedom=self._freedom().value)
 
-    def review(self, has_learnt: bool) -> None:
-        """Call it eagerly at each pause. Until the policy `has_learnt`, its freedom does not grow."""
+    def review(self, streams: Streams) -> None:
+        """Call it eagerly at each pause."""
         steps = int(self.context.env_steps.numpy()) - int(self.judged_at.numpy())
         if not (freedom := self.freedom):
-            self._watch(steps)
-        elif steps >= STEPS_APART and len(scores := self._scores(bool(self.by_stretches.numpy()))):
-            count, mean, squares = (self.of_stretches if self.by_stretches.numpy() else self.of_episodes).numpy()
-            wanted = next_freedom(freedom, scores, mean, math.sqrt(squares / (count - 1)), count)
+            self._watch(steps, streams)
+        elif steps >= STEPS_APART and len(rows := self._rows(bool(self.by_stretches.numpy()), streams)):
+            # To keep a limit that the guide breaks may cost return, so each cost counts at its price.
+            worth = np.array([1.0, *(-x for x in streams.prices())])
+            record = (self.of_stretches if self.by_stretches.numpy() else self.of_episodes).numpy()
+            wanted = next_freedom(freedom, rows @ worth, *_summary(record, worth))
             if wanted < LEAST_FREEDOM:
                 self.restart()
             else:
                 self._mark(wanted)
 
-    def _watch(self, steps: int) -> None:
-        for moments, by_stretches in ((self.of_episodes, False), (self.of_stretches, True)):
-            moments.assign(_with_scores(moments.numpy(), self._scores(by_stretches)))
-        by_stretches = self.longest.numpy() > LONGEST_EPISODE and self.of_episodes.numpy()[0] < LEAST_SCORES
-        count, mean, squares = (self.of_stretches if by_stretches else self.of_episodes).numpy()
-        if count < LEAST_SCORES or steps < LEAST_STEPS:
+    def _watch(self, steps: int, streams: Streams) -> None:
+        for record, by_stretches in ((self.of_episodes, False), (self.of_stretches, True)):
+            if len(rows := np.insert(self._rows(by_stretches, streams), 0, 1.0, axis=1)):
+                record.assign_add(rows.T @ rows)
+        by_stretches = self.longest.numpy() > LONGEST_EPISODE and self.of_episodes.numpy()[0, 0] < LEAST_SCORES
+        sums = (self.of_stretches if by_stretches else self.of_episodes).numpy()
+        if sums[0, 0] < LEAST_SCORES or steps < LEAST_STEPS:
             return
-        is_precise = squares / (count - 1) / count <= (TOLERANCE * mean) ** 2
-        if is_precise or steps >= int(self.context.budget.numpy()) // 16:
+        mean, std, count = _summary(sums, np.eye(len(sums) - 1)[0])
+        if std / math.sqrt(count) <= TOLERANCE * abs(mean) or steps >= int(self.context.budget.numpy()) // 16:
             self.by_stretches.assign(float(by_stretches))
             self._mark(FIRST_FREEDOM)
 
-    def _scores(self, by_stretches: bool) -> np.ndarray:
-        """Those that are new since the last call."""
+    def _rows(self, by_stretches: bool, streams: Streams) -> np.ndarray:
+        """`[N, 1 + constraints]`: the returns that are new since the last call, and their costs."""
+        none = np.zeros((0, 1 + len(streams.constraints)))
         if by_stretches:
             total, steps, length = self.stretch.numpy()
             if length < STRETCH:
-                return np.zeros(0)
+                return none
             self.stretch.assign(np.zeros(3))
-            return np.array([total / steps])
-        count, latest = self._episodes.scored()
-        new = count - int(self.counted.numpy())
-        if new:
+            return np.eye(1, none.shape[1]) * total / steps
+        count, returns = self._episodes.scored()
+        if new := count - int(self.counted.numpy()):
             self.counted.assign(count)
-        return np.array(latest[-new:] if new > 0 else [])
+        columns = [returns]
+        for stream in streams.constraints:
+            steps = self._episodes.logs()["episode_length"] if stream.limit.per_episode == "mean" else 1
+            columns.append([steps * stream.limit.excess(x) for x in self._episodes.figures(stream.key)])
+        new = min(new, *map(len, columns))
+        return np.column_stack([x[-new:] for x in columns]) if new > 0 else none
 
     def _mark(self, freedom: float) -> None:
         self._freedom().assign(freedom)
@@ -131,11 +142,7 @@ class Leash(keras.Layer):
         self.counted.assign(self._episodes.scored()[0])
 
 
-def _with_scores(moments: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Welford's update."""
-    count, mean, squares = moments
-    for score in scores:
-        count, deviation = count + 1, score - mean
-        mean += deviation / count
-        squares += deviation * (score - mean)
-    return np.array([count, mean, squares])
+def _summary(record: np.ndarray, worth: np.ndarray) -> tuple[float, float, float]:
+    """The mean, the standard deviation and the count of a record's scores, which are its rows times `worth`."""
+    count, total, squares = record[0, 0], record[0, 1:] @ worth, worth @ record[1:, 1:] @ worth
+    return total / count, math.sqrt(max(squares - total**2 / count, 0) / (count - 1)), count

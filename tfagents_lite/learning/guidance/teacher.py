@@ -9,28 +9,36 @@ import tensorflow as tf
 
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.learning.guidance.cloning import Cloning, Examples
+from tfagents_lite.learning.guidance.leash import Leash
 from tfagents_lite.logs.arrays import count_rows, pick_rows
 
+Rule = Callable[[Nest, Nest], Nest]
+"""From batches of observations and masks to checked actions."""
 _MOST_ROWS, _MOST_BYTES = 50_000, 2**28
 _GROWTH = 1.5
 """The clone is trained again whenever the rule has answered so many times as often."""
 _UPDATES = 1500
+_ANSWERS_TO_RECOGNISE = 64
 
 
 class Teacher:
-    """The rule is asked once for each step, in order, and only about states that really came.
+    """The rule is asked once for each step, in order, and only about states that really came."""
 
-    Args:
-        given: what the user passed.
-        rule: from batches of observations and masks to checked actions.
-    """
-
-    def __init__(self, given: Any, rule: Callable[[Nest, Nest], Nest], cloning: Cloning) -> None:
-        self.given, self._rule, self._cloning = given, rule, cloning
+    def __init__(self, leash: Leash, cloning: Cloning) -> None:
+        self._leash, self._cloning = leash, cloning
         self._lock, self._random = threading.Lock(), np.random.default_rng(0)
         self._new: list[Examples] = []
         self._kept: Examples | None = None
-        self._answered = self._taught = self._new_bytes = 0
+        self._given: Any = None
+        self._may_be_another = False
+        self._untaught = self._new_bytes = 0
+
+    def ask(self, rule: Rule, given: Any) -> None:
+        """From now on. Only its answers can show whether a new object that the user has `given` is the same rule."""
+        if given is not self._given and self._leash.taught.numpy():
+            self._keep_new()
+            self._may_be_another = True
+        self._rule, self._given = rule, given
 
     def answer(self, observation: Nest, action_mask: Nest) -> Nest:
         # Copies, since the rule may change what it is given, and TensorFlow reuses its buffers.
@@ -38,20 +46,36 @@ class Teacher:
         with self._lock:
             action = self._rule(*tf.nest.map_structure(np.array, seen))
             self._new.append(examples := Examples(*seen, action))
-            self._answered += count_rows(action)
+            self._untaught += count_rows(action)
             self._new_bytes += sum(x.nbytes for x in tf.nest.flatten(examples))
         return action
 
     def teach(self, at_once: bool = False) -> None:
         """Trains the clone if that is due, or `at_once` if there is anything new."""
-        if self._answered == self._taught:
+        leash, untaught = self._leash, self._untaught
+        if self._may_be_another and not self._is_recognised():
             return
-        is_due = at_once or self._answered >= _GROWTH * self._taught
+        is_due = untaught and (at_once or untaught >= (_GROWTH - 1) * leash.taught.numpy())
         if is_due or len(self._new) > _MOST_ROWS / 10 or self._new_bytes > _MOST_BYTES / 10:
+            if self._new and leash.taught.numpy():
+                leash.agreement.assign(self._cloning.agreement(_joined(self._new[:])))
             self._keep_new()
         if is_due and self._kept:
-            self._taught = self._answered
+            self._untaught -= untaught
+            leash.taught.assign_add(untaught)
             self._cloning.fit(self._kept, _UPDATES)
+
+    def _is_recognised(self) -> bool:
+        """Starts again if the clone foresees far fewer of the answers than it did."""
+        if not self._new or count_rows((new := _joined(self._new[:])).action) < _ANSWERS_TO_RECOGNISE:
+            return False
+        self._may_be_another, leash = False, self._leash
+        if self._cloning.agreement(new) >= leash.agreement.numpy() / 2:
+            return True
+        self._kept = None
+        leash.taught.assign(0)
+        leash.restart()
+        return False
 
     def _keep_new(self) -> None:
         """Beyond the limits, rows are dropped at random, so the latest states count most."""

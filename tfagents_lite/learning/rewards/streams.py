@@ -143,6 +143,10 @@ class Streams(keras.Layer):
         weights = [x.value if isinstance(x, keras.Variable) else self.context.now(x, "stream_weight") for x in given]
         return sum((weight * x for weight, x in zip(weights, others, strict=True)), main)
 
+    def prices(self) -> list[float]:
+        """Each constraint's multiplier, as the env's reward that one unit of its cost is worth. Call it eagerly."""
+        return [float(x.weight.value * self.scale() / x.cost.scale()) for x in self.constraints]
+
     def scale(self) -> tf.Tensor:
         """What the main stream's rewards have been divided by."""
         return self.all[0].scale()
