@@ -1,7 +1,6 @@
 """A `fit` with constraints: it steers the multipliers by the greedy episodes, and spends its last steps on a trial."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from contextlib import ExitStack, closing
@@ -28,8 +27,8 @@ _TOTAL_GAIN, _MOST_GAIN = 30.0, 0.4
 """The gains of a run's steerings add up to the first, so that a short run steers as far as a long one."""
 _TRIAL_SHARE, _MOST_TRIAL_SHARE, _TRIAL_WAVES = 0.1, 0.2, 8
 """A trial takes a tenth of the steps, or up to a fifth if each env needs that for so many episodes."""
-_AGES = (0, 2, 4, 1, 7)
-"""In stretches: the late candidates of a trial, with those first that a short trial has time for."""
+_LATE = 12
+"""So many of the last stretches have weights near enough to be averaged."""
 _TURNS = 32
 """The most parts that a trial is cut into. Between them the callbacks run, and another policy may take over."""
 
@@ -98,7 +97,7 @@ class KeepLimits(PlayOff):
 
     def settle(self) -> bool:
         if self._keeps_best:
-            self._keeper.leave(self._candidates[self._trial.leader()].weights if self._trial else None)
+            self._keeper.leave(self._players[self._trial.leader()] if self._trial else None)
         self.report = self._problem()
         return bool(self._trial)
 
@@ -123,13 +122,12 @@ class KeepLimits(PlayOff):
             return
         self._stretch += rows
         episodes_in_run = self._last_step / self._episode_length()
-        # The gain falls, so that the swings die down. The aim nears the limit from inside, so that a trial has good
-        # policies at several distances from it.
+        # The gain falls, so that the swings die down.
         left = (self._last_step - self._env_steps) / self._steps
         gain = min((0.3 + 1.4 * left) * _TOTAL_GAIN * len(rows) / (SHARE * episodes_in_run), _MOST_GAIN)
-        evidence, caution = max(_TRIAL_SHARE * episodes_in_run * 2 / 3, _TRIAL_WAVES), min(5 * left - 1, 1.5)
+        evidence = max(_TRIAL_SHARE * episodes_in_run * 2 / 3, _TRIAL_WAVES)
         for stream, figures in zip(self._learner.streams.constraints, np.transpose(rows), strict=True):
-            stream.steer(figures, gain, evidence, caution)
+            stream.steer(figures, gain, evidence)
 
     def _end_stretch_if_due(self) -> None:
         (began, counted), (count, latest) = self._stretch_began, self._window.scored()
@@ -140,25 +138,43 @@ class KeepLimits(PlayOff):
             earlier.figures += self._stretch
             earlier.returns += returns
         self._candidates.append(_Candidate(self._weights(), self._env_steps, self._stretch, returns))
-        kept = [*self._candidates[-max(_AGES) - 1 :], *self._shortlist()]
+        kept = [*self._candidates[-_LATE:], self._best_inside()]
         self._candidates = [x for x in self._candidates if x in kept]
         self._stretch, self._stretch_began = [], (self._env_steps, count)
 
-    def _shortlist(self) -> list[_Candidate]:
-        """By turns a late one, and the best of those that were inside the limits by some standard errors."""
+    def _best_inside(self) -> _Candidate:
+        """Of those that were within the limits by a standard error, or else the nearest to that."""
 
-        def rank(candidate: _Candidate, errors: int) -> tuple[float, float]:
+        def rank(candidate: _Candidate) -> tuple[float, float]:
             figures = np.array(candidate.figures).T
-            margins = errors * figures.std(axis=1) / math.sqrt(figures.shape[1])
-            triples = zip(self._limits.values(), figures.mean(axis=1), margins, strict=True)
-            return sum(x.share_over(mean + x.sign * margin) for x, mean, margin in triples), -np.mean(candidate.returns)
+            errors = figures.std(axis=1) / math.sqrt(figures.shape[1])
+            triples = zip(self._limits.values(), figures.mean(axis=1), errors, strict=True)
+            return sum(x.share_over(mean + x.sign * error) for x, mean, error in triples), -np.mean(candidate.returns)
 
-        latest, chosen = self._candidates[::-1], []
-        for age, errors in zip(_AGES, (1, 2, 0, None, None), strict=True):
-            chosen += [x for x in latest[age : age + 1] if x not in chosen]
-            if errors is not None and (others := [x for x in latest if x.figures and x not in chosen]):
-                chosen.append(min(others, key=functools.partial(rank, errors=errors)))
-        return chosen
+        return min((x for x in self._candidates if x.figures), key=rank, default=self._candidates[-1])
+
+    def _shortlist(self) -> list[list[tf.Tensor]]:
+        """The weights to try, with those first that a short trial has time for.
+
+        A policy swings about its limits, and it is the mean of the swings that the multipliers have steered. Means of
+        the safer and of the bolder weights lie on either side of it.
+        """
+
+        def excess(candidate: _Candidate) -> float:
+            pairs = zip(self._limits.values(), np.mean(candidate.figures, axis=0), strict=True)
+            return max(limit.excess(x) / (abs(limit.limit) or 1.0) for limit, x in pairs)
+
+        latest, late = self._weights(), sorted((x for x in self._candidates[-_LATE:] if x.figures), key=excess)
+        if len(late) < 4:
+            return [latest, *(x.weights for x in self._candidates[::-1])]
+
+        def mean(part: list[_Candidate]) -> list[tf.Tensor]:
+            columns = zip(self._learner.weights, latest, *(x.weights for x in part), strict=True)
+            return [tf.add_n(past) / len(past) if weight.trainable else now for weight, now, *past in columns]
+
+        third = len(late) // 3
+        whole, safest, safer, bolder = (mean(x) for x in (late, late[:third], late[:-third], late[third:]))
+        return [whole, self._best_inside().weights, latest, safest, bolder, mean(late[-third:]), safer]
 
     # The trial
 
@@ -174,21 +190,19 @@ class KeepLimits(PlayOff):
         assert self._trial
         policy = self._trial.next_player((self._last_step - self._env_steps) / length)
         try:
-            self._keeper.leave(self._candidates[policy].weights)
+            self._keeper.leave(self._players[policy])
             with ExitStack() as self._cleanup:
                 envs = self._open()
                 for _ in range(self._waves_in_turn):
                     self._play_a_wave(envs, self._trial, policy)
         finally:  # A checkpoint between turns holds the best policy so far.
-            self._keeper.leave(self._candidates[self._trial.leader()].weights)
+            self._keeper.leave(self._players[self._trial.leader()])
 
     def _begin_trial(self, waves: int) -> None:
         self._source.trainer.finish()
-        earlier = [x for x in self._candidates if x.env_steps < self._env_steps]
-        self._candidates = [*earlier, _Candidate(self._weights(), self._env_steps, [], [])]
-        playing = self._shortlist()[: max(waves // 2, min(waves, 3), 1)]
-        self._candidates = sorted(playing, key=lambda x: -x.env_steps)
-        self._trial, self._waves_in_turn = Trial(list(self._limits.values()), len(playing)), max(1, waves // _TURNS)
+        self._players = self._shortlist()[: max(waves // 2, min(waves, 3), 1)]
+        self._trial = Trial(list(self._limits.values()), len(self._players))
+        self._waves_in_turn = max(1, waves // _TURNS)
         self._trial_began = self._env_steps
         # A greedy policy can go round in circles where the one that explored did not.
         self._longest = 3 * int(self._window.episodes.numpy()[:, 1].max())

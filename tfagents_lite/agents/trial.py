@@ -15,7 +15,7 @@ _BORROWED_EPISODES = 4
 
 
 class Trial:
-    """Says who plays next. Policies are numbered from the latest back, and the k-th episodes of all are alike.
+    """Says who plays next. The k-th episodes of all policies have the same seed.
 
     Attributes:
         results: for each policy `[episodes, 1 + limits]`: the return, and then each figure.
@@ -47,7 +47,7 @@ class Trial:
         for policy in others:
             shared = min(len(played[policy]), len(played[best]))
             gaps = played[policy][:shared, 0] - played[best][:shared, 0]
-            if gaps.mean() > gaps.std() / math.sqrt(shared):  # Within the noise, the later one stays.
+            if gaps.mean() > gaps.std() / math.sqrt(shared):  # Within the noise, the first stays.
                 best = policy
         return best
 

@@ -211,7 +211,8 @@ class SAC(Agent):
             "correlated_noise": False
         },  # Long pushes turn a body on its back, and it learns to crawl there.
         "small": {"hidden_units": (64, 64), "target_update_rate": 0.02},
-        "short guided": {"gradient_steps": 4, "warmup_steps": 500},
+        # Few steps, all near the guide, cannot teach a far horizon.
+        "short guided": {"gradient_steps": 4, "warmup_steps": 500, "gamma": 0.97},
     }
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:

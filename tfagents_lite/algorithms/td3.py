@@ -148,7 +148,7 @@ class TD3(rl.Agent):
         "screen": {"hidden_units": (256, 256)},
         "compact": {"replay_capacity": 1_000_000},
         "small": {"hidden_units": (64, 64), "target_update_rate": 0.02},
-        "short guided": {"gradient_steps": 4, "warmup_steps": 500},
+        "short guided": {"gradient_steps": 4, "warmup_steps": 500, "gamma": 0.97},
     }
 
     def default_num_envs(self, env_spaces: Any) -> int:

@@ -38,7 +38,7 @@ class Checkpoints(keras.callbacks.Callback):
         self._saved_steps: int | None = None
         self._began = False
 
-    def run(self, agent: Any, env: Any) -> int:
+    def run(self, agent: Any, env: Any, start_from: Any) -> int:
         """Fits the agent for the rest of the run's steps. Returns the exit code of a signal that stopped it, or 0."""
         config, steps = self._config, self._config.steps - agent.env_steps
         with self._interruption as interruption:
@@ -55,6 +55,7 @@ class Checkpoints(keras.callbacks.Callback):
                     processes=config.processes,
                     keep=config.keep,
                     info_metrics=config.info_metrics,
+                    start_from=start_from,
                 )
             except (stopping.Stopped, Exception):
                 # A signal to the process group also ends the envs' own processes, which looks like their failure.

@@ -120,6 +120,7 @@ def _add_train(parser: Parser) -> None:
     add("--processes", metavar="N", type=_whole(1), help="that step the envs, for a slow env. Default: 1")
     add("--workers", metavar="N", type=_whole(0), help="Ray actors that collect the rollouts. Default: 0")
     add("--demonstrations", metavar="RUN", help="for gail: an expert's run or .keras file, which plays 20 episodes")
+    add("--start-from", metavar="RULE", help="what to act as at first: module:function, a run, a .keras file or a log")
     add("--config", metavar="FILE", type=Path, help="repeat the run of this config.json; other options override it")
     add("--no-recipe", action="store_true", help="use the agent's defaults where a tuned recipe exists")
     _add_info_metrics(parser)
@@ -128,7 +129,7 @@ def _add_train(parser: Parser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint, if any")
     existing.add_argument("--overwrite", action="store_true", help="replace the run that the folder holds")
-    log_files.add_arguments(parser)
+    log_files.add_arguments(parser, "when ENV or --start-from is a log file")
 
 
 def _add_episodes(parser: Parser, episodes: int, usual_cap: int) -> None:

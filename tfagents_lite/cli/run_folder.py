@@ -44,15 +44,20 @@ class Config:
     """Where `env` is a log file, which column is what. A journal needs none, so it may be empty."""
     processes: int = 1
     keep: str = "best"
+    start_from: str | None = None
+    start_log: dict[str, Any] | None = None
+    """Where `start_from` is a log file, which column is what."""
     version: str = rl.__version__
 
     def __post_init__(self) -> None:
         text = checks.instance(str, "text")
         object.__setattr__(self, "agent", argument_text.agent_name(text("agent", self.agent)))
         text("env", self.env)
-        checks.optional(text)("demonstrations", self.demonstrations)
+        for name in ("demonstrations", "start_from"):
+            checks.optional(text)(name, getattr(self, name))
         checks.instance(dict, "a JSON object")("arguments", self.arguments)
-        checks.optional(checks.instance(dict, "a JSON object"))("log", self.log)
+        for name in ("log", "start_log"):
+            checks.optional(checks.instance(dict, "a JSON object"))(name, getattr(self, name))
         checks.integer(0, 2**32 - 1)("seed", self.seed)
         checks.optional(checks.integer())("num_envs", self.num_envs)
         checks.one_of("best", "last")("keep", self.keep)

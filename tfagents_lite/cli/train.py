@@ -11,12 +11,12 @@ from typing import Any
 import tfagents_lite as rl
 from tfagents_lite.agents import argument_text, recipes
 from tfagents_lite.cli import list_roles, log_files, plot
-from tfagents_lite.cli.named_envs import find_env
+from tfagents_lite.cli.named_envs import find_env, find_function
 from tfagents_lite.cli.run_folder import Config, RunFolder, load_agent
 from tfagents_lite.system import atomic
 
 _FIELDS = {field.name for field in dataclasses.fields(Config)}
-_FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log")
+_FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log", "start_from", "start_log")
 
 
 def train(options: argparse.Namespace) -> int:
@@ -49,7 +49,7 @@ def _given_fields(options: argparse.Namespace) -> dict[str, Any]:
     if options.agent:
         given["agent"] = argument_text.agent_name(options.agent)
     if roles := log_files.given(options):
-        given["log"] = roles
+        given["start_log" if log_files.is_log(options.start_from or "") else "log"] = roles
     arguments = {}
     for item in options.set:
         name, equals, text = item.partition("=")
@@ -125,7 +125,8 @@ def _train_in(folder: RunFolder, config: Config, options: argparse.Namespace) ->
     else:
         from tfagents_lite.cli.checkpoints import Checkpoints
 
-        if exit_code := Checkpoints(folder, config, options.overwrite, options.save_every).run(agent, env):
+        checkpoints = Checkpoints(folder, config, options.overwrite, options.save_every)
+        if exit_code := checkpoints.run(agent, env, _start_from(config, is_resumed=agent.built)):
             return exit_code
     _finish(agent, folder, options.compatible)
     if config.log is None:
@@ -149,6 +150,17 @@ def _finish(agent: Any, folder: RunFolder, compatible: bool) -> None:
         print(f"Exported {agent.export(folder.export, compatible=compatible)}")
     except ValueError as error:
         raise ValueError(f"{error} The trained agent is saved in {folder.agent}; to try again: {command}") from None
+
+
+def _start_from(config: Config, is_resumed: bool) -> Any:
+    """A resumed agent has its copy already. Only a function is asked again, as a file may have changed since."""
+    if (name := config.start_from) is None:
+        return None
+    if log_files.is_log(name):
+        return None if is_resumed else log_files.read(name, config.start_log)
+    if ":" in name and not Path(name).exists():
+        return find_function(name)
+    return None if is_resumed else load_agent(Path(name))
 
 
 def _new_agent(config: Config, env: Any) -> Any:

@@ -5,7 +5,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from gymnasium.spaces import Box
 
+from tfagents_lite.core import spaces
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.distributions import ActionDistribution
 from tfagents_lite.core.picks import vector_of
@@ -29,11 +31,13 @@ class Guide(keras.Layer):
 
     Attributes:
         freedom: the share that the agent's own policy has in each action, from 0 to 1.
+        blends: whether the action is all real numbers, so that it can lie between two others.
     """
 
     def __init__(self, kind: str, policy: Policy, settings: Any) -> None:
         super().__init__(name="guide")
-        self.kind = kind
+        leaves = [leaf.space for leaf in spaces.leaves(policy.env_spaces.action)]
+        self.kind, self.blends = kind, all(isinstance(x, Box) and x.dtype.kind == "f" for x in leaves)
         self.freedom = self.add_weight((), "zeros", "float32", trainable=False, autocast=False, name="freedom")
         if kind == "self":
             self._policy = lambda: policy  # A function, so that Keras does not take it for a part of this layer.

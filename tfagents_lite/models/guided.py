@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from gymnasium.spaces import Box
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ActionDistribution, join
@@ -29,10 +28,8 @@ class Guided(Collector):
     """
 
     def __init__(self, policy: Policy, guide: Guide, spreads: bool) -> None:
-        leaves = spaces.leaves(policy.env_spaces.action)
-        blends = all(isinstance(leaf.space, Box) and leaf.space.dtype.kind == "f" for leaf in leaves)
-        super().__init__(policy, extra_noise=0 if blends else 1)
-        self.guide, self.blends, self.spreads = guide, blends, spreads
+        super().__init__(policy, extra_noise=0 if guide.blends else 1)
+        self.guide, self.blends, self.spreads = guide, guide.blends, spreads
 
     def around(self, policy: Policy) -> "Guided":
         """The same guide, for another way to explore."""

@@ -15,16 +15,17 @@ from tfagents_lite.models.guide import Guide
 if TYPE_CHECKING:
     from tfagents_lite.runners.episodes import EpisodeWindow
 
-FIRST_FREEDOM, LEAST_FREEDOM = 0.1, 0.02
+FIRST_FREEDOM, FIRST_SHARE_OF_CHOICES, LEAST_FREEDOM = 0.1, 0.04, 0.01
+"""A choice of its own may be anything, where a number stays near the guide's."""
 TOLERANCE = 0.03
-"""The share of the guide's return that learning may cost, beyond what is unknown about that return."""
+"""The share of the guide's return that learning may cost, or else what is unknown about that return."""
 LEAST_SCORES, LEAST_STEPS = 4, 256
 """The guide acts alone for at least so many episodes and steps."""
 STEPS_APART = 64
 """Between two changes of the freedom."""
 LONGEST_EPISODE, STRETCH = 1000, 100
 """Where the guide's episodes are longer than the first, stretches as long as the second stand in for them."""
-_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = 0.02, 0.5, 6, 1.5
+_BRAKE, _LEAST_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = 0.55, 0.004, 0.5, 6, 1.5
 
 
 def review_after(env_steps: int) -> int:
@@ -37,15 +38,17 @@ def next_freedom(freedom: float, scores: np.ndarray, mean: float, std: float, co
 
     It creeps up while they are within what is allowed, and moves by a factor once they are clearly above or below.
     """
-    allowed, noise = TOLERANCE * abs(mean) + std / math.sqrt(count), std / math.sqrt(len(scores))
+    allowed, noise = max(TOLERANCE * abs(mean), 1.5 * std / math.sqrt(count)), std / math.sqrt(len(scores))
     gap = scores.mean() - mean
     scale = max(allowed, noise)
     surplus = (gap + allowed) / scale if scale else 1.0 if gap == 0 else math.copysign(math.inf, gap)
-    if surplus > _FAR_AHEAD:
+    if surplus > _FAR_AHEAD or (surplus > 2 and gap > abs(mean) / 2):
         return min(1.0, freedom * _RISE_WHEN_AHEAD)
     if surplus < -2:
         return freedom * max(_MOST_CUT, math.exp(0.2 * surplus))
-    return min(1.0, freedom + min(_STEP, freedom / 4) * min(surplus, 1.5))
+    # Beyond a half the guide can no longer undo a mistake, so the rest takes longer to earn.
+    step = min(freedom / 4, max((_BRAKE - freedom) / 6, _LEAST_STEP * math.sqrt(len(scores))))
+    return min(1.0, freedom + step * min(surplus, 1.5))
 
 
 class Leash(keras.Layer):
@@ -55,6 +58,8 @@ class Leash(keras.Layer):
     def __init__(self, guide: Guide, context: Context, episodes: "EpisodeWindow", constraints: int) -> None:
         super().__init__(name="leash")
         self.context, self._episodes, self._freedom = context, episodes, lambda: guide.freedom
+
+        self._first_freedom = FIRST_FREEDOM if guide.blends else FIRST_SHARE_OF_CHOICES
 
         def weight(name: str, *shape: int, start: str = "zeros") -> Any:
             return self.add_weight(shape, start, "float64", trainable=False, autocast=False, name=name)
@@ -115,7 +120,7 @@ class Leash(keras.Layer):
         mean, std, count = _summary(sums, np.eye(len(sums) - 1)[0])
         if std / math.sqrt(count) <= TOLERANCE * abs(mean) or steps >= int(self.context.budget.numpy()) // 16:
             self.by_stretches.assign(float(by_stretches))
-            self._mark(FIRST_FREEDOM)
+            self._mark(self._first_freedom)
 
     def _rows(self, by_stretches: bool, streams: Streams) -> np.ndarray:
         """`[N, 1 + constraints]`: the returns that are new since the last call, and their costs."""
