@@ -25,8 +25,8 @@ _STEERINGS, _STRETCHES = 200, 50
 """How often in a run the multipliers move, and how often in a `fit` its weights become a candidate."""
 _TOTAL_GAIN, _MOST_GAIN = 30.0, 0.4
 """The gains of a run's steerings add up to the first, so that a short run steers as far as a long one."""
-_TRIAL_SHARE, _MOST_TRIAL_SHARE, _TRIAL_WAVES = 0.1, 0.2, 8
-"""A trial takes a tenth of the steps, or up to a fifth if each env needs that for so many episodes."""
+_TRIAL_SHARE, _MOST_TRIAL_SHARE, _TRIAL_WAVES = 0.125, 0.2, 8
+"""A trial takes an eighth of the steps, or up to a fifth if each env needs that for so many episodes."""
 _LATE = 12
 """So many of the last stretches have weights near enough to be averaged."""
 _TURNS = 32
@@ -168,13 +168,15 @@ class KeepLimits(PlayOff):
         if len(late) < 4:
             return [latest, *(x.weights for x in self._candidates[::-1])]
 
-        def mean(part: list[_Candidate]) -> list[tf.Tensor]:
-            columns = zip(self._learner.weights, latest, *(x.weights for x in part), strict=True)
-            return [tf.add_n(past) / len(past) if weight.trainable else now for weight, now, *past in columns]
+        def mean(part: list[_Candidate], price: float) -> list[tf.Tensor]:
+            """A Q-network's choice depends on the multipliers themselves, so those are moved by a factor."""
+            factors = {id(x): 1.0 for x in self._learner.trainable_weights}
+            factors |= {id(x.weight): price for x in self._learner.streams.constraints}
+            columns = zip(map(id, self._learner.weights), latest, *(x.weights for x in part), strict=True)
+            return [factors[key] * tf.add_n(past) / len(past) if key in factors else now for key, now, *past in columns]
 
         third = len(late) // 3
-        whole, safest, safer, bolder = (mean(x) for x in (late, late[:third], late[:-third], late[third:]))
-        return [whole, self._best_inside().weights, latest, safest, bolder, mean(late[-third:]), safer]
+        return [mean(late, 1.0), mean(late[:third], 1.3), self._best_inside().weights, mean(late[third:], 0.85), latest]
 
     # The trial
 

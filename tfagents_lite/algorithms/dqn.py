@@ -74,7 +74,15 @@ class DQN(QAgent):
         # An update teaches only the actions in its batch, and a random one of many spoils the returns before it.
         "many choices": {"train_every": 2, "n_step": 3},
         # A rare cost at a high price is mostly noise. One-step targets have the least, and each action needs many.
-        "limited choices": {"n_step": 1, "exploration": EpsilonGreedy(OverBudget(1.0, 0.15, share=0.05))},
+        "limited choices": {
+            "n_step": 1,
+            "gamma": 0.97,
+            "target_update_every": 100,
+            "batch_size": 256,
+            "train_every": 4,
+            "learning_rate_factor": OverBudget(1.0, 0.1),
+            "exploration": EpsilonGreedy(OverBudget(1.0, 0.15, share=0.05)),
+        },
         # The best items differ by little, which the noise of longer returns would hide.
         "candidates": {"n_step": 2},
         "screen": {"learning_rate": 1e-4, "batch_size": 32, "n_step": 3, "replay_capacity": 100_000, "train_every": 4},

@@ -89,8 +89,16 @@ class PPO(ActorCriticAgent):
         # Small updates learn soonest, but their noise keeps a policy from becoming exact.
         "long choices": {"learning_rate": 1e-3, "gamma": 0.997, "batch_size": 256, "rollout_size": 2048},
         # A rare cost at a high price drowns the difference between two of many choices. So this leans on the critic,
-        # and keeps the policy wide, which the greedy one does not pay for.
-        "limited choices": {"gae_lambda": 0.5, "activation": "relu", "entropy_weight": 0.1, "update_epochs": 4},
+        # and starts with a wide policy, which the greedy one does not pay for.
+        "limited choices": {
+            "gamma": 0.97,
+            "gae_lambda": 0.5,
+            "entropy_weight": OverBudget(0.1, 0.02),
+            "activation": "relu",
+            "learning_rate": 3e-3,
+            "batch_size": 128,
+            "update_epochs": 4,
+        },
         "long small": {"rollout_size": 4096},
         # From a narrow policy, a body with few joints settles for the first crawl that it finds.
         "long few joints": {"initial_std": 0.8, "batch_size": 256},
