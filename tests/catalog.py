@@ -18,10 +18,12 @@ FAMILY_HEADS = ("PPO", "DQN", "SAC")
 """The others share all but their loss with one of these, so most sweeps take them only with --exhaustive."""
 SMALL = {
     "hidden_units": (8,),
+    "actor_units": (8,),
     "rollout_steps": 16,
     "batch_size": 16,
     "update_epochs": 1,
     "train_every": 8,
+    "gradient_steps": 1,
     "warmup_steps": 16,
     "replay_capacity": 256,
 }

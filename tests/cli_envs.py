@@ -72,3 +72,13 @@ class Stuck(Guess):
 
 
 gym.register("Guess-v0", Guess)
+
+
+class Counted(Guess):
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"ones": int(action), "bit": self.bit}
+
+
+def contrary(observation):
+    return 1 - int(observation[0])

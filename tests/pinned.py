@@ -79,6 +79,12 @@ def env(observations=VECTOR, actions=None):
     return lambda: gym.wrappers.TimeLimit(AnySpaces(observations, actions or Discrete(3), 6, reward), 7)
 
 
+class Costly(gym.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"cost": float(np.sum(action))}
+
+
 def sgd():
     return keras.optimizers.SGD(0.01)  # It has no slots, which keeps a CNN's file small.
 
@@ -147,6 +153,14 @@ CASES = {
         lambda: {"atoms": 3, "hidden_units": (4,), "auxiliary": [rl.ValueReplay()], "auxiliary_replay": 64},
     ),
     "tqc": ("TQC", env(actions=TORQUE), lambda: {"quantiles": 3, "hidden_units": (4,)}),
+    "xqc-limits": (
+        "XQC",
+        lambda: Costly(env(actions=TORQUE)()),
+        lambda: {"atoms": 3, "hidden_units": (4,), "actor_units": (4,), "constraints": {"cost": rl.AtLeast(1, "mean")}},
+    ),
+    "ppo-rule": ("PPO", env(), dict),
+    "td3-after-log": ("TD3", env(actions=TORQUE), dict),
+    "dqn-starting-log": ("DQN", env(actions=Discrete(2)), dict),
     "gail": ("GAIL", env(), lambda: {"discriminator_units": (4, 4), "intrinsic": rnd()}),
     "gail-from-log": ("GAIL", env(actions=TORQUE), lambda: {"discriminator_units": (4,), "horizon": 3}),
     "ppo-slate": (
@@ -170,8 +184,20 @@ CASES = {
 }
 
 
-def train(agent, case, steps):
-    agent.fit(None if case == "gail-from-log" else CASES[case][1], steps, num_envs=2, epochs=1, verbose=0)
+def train(agent, case, steps, start_from=None):
+    make_env = None if case == "gail-from-log" else CASES[case][1]
+    agent.fit(make_env, steps, num_envs=2, epochs=1, start_from=start_from, verbose=0)
+
+
+def start(agent, case):
+    """Its first training, which gives some cases a guide."""
+    make_env = CASES[case][1]
+    if case == "td3-after-log":
+        agent.fit(rl.Log.record(lambda x: x[:2] - 3.5, make_env(), episodes=4, seed=0), 4, epochs=1, verbose=0)
+    if case == "dqn-starting-log":
+        return train(agent, case, 320, rl.Log.record(lambda x: int(x[0] > 3), make_env(), episodes=4, seed=0))
+    rule = (lambda x: int(x.argmax())) if case == "ppo-rule" else None
+    return train(agent, case, 320 if rule or case == "td3-after-log" else 64, rule)
 
 
 def checksum(variable):
@@ -230,7 +256,7 @@ def write(folder, cases):
         keras.utils.set_random_seed(0)
         lagging = {"target_update_every": 24, "target_update_rate": 0.5} if takes(name, "dueling") else {}
         agent = small(name, make_env, **lagging | arguments())
-        train(agent, case, 64)
+        start(agent, case)
         agent.save(folder / f"{case}.keras", replay=True)
         record = {
             "env_steps": agent.env_steps,

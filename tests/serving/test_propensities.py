@@ -59,7 +59,7 @@ def repeated(row, count=DRAWS):
 
 def sampled(agent, row=ROW, floor=None):
     """What an export's `sample` would answer, without the cost of writing it."""
-    policy = for_sampling(within_modes(agent.policy), floor)
+    policy = for_sampling(within_modes(internals.learner_of(agent).acting_policy()), floor)
     signature = (ListSignature if policy.env_spaces.lists else Signature)(policy)
     noise = np.random.default_rng(0).random((DRAWS, policy.noise_size), np.float32)
     outputs = signature._step({name: tf.constant(x) for name, x in repeated(row).items()}, tf.constant(noise))
@@ -205,6 +205,29 @@ def test_a_saturated_squashing_gives_the_probability_of_the_bound():
 def test_whole_numbers_have_probabilities(name):
     space = Box(np.array([-2, 0]), np.array([4, 1]), dtype=np.int32)
     assert len(chances(sampled(opinionated(name, space, spread=0.3, **BOXES[name])))) == 14
+
+
+def guided(name, action_space, **arguments):
+    agent = opinionated(name, action_space, spread=0.4, **arguments)
+    agent.online(start_from=lambda _: action_space.sample()).close()
+    guide = internals.learner_of(agent).guide
+    guide.clone.linear.bias.assign(np.linspace(0.8, 0, guide.clone.codec.width))
+    guide.freedom.assign(0.3)
+    return agent
+
+
+@pytest.mark.parametrize("name", BOXES)
+def test_a_number_near_a_guide(name):
+    outputs = sampled(guided(name, Box(0, 10, (1,)), **BOXES[name]))
+    assert np.median(outputs["action"]) > 6
+    assert_densities(outputs["action"][:, 0], outputs["propensity"], *((6, 10) if name == "TD3" else (0, 10)))
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_choice_that_is_mostly_a_guides(name):
+    agent = guided(name, Discrete(5), **({"exploration": rl.EpsilonGreedy(0.5)} if name == "DQN" else {}))
+    plain, floored = (chances(sampled(agent, floor=floor)) for floor in (None, 0.1))
+    assert plain[0,] > 0.7 and len(plain) == 5 and min(floored.values()) >= 0.1
 
 
 def test_without_noise_a_number_is_certain():

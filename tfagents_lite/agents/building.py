@@ -182,7 +182,7 @@ class Trainable(Storable):
                 examples = starting.examples_of(given, learner)
                 self._follow("log", known_by)
                 (cloning := self._cloning()).notice(examples)
-                cloning.fit(examples, min(max(len(given), 3000), 30_000))
+                cloning.fit(examples, starting.updates_for(given))
         else:
             rule = starting.rule_of(given, learner)
             if not (learner.guide and learner.guide.kind == "rule"):

@@ -29,6 +29,8 @@ _TRIAL_SHARE, _MOST_TRIAL_SHARE, _TRIAL_WAVES = 0.125, 0.2, 8
 """A trial takes an eighth of the steps, or up to a fifth if each env needs that for so many episodes."""
 _LATE = 12
 """So many of the last stretches have weights near enough to be averaged."""
+_MIXTURES_AT = (0.67, 0.45, 0.25)
+"""With these shares of a trial left, a policy between two others may join it."""
 _TURNS = 32
 """The most parts that a trial is cut into. Between them the callbacks run, and another policy may take over."""
 
@@ -82,15 +84,14 @@ class KeepLimits(PlayOff):
 
     def logs(self) -> dict[str, float]:
         """Each key is the greedy policy's figure. That of all episodes, which the env has borne, gets another name."""
-        episodes, own, over = self._judged_by(), {}, 0.0
-        for index, stream in enumerate(self._learner.streams.constraints):
-            key, figure = stream.key, float(episodes[:, index].mean()) if len(episodes) else math.nan
-            price = self._learner.streams.prices()[index]
+        (episodes, figures), streams, own, over = self._judged_by(), self._learner.streams, {}, 0.0
+        for stream, figure, price in zip(streams.constraints, figures, streams.prices(), strict=True):
+            key = stream.key
             own |= {key: figure, f"{key}_limit": stream.limit.limit, f"{key}_multiplier": price}
             own[f"training_{key}"] = self._window.logs().get(key, math.nan)
             over += stream.limit.share_over(figure)
         is_decided = self._trial and self._env_steps >= self._last_step
-        return own | {"over_limits": over, "trial_episodes": len(episodes) if is_decided else 0}
+        return own | {"over_limits": over, "trial_episodes": episodes if is_decided else 0}
 
     def follow(self, logs: dict[str, float]) -> None:
         pass
@@ -122,12 +123,14 @@ class KeepLimits(PlayOff):
             return
         self._stretch += rows
         episodes_in_run = self._last_step / self._episode_length()
-        # The gain falls, so that the swings die down.
+        # The gain falls, so that the swings die down. The aim crosses the limit from inside as a trial nears, which
+        # then has good policies on both sides of it.
         left = (self._last_step - self._env_steps) / self._steps
         gain = min((0.3 + 1.4 * left) * _TOTAL_GAIN * len(rows) / (SHARE * episodes_in_run), _MOST_GAIN)
         evidence = max(_TRIAL_SHARE * episodes_in_run * 2 / 3, _TRIAL_WAVES)
+        caution = float(np.clip(16 * (left - 0.2), -1, 2.5)) if self._keeps_best else 0.0
         for stream, figures in zip(self._learner.streams.constraints, np.transpose(rows), strict=True):
-            stream.steer(figures, gain, evidence)
+            stream.steer(figures, gain, evidence, caution)
 
     def _end_stretch_if_due(self) -> None:
         (began, counted), (count, latest) = self._stretch_began, self._window.scored()
@@ -143,11 +146,11 @@ class KeepLimits(PlayOff):
         self._stretch, self._stretch_began = [], (self._env_steps, count)
 
     def _best_inside(self) -> _Candidate:
-        """Of those that were within the limits by a standard error, or else the nearest to that."""
+        """Of those that were within the limits by two standard errors, or else the nearest to that."""
 
         def rank(candidate: _Candidate) -> tuple[float, float]:
             figures = np.array(candidate.figures).T
-            errors = figures.std(axis=1) / math.sqrt(figures.shape[1])
+            errors = 2 * figures.std(axis=1) / math.sqrt(figures.shape[1])
             triples = zip(self._limits.values(), figures.mean(axis=1), errors, strict=True)
             return sum(x.share_over(mean + x.sign * error) for x, mean, error in triples), -np.mean(candidate.returns)
 
@@ -164,19 +167,27 @@ class KeepLimits(PlayOff):
             pairs = zip(self._limits.values(), np.mean(candidate.figures, axis=0), strict=True)
             return max(limit.excess(x) / (abs(limit.limit) or 1.0) for limit, x in pairs)
 
-        latest, late = self._weights(), sorted((x for x in self._candidates[-_LATE:] if x.figures), key=excess)
+        latest, late = self._reached, sorted((x for x in self._candidates[-_LATE:] if x.figures), key=excess)
         if len(late) < 4:
             return [latest, *(x.weights for x in self._candidates[::-1])]
 
         def mean(part: list[_Candidate], price: float) -> list[tf.Tensor]:
-            """A Q-network's choice depends on the multipliers themselves, so those are moved by a factor."""
-            factors = {id(x): 1.0 for x in self._learner.trainable_weights}
-            factors |= {id(x.weight): price for x in self._learner.streams.constraints}
-            columns = zip(map(id, self._learner.weights), latest, *(x.weights for x in part), strict=True)
-            return [factors[key] * tf.add_n(past) / len(past) if key in factors else now for key, now, *past in columns]
+            return self._mixed([x.weights for x in part], [1 / len(part)] * len(part), price)
 
-        third = len(late) // 3
-        return [mean(late, 1.0), mean(late[:third], 1.3), self._best_inside().weights, mean(late[third:], 0.85), latest]
+        whole, third = mean(late, 1.0), len(late) // 3
+        # Further out, so that the limit is likely to lie between them.
+        sides = mean(late[:third], 1.2), mean(late[-third:], 0.85)
+        safe, bold = (self._mixed([whole, x], [-0.5, 1.5]) for x in sides)
+        return [whole, self._best_inside().weights, safe, bold, latest]
+
+    def _mixed(self, parts: list[list[tf.Tensor]], shares: list[float], price: float = 1.0) -> list[tf.Tensor]:
+        """A weighted sum of what is learnt. A Q-network chooses by the multipliers too, which `price` scales."""
+        factors = {id(x): 1.0 for x in self._learner.trainable_weights}
+        factors |= {id(x.weight): price for x in self._learner.streams.constraints}
+        return [
+            factors[key] * tf.tensordot(shares, tf.stack(values), 1) if key in factors else now
+            for key, now, *values in zip(map(id, self._learner.weights), self._reached, *parts, strict=True)
+        ]
 
     # The trial
 
@@ -190,7 +201,13 @@ class KeepLimits(PlayOff):
         if not self._trial:
             self._begin_trial(waves=int((self._last_step - self._env_steps) / (count * length)))
         assert self._trial
-        policy = self._trial.next_player((self._last_step - self._env_steps) / length)
+        left = self._last_step - self._env_steps
+        if self._mixtures_at and left < self._mixtures_at[0] * (self._last_step - self._trial_began):
+            self._mixtures_at.pop(0)
+            if mixture := self._trial.admit_mixture(left / length):
+                first, second, share = mixture
+                self._players.append(self._mixed([self._players[first], self._players[second]], [1 - share, share]))
+        policy = self._trial.next_player(left / length)
         try:
             self._keeper.leave(self._players[policy])
             with ExitStack() as self._cleanup:
@@ -202,6 +219,7 @@ class KeepLimits(PlayOff):
 
     def _begin_trial(self, waves: int) -> None:
         self._source.trainer.finish()
+        self._reached, self._mixtures_at = self._weights(), list(_MIXTURES_AT)
         self._players = self._shortlist()[: max(waves // 2, min(waves, 3), 1)]
         self._trial = Trial(list(self._limits.values()), len(self._players))
         self._waves_in_turn = max(1, waves // _TURNS)
@@ -236,26 +254,27 @@ class KeepLimits(PlayOff):
 
     # What is said
 
-    def _judged_by(self) -> np.ndarray:
-        """`[episodes, limits]`: those of the trial's leader, or else about the last tenth of the greedy ones."""
-        if self._trial and len(results := self._trial.results[self._trial.leader()]):
-            return results[:, 1:]
+    def _judged_by(self) -> tuple[int, list[float]]:
+        """The count and the mean figures of the trial leader's episodes, or else of the last tenth of greedy ones."""
+        if self._trial and (count := len(self._trial.results[leader := self._trial.leader()])):
+            return count, self._trial.figures(leader).tolist()
         count = max(5, int(SHARE * self._window.scored()[0] / 10))
-        return np.array(self._rows(list(self._window.latest_greedy)[-count:]))
+        rows = self._rows(list(self._window.latest_greedy)[-count:])
+        return len(rows), np.mean(rows, axis=0).tolist() if rows else [math.nan] * len(self._limits)
 
     def _problem(self) -> str | None:
-        episodes, was_tried = self._judged_by(), self._trial and any(map(len, self._trial.results))
+        (episodes, figures), was_tried = self._judged_by(), self._trial and any(map(len, self._trial.results))
         if self._steps < LEAST_STEPS:
             return None
-        if not len(episodes):
+        if not episodes:
             return (
                 "No greedy episode has ended, so the constraints have been neither learnt nor checked: raise steps, "
                 "lower num_envs, or add a gymnasium.wrappers.TimeLimit."
             )
-        pairs = zip(self._limits.items(), episodes.mean(axis=0), strict=True)
+        pairs = zip(self._limits.items(), figures, strict=True)
         if missed := [f"{key} is {x:.4g}, and should be {limit}" for (key, limit), x in pairs if limit.share_over(x)]:
             return (
-                f"A limit was not met. Over {len(episodes)} greedy episodes, {'; '.join(missed)}. Train for longer, "
+                f"A limit was not met. Over {episodes} greedy episodes, {'; '.join(missed)}. Train for longer, "
                 "or see whether any policy can keep it."
             )
         if self._keeps_best and not was_tried:

@@ -22,6 +22,8 @@ from tfagents_lite.replay.data_set import check_masks
 from tfagents_lite.sources.source import Spec
 
 LEAST_AGREEMENT = 0.5
+LOG_UPDATES = 3000, 30_000
+"""The clone of a log gets an update for each row, within these bounds."""
 _NAME = "start_from rule"
 
 
@@ -81,6 +83,10 @@ def examples_of(log: Log, learner: Learner) -> Examples:
     check_masks(steps, learner.env_spaces, None)
     masks = steps.masks if isinstance(steps.masks, np.ndarray) else np.ones((len(log), learner.policy.mask_size), bool)
     return Examples(steps.observations, masks if masked else (), steps.actions)
+
+
+def updates_for(log: Log) -> int:
+    return int(np.clip(len(log), *LOG_UPDATES))
 
 
 def rule_of(given: Any, learner: Learner) -> Rule:

@@ -17,21 +17,24 @@ from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.q_learning import project
 from tfagents_lite.models.normalized import CategoricalCritics, NormalizedNetwork
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.schedules import Schedule
+from tfagents_lite.schedules import OverBudget, Schedule
 
 REACH = 5.0
 """The atoms lie within so many units of 0."""
 
 
 class XQCSettings(SACSettings):
-    learning_rate: float | Schedule | None = 3e-4
-    hidden_units: tuple[int, ...] = (512, 512, 512, 512)
-    gradient_steps: int = 2
-    target_update_rate: float = 0.005
+    """The networks are far smaller than the paper's, and take more and longer steps."""
+
+    learning_rate: float | Schedule | None = 2e-3
+    batch_size: int = 128
+    gradient_steps: int = 4
+    n_step: int = 3
+    target_update_rate: float = 0.02
     correlated_noise: bool = False
-    actor_units: tuple[int, ...] = setting((256, 256, 256, 256), checks.sequence(checks.integer()))
-    atoms: int = setting(101, checks.integer(3, 1000))
-    policy_delay: int = setting(3, checks.integer())
+    actor_units: tuple[int, ...] = setting((128, 128), checks.sequence(checks.integer()))
+    atoms: int = setting(51, checks.integer(3, 1000))
+    policy_delay: int = setting(2, checks.integer())
 
 
 class XQCPolicy(SoftActorCritic):
@@ -152,4 +155,9 @@ class XQC(SAC):
     """
 
     learner = XQCLearner
-    profiles: ClassVar[Profiles] = {"any": {"hidden_units": (512,) * 4, "target_update_rate": 0.005}}
+    annealing = OverBudget(1.0, 0.1)
+    profiles: ClassVar[Profiles] = {
+        "any": {"warmup_steps": 1000},
+        "small": {"actor_units": (64, 64)},
+        "short guided": {"warmup_steps": 500},
+    }

@@ -16,6 +16,7 @@ from tfagents_lite.cli.run_folder import Config, RunFolder, load_agent
 from tfagents_lite.system import atomic
 
 _FIELDS = {field.name for field in dataclasses.fields(Config)}
+_LAYER_SIZES = ("hidden_units", "actor_units", "item_units", "discriminator_units")
 _FIXED_FOR_A_RUN = ("agent", "env", "seed", "validation_episodes", "demonstrations", "log", "start_from", "start_log")
 
 
@@ -59,7 +60,7 @@ def _given_fields(options: argparse.Namespace) -> dict[str, Any]:
         if name in _FIELDS - {"agent", "env"} and name in options:
             raise ValueError(f"{name} has its own option: use --{name.replace('_', '-')} in place of --set.")
         value = argument_text.plain(name, text)
-        arguments[name] = [value] if name == "hidden_units" and isinstance(value, int) else value
+        arguments[name] = [value] if name in _LAYER_SIZES and isinstance(value, int) else value
     of_options = list_roles.given(options) | argument_text.constraints(options.constraints)
     for name in arguments.keys() & of_options:
         raise ValueError(f"{name} is given twice: by --{name} and by --set.")

@@ -70,7 +70,9 @@ class Guided(Collector):
         sides = [np.reshape(spaces.bounds(leaf.space), (2, -1)) for leaf in spaces.leaves(self.env_spaces.action)]
         spreads, numbers = self.spreads & np.isfinite(np.hstack(sides)).all(axis=0), self.codec.features(guided)
         low, high = tf.maximum(numbers - 2 * freedom, -1.0), tf.minimum(numbers + 2 * freedom, 1.0)
-        return tf.where(spreads, (low + high) / 2, (1 - freedom) * numbers), tf.where(spreads, (high - low) / 2, freedom)
+        return tf.where(spreads, (low + high) / 2, (1 - freedom) * numbers), tf.where(
+            spreads, (high - low) / 2, freedom
+        )
 
     def _own(self, noise: tf.Tensor) -> tf.Tensor:
         return noise[:, : self.policy.noise_size]

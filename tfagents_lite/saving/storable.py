@@ -74,8 +74,6 @@ class Storable(keras.Model):
     def get_config(self) -> dict[str, Any]:
         # A built agent stores its defaults too, so that it loads the same after they change.
         arguments = self.settings.as_dict() if self.built else dict(self.arguments)
-        if not arguments.get("constraints"):  # So that a release from before that argument can open the file.
-            arguments.pop("constraints", None)
         return {"format_version": archive.FORMAT_VERSION, **keras.saving.serialize_keras_object(arguments)}
 
     @classmethod

@@ -21,6 +21,8 @@ TOLERANCE = 0.03
 """The share of the guide's return that learning may cost, or else what is unknown about that return."""
 LEAST_SCORES, LEAST_STEPS = 4, 256
 """The guide acts alone for at least so many episodes and steps."""
+ENOUGH_SCORES = 12
+"""Fewer may have been lucky. So if the agent soon loses freedom, the guide adds to its record first."""
 STEPS_APART = 64
 """Between two changes of the freedom."""
 LONGEST_EPISODE, STRETCH = 1000, 100
@@ -107,15 +109,18 @@ class Leash(keras.Layer):
             if wanted < LEAST_FREEDOM:
                 self.restart()
             else:
-                self._mark(wanted)
+                is_in_doubt = wanted < 0.8 * self._first_freedom and record[0, 0] < ENOUGH_SCORES
+                self._mark(0.0 if is_in_doubt else wanted)
 
     def _watch(self, steps: int, streams: Streams) -> None:
+        new = {}
         for record, by_stretches in ((self.of_episodes, False), (self.of_stretches, True)):
-            if len(rows := np.insert(self._rows(by_stretches, streams), 0, 1.0, axis=1)):
-                record.assign_add(rows.T @ rows)
+            rows = np.insert(self._rows(by_stretches, streams), 0, 1.0, axis=1)
+            record.assign_add(rows.T @ rows)
+            new[by_stretches] = len(rows)
         by_stretches = self.longest.numpy() > LONGEST_EPISODE and self.of_episodes.numpy()[0, 0] < LEAST_SCORES
         sums = (self.of_stretches if by_stretches else self.of_episodes).numpy()
-        if sums[0, 0] < LEAST_SCORES or steps < LEAST_STEPS:
+        if not new[by_stretches] or sums[0, 0] < LEAST_SCORES or steps < LEAST_STEPS:
             return
         mean, std, count = _summary(sums, np.eye(len(sums) - 1)[0])
         if std / math.sqrt(count) <= TOLERANCE * abs(mean) or steps >= int(self.context.budget.numpy()) // 16:

@@ -59,13 +59,14 @@ class Constraint(RewardStream):
     def score(self, trajectory: Trajectory) -> tf.Tensor:
         return self.cost.score(self._with_cost_as_reward(trajectory))
 
-    def steer(self, figures: np.ndarray, gain: float, evidence: float) -> None:
+    def steer(self, figures: np.ndarray, gain: float, evidence: float, caution: float) -> None:
         """Moves the multiplier. Call it eagerly.
 
         Args:
             figures: of the greedy episodes since the last call.
             gain: how far an error of the usual size moves the level, below 1.
             evidence: how many episodes a trial will judge a policy on. It aims at what would just pass that.
+            caution: how many of that trial's standard errors further inside it aims.
         """
         integral, recent_error, mean, variance, best, memory = self.controller.numpy()
         signed, limit = self.limit.sign * figures, self.limit.sign * self.limit.limit
@@ -76,7 +77,7 @@ class Constraint(RewardStream):
         mean += share * (signed.mean() - mean)
 
         room, standard_error = max(limit - best, 0.0), math.sqrt(variance / evidence)
-        aim = limit - min(margin(standard_error, room), room / 2)
+        aim = limit - np.clip(margin(standard_error, room) + caution * standard_error, 0, room / 2)
         usual_error = max(math.sqrt(variance + (mean - aim) ** 2), room / 4)
         error = (signed.mean() - aim) / usual_error if usual_error > 1e-9 * abs(limit) else 0.0
 
