@@ -185,7 +185,7 @@ OTHER_TASKS = {
     "candidates": (lambda: Shelf(4), lambda x: 0, {"candidates": "items", "item_units": (4,)}),
     "parts": (
         lambda: AnySpaces(
-            Dict({name: SEEN for name in "abcdefghijklmnopqrst"}), Dict(on=MultiBinary(2), set=Box(0, np.inf, (1,)))
+            Dict(dict.fromkeys("abcdefghijklmnopqrst", SEEN)), Dict(on=MultiBinary(2), set=Box(0, np.inf, (1,)))
         ),
         lambda x: {"on": np.int8([1, 0]), "set": np.abs(x["t"])},
         {},

@@ -40,7 +40,8 @@ def test_a_run_starts_from_a_table():
 
 def test_limits_are_in_the_log_the_best_file_the_plot_and_the_scores(capsys, monkeypatch):
     limits = ["--constraints", "ones=1", "bit=AtLeast(0.1, mean)"]
-    assert cli(*command(run := Path("run"), *limits, env="cli_envs:Counted", steps=160, epochs=2)) == 0
+    run = Path("run")
+    assert cli(*command(run, *limits, env="cli_envs:Counted", steps=160, epochs=2)) == 0
     assert logged(run, "ones_limit") == [1, 1] and logged(run, "trial_episodes")[-1] > 0
     assert same_weights(run / "best.keras", run / "agent.keras")
 

@@ -201,6 +201,7 @@ class Trainable(Storable):
         self._set_up_acting(self.columns)
 
     def _cloning(self) -> Cloning:
+        assert self._learner.guide
         return Cloning(self._learner.guide.clone, int(self._context.key.numpy()), self.settings.run_eagerly)
 
     def _set_up_acting(self, columns: Columns | None) -> None:

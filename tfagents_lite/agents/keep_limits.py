@@ -84,7 +84,8 @@ class KeepLimits(PlayOff):
 
     def logs(self) -> dict[str, float]:
         """Each key is the greedy policy's figure. That of all episodes, which the env has borne, gets another name."""
-        (episodes, figures), streams, own, over = self._judged_by(), self._learner.streams, {}, 0.0
+        (episodes, figures), streams, over = self._judged_by(), self._learner.streams, 0.0
+        own: dict[str, float] = {}
         for stream, figure, price in zip(streams.constraints, figures, streams.prices(), strict=True):
             key = stream.key
             own |= {key: figure, f"{key}_limit": stream.limit.limit, f"{key}_multiplier": price}
@@ -152,7 +153,8 @@ class KeepLimits(PlayOff):
             figures = np.array(candidate.figures).T
             errors = 2 * figures.std(axis=1) / math.sqrt(figures.shape[1])
             triples = zip(self._limits.values(), figures.mean(axis=1), errors, strict=True)
-            return sum(x.share_over(mean + x.sign * error) for x, mean, error in triples), -np.mean(candidate.returns)
+            over = sum(x.share_over(mean + x.sign * error) for x, mean, error in triples)
+            return over, -float(np.mean(candidate.returns))
 
         return min((x for x in self._candidates if x.figures), key=rank, default=self._candidates[-1])
 

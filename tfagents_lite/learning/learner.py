@@ -52,6 +52,7 @@ class Learner(keras.Layer):
     policy: Policy
     guide: Guide | None = None
     """What it starts from. See `follow`."""
+    leash: Leash
     learns_as_taken = False
     """Whether its actor learns through the blend with a guide's numbers, as it does if it calls `as_taken`."""
     whole_episodes = False

@@ -161,8 +161,8 @@ class Runner:
         if not (self.teacher and self._host):
             return ()
         teacher, view, env_spaces = self.teacher, self.envs.unpack(last.outcome).next, self.policy.env_spaces
-        if isinstance(view.observation, Joined):
-            leaves = self.policy.torso.joiner.apart(view.observation)
+        if (joiner := self.policy.torso.joiner) and isinstance(view.observation, Joined):
+            leaves = joiner.apart(view.observation)
             view = view._replace(observation=spaces.pack(env_spaces.observation, leaves))
 
         def answer(*arrays: np.ndarray) -> list[np.ndarray]:

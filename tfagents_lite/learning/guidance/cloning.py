@@ -74,7 +74,7 @@ class Cloning:
             observation, mask, action = take(batches, index)
             zero, no = tf.zeros([_BATCH_SIZE]), tf.zeros([_BATCH_SIZE], tf.bool)
             inputs = _inputs(observation, mask, _BATCH_SIZE)
-            steps = Trajectory(inputs, self._clone.codec.from_env(action), zero, no, no, ())
+            steps = Trajectory(inputs, self._clone.codec.from_env(action), zero, no, no, inputs)
             with tf.GradientTape() as tape:
                 loss = self._clone.cloning_loss(Batch.of(unfold_batch(steps, 1, _BATCH_SIZE)))
             gradients = tape.gradient(loss, [x.value for x in self._weights], unconnected_gradients="zero")

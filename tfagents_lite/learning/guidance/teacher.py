@@ -45,7 +45,7 @@ class Teacher:
         seen = tf.nest.map_structure(np.array, (observation, action_mask))
         with self._lock:
             action = self._rule(*tf.nest.map_structure(np.array, seen))
-            self._new.append(examples := Examples(*seen, action))
+            self._new.append(examples := Examples(seen[0], seen[1], action))
             self._untaught += count_rows(action)
             self._new_bytes += sum(x.nbytes for x in tf.nest.flatten(examples))
         return action
