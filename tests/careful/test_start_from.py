@@ -251,18 +251,20 @@ def test_what_cannot_be_followed_is_refused(make, options, error, message):
 )
 def test_freedom_follows_the_gap_in_any_units(score, low, high):
     for unit in (1e-4, 1, 1e6):
-        found = leash.next_freedom(0.4, np.array([unit * score]), -100 * unit, 2 * unit, 16)
+        found = leash.next_freedom(0.4, np.array([unit * score]), -100 * unit, 2 * unit, 16, blends=True)
         assert low - 1e-9 <= found <= high + 1e-9
 
 
-def test_a_short_record_that_the_agent_falls_behind_is_added_to():
-    agent, env = small("TD3", Dial, train_every=32), Dial(length=64)
-    agent.fit(env, 256, start_from=half, keep="last", verbose=0)
-    record = internals.learner_of(agent).leash.of_episodes
-    assert freedom_of(agent) > 0 and record[0, 0] == 4
-    env.shift = 0.6  # The first episodes now seem lucky.
-    agent.fit(env, 320, keep="last", verbose=0)
-    assert record[0, 0] == 8 and env.distances()[-128:].max() < 0.02
+def test_a_loss_within_the_noise_takes_freedom_from_choices_but_not_from_numbers_near_the_guide():
+    def after(freedom, blends):
+        return leash.next_freedom(freedom, np.array([-107.0]), -100, 10, 25, blends)
+
+    assert after(0.1, blends=False) < 0.1 < after(0.1, blends=True) and after(0.4, blends=True) < 0.4
+
+
+def test_later_returns_raise_the_guides_spread_only_as_far_as_its_record_allows():
+    found = [leash.likely_std(1, count, [0, swing] * 4) for count, swing in [(4, 0), (4, 2), (4, 50), (601, 50)]]
+    assert found == [1, 2, 3, 1.01]
 
 
 def test_an_env_with_no_episodes_is_judged_in_stretches(monkeypatch):

@@ -21,13 +21,13 @@ TOLERANCE = 0.03
 """The share of the guide's return that learning may cost, or else what is unknown about that return."""
 LEAST_SCORES, LEAST_STEPS = 4, 256
 """The guide acts alone for at least so many episodes and steps."""
-ENOUGH_SCORES = 12
-"""Fewer may have been lucky. So if the agent soon loses freedom, the guide adds to its record first."""
+DOUBTED_FROM = 0.4
+"""Numbers nearer to the guide's teach little, so they get more room unless their loss stands out from the noise."""
 STEPS_APART = 64
 """Between two changes of the freedom."""
 LONGEST_EPISODE, STRETCH = 1000, 100
 """Where the guide's episodes are longer than the first, stretches as long as the second stand in for them."""
-_BRAKE, _LEAST_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = 0.55, 0.004, 0.5, 6, 1.5
+_BRAKE, _LEAST_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = 0.45, 0.004, 0.5, 6, 1.5
 
 
 def review_after(env_steps: int) -> int:
@@ -35,7 +35,7 @@ def review_after(env_steps: int) -> int:
     return (env_steps // (STEPS_APART // 2) + 1) * (STEPS_APART // 2)
 
 
-def next_freedom(freedom: float, scores: np.ndarray, mean: float, std: float, count: float) -> float:
+def next_freedom(freedom: float, scores: np.ndarray, mean: float, std: float, count: float, blends: bool) -> float:
     """After some `scores`, where `count` of the guide's own had this mean and standard deviation.
 
     It creeps up while they are within what is allowed, and moves by a factor once they are clearly above or below.
@@ -43,6 +43,7 @@ def next_freedom(freedom: float, scores: np.ndarray, mean: float, std: float, co
     allowed, noise = max(TOLERANCE * abs(mean), 1.5 * std / math.sqrt(count)), std / math.sqrt(len(scores))
     gap = scores.mean() - mean
     scale = max(allowed, noise)
+    allowed += blends * noise * max(1 - freedom / DOUBTED_FROM, 0)
     surplus = (gap + allowed) / scale if scale else 1.0 if gap == 0 else math.copysign(math.inf, gap)
     if surplus > _FAR_AHEAD or (surplus > 2 and gap > abs(mean) / 2):
         return min(1.0, freedom * _RISE_WHEN_AHEAD)
@@ -53,6 +54,14 @@ def next_freedom(freedom: float, scores: np.ndarray, mean: float, std: float, co
     return min(1.0, freedom + step * min(surplus, 1.5))
 
 
+def likely_std(std: float, count: float, returns: list[float]) -> float:
+    """A few of the guide's episodes may be alike by chance. The changes between the latest `returns` show that, but
+    may be the agent's fault, so they count only up to about the 95% confidence bound of the guide's `std`."""
+    if len(returns) < 2:
+        return std
+    return float(np.clip(np.median(np.abs(np.diff(returns[-12:]))), std, std * (1 + 6 / (count - 1))))
+
+
 class Leash(keras.Layer):
     """At first the guide acts alone, which shows what it earns. It does so again if the freedom falls to nothing,
     since the env may have changed."""
@@ -60,8 +69,7 @@ class Leash(keras.Layer):
     def __init__(self, guide: Guide, context: Context, episodes: "EpisodeWindow", constraints: int) -> None:
         super().__init__(name="leash")
         self.context, self._episodes, self._freedom = context, episodes, lambda: guide.freedom
-
-        self._first_freedom = FIRST_FREEDOM if guide.blends else FIRST_SHARE_OF_CHOICES
+        self._blends = guide.blends
 
         def weight(name: str, *shape: int, start: str = "zeros") -> Any:
             return self.add_weight(shape, start, "float64", trainable=False, autocast=False, name=name)
@@ -105,27 +113,27 @@ class Leash(keras.Layer):
             # To keep a limit that the guide breaks may cost return, so each cost counts at its price.
             worth = np.array([1.0, *(-x for x in streams.prices())])
             record = (self.of_stretches if self.by_stretches.numpy() else self.of_episodes).numpy()
-            wanted = next_freedom(freedom, rows @ worth, *_summary(record, worth))
+            mean, std, count = _summary(record, worth)
+            if self._blends and not self.by_stretches.numpy():
+                std = likely_std(std, count, self._episodes.scored()[1])
+            wanted = next_freedom(freedom, rows @ worth, mean, std, count, self._blends)
             if wanted < LEAST_FREEDOM:
                 self.restart()
             else:
-                is_in_doubt = wanted < 0.8 * self._first_freedom and record[0, 0] < ENOUGH_SCORES
-                self._mark(0.0 if is_in_doubt else wanted)
+                self._mark(wanted)
 
     def _watch(self, steps: int, streams: Streams) -> None:
-        new = {}
         for record, by_stretches in ((self.of_episodes, False), (self.of_stretches, True)):
-            rows = np.insert(self._rows(by_stretches, streams), 0, 1.0, axis=1)
-            record.assign_add(rows.T @ rows)
-            new[by_stretches] = len(rows)
+            if len(rows := np.insert(self._rows(by_stretches, streams), 0, 1.0, axis=1)):
+                record.assign_add(rows.T @ rows)
         by_stretches = self.longest.numpy() > LONGEST_EPISODE and self.of_episodes.numpy()[0, 0] < LEAST_SCORES
         sums = (self.of_stretches if by_stretches else self.of_episodes).numpy()
-        if not new[by_stretches] or sums[0, 0] < LEAST_SCORES or steps < LEAST_STEPS:
+        if sums[0, 0] < LEAST_SCORES or steps < LEAST_STEPS:
             return
         mean, std, count = _summary(sums, np.eye(len(sums) - 1)[0])
         if std / math.sqrt(count) <= TOLERANCE * abs(mean) or steps >= int(self.context.budget.numpy()) // 16:
             self.by_stretches.assign(float(by_stretches))
-            self._mark(self._first_freedom)
+            self._mark(FIRST_FREEDOM if self._blends else FIRST_SHARE_OF_CHOICES)
 
     def _rows(self, by_stretches: bool, streams: Streams) -> np.ndarray:
         """`[N, 1 + constraints]`: the returns that are new since the last call, and their costs."""
