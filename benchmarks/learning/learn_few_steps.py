@@ -14,6 +14,7 @@ PUBLISHED = {
     "gradient_steps": 2,
     "policy_delay": 3,
     "n_step": 1,
+    "warmup_steps": 1000,
     "target_update_rate": 0.005,
     "learning_rate": 3e-4,
     "learning_rate_factor": rl.schedules.OverBudget(1.0, 0.1),

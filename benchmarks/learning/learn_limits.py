@@ -42,7 +42,7 @@ def case(panel, kind, env, steps, limit, episodes, passes_at):
         return {"score": result.mean, "cost": cost, "curve": curve}
 
     label = f"{kind.__name__}, " + (f"at most {limit}" if limit else "no limit")
-    return Case(panel, label, run, passes_at if limit else None)
+    return Case(panel, label, run, passes_at if limit else None, 5 if limit and episodes > 20 else 3)
 
 
 CASES = [

@@ -174,6 +174,8 @@ def resolve(agent: Any, task: Task) -> Any:
     values |= chosen(FIRST, task)
     own = agent.defaults(task.spaces)  # Its classes' profiles, unless a subclass writes its own.
     values |= _checked(agent.name, {name: x for name, x in own.items() if name not in task.given}, task)
+    if agent.annealing and "learning_rate" in task.given:
+        values.pop("learning_rate_factor", None)  # A profile may have had its own way to anneal.
     last = LAST | {"log": _masks_of_log} if agent.supports.one_step else LAST  # The rest is tuned for long episodes.
     values |= {name: x for name, x in chosen(last, task).items() if name in task.settings.names()}
     return type(task.settings)(**values | dict(task.given))

@@ -158,6 +158,15 @@ class XQC(SAC):
     annealing = OverBudget(1.0, 0.1)
     profiles: ClassVar[Profiles] = {
         "any": {"warmup_steps": 1000},
+        # With more to coordinate, the actor is what lags.
+        "many joints": {
+            "actor_units": (256, 256),
+            "policy_delay": 1,
+            "n_step": 2,
+            "warmup_steps": 2000,
+            "learning_rate": 3e-3,
+            "learning_rate_factor": OverBudget(1.0, 0.3),
+        },
         "small": {"actor_units": (64, 64)},
         "short guided": {"warmup_steps": 500},
     }
