@@ -48,7 +48,8 @@ def best_return(spent):
 
 def quick(name, constraints):
     own = {"rollout_size": 128, "update_epochs": 4} if name == "PPO" else {"batch_size": 32, "train_every": 4}
-    own |= {"n_step": 1} if name == "DQN" else {}
+    # The best policy takes all of an offer or none, which SAC's usual entropy would blur.
+    own |= {"DQN": {"n_step": 1}, "SAC": {"target_entropy": -3.0, "learning_rate": 5e-3}}.get(name, {})
     return getattr(rl, name)(seed=0, hidden_units=(16,), gamma=0.5, constraints=constraints, **own)
 
 

@@ -105,7 +105,7 @@ def test_the_same_rule_goes_on_from_its_freedom_and_another_starts_again(started
 @pytest.mark.parametrize("name", ["SAC", "PPO"])
 def test_it_leaves_a_poor_rule_behind(name):
     arguments = {"rollout_size": 64, "batch_size": 64} if name == "PPO" else {"batch_size": 32, "gradient_steps": 1}
-    agent = getattr(rl, name)(seed=0, hidden_units=(16,), gamma=0.0, **arguments)
+    agent = getattr(rl, name)(seed=0, hidden_units=(16,), gamma=0.0, learning_rate=3e-3, **arguments)
     agent.fit(Dial(), 8000 if name == "PPO" else 4000, start_from=lambda _: np.float32([-1]), verbose=0)
     assert freedom_of(agent) == 1
     assert np.abs(agent.predict(STATES) - half(STATES) - 0.3).mean() < 0.1
