@@ -105,6 +105,11 @@ def test_a_comparison_shows_each_figure_beside_its_limit(kept):
     assert result.info["always"]["cost"].tolist() == [LENGTH] and "cost at most" in str(result)
 
 
+def test_a_fit_of_few_rollouts_leaves_room_for_a_trial():
+    agent = small("PPO", Offers, run_eagerly=True, rollout_steps=64, batch_size=128, constraints={"cost": 9})
+    assert agent.fit(Offers, 380, num_envs=2, epochs=1, verbose=0).history["trial_episodes"][-1] > 0
+
+
 def test_a_limit_of_0_is_kept_and_one_that_cannot_be_met_is_named():
     agent = quick("PPO", {"cost": 0, "left": rl.AtLeast(11, "last")})
     with pytest.warns(

@@ -63,6 +63,7 @@ def set_freedom(agent, freedom):
 def brief_cloning(monkeypatch):
     monkeypatch.setattr("tfagents_lite.learning.guidance.teacher._UPDATES", 1)
     monkeypatch.setattr("tfagents_lite.learning.guidance.cloning._MOST_UPDATES_IN_A_CALL", 1)
+    monkeypatch.setattr("tfagents_lite.agents.starting.LOG_UPDATES", (1, 1))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def test_the_rule_acts_alone_at_first_and_then_the_agent_stays_near_it(started):
     distances = env.distances()
     assert distances[: leash.LEAST_STEPS].max() < 1e-6
     assert 0.1 < distances[leash.LEAST_STEPS :][: leash.STEPS_APART].max() < 2 * leash.FIRST_FREEDOM + 0.03
-    assert agent.history.history["freedom"][0] == 0 < freedom_of(agent) < 1
+    assert agent.history.history["freedom"][0] == 0 < agent.history.history["freedom"][-1] == freedom_of(agent) < 1
 
 
 def test_a_file_and_an_export_act_as_the_agent_does_with_no_rule(started, tmp_path):
@@ -131,7 +132,7 @@ def test_choices_are_the_rules_until_the_agent_has_earned_them_all():
     assert freedom_of(agent) == 1 and (agent.predict(STATES) == 2).all()
 
 
-@pytest.mark.parametrize("source", ["arrays", "table", "agent"])
+@pytest.mark.parametrize("source", [swept("arrays"), "table", "agent"])
 def test_a_log_or_an_agent_is_copied(source, started):
     given = rl.Log.record(half, Dial(), episodes=20, seed=0)
     wanted = half(STATES)
@@ -143,6 +144,23 @@ def test_a_log_or_an_agent_is_copied(source, started):
     agent = small("TD3", Dial, train_every=32)
     agent.fit(Dial(), 128, start_from=given, verbose=0)
     np.testing.assert_allclose(agent.predict(STATES), wanted, atol=0.05)
+
+
+@pytest.mark.usefixtures("brief_cloning")
+def test_a_table_with_its_columns_in_another_order_is_refused():
+    def make():
+        return AnySpaces(Box(np.float32([0, 20, 0]), np.float32([1, 25, 1])), Discrete(2), 8)
+
+    seen = rl.Log.record(lambda _: 0, make(), episodes=8, seed=0).observations
+    frame = pd.DataFrame(seen, columns=["wind", "air", "sun"]).assign(on=[0, 1] * 32, pay=0.0)
+
+    def fit(*state):
+        log = rl.Log.from_frame(frame, state=list(state), action="on", reward="pay")
+        small("PPO", make, run_eagerly=True).fit(make, 64, num_envs=2, start_from=log, verbose=0)
+
+    fit("wind", "air", "sun")
+    with pytest.raises(ValueError, match=r"columns in the order \[[23], 1, [23]\]"):
+        fit("air", "wind", "sun")
 
 
 def test_after_a_log_the_agent_is_its_own_guide_unless_it_is_let_go(tmp_path):

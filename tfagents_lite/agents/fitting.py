@@ -117,6 +117,8 @@ class Fitting:
             # Nothing is logged during a warm-up. 0 keeps the column, where NaN would look like divergence.
             logs |= {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
             logs |= self._play_off.logs()
+            if self._trainer.learner.guide:
+                logs["freedom"] = self._trainer.learner.leash.freedom
             # By the clock, so the first epoch's figure includes compiling.
             logs |= {"steps_per_second": (steps - first_step) / (ended - epoch_started)}
             logs |= {} if finite else {"loss": math.nan}

@@ -62,14 +62,14 @@ class KeepLimits(PlayOff):
         self._last_step, self._steps = last_step, last_step - self._first_step
         self._stretch: list[list[float]] = []
         self._stretch_began = self._first_step, self._window.scored()[0]
-        self._trial_from = last_step - int(_MOST_TRIAL_SHARE * self._steps) if self._keeps_best else last_step
+        self._trial_from = self._leaving(int(_MOST_TRIAL_SHARE * self._steps) if self._keeps_best else 0)
         self._is_planned = not self._keeps_best
         if self._first_step:
             self._candidates = [_Candidate(self._weights(), self._first_step, [], [])]
 
     def run(self, loop: Loop, until_steps: int, max_rounds: int) -> bool:
         if self._env_steps >= self._trial_from and not self._is_planned:
-            self._trial_from, self._is_planned = self._last_step - self._trial_steps(), True
+            self._trial_from, self._is_planned = self._leaving(self._trial_steps()), True
         if self._env_steps >= self._trial_from:
             self._play_a_turn()
             return True
@@ -193,6 +193,13 @@ class KeepLimits(PlayOff):
 
     # The trial
 
+    def _leaving(self, steps: int) -> int:
+        """Where training must stop to leave so many. It goes by whole rollouts, and one could take most of them."""
+        size, wanted = self._source.rollout_size, self._last_step - steps
+        before = wanted - (wanted - self._env_steps) % size
+        is_too_late = before < wanted and before + size > self._last_step - steps / 2
+        return before if steps and is_too_late and before > self._first_step else wanted
+
     def _trial_steps(self) -> int:
         """None at all if even one episode in each env may not fit."""
         left, wave = self._last_step - self._env_steps, self._source.spec.num_envs * self._episode_length()
@@ -282,6 +289,6 @@ class KeepLimits(PlayOff):
         if self._keeps_best and not was_tried:
             return (
                 "This fit ended before a trial of its last policy, which may be outside its limits: check it with "
-                "evaluate, or give fit the steps for ten episodes in each env."
+                "evaluate, or give fit the steps for two rollouts, and for ten episodes in each env."
             )
         return None

@@ -38,7 +38,7 @@ def check(start_from: Any, agent: Any, workers: int = 0) -> None:
     if not isinstance(start_from, Log) and (not callable(start_from) or isinstance(start_from, type)):
         raise TypeError(
             "start_from must be a function from an observation to an action, an rl.Log or a fitted agent, not "
-            f"{start_from!r}."
+            f"a {type(start_from).__name__}. Read a table with rl.Log.from_csv or from_frame; an agent with rl.load."
         )
     if not agent.takes_guide:
         raise ValueError(f"{agent.name} cannot take start_from: use PPO, or an agent with a replay such as DQN or SAC.")

@@ -1,6 +1,7 @@
 """Learning curves, for the `plot` command and for the end of a run."""
 
 import argparse
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -51,13 +52,13 @@ def _panel(axes: Any, runs: list[Path], metric: str) -> None:
         labels.append(f"{label}: mean and range of {len(members)} runs" if len(members) > 1 else label)
         if len(members) > 1:
             axes.fill_between(steps, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2, lw=0)
-    for limit in {row[f"{metric}_limit"] for run in runs for row in _rows(run) if f"{metric}_limit" in row}:
-        lines.append(axes.axhline(limit, color="black", linestyle="--", linewidth=1))
-        labels.append(f"limit: {limit:g}")
+        if (limit := (_rows(members[0]) or [{}])[-1].get(f"{metric}_limit")) is not None:
+            lines.append(axes.axhline(limit, color=lines[-1].get_color(), linestyle="--", linewidth=1))
+            labels.append(f"its limit: {limit:g}")
     axes.set(xlabel="env steps", ylabel=metric.replace("_", " "))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
-    axes.legend(lines, labels, fontsize=9)
+    axes.legend(lines, [textwrap.fill(label, 70) for label in labels], fontsize=9)
 
 
 def _usual_metrics(runs: list[Path]) -> list[str]:
@@ -72,7 +73,7 @@ def _groups(runs: list[Path]) -> dict[str, list[Path]]:
     """Runs that differ only in their seed or length share a curve. Its label names what sets it apart."""
     configs = {run: RunFolder(run).read_config() for run in runs if RunFolder(run).config.is_file()}
     settings = {
-        run: {"num_envs": config.num_envs, "demonstrations": config.demonstrations} | config.arguments
+        run: {name: getattr(config, name) for name in ("num_envs", "demonstrations", "start_from")} | config.arguments
         for run, config in configs.items()
     }
     found = defaultdict(list)

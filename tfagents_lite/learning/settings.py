@@ -46,6 +46,7 @@ class Declared:
         for name in arguments:
             if name not in known:
                 hint = checks.suggestion(name, known) or f" It takes {', '.join(known)}."
+                hint = " Pass it to fit or online." if name == "start_from" else hint
                 raise TypeError(f"{owner} has no argument {name!r}.{hint}")
         return {name: cls._check_of(name)(name, value) for name, value in arguments.items()}
 

@@ -9,7 +9,7 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, take
 from tfagents_lite.learning.exploration import PinkNoise
-from tfagents_lite.learning.guidance import leash
+from tfagents_lite.learning.guidance import cloning, leash
 from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.list_memory import ListMemory
@@ -126,6 +126,8 @@ class Trainer:
 
     def _review_leash(self) -> None:
         learner, was_alone = self.learner, not self.learner.leash.freedom
+        if was_alone and learner.guide and learner.guide.kind == "log":
+            cloning.check_order(learner.guide.clone, learner.policy)
         learner.leash.review(learner.streams)
         if self.teacher:
             self.teacher.teach(at_once=was_alone and bool(learner.leash.freedom))

@@ -54,6 +54,7 @@ def _required(key: str, info: Mapping[str, Any], reader: str) -> float:
         raise ValueError(
             f"A {reader} reads info[{key!r}], but a step's info has only {list(info)}."
             f"{checks.suggestion(key, map(str, info))} For an event that is rare, give 0 in the other steps."
+            + (' For a figure that an episode ends with, limit its "last" value.' if reader == "constraint" else "")
         )
     if (number := as_number(info[key])) is None or not abs(number) <= np.finfo(np.float32).max:
         raise ValueError(f"info[{key!r}] must be one finite number for a {reader}, not {reprlib.repr(info[key])}.")

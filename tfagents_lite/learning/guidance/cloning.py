@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.optimize
 import tensorflow as tf
 
 from tfagents_lite.compiling import graph
@@ -12,12 +13,14 @@ from tfagents_lite.core.trajectory import Nest, PolicyInput, Trajectory, take, u
 from tfagents_lite.learning.minimizer import Adam
 from tfagents_lite.logs.arrays import chunks, count_rows, pick_rows
 from tfagents_lite.models.guide import Clone
-from tfagents_lite.models.normalization import review_normalizers
+from tfagents_lite.models.normalization import RunningMoments, review_normalizers
+from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.data_set import CHUNK_BYTES
 from tfagents_lite.system import private
 
 _BATCH_SIZE, _MOST_UPDATES_IN_A_CALL = 128, 100
 _FIRST_RATE, _LAST_RATE = 5e-3, 5e-5
+_MOST_COLUMNS = 256
 _NEAR = 0.1
 """Where the bounds are -1 and 1."""
 
@@ -82,6 +85,23 @@ class Cloning:
             self._optimizer.apply(tf.clip_by_global_norm(gradients, 1.0)[0], self._weights)
 
         graph.repeat(rates.shape[0], update)
+
+
+def check_order(clone: Clone, policy: Policy) -> None:
+    """Refuses a log whose numbers do not look like those that the env has shown, but would in another order."""
+    moments = ([x for x in private.layers_in(y.trunk) if isinstance(x, RunningMoments)] for y in (clone, policy))
+    for logged, seen in zip(*moments, strict=False):
+        shape = tuple(logged.mean.shape)
+        if shape != tuple(seen.mean.shape) or len(shape) != 1 or shape[0] > _MOST_COLUMNS or not seen.count.numpy():
+            continue
+        gaps = np.abs(seen.mean.numpy()[:, None] - logged.mean.numpy()) / (np.sqrt(logged.variance.numpy()) + 1e-6)
+        places, columns = scipy.optimize.linear_sum_assignment(np.square(gaps))
+        if gaps.diagonal().max() > 4 and gaps[places, columns].max() < 2:
+            raise ValueError(
+                "The start_from log's state seems to be in another order than the env's observation: its means are "
+                f"{logged.mean.numpy().round(2)}, and the env's {seen.mean.numpy().round(2)}. They fit if you give "
+                f"its columns in the order {(columns + 1).tolist()}, counting from 1."
+            )
 
 
 def _inputs(observation: Nest, action_mask: Nest, count: int) -> PolicyInput:

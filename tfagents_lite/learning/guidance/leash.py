@@ -102,7 +102,6 @@ class Leash(keras.Layer):
         sizes = tf.cast([tf.size(rewards), tf.shape(rewards)[0]], tf.float64)
         self.stretch.assign_add(tf.concat([tf.reduce_sum(rewards)[None], sizes], axis=0))
         self.longest.assign(tf.maximum(self.longest.value, tf.cast(tf.reduce_max(steps.successor.elapsed), tf.float64)))
-        self.context.log(freedom=self._freedom().value)
 
     def review(self, streams: Streams) -> None:
         """Call it eagerly at each pause."""
