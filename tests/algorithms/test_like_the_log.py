@@ -67,7 +67,7 @@ def test_in_an_env_the_policy_is_free_to_leave_the_log(name, options):
     agent.policy.actor.layers[-1].bias.assign([5.0])
     agent.policy.modes.starts.assign([[-0.5]])
     assert agent.predict(observation) == pytest.approx(-0.5, abs=0.1)
-    agent.fit(env, 4, num_envs=1, epochs=1, verbose=0)
+    agent.fit(env, 4, num_envs=1, epochs=1, start_from=False, verbose=0)
     assert agent.predict(observation) == pytest.approx(1, abs=0.1)
 
 
