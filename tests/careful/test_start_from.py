@@ -291,3 +291,25 @@ def test_an_env_with_no_episodes_is_judged_in_stretches(monkeypatch):
     with pytest.warns(UserWarning, match="No episode finished"):
         agent.fit(Dial(length=None), 800, start_from=half, verbose=0)
     assert freedom_of(agent) > 0
+
+
+@pytest.mark.usefixtures("brief_cloning")
+def test_the_scales_and_the_replay_forget_a_ruinous_rule():
+    class Ruinous(AnySpaces):
+        """Action 0 costs a thousand times as much, and shows."""
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            size = 1.0 if action or self.total > 1200 else 1000.0
+            self.total += 1
+            return np.float32(size * observation), -size, *rest
+
+        total = 0
+
+    agent = rl.DQN(seed=0, hidden_units=(4,), gamma=0.0, warmup_steps=100, prioritized=True, batch_size=16)
+    agent.fit(Ruinous(Box(-1, 1, (1,)), Discrete(2), 4), 4000, start_from=lambda _: 0, keep="last", verbose=0)
+    assert freedom_of(agent) == 1
+    # With all steps counted, both would be in the hundreds.
+    assert agent.policy.trunk.preprocessor.moments[0].std() < 30 and agent.policy.value_scale.numpy() < 30
+    learner = internals.learner_of(agent)
+    assert np.min(internals.replayed_batch(agent).keys) >= learner.leash.left_at.numpy() - 100 > 0

@@ -269,7 +269,7 @@ def test_act_answers_during_an_update_and_a_failed_one_is_raised(monkeypatch):
 def test_an_agent_from_a_table_goes_on_in_its_columns(tmp_path):
     agent = rl.IQL(seed=0, run_eagerly=True, hidden_units=(4,))
     agent.fit(rl.Log.from_frame(offers(30), **OFFER_ROLES), 1, verbose=0)
-    with agent.online() as live:
+    with agent.online(start_from=False) as live:
         action, ticket = live.act({"region": "north", "spend": 3})
         live.observe(ticket, 5.0, terminated=True)
         agent.save(tmp_path / "agent.keras")

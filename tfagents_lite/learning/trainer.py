@@ -13,6 +13,7 @@ from tfagents_lite.learning.guidance import cloning, leash
 from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.list_memory import ListMemory
+from tfagents_lite.models.normalization import forget
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.experience import Experience
 from tfagents_lite.system import private
@@ -129,6 +130,11 @@ class Trainer:
         if was_alone and learner.guide and learner.guide.kind == "log":
             cloning.check_order(learner.guide.clone, learner.policy)
         learner.leash.review(learner.streams)
+        if memory := learner.leash.memory():
+            forget(learner.torso, memory[0])
+            forget(learner.streams, memory[0])
+            if self.experience.buffer:
+                self.experience.buffer.keep_latest(memory[1])
         if self.teacher:
             self.teacher.teach(at_once=was_alone and bool(learner.leash.freedom))
 

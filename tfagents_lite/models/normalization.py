@@ -216,6 +216,13 @@ def review_normalizers(layer: keras.Layer) -> None:
             part.review()
 
 
+def forget(layer: keras.Layer, memory: float) -> None:
+    """All running statistics in a layer go on as if they had seen at most `memory` values."""
+    for part in private.layers_in(layer):
+        if isinstance(part, RunningMoments) and memory < float(part.count) < FROZEN_COUNT:
+            part.count.assign(memory)
+
+
 def _wide(dtype: Any) -> tf.DType:
     return tf.float64 if np.dtype(dtype).kind == "f" else tf.int64
 

@@ -104,6 +104,14 @@ class ReplayBuffer:
         if self._priorities:
             self._priorities.add(numbers % self.capacity)
 
+    def keep_latest(self, count: int) -> None:
+        """Drops all earlier steps. Call it eagerly."""
+        with tf.device(self.device):
+            oldest = tf.maximum(self.ring.oldest, self.ring.written - count)
+            if self._priorities:
+                self._priorities.remove(tf.range(self.ring.oldest.read_value(), oldest) % self.capacity)
+            self.ring.oldest.assign(oldest)
+
     def draw(self, count: int, seed: tf.Tensor, length: int = 1, correction: Any = 1.0) -> Draw:
         """Starts for windows of `length` rows. `correction` is the exponent of the importance weights."""
         if not self._priorities:

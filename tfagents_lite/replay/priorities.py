@@ -38,6 +38,9 @@ class Priorities:
         self._highest.assign(tf.maximum(self._highest, tf.reduce_max(priorities)))
         self._set(slots, priorities)
 
+    def remove(self, slots: tf.Tensor) -> None:
+        self._set(slots, tf.zeros_like(slots, tf.float32))
+
     def draw(self, count: int, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """`count` slots, and their priorities."""
         # A number of its own for each level keeps float32 exact enough at any depth.

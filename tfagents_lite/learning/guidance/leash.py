@@ -27,6 +27,8 @@ STEPS_APART = 64
 """Between two changes of the freedom."""
 LONGEST_EPISODE, STRETCH = 1000, 100
 """Where the guide's episodes are longer than the first, stretches as long as the second stand in for them."""
+FAR_BEHIND = 0.75
+"""A guide is left far behind once returns exceed its own by this share of them."""
 _BRAKE, _LEAST_STEP, _MOST_CUT, _FAR_AHEAD, _RISE_WHEN_AHEAD = 0.45, 0.004, 0.5, 6, 1.5
 
 
@@ -84,6 +86,8 @@ class Leash(keras.Layer):
         self.longest, self.by_stretches = weight("longest"), weight("by_stretches")
         self.counted, self.judged_at = weight("counted"), weight("judged_at")
         """The episodes and the env steps when the freedom was last set."""
+        self.left_at = weight("left_at")
+        """The env step at which the guide was left far behind, or 0."""
         self.built = True
         self.restart()
 
@@ -116,10 +120,21 @@ class Leash(keras.Layer):
             if self._blends and not self.by_stretches.numpy():
                 std = likely_std(std, count, self._episodes.scored()[1])
             wanted = next_freedom(freedom, rows @ worth, mean, std, count, self._blends)
+            if wanted == 1 and not self.left_at.numpy() and np.mean(rows @ worth) - mean > FAR_BEHIND * abs(mean):
+                self.left_at.assign(self.context.env_steps.numpy())
             if wanted < LEAST_FREEDOM:
                 self.restart()
             else:
                 self._mark(wanted)
+
+    def memory(self) -> tuple[int, int] | None:
+        """For a while after the guide was left far behind: the steps that statistics and the replay are to rest on.
+
+        A bad guide's states and costs would set every scale for good, and hide the differences that matter now. They
+        are forgotten slowly enough for the policy to follow.
+        """
+        left_at, now = int(self.left_at.numpy()), int(self.context.env_steps.numpy())
+        return (left_at // 4, max(left_at // 4, now - left_at)) if now < 3 * left_at else None
 
     def _watch(self, steps: int, streams: Streams) -> None:
         for record, by_stretches in ((self.of_episodes, False), (self.of_stretches, True)):
