@@ -38,7 +38,7 @@ def events(monkeypatch):
         learn()
 
     ray = SimpleNamespace(remote=remote, get=lambda x: x, wait=lambda x, **_: (x, []), kill=lambda _: None)
-    ray.exceptions = SimpleNamespace(RayActorError=SystemError, OutOfMemoryError=MemoryError)
+    ray.exceptions = SimpleNamespace(RayActorError=SystemError, OutOfMemoryError=MemoryError, ObjectLostError=EOFError)
     monkeypatch.setattr(ray_cluster, "connected", lambda _: contextlib.nullcontext(ray))
     internals.intercept_rollouts(monkeypatch, note)
     return seen

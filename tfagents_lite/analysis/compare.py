@@ -18,7 +18,7 @@ from tfagents_lite.acting.evaluation import evaluate
 from tfagents_lite.acting.players import shared_candidates
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.analysis import readable
-from tfagents_lite.analysis.process_pool import in_processes
+from tfagents_lite.analysis.process_pool import in_processes, on_cluster
 from tfagents_lite.compiling import devices
 from tfagents_lite.copies.env_transfer import Copy, NotTheSameError, Original, Parcel, Records
 from tfagents_lite.copies.variables import Variables
@@ -26,6 +26,7 @@ from tfagents_lite.core.constraints import Limit
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.host import info_metrics as metrics
 from tfagents_lite.envs.ids import game_or_same
+from tfagents_lite.sources import ray_cluster
 from tfagents_lite.sources.env_processes import Replay, replay
 from tfagents_lite.system import limits
 from tfagents_lite.system.atomic import replacing
@@ -163,11 +164,13 @@ def compare(
 ) -> Comparison:
     """Trains each agent once for each seed, on all cores, and scores all candidates on the same new episodes.
 
+    After `ray.init`, or with `RAY_ADDRESS`, the seeds train on that cluster.
+
     Args:
         candidates: by name, an unfitted agent, which is copied and left as it is; or "random", a function from an
             observation to an action, or a fitted agent, which are only scored.
         env: as for `fit`. The seeds run in turn in this process if it is an object of yours, if another process does
-            not replay it exactly, or if there is a GPU.
+            not replay it exactly, or if there is a GPU and no cluster.
         steps: of each training run.
         seeds: how many, counted from 0; or a list. They replace the agents' own.
         episodes: greedy episodes in each score.
@@ -226,7 +229,7 @@ def _finished(env: Any, plan: _Plan, jobs: list[_Job], verbose: bool) -> Iterato
     untrained = {name: x for name, x in plan.candidates.items() if _is_untrained(x)}
     left = dict.fromkeys(jobs)
     try:
-        if untrained and not devices.has_accelerator():
+        if untrained and (ray_cluster.is_given() or not devices.has_accelerator()):
             trainings = [job for job in jobs if job[0] in untrained]
             for job, run in _run_apart(env, plan._replace(candidates=untrained), trainings):
                 del left[job]
@@ -253,7 +256,8 @@ def _run_apart(env: Any, plan: _Plan, jobs: list[_Job]) -> Iterator[tuple[_Job, 
     if not first.is_like(again):
         raise NotTheSameError("the env ignores its seed, so nothing can show that it is the same in another.")
     original.check_unchanged()
-    with closing(in_processes(pickle.dumps(_Runs(original.parcel, first)), jobs)) as results:
+    run_all = on_cluster if ray_cluster.is_given() else in_processes
+    with closing(run_all(pickle.dumps(_Runs(original.parcel, first)), jobs)) as results:
         for index, result in results:
             if isinstance(result, NotTheSameError):
                 raise result

@@ -1,4 +1,4 @@
-"""Runs jobs on all cores, so that one which crashes its process costs no other.
+"""Runs jobs on all cores or on a Ray cluster, so that one which crashes its process costs no other.
 
 A new process imports this module first, so it must not import TensorFlow: `import_tensorflow` does that quietly.
 """
@@ -12,6 +12,8 @@ from typing import Any
 import loky
 
 from tfagents_lite.copies.child_process import Child
+from tfagents_lite.copies.user_modules import UserModules
+from tfagents_lite.sources import ray_cluster
 from tfagents_lite.system import limits
 from tfagents_lite.system.startup import import_tensorflow
 
@@ -39,6 +41,33 @@ def in_processes(function: bytes, jobs: Sequence[Any]) -> Generator[tuple[int, A
                 if child.is_ready:
                     idle.append(child)
                 yield index, finished.exception() or finished.result()
+
+
+def on_cluster(function: bytes, jobs: Sequence[Any]) -> Generator[tuple[int, Any], None, None]:
+    """The same on the user's Ray, with a CPU and a new process for each job. Ray repeats a job whose host dies."""
+    with ray_cluster.connected(1) as ray:
+        variables = ray_cluster.WORKER_VARIABLES | _VARIABLES
+        task = ray.remote(num_cpus=1, max_calls=1, runtime_env={"env_vars": variables})(_call_on_host)
+        shared = ray.put(UserModules()), ray.put(function)
+        running = {task.remote(*shared, job): index for index, job in enumerate(jobs)}
+        try:
+            while running:
+                (finished,), _ = ray.wait(list(running))
+                try:
+                    result = ray.get(finished)
+                except ray.exceptions.RayTaskError as error:
+                    result = error.cause
+                except ray.exceptions.RayError as error:
+                    result = error
+                yield running.pop(finished), result
+        finally:
+            for promise in running:
+                ray.cancel(promise, force=True)
+
+
+def _call_on_host(modules: UserModules, function: bytes, job: Any) -> Any:
+    modules.install()
+    return _Caller().call(function, job)
 
 
 class _Caller:

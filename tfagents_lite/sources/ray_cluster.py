@@ -1,4 +1,4 @@
-"""A connection to Ray for the length of one `fit`."""
+"""A connection to Ray for the length of one `fit` or `compare`."""
 
 import logging
 import os
@@ -35,10 +35,20 @@ Without the third, workers have a low priority, and all but stop while other pro
 """
 
 
+def is_given() -> bool:
+    """Whether the user has a Ray of their own, in this process or at `RAY_ADDRESS`."""
+    ray = sys.modules.get("ray")
+    return bool((ray and ray.is_initialized()) or os.environ.get("RAY_ADDRESS"))
+
+
+def count_cpus(ray: ModuleType) -> float:
+    """On the hosts that are alive, whether in use or not."""
+    return ray.cluster_resources().get("CPU", 0)
+
+
 def check_room(workers: int) -> None:
     """Refuses more workers than this machine can hold, if they are to run on it."""
-    ray = sys.modules.get("ray")
-    if not (ray and ray.is_initialized()) and not os.environ.get("RAY_ADDRESS"):
+    if not is_given():
         limits.check_room("workers", workers, BYTES_PER_WORKER)
 
 
@@ -50,7 +60,7 @@ def connected(workers: int) -> Iterator[ModuleType]:
         _warn_of_too_few_cpus(ray, workers)
         yield ray
     elif os.environ.get("RAY_ADDRESS"):
-        with ray.init(logging_level=logging.ERROR):
+        with ray.init(logging_level=logging.ERROR, log_to_driver=False):
             _warn_of_too_few_cpus(ray, workers)
             yield ray
     else:
@@ -133,7 +143,7 @@ def _logs() -> Path:
 
 def _warn_of_too_few_cpus(ray: ModuleType, workers: int) -> None:
     """Not a refusal, since a cluster may grow on demand."""
-    if workers > (cpus := ray.cluster_resources().get("CPU", 0)):
+    if workers > (cpus := count_cpus(ray)):
         warnings.warn(
             f"workers={workers} needs as many CPUs, and this Ray cluster has {cpus:g}: fit waits until it has more.",
             stacklevel=2,

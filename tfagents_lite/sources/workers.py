@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from types import ModuleType
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +13,9 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.acting.self_play import League
 from tfagents_lite.compiling.executor import compile_loop
-from tfagents_lite.copies.child_process import GRACE, PATIENCE
+from tfagents_lite.copies.child_process import PATIENCE
 from tfagents_lite.copies.env_transfer import Copy, Original, Parcel, Records
+from tfagents_lite.copies.user_modules import UserModules
 from tfagents_lite.copies.variables import Variables
 from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, unfold_batch
 from tfagents_lite.envs import opening
@@ -29,10 +28,7 @@ from tfagents_lite.sources import ray_cluster
 from tfagents_lite.sources.env import LONG_FIT, USUAL_STEPS, make_runner, open_envs
 from tfagents_lite.sources.env_processes import Replay, check_replays, replay
 from tfagents_lite.sources.source import Arrival, Needs, Request, Source, Spec
-from tfagents_lite.system import stopping
-
-DEATHS_IN_A_ROW = 3
-"""A worker that dies this often without finishing a rollout ends the run."""
+from tfagents_lite.sources.worker_pool import WorkerPool
 
 
 class Report(NamedTuple):
@@ -132,7 +128,9 @@ class WorkerSource(Source):
         first = replay(env, Variables(env, code), masked, None, candidates)
         original = Original(env, code, copy_trainer)
         ray = self._cleanup.enter_context(ray_cluster.connected(workers))
-        self._pool = self._cleanup.enter_context(closing(WorkerPool(ray, workers, original, assignment, seeds)))
+        shared = UserModules(), original.parcel, assignment
+        self._pool = WorkerPool(ray, Worker, lambda: (*shared, int(seeds.integers(2**32))), workers, original)
+        self._cleanup.callback(self._pool.close, PATIENCE * assignment.num_envs)
         how = masked, first.steps, candidates
         there = [functools.partial(self._pool.replay, index, *how) for index in range(min(workers, 2))]
         check_replays(first, lambda: replay(env, Variables(env, code), *how), there)
@@ -160,9 +158,9 @@ class _EpisodeList(EpisodeWindow):
 class Worker:
     """The ordinary runner, on a copy of the policy."""
 
-    def __init__(self, parcel: Parcel, assignment: Assignment, seed: int) -> None:
+    def __init__(self, modules: UserModules, parcel: Parcel, assignment: Assignment, seed: int) -> None:
         """The parcel has the env, and a function that makes a copy of the agent's `Trainer`."""
-        self._parcel, self._assignment, self._seed = parcel, assignment, seed
+        self._modules, self._parcel, self._assignment, self._seed = modules, parcel, assignment, seed
         self._collect: Callable[..., Report] | None = None
 
     def collect(self, weights: list[np.ndarray], env_steps: int) -> tuple[Report, list[dict[str, float]]]:
@@ -188,6 +186,7 @@ class Worker:
 
     @functools.cached_property
     def _copy(self) -> Copy:
+        self._modules.install()
         return Copy(self._parcel)
 
     def _set_up(self) -> Callable[..., Report]:
@@ -222,71 +221,3 @@ def _with_propensities(rollout: Rollout, policy: Policy) -> Rollout:
     with full_precision(policy):  # As it acted.
         chances = policy.log_sample_prob(policy.features(steps.inputs), steps.inputs, None, steps.action)
     return rollout._replace(log_propensity=unfold_batch(chances, *shape_of(rollout.trajectory.reward)))
-
-
-class WorkerPool:
-    """A fixed number of workers. One that dies is replaced."""
-
-    def __init__(
-        self, ray: ModuleType, count: int, original: Original, assignment: Assignment, seeds: np.random.Generator
-    ) -> None:
-        self._ray, self.original, self._assignment, self._seeds = ray, original, assignment, seeds
-        self._deaths = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
-        self._actor_type = ray.remote(num_cpus=1)(Worker)
-        self._actors = [self._spawn() for _ in range(count)]
-        self.pending: list[Any] = []
-
-    def order(self, weights: list[np.ndarray], env_steps: int) -> None:
-        """Has each worker begin a rollout."""
-        self._order = weights, env_steps
-        self.pending = [actor.collect.remote(*self._order) for actor in self._actors]
-
-    @stopping.stoppable
-    def collect(self) -> tuple[list[Any], bool]:
-        """One answer from each worker, and whether any was replaced, which starts its envs anew."""
-        before = list(self._actors)
-        reports = [self._get(index, promise, "collect", self._order) for index, promise in enumerate(self.pending)]
-        self.pending = []
-        return reports, any(old is not new for old, new in zip(before, self._actors, strict=True))
-
-    def replay(self, index: int, *arguments: Any) -> Replay:
-        played, records = self._get(index, self._actors[index].replay.remote(*arguments), "replay", arguments)
-        self.original.take(records)
-        return played
-
-    @stopping.stoppable
-    def take_changes(self) -> None:
-        self._take([actor.changes.remote() for actor in self._actors])
-
-    def close(self) -> None:
-        """Waits for envs that are slow to close, but only briefly for a rollout that nobody needs."""
-        try:
-            busy = self.pending and self._ray.wait(self.pending, num_returns=len(self.pending), timeout=GRACE)[1]
-            closings = [actor.close.remote() for actor in self._actors]
-            seconds = GRACE if busy else PATIENCE * self._assignment.num_envs
-            self._take(self._ray.wait(closings, num_returns=len(closings), timeout=seconds)[0])
-        finally:
-            for actor in self._actors:
-                self._ray.kill(actor)
-
-    def _take(self, promises: list[Any]) -> None:
-        for promise in promises:
-            with suppress(*self._deaths):  # The next `collect` replaces it.
-                self.original.take(self._ray.get(promise))
-
-    def _get(self, index: int, promise: Any, method: str, arguments: tuple[Any, ...]) -> Any:
-        """The result of a worker's call. If the worker dies, the call is made again on a new one."""
-        for deaths in range(1, DEATHS_IN_A_ROW + 1):
-            try:
-                return self._ray.get(promise)
-            except self._deaths as error:
-                if deaths == DEATHS_IN_A_ROW:
-                    raise RuntimeError(f"Worker {index} died {deaths} times in a row: {error}") from None
-                warnings.warn(f"Worker {index} died and is being replaced.", stacklevel=2)
-                self._ray.kill(self._actors[index])
-                self._actors[index] = self._spawn()
-                promise = getattr(self._actors[index], method).remote(*arguments)
-
-    def _spawn(self) -> Any:
-        options = self._actor_type.options(runtime_env={"env_vars": ray_cluster.WORKER_VARIABLES})
-        return options.remote(self.original.parcel, self._assignment, int(self._seeds.integers(2**32)))

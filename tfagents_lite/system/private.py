@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -164,15 +164,14 @@ def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
 # Ray
 
 
+def ray_without_api_server() -> AbstractContextManager[Any]:
+    """Even with the dashboard and statistics off, Ray starts an API server that asks cloud metadata addresses
+    where it is running. Actors do not need that server."""
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
 @contextmanager
 def ray_on_loopback() -> Iterator[dict[str, Any]]:
-    """Yields the options with which `ray.init` stays on this machine.
-
-    Even with the dashboard and statistics off, Ray starts an API server that asks cloud metadata addresses
-    where it is running. Actors do not need that server, so it is not started.
-    """
-    with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
+    """Yields the options with which `ray.init` stays on this machine."""
+    with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False), ray_without_api_server():
         yield {"_node_ip_address": "127.0.0.1"}
