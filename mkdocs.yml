@@ -27,7 +27,7 @@ nav:
   - Starting: [installing.md, tutorial.md, tutorial-logs.md, tutorial-bandit.md, migrating.md, glossary.md, troubleshooting.md]
   - Agents: [agents.md, defaults.md, bandits.md, q-learning.md, continuous-control.md]
   - Options: [when-mistakes-cost.md, lists.md, memory.md, sparse-rewards.md, hindsight.md, planning.md, keras.md]
-  - Envs: [envs.md, games.md, slow-envs.md]
+  - Envs: [envs.md, screens.md, games.md, slow-envs.md]
   - Without a simulator: [learning-from-logs.md, catalogues.md, offline.md, estimates.md, imitation.md, online.md, journal.md]
   - Running: [command-line.md, deployment.md]
   - Reference: [api.md, reference.md, results.md, performance.md]

@@ -22,8 +22,9 @@ def trainer(agent, env, num_envs=None):
     return train
 
 
-def ppo(env, num_envs, steps):
-    agent = rl.PPO(rollout_steps=128, update_epochs=4, batch_size=32 * num_envs, normalize_rewards=False, **PLAIN)
+def ppo(env, num_envs, steps, **more):
+    shape = {"rollout_steps": 128, "update_epochs": 4, "batch_size": 32 * num_envs}
+    agent = rl.PPO(normalize_rewards=False, **shape, **PLAIN, **more)
     return throughput(trainer(agent, env, num_envs), steps, warm_up=128 * num_envs)
 
 
@@ -85,7 +86,8 @@ def atari():
     """The games are opened once, as SB3's are. Each `fit` still seeds them, which reloads them, so it is a long one."""
     from tfagents_lite.envs.opening import open_stepper
 
-    return ppo(open_stepper("ALE/Pong-v5", 8, None, False).envs[0], 8, 8192)
+    has_choice = "cnn" in inspect.signature(rl.PPO).parameters  # A checkout that --beside names may lack it.
+    return ppo(open_stepper("ALE/Pong-v5", 8, None, False).envs[0], 8, 8192, **{"cnn": "nature"} if has_choice else {})
 
 
 def host_cartpole():

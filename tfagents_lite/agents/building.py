@@ -252,12 +252,17 @@ class Trainable(Storable):
                 'The observation has an "action_mask", which the candidates would not obey: pass action_mask=True, '
                 "or give that key another name."
             )
+        if settings.cnn == "compact" and not env_spaces.has_only_pictures:
+            raise ValueError(
+                'cnn="compact" averages pixels, so it needs screens from 0 to 255, 0 to 1 or -1 to 1, and no lists, '
+                f"not {env_spaces.observation}: leave it out."
+            )
         settings = self._parts.unshared(settings)
         # An agent lives where it was built. Its counters, which have not moved yet, may have been made elsewhere.
         seed, budget = int(self._context.key.numpy()), self.budget
         self._context, self._episodes = Context(seed), EpisodeWindow()
         self._context.budget.assign(budget)
-        env_spaces = dataclasses.replace(env_spaces, standardized=settings.normalize_observations)
+        env_spaces = dataclasses.replace(env_spaces, standardized=settings.normalize_observations, cnn=settings.cnn)
         with _seeded_initializers(seed):
             learner = learner_type(settings, env_spaces, self._context)
             self._trainer = Trainer(learner, learner.experience())

@@ -73,6 +73,10 @@ class Profile(NamedTuple):
 PROFILES = {
     "any": Profile("every task", lambda task: True),
     "screen": Profile("an image with sides of 36 or more", lambda task: task.spaces.has_screen),
+    "compact cnn": Profile(
+        'screens that are all from 0 to 255, 0 to 1 or -1 to 1, with no lists, `encoder` or `cnn="nature"`',
+        lambda task: task.spaces.has_only_pictures and not task.uses("encoder") and task.given.get("cnn") != "nature",
+    ),
     "atari": Profile("the screens of an ALE game", lambda task: task.spaces.has_screen and task.spaces.is_atari),
     "no screen": Profile("any other observation", lambda task: not task.spaces.has_screen),
     "grid": Profile(

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
-from tfagents_lite.algorithms.ppo import PPO, PPOLearner, PPOSettings
+from tfagents_lite.algorithms.ppo import NATURE_CNN, PPO, PPOLearner, PPOSettings
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.picks import vector_of
 from tfagents_lite.core.trajectory import fold_batch
@@ -70,6 +70,7 @@ class BC(PPO):
         | dict.fromkeys(["intrinsic", "auxiliary"], "it needs an env"),
     )
     profiles: ClassVar[Profiles] = {
+        "compact cnn": NATURE_CNN,  # The other has been tried only on an env's own rewards.
         "any": {
             "learning_rate": 1e-3,
             "batch_size": 256,
@@ -78,5 +79,5 @@ class BC(PPO):
             "initial_std": 0.5,
             "target_kl": 0.02,
             "activation": "relu",
-        }
+        },
     }

@@ -9,7 +9,7 @@ from tfagents_lite import checks
 from tfagents_lite.agents.defaults import Profiles
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.algorithms.gail_learners import ImitationLearner, SimulatorLearner
-from tfagents_lite.algorithms.ppo import LOCOMOTION, PPO
+from tfagents_lite.algorithms.ppo import LOCOMOTION, NATURE_CNN, PPO
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.log_models.simulator import LoggedStarts, Simulator, generate
 from tfagents_lite.log_models.transition import JointPolicy
@@ -44,6 +44,7 @@ class GAIL(PPO):
     )
     # The reward moves as the discriminator learns, and endings are paid in one late sum.
     profiles: ClassVar[Profiles] = {
+        "compact cnn": NATURE_CNN,  # The other has been tried only on an env's own rewards.
         "any": _UNTUNED,
         "no screen": {"learning_rate": 1e-3, "gae_lambda": 0.95},
         "body": {**LOCOMOTION, "gae_lambda": 0.95, "learning_rate_factor": PPO.annealing},

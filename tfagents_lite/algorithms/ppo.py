@@ -1,16 +1,17 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite import checks
-from tfagents_lite.agents.defaults import Profiles
+from tfagents_lite.agents.defaults import Profiles, Task
 from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticLearner, ActorCriticSettings
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.constraints import Limit, check_constraints
 from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.host.info_metrics import GREEDY
 from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.learning.settings import setting
@@ -60,6 +61,7 @@ class PPOLearner(ActorCriticLearner):
 _LATE_REWARDS = {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
 # From a wide policy, a body learns to move by falling over, and keeps to that.
 LOCOMOTION = {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
+NATURE_CNN = {"cnn": "nature", "learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1, **_LATE_REWARDS}
 
 _PICKING = {
     "learning_rate": 1e-3,
@@ -74,6 +76,14 @@ _PICKING = {
     # The critic shares that network, and its errors are small beside standardised advantages.
     "value_weight": 2.0,
 }
+
+
+def _for_compact_cnn(task: Task) -> dict[str, Any]:
+    """With their background off, screens bear steps as large as vectors do."""
+    values = {"cnn": "compact", "learning_rate": 7e-4, "update_epochs": 3, "clip_ratio": 0.2}
+    if task.settings.has_bonus or task.uses("memory"):
+        return values
+    return values | {"gae_lambda": 0.9, "learning_rate_factor": OverBudget(1.0, 0.1)}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -125,5 +135,10 @@ class PPO(ActorCriticAgent):
         # Larger updates unsettle an LSTM, and fix the policy on a fading bonus.
         "memory": {"update_epochs": 4, **_LATE_REWARDS},
         "bonus": {"update_epochs": 4, "entropy_weight": 0.01, **_LATE_REWARDS},
-        "screen": {"learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1, **_LATE_REWARDS},
+        "screen": NATURE_CNN,
+        "compact cnn": _for_compact_cnn,
     }
+
+    def default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        # Convolutions take less time for each of many screens.
+        return 16 if env_spaces.has_screen else super().default_num_envs(env_spaces)

@@ -38,6 +38,8 @@ class EnvSpaces:
     """Whether the env is one of ALE's games. It is not saved."""
     standardized: bool = field(default=True, compare=False)
     """Whether the policy standardises small images. If not, it scales them by their bounds, as it does screens."""
+    cnn: str = field(default="nature", compare=False)
+    """The agent's argument of that name, which its policy, its bonus and its auxiliary tasks all follow."""
     game: str | None = field(default=None, compare=False)
     """Either "turns" or "parallel" for a game of several players. Like the next, it is not saved."""
     offers_mask: bool = field(default=False, compare=False)
@@ -111,6 +113,12 @@ class EnvSpaces:
     @property
     def has_screen(self) -> bool:
         return any(spaces.is_screen(leaf.space) for leaf in leaves(self.rest))
+
+    @property
+    def has_only_pictures(self) -> bool:
+        """Whether there are screens, and all hold brightnesses. Other numbers, such as ids, cannot be averaged."""
+        screens = [leaf.space for leaf in leaves(self.observation) if spaces.is_screen(leaf.space)]
+        return bool(screens) and all(map(spaces.is_picture, screens)) and not self.lists
 
     @property
     def is_small(self) -> bool:

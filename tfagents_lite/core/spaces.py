@@ -129,7 +129,12 @@ def is_screen(space: Any) -> bool:
 
 def has_pixels(space: Any) -> bool:
     """Whether a screen holds pixels, which are scaled by their bounds, or other numbers, which are standardised."""
-    return is_screen(space) and (space.dtype == np.uint8 or (space.low.min(), space.high.max()) in _PIXEL_RANGES)
+    return is_screen(space) and (space.dtype == np.uint8 or is_picture(space))
+
+
+def is_picture(space: Any) -> bool:
+    """Whether a screen has the bounds of a brightness."""
+    return is_screen(space) and (space.low.min(), space.high.max()) in _PIXEL_RANGES
 
 
 # JSON, for saved agents and exports

@@ -35,6 +35,8 @@ _MOST_FRAMES = 108_000
 
 def find_spec(env_id: str) -> EnvSpec:
     gym.register_envs(ale_py)
+    if env_id.startswith("Vizdoom") and importlib.util.find_spec("vizdoom"):
+        gym.register_envs(importlib.import_module("vizdoom.gymnasium_wrapper"))
     try:
         return private.find_spec(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:

@@ -127,6 +127,7 @@ class Settings(Declared):
     hidden_units: tuple[int, ...] = setting((64, 64), checks.sequence(checks.integer()))
     activation: str = setting("tanh", _activation)
     encoder: Any = setting(None, checks.optional(checks.instance(keras.Layer, "a Keras layer or model")))
+    cnn: str = setting("nature", checks.one_of("nature", "compact"))
     raw_inputs: bool | tuple[Any, ...] = setting(False, _raw_inputs)
     normalize_observations: bool = setting(True, checks.flag)
     normalize_rewards: bool = setting(True, checks.flag)

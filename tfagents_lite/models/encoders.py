@@ -1,7 +1,7 @@
 """From raw observations to one vector of features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +13,8 @@ from tfagents_lite.compiling import graph
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import join
 from tfagents_lite.core.trajectory import Nest, zeros
-from tfagents_lite.models.layers import convolutions, dense, flatten
+from tfagents_lite.models import screens
+from tfagents_lite.models.layers import SCREEN_FEATURES, convolutions, dense, flatten
 from tfagents_lite.models.preprocessing import Preprocessor, as_floats
 from tfagents_lite.system import private
 
@@ -22,40 +23,77 @@ def channels_last(space: Any, images: tf.Tensor) -> tf.Tensor:
     """A batch of images as `[N, height, width, channels]`, with stacked frames among the channels."""
     axes = spaces.image_axes(space) or ()
     others = [axis for axis in range(len(space.shape)) if axis not in axes]
+    sides, channels = [images.shape[axis + 1] for axis in axes], math.prod(space.shape[axis] for axis in others)
     images = tf.transpose(images, [0, *(axis + 1 for axis in (*axes, *others))])
-    sides, channels = [space.shape[axis] for axis in axes], math.prod(space.shape[axis] for axis in others)
     return tf.reshape(images, [-1, *sides, channels])
 
 
-def newest_frame(space: Any, images: tf.Tensor) -> tf.Tensor:
-    """A batch of images as floats `[N, height, width, channels]`, without the older frames of a stack.
+def newest_frame(space: Any, images: tf.Tensor, cnn: str = "nature") -> tf.Tensor:
+    """A batch of images as floats `[N, height, width, channels]`, without the older frames of a stack, and at the
+    size at which `cnn` sees them.
 
     Gymnasium and ale-py stack along the first axis. Whatever else could be channels is kept.
     """
     grey_stack = spaces.is_screen(space) and spaces.image_axes(space) == (1, 2) and space.shape[0] == 4
-    if len(space.shape) == 4:
-        return as_floats(space, images[:, -1])
-    if grey_stack and space.dtype == np.uint8:
-        return as_floats(space, images[:, -1, :, :, None])
-    return channels_last(space, as_floats(space, images))
+
+    def newest(images: tf.Tensor) -> tf.Tensor:
+        if len(space.shape) == 4:
+            return as_floats(space, images[:, -1])
+        if grey_stack and space.dtype == np.uint8:
+            return as_floats(space, images[:, -1, :, :, None])
+        return channels_last(space, as_floats(space, images))
+
+    if cnn == "nature":
+        return newest(images)
+    return _fused(lambda x: screens.shrink(newest(x), (0, 1), screens.shrink_factor(space)), images)
+
+
+def _fused(function: Callable[[Nest], Nest], batch: Nest) -> Nest:
+    """XLA casts, shrinks and transposes screens six times faster. It would compile for each size of an open batch,
+    and exports, whose batch is open or 1, must hold no XLA."""
+    return graph.fuse(function, (tf.nest.flatten(batch)[0].shape[0] or 1) > 1)(batch)
 
 
 class DefaultEncoder(keras.Layer):
     """A CNN for each image, beside all other leaves flattened and passed through `vector_units`."""
 
-    def __init__(self, space: gym.Space, vector_units: Sequence[int] = (), activation: str = "relu") -> None:
+    def __init__(
+        self,
+        space: gym.Space,
+        vector_units: Sequence[int] = (),
+        activation: str = "relu",
+        cnn: str = "nature",
+        normalize: bool = True,
+    ) -> None:
         super().__init__(name="encoder")
-        self.space = space
+        self.space, self._shrinks = space, cnn == "compact"
         images = [leaf.space for leaf in spaces.leaves(space) if spaces.image_axes(leaf.space)]
-        self.cnns = [_cnn(image, f"image_{index}") for index, image in enumerate(images)]
+        self.cnns = [_cnn(image, cnn, f"image_{index}") for index, image in enumerate(images)]
+        self.backgrounds = [
+            screens.Background(screens.shrunk_shape(image), name=f"background_{index}")
+            if self._shrinks and normalize and spaces.is_screen(image)
+            else None
+            for index, image in enumerate(images)
+        ]
         has_vectors = len(images) < len(spaces.leaves(space))
         self.hidden = [dense(x, activation, name=f"layer_{i}") for i, x in enumerate(vector_units) if has_vectors]
 
     def arrange(self, observation: Nest) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """The images, with their channels last, and the other leaves, flattened."""
-        leaves = spaces.leaves(self.space)
-        images = [channels_last(x.space, x.pick(observation)) for x in leaves if spaces.image_axes(x.space)]
-        return images, [flatten(x.pick(observation)) for x in leaves if not spaces.image_axes(x.space)]
+        """The images as their CNNs take them, and the other leaves, flattened."""
+        images = []
+        for leaf, background in self._images():
+            image = self._sized(leaf.space, leaf.pick(observation))
+            images.append(background.remove(image) if background else image)
+        others = [leaf for leaf in spaces.leaves(self.space) if not spaces.image_axes(leaf.space)]
+        return images, [flatten(leaf.pick(observation)) for leaf in others]
+
+    def update_backgrounds(self, raw_observation: Nest) -> None:
+        def sized(space: Any, values: tf.Tensor) -> tf.Tensor:
+            return _fused(lambda x: self._sized(space, as_floats(space, x)), screens.sampled(values))
+
+        for leaf, background in self._images():
+            if background:
+                background.update(sized(leaf.space, leaf.pick(raw_observation)))
 
     def features(self, images: list[tf.Tensor], vectors: list[tf.Tensor]) -> tf.Tensor:
         self.built = True
@@ -66,10 +104,19 @@ class DefaultEncoder(keras.Layer):
                 features[-1] = layer(features[-1])
         return join([tf.cast(x, tf.float32) for x in features])
 
+    def _images(self) -> list[tuple[spaces.Leaf, screens.Background | None]]:
+        leaves = [leaf for leaf in spaces.leaves(self.space) if spaces.image_axes(leaf.space)]
+        return list(zip(leaves, self.backgrounds, strict=True))
 
-def _cnn(space: gym.Space, name: str) -> keras.Sequential:
-    last = dense(512 if spaces.is_screen(space) else 128, "relu", name="features")
-    return keras.Sequential([*convolutions(space), keras.layers.Flatten(), last], name=name)
+    def _sized(self, space: Any, images: tf.Tensor) -> tf.Tensor:
+        if self._shrinks and (axes := spaces.image_axes(space)):
+            images = screens.shrink(images, axes, screens.shrink_factor(space))
+        return channels_last(space, images)
+
+
+def _cnn(space: gym.Space, cnn: str, name: str) -> keras.Sequential:
+    last = dense(SCREEN_FEATURES[cnn] if spaces.is_screen(space) else 128, "relu", name="features")
+    return keras.Sequential([*convolutions(space, cnn=cnn), keras.layers.Flatten(), last], name=name)
 
 
 class Trunk(keras.Layer):
@@ -107,6 +154,8 @@ class Trunk(keras.Layer):
     def update_statistics(self, observation: Nest) -> None:
         """Shows a batch to the normalisers."""
         self.preprocessor.update(observation)
+        if isinstance(self.encoder, DefaultEncoder):
+            self.encoder.update_backgrounds(observation)
 
     def encode(self, observation: Nest, training: bool = False) -> tf.Tensor:
         encoder, convert = self.encoder, self.preprocessor.convert
@@ -114,9 +163,6 @@ class Trunk(keras.Layer):
             return flatten(tf.cast(encoder(convert(observation), training=training), tf.float32))
         if self.preprocessor.joiner:
             return encoder.features([], [self.preprocessor.vector(observation)])
-        # XLA casts and transposes screens six times faster. It would compile for each size of an open batch,
-        # and exports, whose batch is open or 1, must hold no XLA.
-        batch = spaces.leaves(encoder.space)[0].pick(observation).shape[0] or 1
-        fuses = batch > 1 and any(spaces.is_screen(leaf.space) for leaf in spaces.leaves(encoder.space))
-        arranged = graph.fuse(lambda x: encoder.arrange(convert(x)), fuses)(observation)
-        return encoder.features(*arranged)
+        if any(spaces.is_screen(leaf.space) for leaf in spaces.leaves(encoder.space)):
+            return encoder.features(*_fused(lambda x: encoder.arrange(convert(x)), observation))
+        return encoder.features(*encoder.arrange(convert(observation)))

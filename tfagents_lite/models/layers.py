@@ -16,6 +16,9 @@ from tfagents_lite.core.distributions import join
 from tfagents_lite.system import private
 
 HIDDEN_GAIN = math.sqrt(2)
+SCREEN_CONVOLUTIONS = {"nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "compact": [(32, 6, 3), (32, 3, 2)]}
+"""Filters, kernel size and stride. The compact ones are for a screen that has been shrunk."""
+SCREEN_FEATURES = {"nature": 512, "compact": 256}
 _SMALL_GRID = 1024
 """Beyond so many numbers, copying a grid's patches costs more than XLA saves."""
 
@@ -63,11 +66,11 @@ class Critics(keras.Layer):
         return functools.reduce(tf.minimum, self.values(features, action))
 
 
-def convolutions(space: gym.Space, activation: Any = "relu") -> list[keras.Layer]:
-    """The Nature CNN's convolutions for a screen, and a lighter stack for a smaller image."""
+def convolutions(space: gym.Space, activation: Any = "relu", cnn: str = "nature") -> list[keras.Layer]:
+    """Those of the named CNN for a screen, and a lighter stack for a smaller image."""
     side = spaces.image_side(space)
     if spaces.is_screen(space):
-        shapes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Filters, kernel size, stride.
+        shapes = SCREEN_CONVOLUTIONS[cnn]
     elif side >= 16:
         shapes = [(16, 4, 2), (32, 3, 2)]
     else:

@@ -39,7 +39,13 @@ class Torso(keras.Layer):
                 env_spaces, settings.item_units, settings.normalize_observations, settings.encoder, settings.raw_inputs
             )
         else:
-            encoder = settings.encoder or DefaultEncoder(space, settings.hidden_units[:shared], settings.activation)
+            encoder = settings.encoder or DefaultEncoder(
+                space,
+                settings.hidden_units[:shared],
+                settings.activation,
+                settings.cnn,
+                settings.normalize_observations,
+            )
             self.trunk = Trunk(space, encoder, settings.normalize_observations, settings.raw_inputs)
         self.trunk.preprocessor.pools_goals = bool(settings.hindsight)
         action_size = ActionCodec(env_spaces.action).width if settings.previous_action_reward else 0

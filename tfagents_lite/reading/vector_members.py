@@ -30,7 +30,19 @@ MEMBER_PREFIX = "tfagents_lite_member"
 
 def is_ale(env: Any) -> bool:
     """Whether a plain or a vector env is one of ALE's own, under any wrappers."""
-    return any(kind.__module__.startswith("ale_py.") for kind in type(env.unwrapped).__mro__)
+    return _is_from("ale_py.", env)
+
+
+def is_envpool(env: Any) -> bool:
+    return _is_from("envpool.", env)
+
+
+def plays_atari(env: Any) -> bool:
+    return is_ale(env) or _is_from("envpool.atari.", env)
+
+
+def _is_from(package: str, env: Any) -> bool:
+    return any(kind.__module__.startswith(package) for kind in type(env.unwrapped).__mro__)
 
 
 def layers_of(env: Any) -> list[Any]:

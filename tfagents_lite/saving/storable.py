@@ -105,6 +105,8 @@ class Storable(keras.Model):
     def build_from_config(self, config: dict[str, Any]) -> None:
         if self._config_version == 1:
             self.arguments = MappingProxyType(format_1.settings(type(self.settings), config) | dict(self.arguments))
+        # A file from before there was a choice has the Nature CNN.
+        self.arguments = MappingProxyType({"cnn": "nature"} | dict(self.arguments))
         self._log_fingerprints = frozenset(config.get("logs", ()))
         self._wants_its_log = config.get("lacks_log", False)
         self._last_fit_was_on_log = config.get("fresh_from_log", self._wants_its_log)

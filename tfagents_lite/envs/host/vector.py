@@ -13,18 +13,14 @@ from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.batch import Outcome, View
 from tfagents_lite.envs.host.steppers import Stepper, time_limit
 from tfagents_lite.reading.reader import NO_MASK, Arrays
-from tfagents_lite.reading.vector_members import is_ale, members_of
+from tfagents_lite.reading.vector_members import is_ale, is_envpool, members_of, plays_atari
 from tfagents_lite.system import private
 
 
 class VectorStepper(Stepper):
     def __init__(self, env: VectorEnv, masked: bool, owned: bool) -> None:
         inner: Any = env.unwrapped
-        if is_ale(env) and inner.batch_size < inner.num_envs:
-            raise ValueError(
-                f"This AtariVectorEnv steps only {inner.batch_size} of its {inner.num_envs} games at a time, "
-                "but a rollout needs them all: leave its batch_size out."
-            )
+        _check_steps_all(env)
         observation, action = (getattr(env, f"single_{role}_space", None) for role in ("observation", "action"))
         env_spaces = EnvSpaces(observation, action, _limit_of(env))
         envs = [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]
@@ -39,7 +35,7 @@ class VectorStepper(Stepper):
         self._real = self._all
         self._members = members_of(env, self._reader.asks_for_masks, self._source)
         self.watch.run = self._members.run
-        self._own_spaces = dataclasses.replace(env_spaces, is_atari=all(self._members.run(None, is_ale)))
+        self._own_spaces = dataclasses.replace(env_spaces, is_atari=all(self._members.run(None, plays_atari)))
         self.read_as(None)
 
     def step(self, action: Any, hold_after_end: bool = False) -> Outcome:
@@ -151,6 +147,19 @@ class VectorStepper(Stepper):
         return masks
 
 
+def _check_steps_all(env: VectorEnv) -> None:
+    """A pool can answer with whichever envs are ready first, and so in any order."""
+    inner: Any = env.unwrapped
+    if is_envpool(env) and inner.config["max_num_players"] > 1:
+        raise ValueError("This EnvPool env has several players in each game: for games, use a PettingZoo env.")
+    at_once = inner.batch_size if is_ale(env) else inner.config["batch_size"] if is_envpool(env) else env.num_envs
+    if at_once < inner.num_envs:
+        raise ValueError(
+            f"This {type(inner).__name__} steps only {at_once} of its {inner.num_envs} games at a time, "
+            "but a rollout needs them all: leave its batch_size out."
+        )
+
+
 def _info_of(env: int, info: Mapping[str, Any]) -> dict[str, Any]:
     """A vector env has an array for each key, and under `_key` the envs that gave it."""
     arrays = {key: x for key, x in info.items() if isinstance(x, np.ndarray) and x.ndim and len(x) > env}
@@ -182,4 +191,6 @@ def _limit_of(env: VectorEnv) -> int | None:
         return time_limit(inner.envs[0])
     if isinstance(inner, AsyncVectorEnv) and inner.call("has_wrapper_attr", private.TIME_LIMIT)[0]:
         return inner.get_attr(private.TIME_LIMIT)[0]
+    if is_envpool(env):  # Where there is no limit, it has the largest int32.
+        return limit if (limit := inner.config["max_episode_steps"]) < 2**31 - 1 else None
     return getattr(inner, "max_episode_steps", None)

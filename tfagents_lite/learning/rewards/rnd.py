@@ -17,7 +17,7 @@ from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import ReturnScale
 from tfagents_lite.learning.rewards.streams import RewardStream
 from tfagents_lite.models.encoders import newest_frame
-from tfagents_lite.models.layers import HIDDEN_GAIN, convolutions, dense_stack, flatten
+from tfagents_lite.models.layers import HIDDEN_GAIN, SCREEN_FEATURES, convolutions, dense_stack, flatten
 from tfagents_lite.models.list_trunk import ListTrunk
 from tfagents_lite.models.normalization import Normalizer, WideNormalizer
 from tfagents_lite.models.preprocessing import as_floats
@@ -125,10 +125,11 @@ class RND(RewardStream):
 class Embedding(keras.Layer):
     """Convolutions for each screen, beside the other leaves, then dense layers. The last one is linear."""
 
-    def __init__(self, leaves: list[spaces.Leaf], units: list[int], **kwargs: Any) -> None:
+    def __init__(self, leaves: list[spaces.Leaf], units: list[int], cnn: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         screens = [leaf.space for leaf in leaves if spaces.is_screen(leaf.space)]
-        self.cnns = [keras.Sequential(convolutions(x, "leaky_relu"), name=f"image_{i}") for i, x in enumerate(screens)]
+        stacks = [convolutions(screen, "leaky_relu", cnn) for screen in screens]
+        self.cnns = [keras.Sequential(stack, name=f"image_{index}") for index, stack in enumerate(stacks)]
         self.head = keras.Sequential(dense_stack(units[:-1], "leaky_relu", units[-1], HIDDEN_GAIN), name="head")
         self.built = True
 
@@ -155,14 +156,14 @@ class Distillation(keras.Layer):
 
     def __init__(self, env_spaces: EnvSpaces, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.space, leaves = env_spaces.rest, spaces.leaves(env_spaces.rest)
+        self.space, self.cnn, leaves = env_spaces.rest, env_spaces.cnn, spaces.leaves(env_spaces.rest)
         # Both networks see lists through a third, which stays random.
         self.lists = ListTrunk(env_spaces, [32], normalize=True, name="lists") if env_spaces.lists else None
         example = self.select(zeros(spaces.tensor_specs(env_spaces.observation, 1)))
         self.moments = [_normalizer_of(leaf.numpy(), f"leaf_{index}") for index, leaf in enumerate(example)]
-        has_screen = any(spaces.is_screen(leaf.space) for leaf in leaves)
-        self.target = Embedding(leaves, [512] if has_screen else [64, 64, 64], name="target")
-        self.predictor = Embedding(leaves, [512, 512, 512] if has_screen else [64, 64, 64], name="predictor")
+        has_screen, width = env_spaces.has_screen, SCREEN_FEATURES[self.cnn]
+        self.target = Embedding(leaves, [width] if has_screen else [64] * 3, self.cnn, name="target")
+        self.predictor = Embedding(leaves, [width if has_screen else 64] * 3, self.cnn, name="predictor")
         self.errors(self.whiten(example), self.target.embed(self.whiten(example)))  # Builds both networks.
         self.target.trainable = False
         self.built = True
@@ -172,7 +173,7 @@ class Distillation(keras.Layer):
 
         def selected(space: Any, values: tf.Tensor) -> tf.Tensor:
             if spaces.is_screen(space):
-                return newest_frame(space, values)
+                return newest_frame(space, values, self.cnn)
             # Numbers keep their dtype until they are whitened.
             is_numbers = isinstance(space, gym.spaces.Box) and not spaces.image_axes(space)
             return flatten(tf.convert_to_tensor(values) if is_numbers else as_floats(space, values))

@@ -19,6 +19,7 @@ from tfagents_lite.models.encoders import newest_frame
 from tfagents_lite.models.layers import dense, dense_stack, flatten, mlp
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.models.q_networks import dueling
+from tfagents_lite.models.screens import shrink_factor
 
 _DENSE_CELLS = 64
 """Up to this many cells, a dense layer is smaller and quicker than a transposed convolution."""
@@ -103,7 +104,8 @@ class PixelControl(_Task):
 
     Args:
         gamma: the discount of the changes.
-        cell_size: the side of a cell in pixels. None is 4, or 1 for an image under 16 pixels a side.
+        cell_size: the side of a cell in pixels, at the size at which the policy's `cnn` sees them. None is 4, or 1
+            for an image under 16 pixels a side.
     """
 
     _arguments = ("gamma", "cell_size")
@@ -126,6 +128,7 @@ class PixelControl(_Task):
     def setup(self, policy: Policy) -> None:
         if obstacle := self._obstacle(policy.env_spaces):
             raise ValueError(f"PixelControl {obstacle}. RewardPrediction and ValueReplay suit any spaces.")
+        self._cnn = policy.env_spaces.cnn
         grids = [self._grid(leaf.space) for leaf in _changing_leaves(policy.env_spaces)]
         self.heads = [
             CellQValues(policy.feature_size, x, policy.codec.width, name=f"head_{i}") for i, x in enumerate(grids)
@@ -152,7 +155,7 @@ class PixelControl(_Task):
 
         def change(leaf: spaces.Leaf) -> tf.Tensor:
             if spaces.image_axes(leaf.space):
-                frames = [newest_frame(leaf.space, leaf.pick(observation)) for observation in (before, after)]
+                frames = [newest_frame(leaf.space, leaf.pick(x), self._cnn) for x in (before, after)]
                 return pixel_change(frames[0], frames[1], self._cell_side(leaf.space))
             convert = policy.trunk.preprocessor.convert
             return tf.abs(tf.subtract(*(tf.cast(leaf.pick(convert(x)), tf.float32) for x in (after, before))))
@@ -160,15 +163,18 @@ class PixelControl(_Task):
         return join([flatten(change(leaf)) for leaf in _changing_leaves(policy.env_spaces)])
 
     def _cell_side(self, space: Box) -> int:
-        side = spaces.image_side(space)
+        side = spaces.image_side(space) // self._shrunk_by(space)
         if self.cell_size and self.cell_size > side:
             raise ValueError(f"PixelControl has nothing to control: no cell of {self.cell_size} fits in {space}.")
         return self.cell_size or (4 if side >= 16 else 1)
 
     def _grid(self, space: Box) -> tuple[int, ...]:
         if axes := spaces.image_axes(space):
-            return tuple(space.shape[axis] // self._cell_side(space) for axis in axes)
+            return tuple(space.shape[axis] // self._shrunk_by(space) // self._cell_side(space) for axis in axes)
         return (math.prod(space.shape),)
+
+    def _shrunk_by(self, space: Box) -> int:
+        return shrink_factor(space) if self._cnn == "compact" else 1
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
