@@ -96,7 +96,7 @@ class Leash(keras.Layer):
         return float(self._freedom().numpy())
 
     def restart(self) -> None:
-        for variable in (self.of_episodes, self.of_stretches, self.stretch, self.longest):
+        for variable in (self.of_episodes, self.of_stretches, self.stretch, self.longest, self.left_at):
             variable.assign(np.zeros(variable.shape))
         self._mark(0.0)
 
