@@ -57,6 +57,8 @@ def fits(monkeypatch, tmp_path):
     monkeypatch.setattr("tfagents_lite.log_models.early_stopping.UPDATES_PER_ROUND", 1)
     monkeypatch.setattr("tfagents_lite.log_models.ensemble.ROUNDS", 1)
     monkeypatch.setattr("tfagents_lite.log_models.ensemble.UPDATES_PER_ROUND", 1)
+    monkeypatch.setattr("tfagents_lite.learning.guidance.teacher._UPDATES", 1)
+    monkeypatch.setattr("tfagents_lite.learning.guidance.cloning._MOST_UPDATES_IN_A_CALL", 1)
     monkeypatch.setattr("sys.argv", ["example"])
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join("123456789" * 2)))
     monkeypatch.setattr("tfagents_lite.analysis.compare._run_apart", lambda *_: ())

@@ -297,10 +297,9 @@ class _RemoteMember:
     @functools.cached_property
     def _checked(self) -> CheckedEnv:
         """Gymnasium passes no env to an attribute that it calls, so this looks up the env that holds it."""
-        holders = gc.get_referrers(self)
-        if dicts := [x for x in holders if type(x) is dict]:  # Python keeps attributes inline, or in a dict.
-            holders += gc.get_referrers(*dicts)
-        env = next(x for x in holders if isinstance(x, gym.Env) and vars(x).get(self._name) is self)
+        # `gc.get_referrers` would look inside every object, which can crash a process that was forked from threads.
+        objects = (x for generation in range(3) for x in gc.get_objects(generation))
+        env = next(x for x in objects if issubclass(type(x), gym.Env) and vars(x).get(self._name) is self)
         return CheckedEnv(env, self._source, self._index, self._masked)
 
     def _reset(self, **options: Any) -> tuple[Any, Mapping[str, Any]]:
