@@ -1,4 +1,4 @@
-"""XQC on MuJoCo in 30,000 steps, beside SAC with as many and with twice as many."""
+"""XQC on MuJoCo in 30,000 steps, beside SAC with twice as many."""
 
 from functools import partial
 
@@ -26,7 +26,6 @@ CASES = [
     for label, make, steps, seeds in [
         ("XQC, 30k", rl.XQC, 30_000, 3),
         ("XQC as published, 30k", partial(rl.XQC, **PUBLISHED), 30_000, 1),
-        ("SAC, 30k", rl.SAC, 30_000, 3),
         ("SAC, 60k", rl.SAC, 60_000, 3),
     ]
 ]
