@@ -131,10 +131,11 @@ class Trainer:
             cloning.check_order(learner.guide.clone, learner.policy)
         learner.leash.review(learner.streams)
         if memory := learner.leash.memory():
-            forget(learner.torso, memory[0])
-            forget(learner.streams, memory[0])
+            of_statistics, of_replay = memory
+            forget(learner.torso, of_statistics)
+            forget(learner.streams, of_statistics)
             if self.experience.buffer:
-                self.experience.buffer.keep_latest(memory[1])
+                self.experience.buffer.keep_latest(of_replay)
         if self.teacher:
             self.teacher.teach(at_once=was_alone and bool(learner.leash.freedom))
 

@@ -53,9 +53,8 @@ class WorkerPool:
         return [answers[index] for index in before], any(self._actors[index] is not x for index, x in before.items())
 
     def replay(self, index: int, *arguments: Any) -> Replay:
-        played, records = self._answers({index: self._actors[index].replay.remote(*arguments)}, "replay", arguments)[
-            index
-        ]
+        promise = self._actors[index].replay.remote(*arguments)
+        played, records = self._answers({index: promise}, "replay", arguments)[index]
         self.original.take(records)
         return played
 
