@@ -48,6 +48,7 @@ def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
     for name, expected in record["outputs"].items():
         np.testing.assert_allclose(outputs[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
     agent.save(tmp_path / "again.keras", replay=True)
+    record["replay"].pop("replay.rewarded", None)  # Flags that follow from the stored rewards.
     assert replay_in(tmp_path / "again.keras") == record["replay"]
 
     updates = int(agent.optimizer.iterations)

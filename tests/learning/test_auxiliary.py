@@ -13,7 +13,7 @@ import tfagents_lite as rl
 from tfagents_lite.core.trajectory import fold_batch
 from tfagents_lite.learning.tasks.unreal import CellQValues, pixel_change, reward_sign_loss
 from tfagents_lite.learning.trainer import Trainer
-from tfagents_lite.replay.ring import RecentSteps
+from tfagents_lite.replay.recent import RecentSteps
 
 VECTOR, IMAGE = Box(-np.inf, np.inf, (2,)), Box(0, 255, (5, 5, 1), np.uint8)
 RANDOM = np.random.default_rng(0)
@@ -101,10 +101,10 @@ def test_reward_prediction_looks_at_its_own_episode_only():
     assert tape.gradient(loss, trajectory.observation).numpy().any(-1).tolist() == [[0, 1], [1, 1], [1, 1]]
 
 
-def replay_of(rewarded, rows=40):
+def replay_of(rewarded, rows=40, usual=0.0):
     """A replay of 64 steps of 2 envs that has wrapped around. An observation is (row, env)."""
     replay = RecentSteps(learner_of(rl.A2C(hidden_units=()), VECTOR).policy, 64)
-    rewards = np.zeros((rows, 2))
+    rewards = usual * (1 + 1e-7 * np.random.default_rng(0).normal(size=(rows, 2)))
     rewards[rewarded] = -1
     observations = np.float32(np.moveaxis(np.indices((rows + 1, 2)), 0, -1))
     for first in range(0, rows, 10):
@@ -112,14 +112,35 @@ def replay_of(rewarded, rows=40):
     return replay
 
 
-def test_half_of_the_skewed_sequences_end_in_a_reward_and_all_are_whole():
+@pytest.mark.parametrize(("usual", "restored"), [(0.0, False), (-4e-4, False), (4.0, True)])
+def test_half_of_the_skewed_sequences_end_in_a_reward_and_all_are_whole(usual, restored):
     # Rows 8 to 39 are left. A reward in row 3 is gone, and the one in row 9 has lost the steps before it.
-    sample = replay_of(([3, 9, 20, 39], [0, 0, 1, 0])).sample(4000, 3, SEED, 0.5)
-    observations, paid = sample.observation.numpy(), sample.reward[-1].numpy() != 0
+    replay = replay_of(([3, 9, 20, 39], [0, 0, 1, 0]), usual=usual)
+    if restored:
+        arrays, replay = replay.arrays(), replay_of(slice(0), rows=0)
+        replay.restore({name: np.asarray(x) for name, x in arrays.items()})
+    sample = replay.sample(4000, 3, SEED, 0.5)
+    observations, paid = sample.observation.numpy(), sample.reward[-1].numpy() == -1
     assert paid.mean() == pytest.approx(0.5, abs=0.03)
     assert (np.diff(observations, axis=0) == [1, 0]).all()
     assert set(map(tuple, observations[-1, paid])) == {(20, 1), (39, 0)}
     assert len(set(map(tuple, observations[-1, ~paid]))) == 2 * 30 - 2
+
+
+@pytest.mark.parametrize(("others", "expected"), [(8, [-3, -2, 0, 1]), (9, [-1, 0, 2, 3])])
+def test_a_reward_is_usual_if_three_quarters_of_the_held_steps_earn_it(others, expected):
+    replay = replay_of(slice(40 - others, 40), usual=2.0)
+    np.testing.assert_allclose(replay.beyond_usual(tf.constant([-1.0, 0, 2, 3])), expected, atol=1e-5)
+
+
+def test_reward_prediction_tells_a_smaller_reward_from_the_usual_one():
+    task = rl.RewardPrediction(rewarded_share=1.0)
+    learner = attached(task, VECTOR)
+    task.logits = lambda *_: tf.math.log([[0.5, 0.25, 0.25]] * 32)
+    learner.tasks.start(2, 8)
+    rewards = np.where(np.eye(8, 2, -5), 1.0, 4.0)
+    learner.tasks.observe(rollout_of(np.zeros((9, 2, 2), np.float32), rewards).trajectory)
+    assert learner.tasks.loss(learner.policy).numpy() == pytest.approx(np.log(2))
 
 
 @pytest.mark.parametrize("rewarded", [slice(0), slice(None)], ids=["none", "all"])

@@ -51,10 +51,10 @@ def test_a_screen_is_shrunk_and_its_mean_taken_off(shape, factor, channels_last)
     for part in (screens[:2], screens[2:]):
         trunk.update_statistics(tf.constant(part))
     expected = (small - small.mean(axis=0)) / np.sqrt(small.var(axis=0).mean() + 0.02**2)
-    np.testing.assert_allclose(seen_by_cnn(trunk, screens), expected.clip(-5, 5), atol=1e-4)
+    np.testing.assert_allclose(seen_by_cnn(trunk, screens), expected.clip(-10, 10), atol=1e-4)
     trunk.trainable = False
     trunk.update_statistics(tf.constant(screens * 0))
-    np.testing.assert_allclose(seen_by_cnn(trunk, screens), expected.clip(-5, 5), atol=1e-4)
+    np.testing.assert_allclose(seen_by_cnn(trunk, screens), expected.clip(-10, 10), atol=1e-4)
 
 
 def test_bonuses_and_tasks_see_the_newest_frame_at_that_size():

@@ -43,9 +43,8 @@ def newest_frame(space: Any, images: tf.Tensor, cnn: str = "nature") -> tf.Tenso
             return as_floats(space, images[:, -1, :, :, None])
         return channels_last(space, as_floats(space, images))
 
-    if cnn == "nature":
-        return newest(images)
-    return _fused(lambda x: screens.shrink(newest(x), (0, 1), screens.shrink_factor(space)), images)
+    factor = screens.shrink_factor(space, cnn)
+    return newest(images) if factor == 1 else _fused(lambda x: screens.shrink(newest(x), (0, 1), factor), images)
 
 
 def _fused(function: Callable[[Nest], Nest], batch: Nest) -> Nest:
@@ -66,12 +65,12 @@ class DefaultEncoder(keras.Layer):
         normalize: bool = True,
     ) -> None:
         super().__init__(name="encoder")
-        self.space, self._shrinks = space, cnn == "compact"
+        self.space, self._cnn = space, cnn
         images = [leaf.space for leaf in spaces.leaves(space) if spaces.image_axes(leaf.space)]
         self.cnns = [_cnn(image, cnn, f"image_{index}") for index, image in enumerate(images)]
         self.backgrounds = [
-            screens.Background(screens.shrunk_shape(image), name=f"background_{index}")
-            if self._shrinks and normalize and spaces.is_screen(image)
+            screens.Background(screens.shrunk_shape(image, cnn), name=f"background_{index}")
+            if cnn == "compact" and normalize and spaces.is_screen(image)
             else None
             for index, image in enumerate(images)
         ]
@@ -109,8 +108,8 @@ class DefaultEncoder(keras.Layer):
         return list(zip(leaves, self.backgrounds, strict=True))
 
     def _sized(self, space: Any, images: tf.Tensor) -> tf.Tensor:
-        if self._shrinks and (axes := spaces.image_axes(space)):
-            images = screens.shrink(images, axes, screens.shrink_factor(space))
+        if axes := spaces.image_axes(space):
+            images = screens.shrink(images, axes, screens.shrink_factor(space, self._cnn))
         return channels_last(space, images)
 
 

@@ -12,18 +12,18 @@ LEAST_SIDE = 40
 """A screen shrinks by the largest whole factor that leaves its shorter side so many pixels."""
 _LEAST_STD = 0.02
 """Of the range of a pixel. A screen that has hardly changed so far would otherwise be blown up."""
-_CLIP = 5.0
+_CLIP = 10.0
 _SAMPLED_ROWS = 64
 
 
-def shrink_factor(space: Any) -> int:
-    return max(1, spaces.image_side(space) // LEAST_SIDE)
+def shrink_factor(space: Any, cnn: str) -> int:
+    return max(1, spaces.image_side(space) // LEAST_SIDE) if cnn == "compact" else 1
 
 
-def shrunk_shape(space: Any) -> tuple[int, int, int]:
+def shrunk_shape(space: Any, cnn: str) -> tuple[int, int, int]:
     """Height, width and channels. Stacked frames are among the channels."""
-    height, width = (space.shape[axis] for axis in spaces.image_axes(space) or ())
-    return height // shrink_factor(space), width // shrink_factor(space), math.prod(space.shape) // (height * width)
+    (height, width), factor = (space.shape[axis] for axis in spaces.image_axes(space) or ()), shrink_factor(space, cnn)
+    return height // factor, width // factor, math.prod(space.shape) // (height * width)
 
 
 def shrink(screens: tf.Tensor, axes: tuple[int, int], factor: int) -> tf.Tensor:
@@ -31,6 +31,8 @@ def shrink(screens: tf.Tensor, axes: tuple[int, int], factor: int) -> tf.Tensor:
 
     Rows and columns that fill no square are dropped.
     """
+    if factor == 1:
+        return screens
     shape = list(screens.shape[1:])
     for axis in axes:
         # Three axes, since LiteRT cannot slice many more.
@@ -59,4 +61,4 @@ def sampled(screens: tf.Tensor) -> tf.Tensor:
     count = screens.shape[0]
     if count is None or count <= _SAMPLED_ROWS:
         return screens
-    return screens[:: count // _SAMPLED_ROWS | 1]
+    return tf.gather(screens, tf.range(0, count, count // _SAMPLED_ROWS | 1))  # A strided slice is far slower.

@@ -11,7 +11,7 @@ from tfagents_lite import checks
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.trajectory import Trajectory
 from tfagents_lite.models.policy import Policy
-from tfagents_lite.replay.ring import RecentSteps
+from tfagents_lite.replay.recent import RecentSteps
 from tfagents_lite.system import private
 
 _SEQUENCE_STEPS = 20
@@ -28,7 +28,8 @@ class AuxiliaryTask(keras.Layer):
     """
 
     rewarded_share: float | None = None
-    """The share of the sequences that end in a reward other than 0. None draws them uniformly."""
+    """The share of the sequences that end in an unusual reward. None draws them uniformly."""
+    _takes_usual_reward_off = False
 
     def __init__(
         self, weight: float = 1.0, *, sequence_steps: int | None = None, batch_size: int = 64, **kwargs: Any
@@ -107,7 +108,10 @@ class AuxiliaryTasks(keras.Layer):
             assert self.replay
             steps = task.sequence_steps or self._usual_steps
             count = max(1, round(task.batch_size / steps))
-            loss = task.loss(policy, self.replay.sample(count, steps, self.context.seed(), task.rewarded_share))
+            sequences = self.replay.sample(count, steps, self.context.seed(), task.rewarded_share)
+            if task._takes_usual_reward_off:
+                sequences = sequences._replace(reward=self.replay.beyond_usual(sequences.reward))
+            loss = task.loss(policy, sequences)
             if not tf.is_tensor(loss) or loss.shape.rank != 0:
                 raise ValueError(f"{type(task).__name__}.loss must return a scalar tensor, not {loss!r}.")
             self.context.log(**{name: loss})

@@ -163,29 +163,29 @@ class PixelControl(_Task):
         return join([flatten(change(leaf)) for leaf in _changing_leaves(policy.env_spaces)])
 
     def _cell_side(self, space: Box) -> int:
-        side = spaces.image_side(space) // self._shrunk_by(space)
+        side = spaces.image_side(space) // shrink_factor(space, self._cnn)
         if self.cell_size and self.cell_size > side:
             raise ValueError(f"PixelControl has nothing to control: no cell of {self.cell_size} fits in {space}.")
         return self.cell_size or (4 if side >= 16 else 1)
 
     def _grid(self, space: Box) -> tuple[int, ...]:
         if axes := spaces.image_axes(space):
-            return tuple(space.shape[axis] // self._shrunk_by(space) // self._cell_side(space) for axis in axes)
+            pixels = shrink_factor(space, self._cnn) * self._cell_side(space)
+            return tuple(space.shape[axis] // pixels for axis in axes)
         return (math.prod(space.shape),)
-
-    def _shrunk_by(self, space: Box) -> int:
-        return shrink_factor(space) if self._cnn == "compact" else 1
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class RewardPrediction(_Task):
-    """Tells the sign of a step's reward from its action and the latest `sequence_steps` observations.
+    """Tells from a step's action and the latest `sequence_steps` observations whether its reward is below, at or
+    above the usual one. That is what three quarters of the recent steps earn, or else 0.
 
     Args:
-        rewarded_share: of the samples that end in a reward other than 0. None samples uniformly.
+        rewarded_share: of the samples that end in an unusual reward. None samples uniformly.
     """
 
     _arguments = ("rewarded_share",)
+    _takes_usual_reward_off = True
 
     def __init__(
         self,
