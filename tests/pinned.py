@@ -118,6 +118,11 @@ CASES = {
             "optimizer": keras.optimizers.RMSprop(0.01, momentum=0.5, centered=True, use_ema=True),
         },
     ),
+    "unreal-screen": (
+        "UNREAL",
+        env(Box(0, 255, (80, 80, 1), np.uint8)),
+        lambda: {"auxiliary": [rl.PixelControl(cell_size=10)], "auxiliary_replay": 8, "optimizer": sgd()},
+    ),
     "unreal-pixels": (
         "UNREAL",
         env(Dict(fine=Box(0, 1, (9, 9, 1)), coarse=Box(0, 1, (5, 5, 1)))),

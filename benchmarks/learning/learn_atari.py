@@ -1,40 +1,69 @@
-"""PPO on Atari games with sticky actions. A run that was cut off goes on from its checkpoint."""
+"""Default agents on Atari games, beside Stable-Baselines3 and an earlier commit. Runs go on from their checkpoints.
 
-import csv
+Each has a process of its own and one thread of TensorFlow or PyTorch, and is timed in CPU seconds from its launch.
+"""
+
+import json
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
-import keras
+import numpy as np
 from harness import OUTPUT, Case, main
+from peers import run_peer
 
-import tfagents_lite as rl
+HERE, EARLIER = Path(__file__).parent, "2bee530"
+SB3 = ["torch==2.13.0", "stable-baselines3==2.9.2", "ale-py", "opencv-python-headless"]
+HOUR = 3600
 
-EPOCH, EPISODES = 50_000, 30
-NATURE = {"cnn": "nature", "learning_rate": rl.schedules.Linear(4e-4, 1e-4, 1_000_000)}
+
+def earlier_package():
+    folder = OUTPUT / EARLIER
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", EARLIER, "tfagents_lite"], cwd=HERE.parents[1])
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return {"PYTHONPATH": str(folder)}
 
 
-def ppo(game, steps, stop_at, seed, **arguments):
-    env, folder = f"ALE/{game}-v5", OUTPUT / f"{game}-{arguments.get('cnn', 'default')}-{seed}"
-    folder.mkdir(parents=True, exist_ok=True)
-    checkpoint, log = folder / "agent.keras", folder / "log.csv"
-    agent = rl.load(checkpoint) if checkpoint.exists() else rl.PPO(seed=seed, **arguments)
-    if (left := steps - agent.env_steps) > 0:
-        callbacks = [keras.callbacks.ModelCheckpoint(checkpoint), keras.callbacks.CSVLogger(log, append=True)]
-        callbacks += [rl.StopAtReturn(stop_at)] if stop_at else []
-        agent.fit(
-            env, left, num_envs=8 if arguments else None, epochs=max(1, left // EPOCH), callbacks=callbacks, verbose=0
-        )
-    with log.open() as file:
-        curve = [(float(row["env_steps"]), float(row["episode_return"])) for row in csv.DictReader(file)]
-    print(f"After {agent.env_steps:,} steps, the last 100 games of training have a mean of {curve[-1][1]:.1f}.")
-    # Sampled actions, as is usual on Atari: a greedy policy may never serve the next ball.
-    return {"score": agent.evaluate(env, EPISODES, seed=10_000, deterministic=False).mean, "curve": curve}
+def ours(name, game, seed, summary=np.mean, **options):
+    options |= {"folder": str(OUTPUT / "atari" / f"{game}-{name}-{seed}"), "game": game, "seed": seed}
+    variables = os.environ | (earlier_package() if name == EARLIER else {})
+    command = [sys.executable, HERE / "atari_run.py", json.dumps(options)]
+    result = json.loads(subprocess.check_output(command, env=variables).splitlines()[-1])
+    return reported(result["curve"]) | {"score": summary(result["returns"])}
+
+
+def theirs(game, score, seed):
+    folder = OUTPUT / "atari" / f"{game}-SB3-{seed}"
+    return reported(run_peer("sb3-atari", SB3, "run_sb3_atari.py", folder, game, seed, score)["curve"])
+
+
+def reported(curve):
+    steps, score, seconds = curve[-1]
+    print(f"After {steps:,.0f} steps and {seconds / 60:.1f} minutes, the last 100 games have a mean of {score:.1f}.")
+    return {"score": score, "curve": [row[:2] for row in curve]}
+
+
+def share_with_key(returns):
+    return np.mean(np.array(returns) >= 100)  # Nothing pays before the first key.
 
 
 CASES = [
-    Case("Pong", "PPO, until +15", partial(ppo, "Pong", 2_000_000, 15), seeds=2),
-    Case("Breakout", "PPO, 1M", partial(ppo, "Breakout", 1_000_000, None), seeds=2),
-    Case("Breakout", "Nature CNN, 1M", partial(ppo, "Breakout", 1_000_000, None, **NATURE), seeds=2),
+    Case("Pong", "PPO", partial(ours, "PPO", "Pong", steps=2_000_000, score=15), seeds=3),
+    Case("Pong", "Stable-Baselines3", partial(theirs, "Pong", 15), seeds=1),
 ]
+for game in ("Breakout", "SpaceInvaders", "Qbert"):
+    # The steps set the pace of the annealing. Each is about what fits in the hour.
+    CASES += [
+        Case(game, "PPO, an hour", partial(ours, "PPO", game, steps=4_500_000, seconds=HOUR), seeds=2),
+        Case(game, f"PPO of {EARLIER}, an hour", partial(ours, EARLIER, game, steps=2_000_000, seconds=HOUR), seeds=2),
+    ]
+for label, options in {"PPO": {}, "PPO + RND": {"rnd": True}, "RANDAL": {"agent": "RANDAL"}}.items():
+    run = partial(ours, label.replace(" + ", "-"), "MontezumaRevenge", summary=share_with_key, steps=5_000_000)
+    CASES.append(Case("Montezuma's Revenge", label, partial(run, **options), passes_at=0.5, seeds=1))
 
 if __name__ == "__main__":
     main("atari", CASES)

@@ -48,4 +48,4 @@ class A2C(ActorCriticAgent):
     """
 
     learner = A2CLearner
-    profiles: ClassVar[Profiles] = {"screen": {"learning_rate": 7e-4}}
+    profiles: ClassVar[Profiles] = {"screen": {"learning_rate": 7e-4}, "compact cnn": {"cnn": "compact"}}

@@ -95,7 +95,9 @@ class ActorCriticAgent(Agent):
         return self.seeks_env_reward and not self.learner.whole_episodes
 
     def default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        if env_spaces.has_screen:
+            return 16  # Convolutions take less time for each of many screens.
         # An LSTM trains faster on many short sequences than on a few long ones, and a bonus explores wider.
-        wide = (self.settings.memory or self.settings.has_bonus) and not env_spaces.has_screen
+        wide = self.settings.memory or self.settings.has_bonus
         # Each step of a network for lists has a high fixed cost, which more envs share.
         return 32 if wide or env_spaces.lists else super().default_num_envs(env_spaces)

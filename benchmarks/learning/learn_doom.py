@@ -1,0 +1,49 @@
+"""The bonus and the auxiliary tasks on ViZDoom, each beside the same agent without it. It needs `vizdoom`."""
+
+import os
+from functools import partial
+
+import gymnasium as gym
+import vizdoom
+import vizdoom.gymnasium_wrapper
+from harness import OUTPUT, Case, main
+
+import tfagents_lite as rl
+
+EPOCH = 25_000
+
+
+def doom(task):
+    return gym.make(f"Vizdoom{task}-v1", frame_skip=4, screen_resolution=vizdoom.ScreenResolution.RES_160X120)
+
+
+def train(task, steps, make_agent, seed):
+    """The score is the mean return of the last 100 episodes of training."""
+    logs = make_agent(seed=seed).fit(partial(doom, task), steps, epochs=steps // EPOCH, keep="last", verbose=0).history
+    curve = list(zip(logs["env_steps"], logs["episode_return"], strict=True))
+    return {"score": curve[-1][1], "curve": curve}
+
+
+def with_rnd(seed):
+    return rl.PPO(seed=seed, intrinsic=rl.RND())
+
+
+def unreal_without(left_out, seed):
+    tasks = [rl.PixelControl(), rl.RewardPrediction(0.1), rl.ValueReplay()]
+    return rl.UNREAL(seed=seed, auxiliary=[task for task in tasks if not isinstance(task, left_out)])
+
+
+PPOS = {"PPO": rl.PPO, "PPO + RND": with_rnd, "RANDAL": rl.RANDAL}
+A2CS = {"A2C": rl.A2C, "UNREAL": rl.UNREAL}
+for kind in (rl.PixelControl, rl.RewardPrediction, rl.ValueReplay):
+    A2CS[f"no {kind.__name__}"] = partial(unreal_without, kind)
+CASES = [
+    Case(task, label, partial(train, task, steps, make_agent), seeds=3)
+    for task, steps, agents in [("MyWayHome", 1_000_000, PPOS), ("HealthGatheringSupreme", 400_000, A2CS | PPOS)]
+    for label, make_agent in agents.items()
+]
+
+if __name__ == "__main__":
+    OUTPUT.mkdir(exist_ok=True)
+    os.chdir(OUTPUT)  # ViZDoom leaves its settings in the working folder.
+    main("doom", CASES)
