@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import probes
 import pytest
-from pinned import outputs_of, replay_in, tensors_of, train
+from pinned import checksum, outputs_of, replay_in, tensors_of, train
 
 import tfagents_lite as rl
 
@@ -48,8 +48,10 @@ def test_a_pinned_agent_opens_whole_and_trains_on(path, tmp_path):
     for name, expected in record["outputs"].items():
         np.testing.assert_allclose(outputs[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
     agent.save(tmp_path / "again.keras", replay=True)
-    record["replay"].pop("replay.rewarded", None)  # Flags that follow from the stored rewards.
-    assert replay_in(tmp_path / "again.keras") == record["replay"]
+    replay = replay_in(tmp_path / "again.keras")
+    if "replay.rewarded" in record["replay"]:  # Earlier files hold flags, which the restored rewards must give.
+        replay["replay.rewarded"] = checksum(np.float32(agent._learner.tasks.replay._rewards.numpy() != 0))
+    assert replay == record["replay"]
 
     updates = int(agent.optimizer.iterations)
     train_eagerly(agent, path.stem, 8)  # Fewer steps than a warm-up, so a replay agent needs its stored ones.

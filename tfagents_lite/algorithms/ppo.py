@@ -84,7 +84,7 @@ def _for_compact_cnn(task: Task) -> dict[str, Any]:
     if task.settings.has_bonus or task.uses("memory"):
         return values
     return values | {
-        # The first rate finds a rough policy soon, but its noise holds Pong near -4 for as long as it lasts.
+        # The first rate finds a rough policy soon, but is too noisy to refine it quickly.
         "learning_rate": Linear(7e-4, 3.5e-4, 500_000),
         "learning_rate_factor": OverBudget(1.0, 0.3),
         # With less at first, a policy is soon certain and stops trying other moves.
