@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.distributions import ActionCodec, ActionDistribution, allows_each_part
-from tfagents_lite.core.masks import allows_an_action, flat_masks
+from tfagents_lite.core.masks import allows_an_action, flat_masks, mask_rows
 from tfagents_lite.models.preprocessing import as_floats
 
 HUGE = np.finfo(np.float32).max
@@ -127,3 +127,19 @@ def test_discrete_observations_are_one_hot_from_their_start():
 def test_a_batch_of_masks_by_part_is_read_row_by_row(form):
     masks = {"a": form([[1, 0], [0, 1]]), "b": form([[1, 1, 0], [0, 0, 1]])}
     assert flat_masks(masks, 2, 5).reshape(2, 5).tolist() == [[1, 0, 1, 1, 0], [0, 1, 0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("masks", "rows"),
+    [
+        (([[1, 0, 0], [0, 1, 0], [0, 0, 1]], [[1, 0], [0, 1], [1, 0]]), ["10010", "01001", "00110"]),
+        ({"a": [1, 1], "b": [0, 1]}, ["1101", "1101"]),
+        ((np.array([[1, 0], [1, 1]]), np.array([[0, 1], [1, 0]])), ["1001", "1110"]),
+        ([np.array([[1, 0], [1, 1]]), np.array([[0, 1], [1, 0]])], ["1011", "0110"]),
+        ((([1, 0], [1, 1]), ([0, 1], [1, 0])), ["1011", "0110"]),
+        (([[1, 0, 0], [1]], [[0, 1, 0], [1]]), ["1001", "0101"]),
+    ],
+)
+def test_batches_of_masks_in_parts_and_in_rows_are_told_apart(masks, rows):
+    sizes = len(rows), len(rows[0])
+    assert mask_rows(flat_masks(masks, *sizes), *sizes).tolist() == [[x == "1" for x in row] for row in rows]

@@ -63,6 +63,19 @@ def test_each_units_weights_keep_length_1():
         np.testing.assert_allclose(np.linalg.norm(layer.kernel, axis=0), 1, atol=1e-5)
 
 
+def test_unscaled_rewards_bound_the_atoms_too():
+    agent = fitted("XQC", lambda: Constant(TORQUE), gamma=0.9, normalize_rewards=False)
+    assert float(agent.built_learner.streams.all[0].largest_value(0.9)) == pytest.approx(10)
+
+
+def test_the_unit_of_returns_is_forgotten_with_the_other_statistics():
+    learner = fitted("XQC", make_env).built_learner
+    count = float(learner.returns.moments.count)
+    learner.least_spread.assign(8.0)
+    learner.forget(count / 2)
+    assert (float(learner.returns.moments.count), float(learner.least_spread)) == (count / 2, 4)
+
+
 def test_a_value_beyond_the_first_atoms_is_reached():
     """The discounted sums of a constant reward hardly vary, so their standard deviation is far too small a unit."""
     sizes = {"hidden_units": (16,), "actor_units": (8,), "batch_size": 32, "gradient_steps": 1}

@@ -8,7 +8,6 @@ from tables import OFFER_ROLES, offers
 import tfagents_lite as rl
 from tfagents_lite.analysis.candidates import Candidate
 from tfagents_lite.analysis.exported import Exported
-from tfagents_lite.analysis.table_rows import TableRows
 
 
 def fitted(log, folder, **options):
@@ -48,5 +47,9 @@ def test_arrays_lists_and_masks_reach_it(tmp_path, candidates):
 def test_masks_follow_their_labels():
     ours, theirs = (rl.Log.from_frame(x, **OFFER_ROLES) for x in (offers(60), offers(60).replace({"none": "bag"})))
     assert (ours.labels["offer"], theirs.labels["offer"]) == (["café", "gift", "none"], ["bag", "café", "gift"])
-    masks = TableRows(ours.columns, ours.observations, None).masks_in(theirs.columns, np.array([[True, False, True]]))
+    masks = ours.columns.masks_in(theirs.columns, np.array([[True, False, True]]))
     assert masks.tolist() == [[False, True, False]]
+    log = rl.Log.from_frame(offers(60).replace({"none": "gift"}), **OFFER_ROLES)
+    batches = {"observations": log.observations, "actions": log.actions, "masks": np.eye(2, dtype=bool)[log.actions]}
+    moved = rl.Log.trusted(batches, log.env_spaces, log.columns).in_columns(theirs.columns)
+    np.testing.assert_array_equal(moved.batch("masks"), np.eye(3, dtype=bool)[log.actions + 1])

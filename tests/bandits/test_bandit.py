@@ -226,6 +226,59 @@ def test_an_interrupted_refit_leaves_the_policy_as_it_was(monkeypatch):
     assert all(map(np.array_equal, before, agent.get_weights()))
 
 
+def test_an_interrupted_log_counts_once_at_the_second_try(monkeypatch):
+    agent, log = fitted(log_of(*logged(300))), log_of(*logged(200, seed=1))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tfagents_lite.learning.bandit.prior.likeliest", interrupt)
+        agent.fit(log, 1, verbose=0)
+    agent.fit(log, 1, verbose=0)
+    assert evidence_count(agent) == 500
+
+
+@pytest.mark.parametrize("own_rows", [300, 600])
+def test_loaded_weights_are_not_rebuilt_from_the_rows_of_others(own_rows, tmp_path):
+    fitted(log_of(*logged(300))).save(tmp_path / "good.keras")
+    agent = fitted(log_of(*logged(own_rows, seed=1, means=lambda x: -linear(x))))
+    agent.load_weights(tmp_path / "good.keras")
+    agent.fit(log_of(*logged(20, seed=2)), 1, verbose=0)
+    assert np.mean(agent.predict(PROBES) == linear(PROBES.T).argmax(0)) > 0.9
+
+
+def paying(best, arms="ab", count=600):
+    frame = pytest.importorskip("pandas").DataFrame({"x": 0.5, "arm": list(arms) * (count // len(arms))})
+    return frame.assign(reward=(frame["arm"] == best) * 1.0)
+
+
+def test_history_does_not_overrule_what_was_learnt_online():
+    agent, roles = rl.Bandit(seed=0, hidden_units=()), {"state": "x", "action": "arm", "reward": "reward"}
+    agent.fit(rl.Log.from_frame(paying("b", count=10), **roles), 1, verbose=0)
+    with agent.online(min_probability=0.3) as live:
+        for _ in range(320):
+            action, ticket = live.act({"x": 0.5})
+            live.observe(ticket, float(action["arm"] == "b"), terminated=True)
+    agent.fit(rl.Log.from_frame(paying("a").assign(day="2020-01-01"), order="day", **roles), 1, verbose=0)
+    assert agent.predict({"x": 0.5}) == {"arm": "b"}
+
+
+def test_older_rewards_with_a_withdrawn_label_are_not_taken_for_the_newest(tmp_path):
+    path, roles = tmp_path / "decisions.db", {"state": "x", "action": "arm", "reward": "reward"}
+    for best, arms, count in [("a", "abc", 300), ("b", "ab", 100)]:
+        since, writer = time.time(), fitted(rl.Log.from_frame(paying(best, arms, 6), **roles))
+        writer.trainable = False
+        with warnings.catch_warnings(action="ignore"), writer.online(journal=path, min_probability=0.3) as live:
+            for _ in range(count):
+                action, ticket = live.act({"x": 0.5})
+                live.observe(ticket, float(action["arm"] == best), terminated=True)
+    agent = fitted(rl.Log.from_journal(path, since=since))
+    with pytest.warns(UserWarning, match="from before this agent's latest log are left out"):
+        agent.online(journal=path).close()
+    np.testing.assert_allclose(agent.estimates({"x": 0.5})["q_values"], [0, 1], atol=0.1)
+
+
 class Window(gym.Env):
     """Shows two of up to six items. Each pays its feature times the visitor's, and one is out of stock."""
 

@@ -13,6 +13,7 @@ from probes import AnySpaces, Masked
 
 import tfagents_lite as rl
 from tfagents_lite.learning.guidance import leash
+from tfagents_lite.learning.guidance.teacher import Teacher
 
 SEEN = Box(-1, 1, (1,))
 STATES = np.linspace(-0.9, 0.9, 7, dtype=np.float32)[:, None]
@@ -101,6 +102,53 @@ def test_the_same_rule_goes_on_from_its_freedom_and_another_starts_again(started
     seen, actions = np.array(env.steps[-64:]).T
     assert freedom_of(agent) == 0 and np.allclose(actions, -seen, atol=1e-6)
     np.testing.assert_allclose(agent.predict(STATES), -STATES, atol=0.05)
+
+
+class Threshold:
+    """Stands in for a `Cloning`. It learns the least state in which the answer is 1."""
+
+    edge = np.inf
+
+    def notice(self, examples):
+        pass
+
+    def fit(self, examples, updates):
+        self.edge = examples.observation[examples.action == 1].min()
+
+    def agreement(self, examples):
+        return np.mean((examples.observation >= self.edge) == examples.action)
+
+
+@pytest.mark.parametrize(("edge", "starts_again"), [(0.8, True), (0.1, False)])
+def test_a_corrected_rule_replaces_the_earlier_one(started, edge, starts_again):
+    agent, clone, random = rl.load(started[2]), Threshold(), np.random.default_rng(0)
+    teacher = Teacher(internals.learner_of(agent).leash, clone)
+    for rule, answers in [(lambda x, _: x > 0, 10_000), (lambda x, _: x > edge, 1100)]:
+        set_freedom(agent, 0.3)
+        teacher.ask(rule, rule)
+        for states in random.uniform(-1, 1, (answers // 100, 100)):
+            teacher.answer(states, ())
+            teacher.teach()
+    assert clone.edge == pytest.approx(edge, abs=0.02) and (freedom_of(agent) == 0) == starts_again
+
+
+@pytest.mark.usefixtures("brief_cloning")
+def test_a_copy_of_a_log_is_made_again_after_ctrl_c_and_its_inputs_then_stay_as_they_are(monkeypatch):
+    seen = np.random.default_rng(0).uniform(-1, 1, (2000, 1))
+    seen[7] = 9999
+    log, agent, fits = rl.Log.from_arrays(seen, np.clip(seen, -1, 1)), small("TD3", Dial, train_every=256), []
+
+    def fit(cloning, *_):
+        if not fits:
+            fits.append(None)
+            raise KeyboardInterrupt
+        fits.append(internals.learner_of(agent).guide.clone.get_weights())
+
+    monkeypatch.setattr("tfagents_lite.learning.guidance.cloning.Cloning.fit", fit)
+    with pytest.raises(KeyboardInterrupt):
+        agent.fit(Dial(), 600, start_from=log, verbose=0)
+    agent.fit(Dial(), 600, start_from=log, verbose=0)
+    np.testing.assert_equal(internals.learner_of(agent).guide.clone.get_weights(), fits[1])
 
 
 @pytest.mark.parametrize("name", ["SAC", "PPO"])

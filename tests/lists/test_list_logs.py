@@ -56,6 +56,15 @@ def test_lists_follow_their_episodes_and_fill_one_cell_each():
     assert steps.has_successor.tolist() == [True, False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("extra", "name"), [({"discount": 0.5}, "discount"), ({"size": {"w": 1.0, "h": 2.0}}, "size.h")]
+)
+def test_a_feature_that_the_first_item_lacks_is_not_dropped(extra, name):
+    item = {"price": 1.0, "size": {"w": 1.0}}
+    with pytest.raises(ValueError, match=f"have '{name}', which the first lacks"):
+        rl.Log.from_arrays([[item], [item, item | extra]], [0, 1])
+
+
 def test_next_observations_show_the_episodes():
     log = rl.Log.from_arrays(jobs(2, 1, 2), [0, 0, 1], next_observations=jobs(1, 0, 1), terminated=[0, 1, 0])
     assert steps_of(log).goes_on.tolist() == [True, False, False]

@@ -122,11 +122,11 @@ def test_the_value_sees_any_length():
 
 @given(seed=SEEDS, lengths=st.lists(st.integers(0, 4), min_size=1, max_size=5))
 def test_segments_against_loops(seed, lengths):
-    rows = np.random.default_rng(seed).random((sum(lengths), 2), np.float32)
+    rows = np.random.default_rng(seed).standard_normal((sum(lengths), 2), np.float32)
     segments, each = Segments.of(tf.constant(lengths)), np.split(rows, np.cumsum(lengths)[:-1])
     padded = np.array([np.pad(x, [(0, 6 - len(x)), (0, 0)]) for x in each])
     np.testing.assert_array_equal(segments.pad(tf.constant(rows), 6), padded)
-    np.testing.assert_array_equal(segments.max(rows), padded.max(axis=1))
+    np.testing.assert_array_equal(segments.max(rows), [x.max(axis=0) if len(x) else [0, 0] for x in each])
     np.testing.assert_allclose(segments.mean(tf.constant(rows)), [x.sum(0) / max(len(x), 1) for x in each], atol=1e-6)
     np.testing.assert_array_equal(segments.at(rows, tf.constant([[0, 3]] * len(lengths))), padded[:, [0, 3]])
 

@@ -39,6 +39,12 @@ def test_every_source_gives_the_same_log_and_writes_it_back(tmp_path):
         assert transitions(log).is_one_step
 
 
+def test_a_table_with_no_reward_keeps_its_other_columns():
+    frame = pd.DataFrame({"x": [0.5, 1.5], "a": ["p", "q"], "nx": [1.5, 2.5], "t": [False, True], "pr": [0.2, 0.4]})
+    log = rl.Log.from_frame(frame, state="x", action="a", next_state="nx", terminated="t", propensity="pr")
+    pd.testing.assert_frame_equal(log.to_frame()[list(frame)], frame, check_dtype=False)
+
+
 @pytest.mark.parametrize(
     "days",
     [

@@ -14,6 +14,8 @@ from probes import AnySpaces
 
 import tfagents_lite as rl
 from tfagents_lite.models.encoders import DefaultEncoder, Trunk, newest_frame
+from tfagents_lite.models.screens import Background
+from tfagents_lite.system import private
 
 SCREEN = Box(0, 255, (36, 36, 1), np.uint8)
 
@@ -85,6 +87,13 @@ def test_a_faint_dot_is_noticed_soon_but_only_with_the_background_off(normalize)
     agent = rl.PPO(seed=0, rollout_size=256, batch_size=64, normalize_observations=normalize)
     score = agent.fit(FaintDot, 2560, epochs=1, verbose=0).history["episode_return"][-1]
     assert score > 0.9 if normalize else score < 0.7
+
+
+def test_a_log_shows_the_background():
+    agent = rl.BC(seed=0, cnn="compact", batch_size=8, run_eagerly=True)
+    agent.fit(rl.Log.record(lambda _: 0, FaintDot(), 16, seed=0), 1, verbose=0)
+    (background,) = (x for x in private.layers_in(agent.policy.trunk) if isinstance(x, Background))
+    np.testing.assert_allclose(background.mean.numpy()[:8], FaintDot.picture[:8] / 255, atol=1e-4)
 
 
 def test_other_numbers_than_pixels_are_never_averaged():

@@ -16,6 +16,7 @@ from tfagents_lite.acting.inference import Inference
 from tfagents_lite.acting.players import AgentPlayer, as_player, inference_of, shared_candidates
 from tfagents_lite.core.constraints import Limit
 from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.trajectory import concatenate
 from tfagents_lite.envs.batch import View
 from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.envs.games.steppers import Games, OneSeat, Player
@@ -150,7 +151,7 @@ def record(
         if envs.env_spaces.game:
             raise ValueError("record takes an env with one player, not a game.")
         play(as_player(policy, envs.env_spaces, "agent", deterministic), envs, episodes, seed, max_steps, steps)
-    view, actions, rewards, terminated, final, ids = tf.nest.map_structure(lambda *x: np.concatenate(x), *steps)
+    view, actions, rewards, terminated, final, ids = concatenate(steps)
     batches = {"observations": view.observation, "actions": actions, "rewards": rewards.astype(np.float64)}
     batches |= {"next_observations": final.observation, "terminated": terminated, "episodes": ids}
     if masked:

@@ -14,7 +14,7 @@ from tfagents_lite import checks
 from tfagents_lite.compiling.executor import executor_for
 from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.catalogue import Offer
-from tfagents_lite.core.columns import NO_CATALOGUE, Columns
+from tfagents_lite.core.columns import NO_CATALOGUE, Columns, is_frame
 from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.core.ever_legal import EverLegal
 from tfagents_lite.core.trajectory import Nest, PolicyInput
@@ -97,7 +97,7 @@ class Inference:
         if self.columns is None:
             return actions
         cells = self.columns.decode_actions(actions, offers)
-        if hasattr(given, "columns") and hasattr(given, "assign"):
+        if is_frame(given):
             return given[[]].assign(**cells)
         if not single and not isinstance(given, list):
             return cells

@@ -6,7 +6,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from typing import Any, ClassVar, Self
 
 import keras
@@ -17,7 +17,7 @@ from tfagents_lite import checks
 from tfagents_lite.acting import evaluation
 from tfagents_lite.acting.inference import Actor, Inference
 from tfagents_lite.agents import defaults, keras_habits, starting
-from tfagents_lite.agents.building import Trainable, check_same_sizes
+from tfagents_lite.agents.building import Trainable, check_can_learn
 from tfagents_lite.agents.callbacks import Progress
 from tfagents_lite.agents.diagnostics import LEAST_STEPS, Verdict
 from tfagents_lite.agents.fitting import Fitting
@@ -212,9 +212,7 @@ class Agent(Trainable):
             env_spaces = self._learner.env_spaces
             observation_space = env_spaces.observation if observation_space is None else observation_space
             action_space = env_spaces.action if action_space is None else action_space
-            env_spaces.check_matches(given := EnvSpaces(observation_space, action_space), "The loop")
-            if env_spaces.lists:
-                check_same_sizes(env_spaces, given)
+            check_can_learn(env_spaces, EnvSpaces(observation_space, action_space), "The loop")
         elif observation_space is None or action_space is None:
             raise ValueError(
                 "This agent has not been fitted, so online needs an observation_space and an action_space."
@@ -378,11 +376,16 @@ class Agent(Trainable):
             return
         with Journal(journal) as file:
             has_older = file.has_rewards_before(since, self._marks.gaps(file.id))
-        if has_older:
-            with suppress(ValueError):  # The loop passes over what the agent cannot learn from, and says so.
-                log, columns = Log.from_journal(journal, until=since, pending="drop"), self.columns
-                self.fit(log, 1, verbose=0)
-                self.columns = self._inference.columns = columns  # Not the catalogue of those days.
+        if not has_older:
+            return
+        log, columns = Log.from_journal(journal, until=since, pending="drop"), self.columns
+        try:
+            self.fit(log, 1, verbose=0)
+        except ValueError as error:
+            assert log.journal
+            self._marks.add(log.journal, log.batch("spans"))
+            self._warn_once(f"The journal's rewards from before this agent's latest log are left out. {error}")
+        self.columns = self._inference.columns = columns  # Not the catalogue of those days.
 
     def _end_online(self, problem: str | None) -> None:
         self._live = self._loop = None

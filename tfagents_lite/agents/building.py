@@ -17,7 +17,7 @@ from tfagents_lite.agents.keep_best import Keeper
 from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Columns
+from tfagents_lite.core.columns import Columns, is_frame
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.space_differences import difference
@@ -116,7 +116,7 @@ class Trainable(Storable):
             is_same = isinstance(last, LogSource) and last.log is env
             known = self._log_fingerprints, self._marks
             source = last if last and is_same else LogSource(env, *known, not self.supports.clones)
-        elif hasattr(env, "columns") and hasattr(env, "to_csv"):
+        elif is_frame(env):
             raise TypeError(
                 "Say which column is what first: fit(rl.Log.from_frame(frame, state=..., action=..., ...))."
             )
@@ -181,8 +181,12 @@ class Trainable(Storable):
             if (known_by := fingerprint(given)) != self._guide_fingerprint:
                 examples = starting.examples_of(given, learner)
                 self._follow("log", known_by)
-                (cloning := self._cloning()).notice(examples)
-                cloning.fit(examples, starting.updates_for(given))
+                try:
+                    (cloning := self._cloning()).notice(examples)
+                    cloning.fit(examples, starting.updates_for(given))
+                except BaseException:  # After Ctrl-C, half a copy must not pass for the log.
+                    self._follow(None)
+                    raise
         else:
             rule = starting.rule_of(given, learner)
             if not (learner.guide and learner.guide.kind == "rule"):
@@ -279,9 +283,7 @@ class Trainable(Storable):
     def _check_suits(self, spec: Spec) -> None:
         ours, theirs = self._learner.env_spaces, spec.env_spaces
         sizes.check(self.settings, theirs, spec.num_envs)
-        ours.check_matches(theirs)
-        if ours.lists:
-            check_same_sizes(ours, theirs)
+        check_can_learn(ours, theirs)
         if self.settings.append_time and ours.time_limit != theirs.time_limit:
             raise ValueError(
                 f"The env's time limit is {theirs.time_limit}, but append_time learnt with {ours.time_limit}."
@@ -330,8 +332,11 @@ class Trainable(Storable):
             warnings.warn(problem, stacklevel=4)
 
 
-def check_same_sizes(ours: EnvSpaces, theirs: EnvSpaces) -> None:
+def check_can_learn(ours: EnvSpaces, theirs: EnvSpaces, *holder: str) -> None:
     """Acting takes any number of rows and places, but rollouts and replays are laid out for the first."""
+    ours.check_matches(theirs, *holder)
+    if not ours.lists:
+        return
     # Candidates from a log with no action space have room for any list, and no masks to lay out.
     has_any_places = ours.picks and "action" in ours.inferred
     for role in ("observation",) if has_any_places else ("observation", "action"):

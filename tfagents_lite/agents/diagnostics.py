@@ -31,9 +31,8 @@ class Verdict(keras.callbacks.Callback):
         self._returns: list[float] = []
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        count, latest = self._window.scored()
-        self._returns += latest[max(0, len(latest) - (count - self._counted)) :]
-        self._counted = count
+        self._counted, latest = self._window.since(self._counted)
+        self._returns += latest
         if len(self._returns) > _MOST_KEPT:
             del self._returns[1000:-1000:2]
 

@@ -87,7 +87,7 @@ class Keeper:
 
     def recall(self, learner: keras.Layer, window: EpisodeWindow, validation_score: float | None) -> None:
         """Takes a saved agent from earlier in the same run as a candidate."""
-        weights, steps = [x.value.read_value() for x in learner.weights], int(learner.context.env_steps)
+        weights, steps = weights_of(learner), int(learner.context.env_steps)
         count, returns = window.scored()
         self._offer("saved", Candidate(weights, steps, count, np.array(returns)))
         if validation_score is not None:
@@ -95,10 +95,10 @@ class Keeper:
 
     def follow_training(self) -> None:
         """Ends a stretch of episodes. The weights between two stretches are credited with the lower of them."""
-        count, latest = self.window.scored()
+        count, latest = self.window.since(self._counted)
         if count - self._counted < EPISODES:
             return
-        now, self._counted = self._now(latest[self._counted - count :]), count
+        now, self._counted = self._now(latest), count
         self._lowest = min(self._lowest, usual := float(np.median(now.returns)))
         self._surprises = np.sort(np.append(self._surprises, np.abs(now.returns - usual)))[-3:]
         if earlier := self._previous:
@@ -137,9 +137,8 @@ class Keeper:
         self._left = self._now([])
 
     def _now(self, returns: Any) -> Candidate:
-        # A tensor shares its variable's memory until that changes, so frozen weights cost nothing.
-        weights = [x.value.read_value() for x in self._learner.weights]
-        return Candidate(weights, int(self._learner.context.env_steps), self.window.scored()[0], np.array(returns))
+        steps = int(self._learner.context.env_steps)
+        return Candidate(weights_of(self._learner), steps, self.window.scored()[0], np.array(returns))
 
     def _assign(self, weights: list[tf.Tensor]) -> None:
         for variable, value in zip(self._learner.weights, weights, strict=True):
@@ -252,13 +251,19 @@ class PlayOff:
 
     def _play(self, seed: int) -> np.ndarray:
         self._envs = self._envs or self._open()
-        # A greedy policy can go round in circles where the one that explored did not.
-        longest = 3 * int(self._keeper.window.episodes.numpy()[:, 1].max())
+        longest = self._most_steps()
         if self._validation_env is not None and self._inference.policy.env_spaces.lists:
             longest = 0  # Longer lists than in training make longer episodes.
         max_steps = longest if longest and not self._envs.env_spaces.time_limit else None
+        return self._play_greedily(self._envs, EPISODES, seed, max_steps).returns
+
+    def _most_steps(self) -> int:
+        """A greedy policy can go round in circles where the one that explored did not."""
+        return 3 * int(self._keeper.window.episodes.numpy()[:, 1].max())
+
+    def _play_greedily(self, envs: Stepper, episodes: int, seed: int, max_steps: int | None) -> Any:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return evaluation.play(AgentPlayer(self._inference, True), self._envs, EPISODES, seed, max_steps).returns
+            return evaluation.play(AgentPlayer(self._inference, True), envs, episodes, seed, max_steps)
 
     def _open(self) -> Stepper:
         """The training envs themselves where they can serve, since they may have changed as they ran."""
@@ -267,8 +272,16 @@ class PlayOff:
             stepper.watch.noticed = True
             self._cleanup.callback(stepper.tally.drain)
             return stepper
-        env = in_columns(self._env if self._validation_env is None else self._validation_env, self._inference.columns)
-        return self._cleanup.enter_context(closing(evaluation.open_envs(policy, env, EPISODES, {})))
+        return self._open_apart(self._env if self._validation_env is None else self._validation_env, EPISODES, {})
+
+    def _open_apart(self, env: Any, count: int, wanted: dict[str, str]) -> Stepper:
+        env = in_columns(env, self._inference.columns)
+        return self._cleanup.enter_context(closing(evaluation.open_envs(self._inference.policy, env, count, wanted)))
+
+
+def weights_of(learner: keras.Layer) -> list[tf.Tensor]:
+    # A tensor shares its variable's memory until that changes, so frozen weights cost nothing.
+    return [x.value.read_value() for x in learner.weights]
 
 
 def _went_back(steps: int, better: np.ndarray, last: np.ndarray) -> str:

@@ -2,21 +2,17 @@
 
 import dataclasses
 import math
-import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.acting import evaluation
 from tfagents_lite.acting.inference import Inference
-from tfagents_lite.acting.players import AgentPlayer
 from tfagents_lite.agents.diagnostics import LEAST_STEPS
-from tfagents_lite.agents.keep_best import Keeper, PlayOff
+from tfagents_lite.agents.keep_best import Keeper, PlayOff, weights_of
 from tfagents_lite.agents.trial import Trial
 from tfagents_lite.core.constraints import Limit
-from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.envs.host.greedy_episodes import SHARE
 from tfagents_lite.sources.loop import Loop
 from tfagents_lite.sources.source import Source
@@ -65,7 +61,7 @@ class KeepLimits(PlayOff):
         self._trial_from = self._leaving(int(_MOST_TRIAL_SHARE * self._steps) if self._keeps_best else 0)
         self._is_planned = not self._keeps_best
         if self._first_step:
-            self._candidates = [_Candidate(self._weights(), self._first_step, [], [])]
+            self._candidates = [_Candidate(weights_of(self._learner), self._first_step, [], [])]
 
     def run(self, loop: Loop, until_steps: int, max_rounds: int) -> bool:
         if self._env_steps >= self._trial_from and not self._is_planned:
@@ -107,9 +103,6 @@ class KeepLimits(PlayOff):
     def _env_steps(self) -> int:
         return int(self._learner.context.env_steps.numpy())
 
-    def _weights(self) -> list[tf.Tensor]:
-        return [x.value.read_value() for x in self._learner.weights]
-
     def _episode_length(self) -> float:
         return self._window.logs()["episode_length"]
 
@@ -134,14 +127,14 @@ class KeepLimits(PlayOff):
             stream.steer(figures, gain, evidence, caution)
 
     def _end_stretch_if_due(self) -> None:
-        (began, counted), (count, latest) = self._stretch_began, self._window.scored()
+        began, counted = self._stretch_began
         if not (self._keeps_best and self._stretch) or self._env_steps - began < self._steps / _STRETCHES:
             return
-        returns = latest[counted - count :]
+        count, returns = self._window.since(counted)
         for earlier in self._candidates[-1:]:
             earlier.figures += self._stretch
             earlier.returns += returns
-        self._candidates.append(_Candidate(self._weights(), self._env_steps, self._stretch, returns))
+        self._candidates.append(_Candidate(weights_of(self._learner), self._env_steps, self._stretch, returns))
         kept = [*self._candidates[-_LATE:], self._best_inside()]
         self._candidates = [x for x in self._candidates if x in kept]
         self._stretch, self._stretch_began = [], (self._env_steps, count)
@@ -167,7 +160,7 @@ class KeepLimits(PlayOff):
 
         def excess(candidate: _Candidate) -> float:
             pairs = zip(self._limits.values(), np.mean(candidate.figures, axis=0), strict=True)
-            return max(limit.excess(x) / (abs(limit.limit) or 1.0) for limit, x in pairs)
+            return max(limit.excess(x) / limit.unit for limit, x in pairs)
 
         latest, late = self._reached, sorted((x for x in self._candidates[-_LATE:] if x.figures), key=excess)
         if len(late) < 4:
@@ -228,23 +221,21 @@ class KeepLimits(PlayOff):
 
     def _begin_trial(self, waves: int) -> None:
         self._source.trainer.finish()
-        self._reached, self._mixtures_at = self._weights(), list(_MIXTURES_AT)
+        self._reached, self._mixtures_at = weights_of(self._learner), list(_MIXTURES_AT)
         self._players = self._shortlist()[: max(waves // 2, min(waves, 3), 1)]
         self._trial = Trial(list(self._limits.values()), len(self._players))
         self._waves_in_turn = max(1, waves // _TURNS)
         self._trial_began = self._env_steps
-        # A greedy policy can go round in circles where the one that explored did not.
-        self._longest = 3 * int(self._window.episodes.numpy()[:, 1].max())
+        self._longest = self._most_steps()
 
     def _play_a_wave(self, envs: Any, trial: Trial, policy: int) -> None:
         """An episode in each env. A wave that the end of the `fit` cuts short is not judged."""
         if (room := math.ceil((self._last_step - self._env_steps) / envs.num_envs)) <= 0:
             return
         seed, seen = self._trial_began + len(trial.results[policy]), envs.tally.steps
-        longest, player = envs.env_spaces.time_limit or self._longest, AgentPlayer(self._inference, True)
+        longest = envs.env_spaces.time_limit or self._longest
         try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                result = evaluation.play(player, envs, envs.num_envs, seed, min(room, longest))
+            result = self._play_greedily(envs, envs.num_envs, seed, min(room, longest))
         finally:
             self._learner.context.env_steps.assign_add(envs.tally.steps - seen)
         if not result.capped:
@@ -256,10 +247,7 @@ class KeepLimits(PlayOff):
     def _open(self) -> Any:
         if self._source.envs:
             return super()._open()
-        env, count = in_columns(self._env, self._inference.columns), self._source.spec.num_envs
-        return self._cleanup.enter_context(
-            closing(evaluation.open_envs(self._inference.policy, env, count, self._wanted))
-        )
+        return self._open_apart(self._env, self._source.spec.num_envs, self._wanted)
 
     # What is said
 

@@ -72,7 +72,7 @@ class Trial:
     def figures(self, policy: int) -> np.ndarray:
         """Its mean figures, corrected for how easy its episodes were."""
         pairs = zip(self._limits, self._estimates(0)[policy][0], strict=True)
-        return np.array([x.limit + x.sign * share * (abs(x.limit) or 1.0) for x, share in pairs])
+        return np.array([x.limit + x.sign * share * x.unit for x, share in pairs])
 
     def _gaps(self, first: int, second: int) -> np.ndarray:
         """Between their returns, in the episodes that both have played."""
@@ -108,4 +108,4 @@ class Trial:
     def _excess(self, episodes: np.ndarray) -> np.ndarray:
         """`[episodes, limits]`, as shares of the limits."""
         pairs = zip(self._limits, episodes[:, 1:].T, strict=True)
-        return np.column_stack([limit.excess(figures) / (abs(limit.limit) or 1.0) for limit, figures in pairs])
+        return np.column_stack([limit.excess(figures) / limit.unit for limit, figures in pairs])

@@ -50,7 +50,7 @@ class DQNLearner(QLearner):
         shifted = batch.targets(tf.zeros_like(probabilities) + target_atoms)
         probabilities = batch.bootstrapped(probabilities)
         # No true value exceeds this, so a network that overestimates cannot stretch its own support for ever.
-        most = self.streams.all[0].largest_seen() / tf.maximum(1 - self.settings.gamma, 1e-4)
+        most = self.streams.all[0].largest_value(self.settings.gamma)
         support.make_room(tf.minimum(tf.abs(tf.reduce_sum(shifted * probabilities, axis=-1)), most))
         return {"target": tf.math.log(project(shifted / support.stretch(), probabilities, support.unstretched) + 1e-30)}
 

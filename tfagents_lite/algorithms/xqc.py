@@ -15,6 +15,7 @@ from tfagents_lite.core.trajectory import Rollout
 from tfagents_lite.learning.rewards.env_reward import ReturnScale
 from tfagents_lite.learning.settings import setting
 from tfagents_lite.losses.q_learning import project
+from tfagents_lite.models.normalization import forget
 from tfagents_lite.models.normalized import CategoricalCritics, NormalizedNetwork
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.schedules import OverBudget, Schedule
@@ -82,6 +83,12 @@ class XQCLearner(SACLearner):
             self.returns.restart(None)
             self.least_spread.assign(0.0)
 
+    def forget(self, memory: float) -> None:
+        super().forget(memory)
+        if (count := float(self.returns.moments.count)) > memory:
+            forget(self.returns, memory)
+            self.least_spread.assign(self.least_spread * memory / count)  # It rises again if values need the room.
+
     def rescale_values(self, factor: tf.Tensor) -> None:
         """The `unit` takes that up."""
 
@@ -141,7 +148,7 @@ class XQCLearner(SACLearner):
     def _make_room(self, targets: tf.Tensor) -> None:
         """Widens the atoms a little if a target is near their end. No true value exceeds `most`."""
         policy, near_end = self.policy, 0.9 * REACH
-        most = self.streams.all[0].largest_seen() / tf.maximum(1 - self.settings.gamma, 1e-4)
+        most = self.streams.all[0].largest_value(self.settings.gamma)
         widens = (tf.reduce_max(tf.abs(targets)) > near_end) & (near_end * policy.unit < most)
         self.least_spread.assign(tf.where(widens, 1.002 * policy.unit * policy.value_scale, self.least_spread.value))
 

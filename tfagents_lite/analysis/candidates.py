@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from gymnasium.spaces import Box
 
 from tfagents_lite.acting.inference import Inference
@@ -14,7 +13,7 @@ from tfagents_lite.core import spaces
 from tfagents_lite.core.catalogue import packed
 from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.env_spaces import EnvSpaces
-from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.core.trajectory import Nest, concatenate
 from tfagents_lite.envs.batch import View
 from tfagents_lite.logs.arrays import chunks, count_rows, pick_rows
 from tfagents_lite.logs.log import Log
@@ -88,7 +87,7 @@ class Candidate:
             rows, legal = pick_rows((observations, masks), piece)
             chosen = self._choose(rows, legal, None if offers is None else offers[piece])
             results.append(self._inside(chosen, legal, count_rows(rows)))
-        return tf.nest.map_structure(lambda *parts: np.concatenate(parts), *results)
+        return concatenate(results)
 
     def _inside(self, chosen: Nest, masks: Nest, count: int) -> tuple[Nest, np.ndarray, np.ndarray]:
         known, asked = np.ones(count, bool), []
@@ -149,7 +148,7 @@ class Candidate:
                 return rows.picks_of(self._of_agent(inference, states | {theirs.catalogue.name: packed(offers)}, masks))
             return rows.picks_of(self._rule.pick(states, offers))
         if isinstance(masks, np.ndarray):
-            masks = rows.masks_in(theirs, masks)
+            masks = rows.columns.masks_in(theirs, masks)
         if inference:
             return rows.actions_of(theirs.decode_actions(self._of_agent(inference, states, masks)))
         return rows.actions_of(self._rule.answer(states, masks))

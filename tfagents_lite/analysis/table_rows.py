@@ -22,7 +22,7 @@ class TableRows:
     """
 
     def __init__(self, columns: Columns, observations: Nest, offers: Any) -> None:
-        self._columns, self._cells, self._offers = columns, decode(columns.state, observations), offers
+        self.columns, self._cells, self._offers = columns, decode(columns.state, observations), offers
         self._refused = np.zeros(count_rows(observations), bool)
         self.unknown_labels: dict[str, Any] = {}
 
@@ -39,32 +39,19 @@ class TableRows:
 
     def offers_in(self, theirs: Catalogue) -> list[Offer]:
         """The log's items, with their features as another catalogue packs them."""
-        assert self._columns.catalogue
+        assert self.columns.catalogue
         distinct = {id(offer): offer for offer in self._offers}
-        repacked = theirs.repack([offer.data for offer in distinct.values()], self._columns.catalogue)
+        repacked = theirs.repack([offer.data for offer in distinct.values()], self.columns.catalogue)
         found = {key: Offer(offer.ids, data) for (key, offer), data in zip(distinct.items(), repacked, strict=True)}
         return [found[id(offer)] for offer in self._offers]
 
-    def masks_in(self, theirs: Columns, masks: np.ndarray) -> np.ndarray:
-        """For the labels of another table's actions. One that the log lacks was never legal in it."""
-        ours, parts, first = {x.name: x for x in self._columns.action if x.is_choice}, {}, 0
-        for name in sorted(ours):
-            size = len(ours[name].label_array)
-            parts[name], first = np.pad(masks[:, first : first + size], [(0, 0), (0, 1)]), first + size
-        wanted = sorted((x for x in theirs.action if x.is_choice), key=lambda column: column.name)
-        if [x.name for x in wanted] != sorted(ours):
-            raise ValueError(
-                f"The log has masks for {sorted(ours)}, but the policy chooses {[x.name for x in wanted]}."
-            )
-        return np.hstack([parts[x.name][:, list(map(ours[x.name].place, x.label_array))] for x in wanted])
-
     def ask(self, rule: Callable[[dict[str, Any]], Any]) -> Nest:
         """A function's actions. It is shown the state, and any column of the ids on offer."""
-        cells, catalogue = {name: column.tolist() for name, column in self._cells.items()}, self._columns.catalogue
+        cells, catalogue = {name: column.tolist() for name, column in self._cells.items()}, self.columns.catalogue
         if catalogue and catalogue.offered:
             cells[catalogue.offered] = (list(offer.ids) for offer in self._offers)
         answers = [rule(dict(zip(cells, row, strict=True))) for row in zip(*cells.values(), strict=True)]
-        names = [catalogue.name] if catalogue else [x for column in self._columns.action for x in column.members]
+        names = [catalogue.name] if catalogue else [x for column in self.columns.action for x in column.members]
         if not all(set(names) <= set(x.keys()) if hasattr(x, "keys") else len(names) == 1 for x in answers):
             raise ValueError(f"The policy must give a dict with {names}, not {answers[0]!r}.")
         by_name = {name: [x[name] if hasattr(x, "keys") else x for x in answers] for name in names}
@@ -72,18 +59,18 @@ class TableRows:
 
     def actions_of(self, cells: dict[str, np.ndarray]) -> Nest:
         """What is no action of the log lies below its range."""
-        if catalogue := self._columns.catalogue:
+        if catalogue := self.columns.catalogue:
             ids = _column(cells, catalogue.name)
             places = [offer.place(item) for offer, item in zip(self._offers, ids.tolist(), strict=True)]
             return self.picks_of(_told_apart(np.array(places), ids))
         by_name = {}
-        for column in self._columns.action:
+        for column in self.columns.action:
             values = column.encode(cells, strict=False)
             if column.labels and not column.one_hot:
                 values = _told_apart(values, _column(cells, column.name))
             below = -1 if column.labels else column.low - abs(column.low) - 1
             by_name[column.name] = np.where(self._refused, below, np.rint(values) if column.whole else values)
-        return self._columns.pack_actions(by_name)
+        return self.columns.pack_actions(by_name)
 
     def picks_of(self, places: np.ndarray) -> np.ndarray:
         return np.where(self._refused, -1, places)

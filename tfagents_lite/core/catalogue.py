@@ -15,7 +15,16 @@ import gymnasium as gym
 import numpy as np
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Column, as_table, decode, encode_inputs, find_column, is_blank, spelling
+from tfagents_lite.core.columns import (
+    Column,
+    as_table,
+    decode,
+    encode_inputs,
+    find_column,
+    is_blank,
+    is_frame,
+    spelling,
+)
 from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.core.nests import Table
 
@@ -106,7 +115,7 @@ class Catalogue:
         """From a DataFrame, a dict of columns or a list of dicts. Columns that are no feature are ignored."""
         if isinstance(items, Offer):
             return items
-        if not (hasattr(items, "columns") and hasattr(items, "iloc")):
+        if not is_frame(items):
             return self._read(as_table(items))
         # By its contents, since the caller may have changed the same frame in place.
         frame, offer = self._last_frame[0]

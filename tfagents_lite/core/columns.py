@@ -322,6 +322,19 @@ class Columns:
             return {self.catalogue.name: chosen_ids(offers, actions)}
         return decode(self.action, self.unpack_actions(actions))
 
+    def masks_in(self, theirs: Columns, masks: np.ndarray) -> np.ndarray:
+        """For the labels of another table's actions. One that the log lacks was never legal in it."""
+        ours, parts, first = {x.name: x for x in self.action if x.is_choice}, {}, 0
+        for name in sorted(ours):
+            size = len(ours[name].label_array)
+            parts[name], first = np.pad(masks[:, first : first + size], [(0, 0), (0, 1)]), first + size
+        wanted = sorted((x for x in theirs.action if x.is_choice), key=lambda column: column.name)
+        if [x.name for x in wanted] != sorted(ours):
+            raise ValueError(
+                f"The log has masks for {sorted(ours)}, but the policy chooses {[x.name for x in wanted]}."
+            )
+        return np.hstack([parts[x.name][:, list(map(ours[x.name].place, x.label_array))] for x in wanted])
+
     def pack_actions(self, by_name: dict[str, np.ndarray]) -> Nest:
         values = [by_name[x.name].astype(np.int64 if x.whole else x.dtype) for x in self.action]
         if self._action_is_vector:
@@ -367,6 +380,11 @@ class Dropped(NamedTuple):
     """The range of the dropped rows' rewards, and of 0, which an empty one often means."""
     uneven: str
     """What to tell the user if the reward is empty clearly more often for some actions than for others, or ""."""
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is a pandas DataFrame, with no import of pandas."""
+    return hasattr(value, "columns") and hasattr(value, "iloc")
 
 
 def as_table(given: Any) -> Any:
@@ -454,10 +472,12 @@ def to_cells(batches: dict[str, Nest], columns: Columns | None) -> dict[str, Any
     if columns.catalogue and columns.catalogue.offered:
         lists = {id(offer): list(offer.ids) for offer in {id(x): x for x in batches["offers"]}.values()}
         found[columns.catalogue.offered] = np.fromiter((lists[id(offer)] for offer in batches["offers"]), object)
-    if "reward" not in columns.others or "rewards" not in batches:  # Demonstrations are states and actions alone.
-        return found
-    found |= {columns.others.get(role, role): batches[name] for name, role in _ROLES.items() if name in batches}
-    for column, name in zip(columns.state, columns.others.get("next_state", ()), strict=False):
+    for name, role in _ROLES.items():
+        # Without rewards, only the roles that the table had: demonstrations are often states and actions alone.
+        if name in batches and (role in columns.others or "rewards" in batches):
+            found[columns.others.get(role, role)] = batches[name]
+    successors = columns.others.get("next_state", ()) if "next_observations" in batches else ()
+    for column, name in zip(columns.state, successors, strict=False):
         after = column.decode(batches["next_observations"][column.name])
         found |= {f"{name}_{member}" if column.one_hot else name: values for member, values in after.items()}
     return found

@@ -33,9 +33,14 @@ class Limit:
         """How far a figure is on the wrong side. It is 0 or less for one that keeps the limit."""
         return self.sign * (figure - self.limit)
 
+    @property
+    def unit(self) -> float:
+        """What an excess is divided by, so that limits in different units compare."""
+        return abs(self.limit) or 1.0
+
     def share_over(self, figure: float) -> float:
-        """The excess as a share of the limit, so that limits in different units compare; or 0 if it is kept."""
-        share = self.excess(figure) / (abs(self.limit) or 1.0)
+        """The excess as a share of the limit, or 0 if it is kept."""
+        share = self.excess(figure) / self.unit
         return 0.0 if share < 1e-9 else share  # The mean of figures that are exactly at the limit can round past it.
 
     def beside(self, figure: float) -> str:

@@ -49,8 +49,8 @@ class Segments(NamedTuple):
         return total / tf.cast(tf.maximum(self.lengths, 1), rows.dtype)[:, None]
 
     def max(self, rows: tf.Tensor) -> tf.Tensor:
-        """Of numbers that are not negative."""
-        return tf.nn.relu(tf.math.unsorted_segment_max(rows, self.owners, shape_of(self.lengths)[0]))
+        largest = tf.math.unsorted_segment_max(rows, self.owners, shape_of(self.lengths)[0])
+        return tf.where(self.lengths[:, None] > 0, largest, tf.zeros_like(largest))
 
     def pad(self, rows: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
         """`[M, size]` to `[N, width, size]`, with zeros past each list's end."""

@@ -29,10 +29,14 @@ def flat_mask(mask: Any) -> np.ndarray:
 
 
 def flat_masks(masks: Any, count: int, size: int) -> np.ndarray:
-    """The masks of `count` envs end to end. They come as one mask for each env, or as one batch for each part."""
-    parts = _parts(masks)
-    are_batches = all(getattr(part, "ndim", 0) > 1 and len(part) == count for part in parts)
-    if parts and (isinstance(masks, Mapping) or (are_batches and any(np.size(part) != size for part in parts))):
+    """The masks of `count` envs end to end, or one for all. They may come as one batch for each part of the action.
+
+    Where both readings fit, a tuple holds the parts, as an action does, and a list or an array holds the rows.
+    """
+    if (parts := _parts(masks)) and (flat := flat_mask(masks)).size == size:
+        return flat
+    may_be_rows = not isinstance(masks, tuple) and all(flat_mask(part).size == size for part in parts)
+    if parts and (isinstance(masks, Mapping) or (not may_be_rows and all(_is_batch(x, count) for x in parts))):
         batches = [flat_masks(part, count, 0) for part in parts]
         if any(batch.size % count for batch in batches):
             raise ValueError(f"Each part of a batch of action masks must have a row for each of {count} observations.")
@@ -40,6 +44,13 @@ def flat_masks(masks: Any, count: int, size: int) -> np.ndarray:
     if count != size and min(count, size) > 1 and getattr(masks, "shape", None) == (size, count):
         raise ValueError(f"A batch of action masks must have shape {(count, size)}, not {(size, count)}.")
     return flat_mask(masks)
+
+
+def mask_rows(flat: np.ndarray, count: int, size: int) -> np.ndarray:
+    """`[count, size]`, from what `flat_masks` gives."""
+    if flat.size not in (size, count * size):
+        raise ValueError(f"action_mask must have {size} entries for each observation, not {flat.size} in all.")
+    return np.broadcast_to(flat.reshape(-1, size), (count, size))
 
 
 def allows_an_action(masks: np.ndarray, parts: Sequence[slice]) -> Any:
@@ -63,6 +74,11 @@ def fills_slate(legal: np.ndarray) -> np.ndarray:
     counts = legal.astype(np.float32)
     rivals = np.tril(counts @ counts.swapaxes(1, 2) > 0, -1).sum(axis=2)
     return np.asarray((counts.sum(axis=2) > rivals).all(axis=1))
+
+
+def _is_batch(part: Any, count: int) -> bool:
+    rows = part if getattr(part, "ndim", 0) > 1 else _parts(part) if isinstance(part, list) else []
+    return len(rows) == count and len({flat_mask(row).size for row in rows}) == 1
 
 
 def _parts(mask: Any) -> list[Any]:

@@ -14,10 +14,13 @@ LOG_RANGE = 700.0
 """float64 holds the exponential of this, and of its negative."""
 
 
+def log_bounds(action_space: gym.Space) -> tuple[float, float]:
+    return -LOG_RANGE, LOG_RANGE if spaces.has_floats(action_space) else 0.0
+
+
 def propensity_of(log_propensity: tf.Tensor, action_space: gym.Space) -> tf.Tensor:
     """As float64, since float32 would round that of a long slate to 0. Rounding never takes a probability over 1."""
-    most = LOG_RANGE if spaces.has_floats(action_space) else 0.0
-    return tf.exp(tf.clip_by_value(tf.cast(log_propensity, tf.float64), -LOG_RANGE, most))
+    return tf.exp(tf.clip_by_value(tf.cast(log_propensity, tf.float64), *log_bounds(action_space)))
 
 
 def with_floor(probabilities: tf.Tensor, legal: tf.Tensor, floor: float) -> tf.Tensor:

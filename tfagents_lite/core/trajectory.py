@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 Nest = Any
@@ -98,6 +100,11 @@ def unfold_batch(nest: Nest, steps: Any, envs: Any = -1) -> Nest:
 def take(nest: Nest, indices: Any, axis: int = 0) -> Nest:
     """`tf.gather` on every tensor."""
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, indices, axis=axis), nest)
+
+
+def concatenate(parts: Sequence[Nest], axis: int = 0) -> Nest:
+    """`np.concatenate` on nests of arrays."""
+    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
 
 def select(condition: tf.Tensor, chosen: Nest, otherwise: Nest) -> Nest:

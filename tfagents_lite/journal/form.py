@@ -12,7 +12,16 @@ import numpy as np
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.catalogue import Offer, packed
-from tfagents_lite.core.columns import NO_CATALOGUE, Column, Columns, as_table, encode_inputs, find_column, spelling
+from tfagents_lite.core.columns import (
+    NO_CATALOGUE,
+    Column,
+    Columns,
+    as_table,
+    encode_inputs,
+    find_column,
+    is_frame,
+    spelling,
+)
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.reading.reader import ArgumentReader
@@ -160,8 +169,7 @@ class Form:
         if not self.columns:
             batch = self.unpack_actions([action], None)
             return spaces.map_leaves(lambda leaf: spaces.row(leaf, batch, 0), self.env_spaces.action)
-        is_frame = hasattr(given, "columns") and hasattr(given, "assign")
-        return given[[]].assign(**json.loads(action)) if is_frame else json.loads(action)
+        return given[[]].assign(**json.loads(action)) if is_frame(given) else json.loads(action)
 
     # Many steps, out of cells
 

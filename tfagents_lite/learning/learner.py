@@ -23,7 +23,7 @@ from tfagents_lite.learning.settings import LiveSettings, ReplaySettings, Settin
 from tfagents_lite.learning.tasks.base import AuxiliaryTasks
 from tfagents_lite.models.guide import Guide
 from tfagents_lite.models.guided import Guided, GuidedActorCritic
-from tfagents_lite.models.normalization import review_normalizers
+from tfagents_lite.models.normalization import forget, review_normalizers
 from tfagents_lite.models.policy import Choice, Policy
 from tfagents_lite.models.target_network import TargetNetwork
 from tfagents_lite.models.torso import Torso
@@ -274,10 +274,17 @@ class Learner(keras.Layer):
 
     def review(self) -> None:
         """Called eagerly now and then, to fit the normalisers of observations and rewards to what they have seen."""
-        review_normalizers(self)
+        for part in private.children(self):
+            if part is not self.guide:  # Its clone has learnt from the inputs as they are.
+                review_normalizers(part)
         if isinstance(stream := self.streams.all[0], EnvReward) and stream.review():
             self.policy.value_scale.assign(stream.scale())
             self.policy.value_offset.assign(stream.value_offset())
+
+    def forget(self, memory: float) -> None:
+        """Its running statistics go on as if they had seen at most so many steps."""
+        forget(self.torso, memory)
+        forget(self.streams, memory)
 
     def follow_gamma(self, earlier: float) -> None:
         """For an agent that learnt with another discount, under which a constant in the rewards had another value."""

@@ -13,7 +13,6 @@ from tfagents_lite.learning.guidance import cloning, leash
 from tfagents_lite.learning.guidance.teacher import Teacher
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.list_memory import ListMemory
-from tfagents_lite.models.normalization import forget
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.replay.experience import Experience
 from tfagents_lite.system import private
@@ -98,8 +97,8 @@ class Trainer:
             self._review_leash()
 
     def finish(self) -> None:
-        if self.teacher and not self.learner.leash.freedom:  # The clone has not acted yet, and is about to.
-            self.teacher.teach(at_once=True)
+        if self.teacher:  # With no freedom, the clone has not acted yet, and is about to.
+            self.teacher.teach(at_once=not self.learner.leash.freedom)
         for minimizer in self.learner.minimizers.values():
             minimizer.finalize()
 
@@ -132,8 +131,7 @@ class Trainer:
         learner.leash.review(learner.streams)
         if memory := learner.leash.memory():
             of_statistics, of_replay = memory
-            forget(learner.torso, of_statistics)
-            forget(learner.streams, of_statistics)
+            learner.forget(of_statistics)
             if self.experience.buffer:
                 self.experience.buffer.keep_latest(of_replay)
         if self.teacher:

@@ -16,7 +16,7 @@ from tfagents_lite.core.columns import is_blurred_by_float32, spelling
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import Path
 from tfagents_lite.core.masks import flat_mask
-from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.core.trajectory import Nest, concatenate
 from tfagents_lite.reading.numbers import cast
 
 MOST_CATEGORIES = 10_000
@@ -270,7 +270,7 @@ def read_minari(dataset: Any, observation_keys: Sequence[str] | None) -> dict[st
     known = EnvSpaces(space, dataset.action_space)
     masked = spaces.mask_size(known.action) and all(spaces.MASK_KEY in (episode.infos or {}) for episode in episodes)
     steps = [_minari_steps(episode, space, bool(masked)) for episode in episodes]
-    joined = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *steps)
+    joined = concatenate(steps)
     if masked and not spaces.are_legal(known.action, joined["actions"], joined["action_masks"]).all():
         del joined["action_masks"], joined["next_masks"]  # The env took the other actions too, so they were only hints.
     return joined | {"observation_space": known.observation, "action_space": known.action}

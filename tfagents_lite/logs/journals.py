@@ -16,6 +16,7 @@ from tfagents_lite import checks
 from tfagents_lite.core.catalogue import latest
 from tfagents_lite.core.columns import Column, Columns, Dropped, spelling
 from tfagents_lite.core.env_spaces import EnvSpaces
+from tfagents_lite.core.trajectory import concatenate
 from tfagents_lite.journal import steps as stored
 from tfagents_lite.journal.form import Form, as_array, by_column, columns_of
 from tfagents_lite.journal.journal import Journal
@@ -67,7 +68,7 @@ def read_decisions(journal: Journal, ids: np.ndarray, form: Form, dropped: Dropp
         )
         names += [x.episode.encode() for x in steps if x.named]
         has_successors |= any(x.next_inputs for x in steps)
-    batches = tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+    batches = concatenate(parts)
     del parts
     if len(names) == len(batches["id"]):
         batches["ids"] = np.array(names)

@@ -7,12 +7,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import tensorflow as tf
 from gymnasium.spaces import Dict, Discrete, Graph, GraphInstance, MultiDiscrete, Tuple
 
 from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.lists import Path
-from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.core.trajectory import Nest, concatenate
 from tfagents_lite.logs import arrays
 from tfagents_lite.logs.column_types import FEW_CHOICES
 from tfagents_lite.reading.leaves import read_mask
@@ -141,6 +140,8 @@ def _list_space(steps: list[Any], name: str) -> gym.Space | None:
     has_dicts = isinstance(first[0], Mapping)
     if not has_dicts and (_length(first[0]) is None or len({_length(step) for step in steps}) < 2):
         return None
+    if has_dicts:
+        _check_keys(first[0], steps, name)
     items = _item_space(steps)
     if items is None and has_dicts:
         raise ValueError(
@@ -150,6 +151,22 @@ def _list_space(steps: list[Any], name: str) -> gym.Space | None:
     return None if items is None else gym.spaces.Sequence(items, stack=not has_dicts)
 
 
+def _check_keys(first: Mapping[Any, Any], lists: list[Any], name: str) -> None:
+    """The space follows the first item, and a reader ignores the keys that its space lacks."""
+    known = set(_paths(first))
+    for item in (item for items in lists if isinstance(items, list | tuple | np.ndarray) for item in items):
+        for path in (path for path in _paths(item) if path not in known):
+            raise ValueError(
+                f"Some items of {name} have {'.'.join(map(str, path))!r}, which the first lacks. Give every item the "
+                "same keys, or pass observation_space=... with those to keep."
+            )
+
+
+def _paths(item: Any) -> list[tuple[Any, ...]]:
+    parts = item.items() if isinstance(item, Mapping) else ()
+    return [(key, *path) for key, part in parts for path in [(), *_paths(part)]]
+
+
 def _item_space(lists: list[Any]) -> gym.Space | None:
     """From the lists that are like the first sound one. The others are refused later, by their row."""
     sound = [columns for items in lists if _length(items) and (columns := _columns(items)) is not None]
@@ -157,7 +174,7 @@ def _item_space(lists: list[Any]) -> gym.Space | None:
         return None
     outline = arrays.outline(sound[0])
     alike = [columns for columns in sound if arrays.outline(columns) == outline]
-    return arrays.infer_space("observation", tf.nest.map_structure(lambda *parts: np.concatenate(parts), *alike))
+    return arrays.infer_space("observation", concatenate(alike))
 
 
 def _columns(items: Any) -> Nest:

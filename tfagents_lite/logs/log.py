@@ -373,6 +373,8 @@ class Log:
         cells = own.decode_actions(self.actions)
         actions = columns.pack_actions({column.name: column.encode(cells) for column in columns.action})
         batches["actions"] = fit_to(columns.env_spaces.action, actions, "actions", clips=False)
+        for name in {"masks", "next_masks"} & batches.keys():
+            batches[name] = own.masks_in(columns, batches[name])
         return self.trusted(batches, columns.env_spaces, columns, self.dropped)
 
     def _translate_items(self, own: Catalogue, other: Catalogue, batches: dict[str, Nest]) -> Catalogue:

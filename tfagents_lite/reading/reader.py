@@ -9,7 +9,7 @@ import numpy as np
 from tfagents_lite.core import spaces
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import MOST_IN_A_BATCH
-from tfagents_lite.core.masks import NO_ACTION, allows_an_action, fills_slate
+from tfagents_lite.core.masks import NO_ACTION, allows_an_action, fills_slate, mask_rows
 from tfagents_lite.reading.candidates import CandidateRules
 from tfagents_lite.reading.leaves import LeafReader, read_mask
 from tfagents_lite.reading.lists import ListReader
@@ -162,10 +162,7 @@ class ArgumentReader(Reader):
         if given is not None and self.candidates:
             given = self.candidates.one_for_each(given, count)
         elif given is not None:
-            flat = read_mask(self.source, given, None, count, size)
-            if flat.size not in (size, count * size):
-                raise ValueError(f"action_mask must have {size} entries for each observation, not {flat.size} in all.")
-            given = np.broadcast_to(flat.reshape(-1, size), (count, size))
+            given = mask_rows(read_mask(self.source, given, None, count, size), count, size)
         return self.legal_actions(arrays, given) if count else np.ones((0, size), bool)
 
     def _hint(self, observation: Any) -> str:

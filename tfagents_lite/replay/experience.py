@@ -57,6 +57,9 @@ class Experience:
         """May take in a log's new rows, and return the experience to train on. By default that is a `DataSet`."""
         return None
 
+    def go_live(self) -> None:
+        """The steps to come are a live system's."""
+
     def recent_since(self) -> float:
         """When its latest log began, if it matters that rows from before that are not taken for the newest."""
         return -np.inf

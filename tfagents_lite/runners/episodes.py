@@ -65,6 +65,11 @@ class EpisodeWindow:
         count = int(self.count.numpy())
         return count, self.episodes.numpy()[np.arange(max(0, count - WINDOW), count) % WINDOW, 0].tolist()
 
+    def since(self, counted: int) -> tuple[int, list[float]]:
+        """As `scored`, but only the returns after the first `counted`."""
+        count, latest = self.scored()
+        return count, latest[max(0, len(latest) - (count - counted)) :]
+
     def figures(self, key: str) -> list[float]:
         """Those of the latest episodes for a key of the info, in order."""
         return list(self._infos[key])

@@ -11,9 +11,9 @@ from tfagents_lite.core.columns import Columns, decode
 from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.catalogue_requests import DIGEST, digest_of
-from tfagents_lite.serving.list_signature import ListSignature, shape_conditions
+from tfagents_lite.serving.list_signature import ListSignature
 from tfagents_lite.serving.protocol import Arrays, named_paths
-from tfagents_lite.serving.signature import Conditions, Tensors
+from tfagents_lite.serving.signature import Conditions, Tensors, shape_conditions
 from tfagents_lite.serving.table_signature import Labels, TableSignature, describe_labels, dtype_of
 
 

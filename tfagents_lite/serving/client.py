@@ -12,7 +12,7 @@ from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
 from tfagents_lite.core.catalogue import Offer
-from tfagents_lite.core.masks import flat_mask
+from tfagents_lite.core.masks import flat_mask, flat_masks, mask_rows
 from tfagents_lite.journal.journal import Journal
 from tfagents_lite.reading.reader import AnyLengthReader
 from tfagents_lite.serving import protocol, transports
@@ -340,15 +340,4 @@ def _masks(mask: Any, count: int, size: int) -> np.ndarray:
     """`[count, size]`, from one mask for all rows, or one for each."""
     if mask is None:
         raise ValueError("The model needs action_mask, but it is missing.")
-    flat = flat_mask(mask)
-    if flat.size == size:
-        return np.broadcast_to(flat, (count, size))
-    if flat.size != count * size:
-        raise ValueError(f"action_mask must have {size} entries for each observation, but has {flat.size} in all.")
-    # A dict or a tuple may hold a batch for each part of the action. Anything else holds one mask for each row.
-    parts = [part for _, part in named_leaves("", mask).values() if part is not None]
-    if all(isinstance(part, np.ndarray | list) and len(part) == count and np.iterable(part[0]) for part in parts):
-        return np.concatenate([np.stack([flat_mask(row) for row in part]) for part in parts], axis=1)
-    if isinstance(mask, Mapping) or len(mask) != count:
-        raise ValueError(f"action_mask must have a leading axis of {count}, as the observations do.")
-    return np.stack([flat_mask(row) for row in mask])
+    return mask_rows(flat_masks(mask, count, size) if count > 1 else flat_mask(mask), count, size)

@@ -16,7 +16,7 @@ from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.padding import Layout, Padded
 from tfagents_lite.serving.protocol import Arrays
-from tfagents_lite.serving.signature import Conditions, Signature, Tensors
+from tfagents_lite.serving.signature import Conditions, Signature, Tensors, shape_conditions
 
 _PAST_THE_END = {"probabilities": 0.0, "q_values": ILLEGAL, "quantiles": 0.0, "uncertainty": 0.0}
 """The outputs with an entry for each candidate, and what they hold where there is none."""
@@ -162,21 +162,6 @@ class ListSignature(Signature):
         by_pick = tf.reshape(self._mask(inputs), [self._batch_size(inputs), self._picks, _width(padded, inputs)])
         slate = f": it leaves too few items for a slate of {self._picks}" if self._picks > 1 else ""
         yield fills_slate(by_pick & _is_real(padded, inputs)[:, None]), f"action_mask {NO_ACTION}{slate}."
-
-
-def shape_conditions(
-    inputs: Tensors, specs: dict[str, tf.TensorSpec], batch_size: tf.Tensor, as_wide_as: dict[str, str]
-) -> Iterator[tuple[tf.Tensor, str]]:
-    """`as_wide_as` has, for each array of a list, that list's first array."""
-    for name, tensor in inputs.items():
-        sizes, row, like = [batch_size], list(specs[name].shape[1:]), ""
-        if first := as_wide_as.get(name):
-            sizes.append(tf.concat([tf.shape(inputs[first]), [0, 0]], axis=0)[1])  # It may have too few axes.
-            row[0], like = "width", "" if name == first else f", as wide as {first}"
-        wanted = tf.stack([*sizes, *row[len(sizes) - 1 :]])
-        fits = tf.reduce_all(tf.raw_ops.Equal(x=tf.shape(tensor), y=wanted, incompatible_shape_error=False))
-        problem = f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]{like}."
-        yield fits & tf.equal(tf.size(tf.shape(tensor)), len(row) + 1), problem
 
 
 def _width(padded: Padded, inputs: Tensors) -> tf.Tensor:

@@ -183,11 +183,8 @@ class Signature:
                 yield tf.equal(inputs[name], 0) | tf.equal(inputs[name], 1), f"{name} must hold only 0 and 1."
 
     def _shape_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
-        for name, tensor in inputs.items():
-            # Serving feeds a tensor of any shape, and one that is too narrow would be broadcast silently.
-            row = list(self.specs[name].shape[1:])
-            fits = tf.equal(tf.shape(tensor), [self._batch_size(inputs), *row])
-            yield fits, f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]."
+        # Serving feeds a tensor of any shape, and one that is too narrow would be broadcast silently.
+        return shape_conditions(inputs, self.specs, self._batch_size(inputs), {})
 
     def _finite_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for name, tensor in inputs.items():
@@ -213,3 +210,18 @@ def recurrent_layers_with(policy: Policy, **options: bool) -> Iterator[None]:
 
 def _named(root: str, space: Any, taken: tuple[str, ...] = ()) -> dict[str, spaces.Leaf]:
     return {name: spaces.Leaf(*leaf) for name, leaf in named_leaves(root, space, taken).items()}
+
+
+def shape_conditions(
+    inputs: Tensors, specs: dict[str, tf.TensorSpec], batch_size: tf.Tensor, as_wide_as: dict[str, str]
+) -> Iterator[tuple[tf.Tensor, str]]:
+    """`as_wide_as` has, for each array of a list, that list's first array."""
+    for name, tensor in inputs.items():
+        sizes, row, like = [batch_size], list(specs[name].shape[1:]), ""
+        if first := as_wide_as.get(name):
+            sizes.append(tf.concat([tf.shape(inputs[first]), [0, 0]], axis=0)[1])  # It may have too few axes.
+            row[0], like = "width", "" if name == first else f", as wide as {first}"
+        wanted = tf.stack([*sizes, *row[len(sizes) - 1 :]])
+        fits = tf.reduce_all(tf.raw_ops.Equal(x=tf.shape(tensor), y=wanted, incompatible_shape_error=False))
+        problem = f"{name} must have shape [{', '.join(map(str, ['batch', *row]))}]{like}."
+        yield fits & tf.equal(tf.size(tf.shape(tensor)), len(row) + 1), problem

@@ -142,7 +142,7 @@ def _with_each_offer_once(steps: Transitions, rows: np.ndarray, columns: Columns
 def _adapt_normalizer(learner: Learner, steps: Transitions, rows: np.ndarray) -> None:
     """In a random order, since values far from the earlier ones count for less."""
     trunk, rows = learner.torso.trunk, np.random.default_rng(0).permutation(rows)
-    if learner.env_spaces.lists or trunk.preprocessor.moments:
+    if learner.env_spaces.lists or trunk.preprocessor.moments or learner.env_spaces.cnn == "compact":
         for chunk in chunks(steps.observations, rows, CHUNK_BYTES):
             trunk.update_statistics(pick_rows(steps.observations, rows[chunk]))
     review_normalizers(trunk)

@@ -17,7 +17,7 @@ from tfagents_lite.copies.child_process import PATIENCE
 from tfagents_lite.copies.env_transfer import Copy, Original, Parcel, Records
 from tfagents_lite.copies.user_modules import UserModules
 from tfagents_lite.copies.variables import Variables
-from tfagents_lite.core.trajectory import Nest, Rollout, fold_batch, shape_of, unfold_batch
+from tfagents_lite.core.trajectory import Nest, Rollout, concatenate, fold_batch, shape_of, unfold_batch
 from tfagents_lite.envs import opening
 from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.learning.trainer import Trainer
@@ -139,9 +139,6 @@ class WorkerSource(Source):
         self._pool.order([x.numpy() for x in self._collector.weights], env_steps)
 
     def _join(self, rollouts: list[Rollout]) -> Rollout:
-        def concatenate(parts: Any, axis: int) -> Nest:
-            return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
-
         trajectories, following, log_propensities = zip(*rollouts, strict=True)
         if self.trainer.learner.whole_episodes:  # They lie end to end, in one column.
             return Rollout(concatenate(trajectories, 0), following[0])

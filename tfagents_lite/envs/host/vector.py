@@ -181,7 +181,7 @@ def _merge_masks(old: Any, new: Any, chosen: np.ndarray) -> Any:
 def _ask_for_masks(env: Any) -> Any:
     inner = env.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(inner.call("has_wrapper_attr", "action_masks")):
-        return inner.call("action_masks")
+        return list(inner.call("action_masks"))
     return next((x.action_masks() for x in (inner, env) if hasattr(x, "action_masks")), None)
 
 

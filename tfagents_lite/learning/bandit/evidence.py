@@ -14,6 +14,7 @@ GLITCH = 10.0
 """How many times farther out than nearly all others a reward must be, to be cut."""
 WINDOW = 2048
 """How many of the latest errors are searched for a change."""
+UNDATED = -np.finfo(np.float64).max
 
 
 class Evidence(keras.Layer):
@@ -23,7 +24,7 @@ class Evidence(keras.Layer):
         total: the `ridge` sums of every reward so far.
         folded: the part of `total` whose rows are no longer stored.
         rewards: how many there have been. `folded_until`, `trained_until` and the like are values of this count.
-        period: the first and the last moment of the most recent log that had an order.
+        period: the first and the last moment of the most recent log that had an order; or else when it went live.
         surprises: of the latest rewards, in a ring: the arm, the error, how much the choice mattered, and the gap:
             how many decisions after the previous reward's its own was made.
     """
@@ -51,7 +52,7 @@ class Evidence(keras.Layer):
         self.strengths.assign([1.0] * (len(blocks) - 1) + [prior.OFF if blocks.context or blocks.item else 1.0])
         self.bounds.assign([-np.finfo(np.float32).max, np.finfo(np.float32).max])
         self.period = add("period", (2,))
-        self.period.assign([-np.finfo(np.float64).max] * 2)
+        self.period.assign([UNDATED] * 2)
         self.built = True
 
     def add(self, policy: BanditPolicy, rows: tf.Tensor, arms: tf.Tensor, rewards: tf.Tensor, notes: tf.Tensor) -> Any:

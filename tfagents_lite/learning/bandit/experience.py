@@ -1,6 +1,7 @@
 """When a bandit does what: an update for each reward, a look for drift now and then, and refits ever further apart."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.trajectory import fold_batch
 from tfagents_lite.learning.bandit import drift, ridge
+from tfagents_lite.learning.bandit.evidence import UNDATED
 from tfagents_lite.learning.bandit.refit import LEAST_TO_TRAIN, Refitter
 from tfagents_lite.learning.bandit.rows import Rows
 from tfagents_lite.logs.transitions import Transitions
@@ -34,12 +36,16 @@ class BanditExperience(Experience):
         self._rows = Rows(learner.policy, self._capacity)
         self.buffer: Any = self._rows.buffer
         self._refitter, self._rollout_size, self._has_warned = Refitter(learner, self._rows), 0, False
+        self._live_start: tuple[float, int] | None = None
 
     def rollout_steps(self, num_envs: int, grouped: bool) -> int:
         return self.settings.rollout_steps or max(self.settings.rollout_size // num_envs, 1)
 
     def live_shape(self, num_envs: int) -> tuple[int, int]:
         return min(_MOST_LIVE_STEPS, self._capacity // 4), 1
+
+    def go_live(self) -> None:
+        self._live_start = self._live_start or (time.time(), int(self._evidence.rewards.numpy()))
 
     def start(self, collector: Policy, num_envs: int, steps: int) -> Policy:
         if self._capacity < (least := 4 * num_envs * steps):
@@ -54,7 +60,7 @@ class BanditExperience(Experience):
         if self._learner.trainable and self._refitter.stored + self._rollout_size > self._capacity:
             self._refitter.refit(0)
         elif self._learner.trainable:  # `rl.load` may have changed how it explores.
-            self._evidence.settle(self._learner.policy, self._evidence.total.numpy(), self.settings.exploration_scale)
+            self._refitter.settle(self._evidence.total.numpy())
 
     def suits_xla(self) -> bool:
         return False  # Its update is a few small ops, and in a live loop of any size.
@@ -72,6 +78,7 @@ class BanditExperience(Experience):
         if not self._learner.trainable:
             return
         now = evidence.rewards.numpy()
+        self._date_live_rewards()
         has_changed = now >= evidence.next_check.numpy() and self._follow_change()
         if has_changed or now >= evidence.next_refit.numpy() or refitter.stored + self._rollout_size >= self._capacity:
             refitter.refit(self._gradient_steps())
@@ -91,16 +98,21 @@ class BanditExperience(Experience):
             self._say_that_it_ignores_the_future()
         self.resume()
         self._learner.ever_legal.add(steps.masks)
-        if self._learner.trainable and moments is None:
-            self._take_rows(steps, np.flatnonzero(is_new))
-        elif self._learner.trainable and moments is not None:
-            older, amid, later = drift.by_period(moments, is_new, *(period := self._evidence.period.numpy()))
-            self._take_rows(steps, older, self._refitter.discount_latest)
-            self._take_rows(steps, amid)
-            self._take_rows(steps, later, self._refitter.forget_before)
-            if moments.max() > period[1]:
-                self._evidence.period.assign([moments.min(), moments.max()])
+        if self._learner.trainable:
+            with self._refitter.undone_on_failure():  # Or a second try would count the first one's rows again.
+                self._take_new_rows(steps, moments, is_new)
         return OnLog(self._learner, self._refitter)
+
+    def _take_new_rows(self, steps: Transitions, moments: np.ndarray | None, is_new: np.ndarray) -> None:
+        if moments is None:
+            self._take_rows(steps, np.flatnonzero(is_new))
+            return
+        older, amid, later = drift.by_period(moments, is_new, *(period := self._evidence.period.numpy()))
+        self._take_rows(steps, older, self._refitter.discount_latest)
+        self._take_rows(steps, amid)
+        self._take_rows(steps, later, self._refitter.forget_before)
+        if moments.max() > period[1]:
+            self._evidence.period.assign([moments.min(), moments.max()])
 
     def _take_rows(self, steps: Transitions, rows: np.ndarray, weigh: Callable[..., Any] | None = None) -> None:
         """`weigh` sets each tenth of them against the other evidence, and discounts whichever is out of date."""
@@ -117,6 +129,13 @@ class BanditExperience(Experience):
                 noise = max(float(self._learner.policy.scale.numpy()) ** 2, float(steps.rewards[piece].var()))
                 weigh(len(piece), noise, most=0.1)
             refitter.refit(0)
+
+    def _date_live_rewards(self) -> None:
+        """With no log to date its evidence, any history that it is given later would count as the newest."""
+        if self._live_start and self._evidence.period.numpy()[1] == UNDATED:
+            moment, earlier_rewards = self._live_start
+            if self._evidence.rewards.numpy() >= earlier_rewards + _LEAST_TO_CHECK:
+                self._evidence.period.assign([moment, moment])
 
     def _gradient_steps(self) -> int:
         if self._refitter.stored < LEAST_TO_TRAIN:

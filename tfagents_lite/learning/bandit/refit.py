@@ -30,6 +30,7 @@ class Refitter:
         self._learner, self._policy, self._evidence, self._rows = learner, learner.policy, learner.evidence, rows
         self._settings = learner.settings.given
         self._traced_for: list[bool] | None = None
+        self._last_identity: tuple[int, float] | None = None
 
     @property
     def stored(self) -> int:
@@ -54,7 +55,7 @@ class Refitter:
 
     def refit(self, gradient_steps: int) -> None:
         evidence, policy, stored = self._evidence, self._policy, self.stored
-        with self._undone_on_failure():
+        with self.undone_on_failure():
             folded = evidence.folded.numpy() * self._weights(self._since(evidence.refitted_at))
             # Rows that are gone can follow new features only roughly, so a few new rows must not change those.
             enough = min(ridge.count(folded) / 4, self._settings.replay_capacity / 2)
@@ -74,7 +75,22 @@ class Refitter:
             evidence.folded_until.assign(evidence.rewards - kept)
             evidence.refitted_at.assign(evidence.rewards)
             evidence.next_refit.assign(evidence.rewards + max(1, int(_GROWTH * ridge.count(total))))
-            evidence.settle(policy, total, self._settings.exploration_scale)
+            self.settle(total)
+
+    def settle(self, total: np.ndarray) -> None:
+        self._evidence.settle(self._policy, total, self._settings.exploration_scale)
+        self._last_identity = self._identity()
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """Ctrl-C too, since new features with the old posterior would choose at random."""
+        values = [variable.read_value() for variable in self._state]
+        try:
+            yield
+        except BaseException:
+            for variable, value in zip(self._state, values, strict=True):
+                variable.assign(value)
+            raise
 
     def forget_before(self, age: int, noise: float, most: float = 0.5) -> bool:
         """Discounts all but the latest `age` rows, if a share of at most `most` predicts these far better."""
@@ -110,10 +126,14 @@ class Refitter:
         evidence.watched_from.assign(evidence.rewards)
 
     def _fold_missing_rows(self) -> None:
-        """An agent that was saved without its rows keeps their sums."""
-        if int(self._rows.buffer.ring.size) < self.stored:
+        """An agent keeps the sums of rows that it lacks: it was saved without them, or was given other weights."""
+        if int(self._rows.buffer.ring.size) < self.stored or self._last_identity not in (None, self._identity()):
             self._evidence.folded.assign(self._evidence.total.numpy())
             self._evidence.folded_until.assign(self._evidence.rewards)
+
+    def _identity(self) -> tuple[int, float]:
+        """New rewards leave it as it is, but other weights do not."""
+        return int(self._evidence.rewards.numpy()) - int(self._rows.buffer.ring.written), float(self._policy.centre)
 
     def _change_features(self, folded: np.ndarray, gradient_steps: int) -> np.ndarray:
         """Returns `folded` in the new features."""
@@ -186,17 +206,6 @@ class Refitter:
 
     def _has_network(self) -> bool:
         return bool(self._policy.blocks().hidden or self._policy.torso.trainable_weights)
-
-    @contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """Ctrl-C too, since new features with the old posterior would choose at random."""
-        values = [variable.read_value() for variable in self._state]
-        try:
-            yield
-        except BaseException:
-            for variable, value in zip(self._state, values, strict=True):
-                variable.assign(value)
-            raise
 
     # Traced
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.trajectory import Nest
+from tfagents_lite.core.trajectory import Nest, concatenate
 from tfagents_lite.learning.guidance.cloning import Cloning, Examples
 from tfagents_lite.learning.guidance.leash import Leash
 from tfagents_lite.logs.arrays import count_rows, pick_rows
@@ -18,7 +18,9 @@ _MOST_ROWS, _MOST_BYTES = 50_000, 2**28
 _GROWTH = 1.5
 """The clone is trained again whenever the rule has answered so many times as often."""
 _UPDATES = 1500
-_ANSWERS_TO_RECOGNISE = 64
+_ANSWERS_TO_RECOGNISE, _ANSWERS_TO_REPLACE = 64, 1000
+_USUAL_SLIP = 0.1
+"""The clone's agreement with the same rule moves by about this much as the states change."""
 
 
 class Teacher:
@@ -53,26 +55,32 @@ class Teacher:
     def teach(self, at_once: bool = False) -> None:
         """Trains the clone if that is due, or `at_once` if there is anything new."""
         leash, untaught = self._leash, self._untaught
-        if self._may_be_another and not self._is_recognised():
-            return
-        is_due = untaught and (at_once or untaught >= (_GROWTH - 1) * leash.taught.numpy())
-        if is_due or len(self._new) > _MOST_ROWS / 10 or self._new_bytes > _MOST_BYTES / 10:
+        is_full = len(self._new) > _MOST_ROWS / 10 or self._new_bytes > _MOST_BYTES / 10
+        has_grown = untaught >= (_GROWTH - 1) * leash.taught.numpy()
+        if self._may_be_another:
+            answers = sum(count_rows(x.action) for x in self._new[:])
+            if answers < _ANSWERS_TO_RECOGNISE or not self._is_recognised(answers):
+                return
+            if answers >= _ANSWERS_TO_REPLACE or is_full or has_grown:
+                # A correction may be too small to show, and the earlier answers would go on teaching the fault.
+                self._kept, self._may_be_another, at_once = None, False, True
+        is_due = untaught and (at_once or has_grown)
+        if is_due or is_full:
             if self._new and leash.taught.numpy():
-                leash.agreement.assign(self._cloning.agreement(_joined(self._new[:])))
+                leash.agreement.assign(self._cloning.agreement(concatenate(self._new[:])))
             self._keep_new()
         if is_due and self._kept:
             self._untaught -= untaught
             leash.taught.assign_add(untaught)
             self._cloning.fit(self._kept, _UPDATES)
 
-    def _is_recognised(self) -> bool:
-        """Starts again if the clone foresees far fewer of the answers than it did."""
-        if not self._new or count_rows((new := _joined(self._new[:])).action) < _ANSWERS_TO_RECOGNISE:
-            return False
-        self._may_be_another, leash = False, self._leash
-        if self._cloning.agreement(new) >= leash.agreement.numpy() / 2:
+    def _is_recognised(self, answers: int) -> bool:
+        """Starts again if the clone foresees clearly fewer of the answers than it did."""
+        leash, before = self._leash, float(self._leash.agreement.numpy())
+        noise = np.sqrt(before * (1 - before) / answers)
+        if self._cloning.agreement(concatenate(self._new[:])) >= max(before - _USUAL_SLIP - 3 * noise, before / 2):
             return True
-        self._kept = None
+        self._kept, self._may_be_another = None, False
         leash.taught.assign(0)
         leash.restart()
         return False
@@ -83,13 +91,9 @@ class Teacher:
             parts, self._new, self._new_bytes = self._new, [], 0
         if not parts:
             return
-        new = _joined(parts)
+        new = concatenate(parts)
         self._cloning.notice(new)
-        kept = _joined([self._kept, new]) if self._kept else new
+        kept = concatenate([self._kept, new]) if self._kept else new
         count, size = count_rows(kept.action), sum(x.nbytes for x in tf.nest.flatten(kept))
         most = min(_MOST_ROWS, count * _MOST_BYTES // size)
         self._kept = kept if count <= most else pick_rows(kept, self._random.choice(count, most, replace=False))
-
-
-def _joined(parts: list[Examples]) -> Examples:
-    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)

@@ -73,10 +73,13 @@ class RewardBounds(keras.Layer):
     def learnt(self, rewards: tf.Tensor) -> tf.Tensor:
         return self._clip(rewards, tf.maximum(self.ceiling.value, self.leeway.value))
 
+    def notice_size(self, rewards: tf.Tensor) -> None:
+        self.largest.assign(tf.maximum(self.largest.value, tf.reduce_max(tf.abs(rewards))))
+
     def notice_gains(self, rewards: tf.Tensor, episodes: tf.Tensor) -> None:
         """Takes fresh rewards, and how many episodes ended among them."""
         highest, ceiling = tf.reduce_max(rewards), tf.identity(self.ceiling.value)
-        self.largest.assign(tf.maximum(self.largest.value, tf.reduce_max(tf.abs(rewards))))
+        self.notice_size(rewards)
         exceeds = (ceiling > 0) & (highest > ceiling)
         moves = exceeds & self._is_due(self.ceiling_moved_at)
         faded = self.leeway * 0.5 ** (episodes / _HALF_LIFE_EPISODES)

@@ -128,6 +128,7 @@ class EnvReward(ScaledReward):
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
         if self._is_plain:
+            self.bounds.notice_size(trajectory.reward)
             return super().rewards(trajectory)
         pairs = tf.stack([tf.cast(trajectory.reward, tf.float64), self._offset_shares(trajectory)], axis=-1)
         self._sample.add(tf.reshape(pairs, [-1, 2]))
@@ -156,10 +157,11 @@ class EnvReward(ScaledReward):
         shares = self._offset_shares(trajectory)
         return tf.cast(tf.cast(trajectory.reward, tf.float64) - self.offset * shares, tf.float32)
 
-    def largest_seen(self) -> tf.Tensor:
-        """The size of the largest reward so far, as it is learnt."""
+    def largest_value(self, gamma: Any) -> tf.Tensor:
+        """What the largest reward so far, as it is learnt, would add up to if it came at every step."""
         largest = tf.constant(1.0) if self.clip else self.bounds.largest.value
-        return tf.maximum(self.bounds.learnt(largest), -self.bounds.learnt(-largest)) / self.scale()
+        largest = tf.maximum(self.bounds.learnt(largest), -self.bounds.learnt(-largest)) / self.scale()
+        return largest / tf.maximum(1 - gamma, 1e-4)
 
     def value_offset(self) -> float:
         """What every value at the start of an episode has lost."""

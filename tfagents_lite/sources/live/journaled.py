@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.acting.inference import Inference
-from tfagents_lite.core.propensities import LOG_RANGE
-from tfagents_lite.core.spaces import has_floats
+from tfagents_lite.core.propensities import log_bounds
 from tfagents_lite.journal.form import Form
 from tfagents_lite.journal.journal import Journal, Names
 from tfagents_lite.journal.marks import Marks
@@ -57,7 +56,7 @@ class JournaledLive(Live):
         )
         self._journal, self._marks, self._form_id = journal, marks, journal.register(self._form)
         self._model = type(learner).__name__.removesuffix("Learner")
-        self._most_log = LOG_RANGE if has_floats(policy.env_spaces.action) else 0.0
+        self._log_bounds = log_bounds(policy.env_spaces.action)
         self._stop = threading.Event()
         self._follower = threading.Thread(target=self._follow, name="tfagents_lite.journal", daemon=True)
         super().__init__(source, loop, inference, *more)
@@ -165,7 +164,7 @@ class JournaledLive(Live):
             version=version,
             form=self._form_id,
             action=(action := self._form.pack_action(actions, request.offers)),
-            propensity=math.exp(min(max(log_propensity, -LOG_RANGE), self._most_log)),  # SQLite keeps NaN as NULL.
+            propensity=math.exp(np.clip(log_propensity, *self._log_bounds)),  # SQLite keeps NaN as NULL.
             internals=self._internals.pack(before[0], carry, sample, log_sample_prob),
         )
         return action if is_written else None

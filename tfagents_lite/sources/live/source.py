@@ -36,6 +36,7 @@ class LiveSource(Source):
         for option, reason in learner.online_refusals().items():
             if reason:
                 raise ValueError(f"online cannot take {option}, since {reason}.")
+        trainer.experience.go_live()
         steps, self._columns = trainer.experience.live_shape(self.spec.num_envs)
         self.trainer, self.rollout_size = trainer, steps * self._columns
         self.is_prompt = trainer.experience.is_prompt
