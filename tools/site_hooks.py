@@ -13,7 +13,10 @@ SOURCE_LINK = re.compile(r"\]\(\.\./([^)]+\.(py|toml))\)")
 
 def on_files(files, config):
     names = rl._PUBLIC | {"Live": "sources.live.live"}
-    entries = "".join(f"::: tfagents_lite.{names[name]}.{name}\n\n" for name in sorted(names, key=str.lower))
+    options = {"Live": "    options: {inherited_members: true}\n"}  # Its base has `close` and `expired`.
+    entries = "".join(
+        f"::: tfagents_lite.{names[name]}.{name}\n{options.get(name, '')}\n" for name in sorted(names, key=str.lower)
+    )
     pages = {
         "reference.md": f"# Docstrings\n\nEach name is `rl.NAME`, but for `Live`, which `online` returns.\n\n{entries}"
     }

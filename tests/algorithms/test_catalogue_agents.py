@@ -208,7 +208,7 @@ def test_a_client_follows_a_new_versions_columns(server, region):
     with rl.serving.Client(server.url, "shop") as client:
         client._take_signature(*client._transport.specs(1))  # As if it had started before version 2.
         assert client({"region": region, "hour": 9}, catalogue=TODAY) == {"sku": "new cap"}
-        assert client._catalogue.columns.fallbacks
+        assert client._requests.catalogue.columns.fallbacks
 
 
 def test_a_floor_is_for_the_items_of_each_request(agent, tmp_path, recwarn):

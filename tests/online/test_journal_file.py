@@ -19,7 +19,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Sequence
 from journals import CHOICE, NUMBER, Writer, cells
 
 import tfagents_lite as rl
-from tfagents_lite.core.columns import Column, Columns
+from tfagents_lite.core.column import Column
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.journal.file import FORMAT_VERSION
 from tfagents_lite.journal.marks import END, Marks

@@ -14,7 +14,8 @@ from tfagents_lite import checks
 from tfagents_lite.compiling.executor import executor_for
 from tfagents_lite.core import nests, spaces
 from tfagents_lite.core.catalogue import Offer
-from tfagents_lite.core.columns import NO_CATALOGUE, Columns, is_frame
+from tfagents_lite.core.column import is_frame
+from tfagents_lite.core.columns import NO_CATALOGUE, Columns
 from tfagents_lite.core.distributions import ILLEGAL
 from tfagents_lite.core.ever_legal import EverLegal
 from tfagents_lite.core.trajectory import Nest, PolicyInput

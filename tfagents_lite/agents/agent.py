@@ -49,7 +49,7 @@ class Agent(Trainable):
 
     seeks_env_reward: ClassVar[bool] = True
     """Whether the env's return says how good its policy is."""
-    _live: Live | None = None
+    _live: Live | JournaledLive | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -187,7 +187,7 @@ class Agent(Trainable):
         min_probability: float | None = None,
         journal: str | os.PathLike[str] | None = None,
         start_from: Any = None,
-    ) -> Live:
+    ) -> Live | JournaledLive:
         """Learns in a loop that you own: `act` now, and `observe` the reward later, in any order, from any thread.
 
         Args:

@@ -17,7 +17,8 @@ from tfagents_lite.agents.keep_best import Keeper
 from tfagents_lite.agents.parts import Parts
 from tfagents_lite.agents.supports import Supports
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import Columns, is_frame
+from tfagents_lite.core.column import is_frame
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.context import Context
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.space_differences import difference

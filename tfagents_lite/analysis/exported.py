@@ -9,7 +9,8 @@ import numpy as np
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.catalogue import Offer
-from tfagents_lite.core.columns import Column, Columns, decode
+from tfagents_lite.core.column import Column, decode
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.nests import replaced
 from tfagents_lite.core.trajectory import Nest

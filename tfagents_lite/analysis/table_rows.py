@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.core.catalogue import Catalogue, Offer
-from tfagents_lite.core.columns import Column, Columns, decode, find_column, spelling
+from tfagents_lite.core.column import Column, decode, find_column, spelling
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs.arrays import count_rows
 

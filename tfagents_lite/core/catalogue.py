@@ -15,16 +15,7 @@ import gymnasium as gym
 import numpy as np
 
 from tfagents_lite.core import spaces
-from tfagents_lite.core.columns import (
-    Column,
-    as_table,
-    decode,
-    encode_inputs,
-    find_column,
-    is_blank,
-    is_frame,
-    spelling,
-)
+from tfagents_lite.core.column import Column, as_table, decode, encode_inputs, find_column, is_blank, is_frame, spelling
 from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.core.nests import Table
 

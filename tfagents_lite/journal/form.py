@@ -12,16 +12,8 @@ import numpy as np
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.catalogue import Offer, packed
-from tfagents_lite.core.columns import (
-    NO_CATALOGUE,
-    Column,
-    Columns,
-    as_table,
-    encode_inputs,
-    find_column,
-    is_frame,
-    spelling,
-)
+from tfagents_lite.core.column import Column, as_table, encode_inputs, find_column, is_frame, spelling
+from tfagents_lite.core.columns import NO_CATALOGUE, Columns
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.reading.reader import ArgumentReader

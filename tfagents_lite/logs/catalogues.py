@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.core.catalogue import Catalogue, Offer, checked_ids, packed
-from tfagents_lite.core.columns import Column, Columns, fold_name, is_blurred_by_float32, spelling
+from tfagents_lite.core.column import Column, fold_name, is_blurred_by_float32, spelling
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.logs import column_types
 from tfagents_lite.logs.roles import Roles, names_in
 from tfagents_lite.logs.table import MISSING_MARKS, Cells, Table, Wanted

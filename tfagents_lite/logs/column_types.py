@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.stats
 
-from tfagents_lite.core.columns import BOOLEANS, Column, as_texts, fold_name, spelling
+from tfagents_lite.core.column import BOOLEANS, Column, as_texts, fold_name, spelling
 from tfagents_lite.logs.arrays import MOST_CATEGORIES
 
 if TYPE_CHECKING:  # Agents import FEW_CHOICES, and must not need pandas.

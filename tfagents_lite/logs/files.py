@@ -18,7 +18,7 @@ import pandas as pd
 from pandas.io.common import get_handle
 
 from tfagents_lite import checks
-from tfagents_lite.core.columns import fold_name
+from tfagents_lite.core.column import fold_name
 from tfagents_lite.logs.catalogues import CatalogueRoles
 from tfagents_lite.logs.roles import Contents, Roles
 from tfagents_lite.logs.table import Table, Wanted

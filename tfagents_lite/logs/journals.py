@@ -14,7 +14,8 @@ import tensorflow as tf
 
 from tfagents_lite import checks
 from tfagents_lite.core.catalogue import latest
-from tfagents_lite.core.columns import Column, Columns, Dropped, spelling
+from tfagents_lite.core.column import Column, spelling
+from tfagents_lite.core.columns import Columns, Dropped
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import concatenate
 from tfagents_lite.journal import steps as stored

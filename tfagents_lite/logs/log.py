@@ -15,11 +15,12 @@ from tfagents_lite import checks
 from tfagents_lite.acting import evaluation
 from tfagents_lite.core import spaces
 from tfagents_lite.core.catalogue import Catalogue, Offer
-from tfagents_lite.core.columns import Columns, Dropped, decode, fold_name, lay_out, to_cells
+from tfagents_lite.core.column import decode, fold_name
+from tfagents_lite.core.columns import Columns, Dropped, lay_out, to_cells
 from tfagents_lite.core.env_spaces import EnvSpaces, check_usable
 from tfagents_lite.core.space_differences import difference
 from tfagents_lite.core.trajectory import Nest
-from tfagents_lite.logs import arrays, journals, lists
+from tfagents_lite.logs import arrays, journals, lists, minari_data
 from tfagents_lite.logs.arrays import copy_batch, fit_to, infer_space, outline
 from tfagents_lite.system import limits
 
@@ -198,7 +199,7 @@ class Log:
 
         `observation_keys` are the parts of a Dict observation to keep. By default, all but text that never changes.
         """
-        given = arrays.read_minari(dataset, observation_keys)
+        given = minari_data.read_minari(dataset, observation_keys)
         next_masks, log = given.pop("next_masks", None), cls.from_arrays(**given)
         if next_masks is not None:
             log._batches["next_masks"] = next_masks

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.columns import Column, Columns, fold_name, spelling
+from tfagents_lite.core.column import Column, fold_name, spelling
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.logs.log import Log
 
 _KEPT, _RUN, _MOST_NUMBERS = 256, 128, 64

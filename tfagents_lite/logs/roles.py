@@ -12,7 +12,8 @@ import pandas as pd
 from scipy import special
 
 from tfagents_lite import checks
-from tfagents_lite.core.columns import Column, Columns, Dropped, fold_name, spelling
+from tfagents_lite.core.column import Column, fold_name, spelling
+from tfagents_lite.core.columns import Columns, Dropped
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.logs import column_types
 from tfagents_lite.logs.arrays import MOST_CATEGORIES, bad_propensities, divide_at_endings, pick_rows, storable_ids

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tfagents_lite.core.columns import BOOLEANS, as_texts, is_blank, spelling
+from tfagents_lite.core.column import BOOLEANS, as_texts, is_blank, spelling
 
 MISSING_MARKS = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N"})
 MISSING_MARKS |= {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"}

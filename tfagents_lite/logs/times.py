@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tfagents_lite.core.columns import as_texts
+from tfagents_lite.core.column import as_texts
 from tfagents_lite.logs.table import Cells
 
 _DATES_LIKE_NUMBERS = ["%m.%Y", "%Y.%m", "%V.%G", "%G.%V", "%m%Y", "%d%m%Y", "%m%d%Y", "%d%m%y", "%m%d%y"]

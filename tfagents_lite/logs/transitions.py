@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfagents_lite.core import spaces
 from tfagents_lite.core.catalogue import chosen_ids
-from tfagents_lite.core.columns import Column, spelling
+from tfagents_lite.core.column import Column, spelling
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.logs import picks

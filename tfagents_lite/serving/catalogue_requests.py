@@ -39,12 +39,8 @@ class CatalogueRequests:
     def inputs(self, states: dict[str, Any], offers: Sequence[Offer]) -> Arrays:
         """From states and offers that are encoded by this version's `columns`."""
         names, catalogue = self._names, self.columns.catalogue
-        inputs: Arrays = {}
         assert catalogue
-        for column in self.columns.state:
-            values = np.atleast_1d(states[column.name])
-            cells = column.decode(values) if column.labels else {column.name: values}
-            inputs |= {names["state"][member]: x for member, x in cells.items()}
+        inputs = {names["state"][member]: x for member, x in self.columns.served_cells(states).items()}
         lengths = inputs[names["length"]] = np.array([len(offer.ids) for offer in offers], np.int32)
         # Each item's place is sent as its id, so that today's ids need not be of the type that the model learnt with.
         width, dtype = int(lengths.max(initial=1)), names["id_dtype"]

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.core.catalogue import id_array
-from tfagents_lite.core.columns import Columns, decode
+from tfagents_lite.core.column import decode
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.core.lists import MOST_ITEMS
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.catalogue_requests import DIGEST, digest_of

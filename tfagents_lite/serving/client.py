@@ -2,24 +2,19 @@
 
 import os
 import reprlib
-from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Dict, Discrete, Tuple
 
 from tfagents_lite import checks
 from tfagents_lite.core.catalogue import Offer
-from tfagents_lite.core.masks import flat_mask, flat_masks, mask_rows
 from tfagents_lite.journal.journal import Journal
-from tfagents_lite.reading.reader import AnyLengthReader
 from tfagents_lite.serving import protocol, transports
-from tfagents_lite.serving.catalogue_requests import CatalogueRequests
 from tfagents_lite.serving.decider import Decider
-from tfagents_lite.serving.padding import Layout
-from tfagents_lite.serving.protocol import Arrays, NotFound, Spec, named_columns, named_leaves
+from tfagents_lite.serving.protocol import Arrays, NotFound
+from tfagents_lite.serving.signature_requests import SignatureRequests
 
 _TRANSPORTS: dict[str, Any] = {"http": transports.Rest, "https": transports.Rest, "grpc": transports.Grpc}
 
@@ -70,8 +65,7 @@ class Client:
         """For each row of `_state`, whether its episode has begun."""
         self._versions: list[int | None] = []
         """For each row of `_state`, the version that wrote it. One version's memory means nothing to another."""
-        self._layout: Layout | None = None
-        self._catalogue: CatalogueRequests | None = None
+        self._requests: SignatureRequests
         self._starting_version: int | None = None
         self._transport = _TRANSPORTS[parts.scheme](parts, name, signature_name, timeout)
         self._decider: Decider | None = None
@@ -104,22 +98,22 @@ class Client:
         So may a `catalogue`, which by default is the one that the model learnt with.
         """
         starts_an_episode = self._state is None or not self._playing.all()
-        if "next_state" in self._wanted and starts_an_episode and self._version is None:
+        if self._requests.has_memory and starts_an_episode and self._version is None:
             self._look_for_a_new_version()
-        if self._catalogue and action_mask is None:
+        if self._requests.catalogue and action_mask is None:
             outputs, single, offers = self._choose_item(observation, catalogue)
-            cells = self._catalogue.columns.decode_actions(self._catalogue.places(outputs), offers)
+            items = self._requests.catalogue  # That of the version which answered.
+            cells = items.columns.decode_actions(items.places(outputs), offers)
             return {name: ids.tolist()[0] if single else ids for name, ids in cells.items()}
-        if catalogue is not None and not self._catalogue:
+        if catalogue is not None and not self._requests.catalogue:
             raise ValueError("This model did not learn from a log with a catalogue, so it cannot take catalogue=...")
-        inputs, single = self._read(observation, reward, action_mask)
-        if "next_state" in self._wanted:
+        inputs, single = self._requests.read(observation, action_mask)
+        inputs |= self._memory(len(next(iter(inputs.values()))), reward)
+        if self._requests.has_memory:
             outputs = self._predict_with_memory(inputs)
         else:
-            outputs, self.last_version = self._transport.predict(self._version, inputs, self._wanted)
-        if self._is_table:
-            return {x: outputs[x].tolist()[0] if single else outputs[x] for x in self._action_names.values()}
-        return self._action(self._action_space, (), outputs, single)
+            outputs, self.last_version = self._transport.predict(self._version, inputs, self._requests.wanted)
+        return self._requests.action(outputs, single)
 
     def act(
         self,
@@ -175,26 +169,26 @@ class Client:
 
     def _choose_item(self, rows: Any, catalogue: Any, may_be_stale: bool = True) -> tuple[Arrays, bool, list[Offer]]:
         """The outputs, whether there was a single row, and the offers. A new version may have other labels or items."""
-        requests = self._catalogue
+        requests = self._requests.catalogue
         assert requests
         try:
             inputs, single, offers = requests.read(rows, catalogue)
-            if "next_state" in self._wanted:
+            if self._requests.has_memory:
                 return self._predict_with_memory(inputs | self._memory(len(offers), 0.0)), single, offers
-            outputs, self.last_version = self._transport.predict(self._version, inputs, self._wanted)
+            outputs, self.last_version = self._transport.predict(self._version, inputs, self._requests.wanted)
             requests.check_current(outputs)
             return outputs, single, offers
         except ValueError:
             if may_be_stale and self._state is None and self._version is None:
                 self._look_for_a_new_version()
-            if not self._catalogue or self._catalogue.digest == requests.digest:
+            if not self._requests.catalogue or self._requests.catalogue.digest == requests.digest:
                 raise
         return self._choose_item(rows, catalogue, may_be_stale=False)
 
     def _look_for_a_new_version(self) -> None:
         """New episodes start on the newest version. If its tensors differ, it must wait until every row has ended."""
         specs, version = self._transport.specs(None)
-        if self._state is None or specs == self._specs:
+        if self._state is None or specs == self._requests.specs:
             self._take_signature(specs, version)
 
     def _predict_with_memory(self, inputs: Arrays) -> Arrays:
@@ -203,11 +197,12 @@ class Client:
         if self._state is not None:
             pairs = zip(self._versions, self._playing, strict=True)
             versions = [version if playing else self._starting_version for version, playing in pairs]
-        outputs = {name: np.empty((len(versions), *spec.shape), spec.dtype) for name, spec in self._wanted.items()}
+        wanted = self._requests.wanted
+        outputs = {name: np.empty((len(versions), *spec.shape), spec.dtype) for name, spec in wanted.items()}
         for version in dict.fromkeys(versions):
             rows = np.flatnonzero([x == version for x in versions])
             try:
-                answer, _ = self._transport.predict(version, {k: x[rows] for k, x in inputs.items()}, self._wanted)
+                answer, _ = self._transport.predict(version, {k: x[rows] for k, x in inputs.items()}, wanted)
             except NotFound as error:
                 if self._version is not None or self._state is None:
                     raise
@@ -222,122 +217,21 @@ class Client:
         return outputs
 
     def _take_signature(self, specs: transports.Signature, version: int | None) -> None:
-        if not any(spec.is_list for spec in specs[0].values()):
-            self._layout = self._catalogue = None
-        elif not self._layout or version is None or version != self._starting_version:
-            self._take_lists(version, masked="action_mask" in specs[0])
-        self._specs, self._starting_version = specs, version
-        self._inputs, outputs = specs
-        leaves = named_leaves("action", self._action_space, taken=self._inputs)
-        served = sorted(name for name in outputs if name.startswith("action"))
-        self._is_table = not served or not any(name.startswith("observation") for name in self._inputs)
-        if self._is_table:
-            served = [name for name in outputs if name not in protocol.ESTIMATES]
-            leaves = {name: ((name,), None) for name in served}
-        elif sorted(leaves) != served:
-            raise ValueError(f"The model's actions are {served}: pass action_space=env.action_space, with those parts.")
-        self._action_names = {path: name for name, (path, _) in leaves.items()}
-        self._wanted = {name: outputs[name] for name in (*served, "next_state") if name in outputs}
-        # In a model with no memory, "state" and "reward" can only be columns of a table.
-        extras = ("action_mask", "state", "reward") if "next_state" in outputs else ("action_mask",)
-        self._extras = [name for name in extras if name in self._inputs]
-
-    def _take_lists(self, version: int | None, masked: bool) -> None:
-        """A signature does not say how its arrays make up lists, so the model is asked for its spaces."""
-        self._layout = Layout.from_json(description := transports.describe(self._transport, version)[0])
-        self._catalogue = CatalogueRequests(description) if "catalogue" in description else None
-        self._reader = AnyLengthReader(self._layout.env_spaces, masked)
-
-    def _read(self, observation: Any, reward: Any, mask: Any) -> tuple[Arrays, bool]:
-        """The model's inputs as a batch, and whether there was a single observation."""
-        if mask is not None and "action_mask" not in self._inputs:
-            own = observation.get("action_mask") if isinstance(observation, Mapping) else None
-            if own is None or not np.array_equal(flat_mask(own), flat_mask(mask)):
-                raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
-        if self._layout:
-            inputs, single = self._read_lists(self._layout, observation, mask)
-        else:
-            inputs, single = self._read_arrays(observation, mask)
-        return inputs | self._memory(len(next(iter(inputs.values()))), reward), single
-
-    def _read_lists(self, layout: Layout, observation: Any, mask: Any) -> tuple[Arrays, bool]:
-        arrays, single = self._reader.observations(observation, only_one=False)
-        inputs = layout.pad(arrays)
-        if "action_mask" in self._inputs:
-            legal = self._reader.masks_with(observation, arrays, mask, needed=True)
-            inputs["action_mask"] = layout.pad_mask(legal, inputs)
-        return inputs, single
-
-    def _read_arrays(self, observation: Any, mask: Any) -> tuple[Arrays, bool]:
-        if self._is_table:
-            columns = named_columns(dict(observation), self._extras)
-            given = {name: observation[column] for name, column in columns.items()}
-        elif "observation" in self._inputs:
-            given = {"observation": observation}
-        else:
-            given = {name: leaf for name, (_, leaf) in named_leaves("observation", observation).items()}
-        specs = {name: spec for name, spec in self._inputs.items() if name not in self._extras}
-        leaves = {name: _array(name, given.get(name), spec) for name, spec in specs.items()}
-        batches = {x.shape[: x.ndim - len(specs[name].shape)] for name, x in leaves.items()}
-        if len(batches) > 1:
-            raise ValueError(f"The parts of the observation have different batch shapes: {sorted(batches)}.")
-        (batch,) = batches
-        count = batch[0] if batch else 1
-        inputs = {name: x if batch else x[None] for name, x in leaves.items()}
-        if "action_mask" in self._inputs:
-            inputs["action_mask"] = _masks(mask, count, *self._inputs["action_mask"].shape)
-        return inputs, not batch
+        if version is not None and version == self._starting_version and specs == self._requests.specs:
+            return  # With memory each episode starts here, and `describe` would cost it a request.
+        # A signature does not say how its arrays make up lists, so the model is asked for its spaces.
+        has_lists = any(spec.is_list for spec in specs[0].values())
+        description = transports.describe(self._transport, version)[0] if has_lists else None
+        self._requests, self._starting_version = SignatureRequests(specs, description, self._action_space), version
 
     def _memory(self, count: int, reward: Any) -> Arrays:
         """The state and the last reward, where the model takes them. Both are 0 as an episode starts."""
-        specs = {name: self._inputs[name] for name in ("state", "reward") if name in self._extras}
-        inputs: Arrays = {name: np.zeros((count, *spec.shape), spec.dtype) for name, spec in specs.items()}
+        inputs = self._requests.empty_memory(count)
         if self._state is None:
             return inputs
         if count != len(self._state):
             raise ValueError(f"The client holds {len(self._state)} episodes, not {count}: reset() it to play others.")
         inputs["state"][self._playing] = self._state[self._playing]
-        if "reward" in specs:
-            earned = _array("reward", reward, specs["reward"])
-            if earned.size not in (1, count):
-                raise ValueError(f"reward must be one number, or one for each of {count} rows, not {earned.size}.")
-            np.copyto(inputs["reward"], earned, where=self._playing)
+        if "reward" in inputs:
+            np.copyto(inputs["reward"], self._requests.read_reward(reward, count), where=self._playing)
         return inputs
-
-    def _action(self, space: Any, path: tuple[Any, ...], outputs: Arrays, single: bool) -> Any:
-        if isinstance(space, Dict):
-            return {key: self._action(part, (*path, key), outputs, single) for key, part in space.items()}
-        if isinstance(space, Tuple):
-            return tuple(self._action(part, (*path, index), outputs, single) for index, part in enumerate(space))
-        batch = outputs[self._action_names[path]]
-        if not single:
-            return batch
-        is_choice = isinstance(space, Discrete) or (space is None and batch.dtype.kind in "iu")
-        return batch[0] if is_choice else batch[0, ...]
-
-
-def _array(name: str, value: Any, spec: Spec) -> np.ndarray:
-    """One value or a batch, in the signature's dtype."""
-    given = np.asarray(value)
-    if spec.dtype == object:
-        if given.ndim > 1 or not all(isinstance(label, str) for label in given.flat):
-            raise ValueError(f"The model needs {name}, but it is missing or is not text.")
-        return given.astype(object)
-    if given.dtype.kind not in "biuf":
-        raise ValueError(f"The model needs {name}, but it is missing or is not numbers.")
-    if spec.shape not in (given.shape, given.shape[1:]):
-        raise ValueError(
-            f"{name} has shape {given.shape}, but must have {spec.shape}, with or without a leading batch axis."
-        )
-    with np.errstate(invalid="ignore", over="ignore"):
-        array = given.astype(spec.dtype)
-    if spec.dtype.kind != "f" and not np.array_equal(array, given):
-        raise ValueError(f"{name} holds a value that is not {spec.dtype}.")
-    return array
-
-
-def _masks(mask: Any, count: int, size: int) -> np.ndarray:
-    """`[count, size]`, from one mask for all rows, or one for each."""
-    if mask is None:
-        raise ValueError("The model needs action_mask, but it is missing.")
-    return mask_rows(flat_masks(mask, count, size) if count > 1 else flat_mask(mask), count, size)

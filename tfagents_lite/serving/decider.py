@@ -48,24 +48,18 @@ class Model:
     def inputs(self, request: Request, given: Any, action_mask: Any) -> Arrays:
         if self._catalogue:
             return self._catalogue.inputs(request.observation, request.offers or ())
-        legal = request.legal
+        takes_mask = "action_mask" in self._inputs
         if self._lists:
             layout, reader = self._lists
-            arrays, _ = reader.observations(given, only_one=True)
-            inputs = layout.pad(arrays)
-            if "action_mask" in self._inputs:
-                legal = layout.pad_mask(reader.masks_with(given, arrays, action_mask, needed=True), inputs)
-        elif columns := self.form.columns:
-            cells: Arrays = {}
-            for column in columns.state:
-                values = request.observation[column.name]
-                cells |= column.decode(values) if column.labels else {column.name: values}
+            return layout.read(reader, given, action_mask, only_one=True, takes_mask=takes_mask)[0]
+        if columns := self.form.columns:
+            cells = columns.served_cells(request.observation)
             inputs = {name: cells[column] for name, column in self._names["observations"].items()}
         else:
-            if action_mask is not None and "action_mask" not in self._inputs:
+            if action_mask is not None and not takes_mask:
                 raise ValueError("This model takes no action_mask, other than one that is part of the observation.")
             inputs = {name: x for name, (_, x) in named_leaves("observation", request.observation).items()}
-        return inputs | {"action_mask": legal} if "action_mask" in self._inputs else inputs
+        return inputs | {"action_mask": request.legal} if takes_mask else inputs
 
     def action(self, outputs: Arrays, request: Request) -> str:
         form, names = self.form, self._names["actions"]

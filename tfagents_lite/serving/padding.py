@@ -12,6 +12,7 @@ from tfagents_lite.core import spaces
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.lists import MOST_EDGES, MOST_ITEMS
 from tfagents_lite.core.nests import EDGE, Leaf, Table
+from tfagents_lite.reading.reader import AnyLengthReader
 from tfagents_lite.serving.protocol import Arrays, check_padded, named_paths
 
 
@@ -58,6 +59,16 @@ class Layout:
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Self:
         return cls(EnvSpaces.from_description({"candidates": None, "sets": (), **description}))
+
+    def read(
+        self, reader: AnyLengthReader, observation: Any, mask: Any, *, only_one: bool, takes_mask: bool
+    ) -> tuple[Arrays, bool]:
+        """The inputs for what a caller gave, and whether that was a single observation."""
+        arrays, single = reader.observations(observation, only_one)
+        inputs = self.pad(arrays)
+        if takes_mask:
+            inputs["action_mask"] = self.pad_mask(reader.masks_with(observation, arrays, mask, needed=True), inputs)
+        return inputs, single
 
     def pad(self, arrays: Sequence[np.ndarray]) -> Arrays:
         """The inputs for a batch as an `AnyLengthReader` gives it."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.core.columns import Column, Columns, decode
+from tfagents_lite.core.column import Column, decode
+from tfagents_lite.core.columns import Columns
 from tfagents_lite.models.policy import Policy
 from tfagents_lite.serving.protocol import ESTIMATES, Arrays, named_columns
 from tfagents_lite.serving.signature import Signature, Tensors

@@ -18,9 +18,9 @@ from tfagents_lite.learning.exploration import PinkNoise
 from tfagents_lite.logs.journals import read_decisions
 from tfagents_lite.logs.log import Log
 from tfagents_lite.reading.outcome import foreign_episode
+from tfagents_lite.sources.live.background import NO_LOG, BackgroundLearner, needs_next_mask
 from tfagents_lite.sources.live.backlog import Backlog, Internals, spans_of
 from tfagents_lite.sources.live.latest import USUAL_BYTES, USUAL_STEPS
-from tfagents_lite.sources.live.live import NO_LOG, Live, needs_next_mask
 from tfagents_lite.sources.live.source import LiveSource
 from tfagents_lite.sources.loop import Loop
 
@@ -30,8 +30,8 @@ _LATEST = """
     SELECT decision, 2 * length(inputs) FROM rewards JOIN decisions ON decision = id ORDER BY number DESC LIMIT ?"""
 
 
-class JournaledLive(Live):
-    """It returns from its constructor once it has learnt from the journal's backlog.
+class JournaledLive(BackgroundLearner):
+    """It has the methods of `Live`. It returns from its constructor once it has learnt from the journal's backlog.
 
     Args:
         marks: the agent's, which move with its weights.
@@ -82,6 +82,7 @@ class JournaledLive(Live):
         ticket: Any = None,
         catalogue: Any = None,
     ) -> tuple[Any, Any]:
+        """As `Live.act`. The decision is in the journal when it returns."""
         self._check_can_act(episode)
         names, arguments = self._journal.names(ticket, episode), (observation, action_mask, catalogue)
         # Retries are rare, and each call into SQLite hands Python's lock to the learner. So it looks for one last.
@@ -108,6 +109,7 @@ class JournaledLive(Live):
         *,
         next_catalogue: Any = None,
     ) -> None:
+        """As `Live.observe`, for any of the journal's tickets."""
         self._check_open()
         self._raise_failure()
         outcome = reward, next_observation, terminated, truncated, next_action_mask
@@ -115,6 +117,7 @@ class JournaledLive(Live):
         self._hand_over_due()
 
     def to_log(self) -> Log:
+        """The journal's latest observed steps."""
         with Journal(self._journal) as journal, journal.file.transaction(writes=False):  # `act` need not wait for it.
             if not (latest := journal.file.read(_LATEST, [self._log_capacity or USUAL_STEPS])):
                 raise ValueError(NO_LOG)
@@ -126,6 +129,7 @@ class JournaledLive(Live):
 
     @property
     def pending(self) -> int:
+        """The journal's tickets that wait for `observe`."""
         return self._journal.pending
 
     def close(self) -> None:
