@@ -120,8 +120,8 @@ CASES = {
     ),
     "unreal-screen": (
         "UNREAL",
-        env(Box(0, 255, (80, 80, 1), np.uint8)),
-        lambda: {"auxiliary": [rl.PixelControl(cell_size=10)], "auxiliary_replay": 8, "optimizer": sgd()},
+        env(Box(0, 255, (120, 120, 1), np.uint8)),
+        lambda: {"auxiliary": [rl.PixelControl(cell_size=15)], "auxiliary_replay": 8, "optimizer": sgd()},
     ),
     "unreal-pixels": (
         "UNREAL",

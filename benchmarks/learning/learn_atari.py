@@ -59,7 +59,7 @@ CASES = [
 for game in ("Breakout", "SpaceInvaders", "Qbert"):
     # The steps set the pace of the annealing. Each is about what fits in the hour.
     CASES += [
-        Case(game, "PPO, an hour", partial(ours, "PPO", game, steps=4_500_000, seconds=HOUR), seeds=2),
+        Case(game, "PPO, an hour", partial(ours, "PPO", game, steps=3_800_000, seconds=HOUR), seeds=2),
         Case(game, f"PPO of {EARLIER}, an hour", partial(ours, EARLIER, game, steps=2_000_000, seconds=HOUR), seeds=2),
     ]
 for label, options in {"PPO": {}, "PPO + RND": {"rnd": True}, "RANDAL": {"agent": "RANDAL"}}.items():

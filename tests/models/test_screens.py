@@ -37,10 +37,10 @@ def seen_by_cnn(trunk, screens):
 @pytest.mark.parametrize(
     ("shape", "factor", "channels_last"),
     [
-        ((120, 161, 3), 3, lambda x: x),
-        ((4, 84, 84), 2, lambda x: x.transpose(0, 2, 3, 1)),
-        ((2, 81, 90, 3), 2, lambda x: x.transpose(0, 2, 3, 1, 4).reshape(-1, 81, 90, 6)),
-        ((79, 200), 1, lambda x: x[..., None]),
+        ((180, 241, 3), 3, lambda x: x),
+        ((4, 84, 84), 1, lambda x: x.transpose(0, 2, 3, 1)),
+        ((2, 121, 130, 3), 2, lambda x: x.transpose(0, 2, 3, 1, 4).reshape(-1, 121, 130, 6)),
+        ((119, 200), 1, lambda x: x[..., None]),
     ],
 )
 def test_a_screen_is_shrunk_and_its_mean_taken_off(shape, factor, channels_last):
@@ -60,8 +60,8 @@ def test_a_screen_is_shrunk_and_its_mean_taken_off(shape, factor, channels_last)
 
 
 def test_bonuses_and_tasks_see_the_newest_frame_at_that_size():
-    stacks = np.random.default_rng(0).integers(256, size=(2, 4, 84, 84), dtype="u1")
-    frames = newest_frame(Box(0, 255, (4, 84, 84), np.uint8), stacks, "compact")
+    stacks = np.random.default_rng(0).integers(256, size=(2, 4, 120, 120), dtype="u1")
+    frames = newest_frame(Box(0, 255, (4, 120, 120), np.uint8), stacks, "compact")
     np.testing.assert_allclose(frames, plain_shrink(stacks[:, -1, :, :, None] / 255, 2), atol=1e-6)
 
 

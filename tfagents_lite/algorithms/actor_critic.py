@@ -13,6 +13,7 @@ from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.distributions import ActionDistribution
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Rollout
+from tfagents_lite.envs.host.info_metrics import LOST_LIFE
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.settings import Settings, setting
 from tfagents_lite.losses.value import explained_variance, value_loss
@@ -26,7 +27,13 @@ class ActorCriticSettings(Settings):
     entropy_weight: float | Schedule = setting(0.0, scheduled(checks.number(0)))
     value_weight: float = setting(0.5, checks.number(0))
     append_time: bool = setting(False, checks.flag)
+    episodic_life: bool = setting(False, checks.flag)
     initial_std: float = setting(1.0, checks.number(1e-4, 1e2))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.episodic_life and self.memory:
+            raise ValueError("episodic_life would clear the memory in training, but not in play: use one of them.")
 
 
 class ActorCriticLearner(Learner):
@@ -46,10 +53,12 @@ class ActorCriticLearner(Learner):
             self.policy.log_std.assign(tf.fill([size], math.log(settings.initial_std)))
 
     def endings(self, rollout: Rollout) -> tf.Tensor:
-        steps = rollout.trajectory
+        steps, endings = rollout.trajectory, rollout.trajectory.terminated
         if self.settings.append_time:  # The critic sees the limit coming, so the limit is a real ending.
-            return steps.terminated | (steps.successor.elapsed >= self.env_spaces.time_limit)
-        return steps.terminated
+            endings |= steps.successor.elapsed >= self.env_spaces.time_limit
+        if LOST_LIFE in steps.extras:
+            endings |= steps.extras[LOST_LIFE] > 0
+        return endings
 
     def tolerates_lag(self) -> bool:
         return not self.whole_episodes

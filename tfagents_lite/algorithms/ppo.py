@@ -11,6 +11,7 @@ from tfagents_lite.algorithms.actor_critic import ActorCriticAgent, ActorCriticL
 from tfagents_lite.core.batch import Batch
 from tfagents_lite.core.constraints import Limit, check_constraints
 from tfagents_lite.core.distributions import ActionDistribution
+from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.envs.host.info_metrics import GREEDY
 from tfagents_lite.learning.minibatches import for_each_minibatch
 from tfagents_lite.learning.settings import setting
@@ -61,7 +62,7 @@ _LATE_REWARDS = {"gae_lambda": 0.95, "learning_rate_factor": 1.0}
 # From a wide policy, a body learns to move by falling over, and keeps to that.
 LOCOMOTION = {"initial_std": 0.4, "learning_rate": 4e-4, "gae_lambda": 0.93, "batch_size": 128, "rollout_size": 2048}
 NATURE_CNN = {"cnn": "nature", "learning_rate": 2.5e-4, "update_epochs": 4, "clip_ratio": 0.1, "entropy_weight": 0.01}
-NATURE_CNN |= _LATE_REWARDS
+NATURE_CNN |= {"episodic_life": False, **_LATE_REWARDS}
 
 _PICKING = {
     "learning_rate": 1e-3,
@@ -83,13 +84,18 @@ def _for_compact_cnn(task: Task) -> dict[str, Any]:
     values = {"cnn": "compact", "learning_rate": 7e-4, "update_epochs": 3, "clip_ratio": 0.2}
     if task.settings.has_bonus or task.uses("memory"):
         return values
-    return values | {
+    values |= {
         # The first rate finds a rough policy soon, but is too noisy to refine it quickly.
         "learning_rate": Linear(7e-4, 3.5e-4, 500_000),
         "learning_rate_factor": OverBudget(1.0, 0.3),
         # With less at first, a policy is soon certain and stops trying other moves.
         "entropy_weight": OverBudget(0.03, 0.003, share=0.75),
     }
+    if not task.spaces.is_atari:
+        return values
+    # A game takes millions of steps, and its emulator is quick, so new steps are worth more than a third pass.
+    values |= {"update_epochs": 2, "rollout_size": 2048, "learning_rate": Linear(1e-3, 5e-4, 500_000)}
+    return values | {"episodic_life": True}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -144,3 +150,6 @@ class PPO(ActorCriticAgent):
         "screen": NATURE_CNN,
         "compact cnn": _for_compact_cnn,
     }
+
+    def default_num_envs(self, env_spaces: EnvSpaces) -> int:
+        return 32 if env_spaces.is_atari and env_spaces.has_screen else super().default_num_envs(env_spaces)

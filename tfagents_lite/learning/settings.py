@@ -184,6 +184,10 @@ class Settings(Declared):
     def append_time(self) -> bool:
         return False
 
+    @property
+    def episodic_life(self) -> bool:
+        return False
+
 
 class StoreSettings(Settings):
     """What is kept in a replay, and how it is drawn."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfagents_lite.core import spaces
 from tfagents_lite.models.normalization import RunningMoments
 
-LEAST_SIDE = 40
+LEAST_SIDE = 60
 """A screen shrinks by the largest whole factor that leaves its shorter side so many pixels."""
 _LEAST_STD = 0.02
 """Of the range of a pixel. A screen that has hardly changed so far would otherwise be blown up."""

@@ -16,6 +16,7 @@ from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.column_view import in_columns
 from tfagents_lite.envs.graph_env import GraphBatch, GraphEnv, GymnasiumView
 from tfagents_lite.envs.host.batch import HostBatch
+from tfagents_lite.envs.host.info_metrics import LIVES
 from tfagents_lite.envs.host.steppers import EnvList
 from tfagents_lite.envs.ids import find_spec, game_or_same, twin_of
 from tfagents_lite.learning.trainer import Trainer
@@ -188,6 +189,10 @@ def make_runner(trainer: Trainer, envs: EnvBatch, episodes: EpisodeWindow, steps
         kind = EpisodeRunner
     elif envs.lags:
         kind = LaggingRunner
+    if learner.settings.episodic_life:
+        if not envs.stepper or envs.env_spaces.game:
+            raise ValueError('episodic_life=True reads info["lives"], so it needs a Gymnasium env: leave it out.')
+        envs.stepper.tally.watch_lives()
     if isinstance(envs, HostBatch):
         envs.lay_out(learner.torso.joiner)
     runner = kind(trainer.start(envs.num_envs, steps), envs, steps, trainer.context, episodes, trainer.teacher)
@@ -221,7 +226,8 @@ def open_envs(request: Request, needs: Needs) -> EnvBatch:
         if not isinstance(sample, EnvList) or isinstance(sample.envs[0], GymnasiumView):
             raise ValueError(CANNOT_SPREAD)
     count = request.num_envs or max(needs.num_envs(sample.env_spaces), request.processes)
-    stepper = env_processes.spread(make, sample, count, request.processes, [*wanted, *needs.info_keys], needs.seed)
+    keys = [*wanted, *needs.info_keys, LIVES]
+    stepper = env_processes.spread(make, sample, count, request.processes, keys, needs.seed)
     stepper.read_as(needs.env_spaces)
     stepper.pick_from(needs.candidates)
     return HostBatch(stepper, wanted, needs.info_keys)

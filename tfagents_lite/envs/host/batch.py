@@ -21,6 +21,7 @@ from tfagents_lite.copies.outside_use import FIRST_STEPS
 from tfagents_lite.core import spaces
 from tfagents_lite.core.trajectory import Nest
 from tfagents_lite.envs.batch import EnvBatch, Outcome, View
+from tfagents_lite.envs.host.info_metrics import LOST_LIFE
 from tfagents_lite.envs.host.steppers import Stepper
 from tfagents_lite.system import private, stopping
 
@@ -152,6 +153,8 @@ class HostBatch(HostCalls, EnvBatch):
         return self.stepper.method(name)
 
     def take_over(self, other: "HostBatch") -> None:
+        if LOST_LIFE in self.stepper.tally.of_last_step:
+            other.stepper.tally.watch_lives()
         self._use(other.stepper)
 
     def begin_epoch(self) -> bool:

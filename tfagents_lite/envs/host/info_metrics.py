@@ -18,6 +18,8 @@ UNASKED = {"is_success": "success_rate", STRAYED: STRAYED, VERSUS_RANDOM: VERSUS
 GREEDY, CHANGE = "(greedy)", " (change)"
 """What a constraint asks for at each step beside plain keys: whether the next action is to be greedy, and as
 `key + CHANGE` how far a number has moved in that step."""
+LIVES, LOST_LIFE = "lives", "(lost life)"
+"""The key that ALE has, and whether its number has fallen in a step."""
 _TAKEN = ("epoch", "env_steps", "episodes", "episode_return", "episode_length", "loss", "steps_per_second")
 _REDUCERS: dict[str, Any] = {"last": lambda _, new: new, "sum": float.__add__, "mean": float.__add__, "max": max}
 
@@ -89,9 +91,14 @@ class Tally:
         self._first_values = {key.removesuffix(CHANGE): (0.0, 0) for key in each_step if key.endswith(CHANGE)}
         """The mean and the count of the values with which episodes have begun."""
         self._running: list[dict[str, tuple[float, int]]] = [{} for _ in self.latest]
+        self._lives: dict[int, float] = {}
+
+    def watch_lives(self) -> None:
+        self.of_last_step.setdefault(LOST_LIFE, np.zeros(len(self.latest), np.float32))
+        self.watching = True
 
     def restart(self) -> None:
-        self._running = [{} for _ in self.latest]
+        self._running, self._lives = [{} for _ in self.latest], {}
         if self._greedy:
             self._greedy.restart()
 
@@ -103,6 +110,8 @@ class Tally:
         for key in self._plain:
             reader = "constraint" if self._greedy and key in self._wanted else "reward stream"
             self.of_last_step[key][env] = _required(key, info, reader)
+        if LOST_LIFE in self.of_last_step:
+            self._count_lives(env, info)
         if self._greedy:
             self._greedy.step(env)
             for key in self._first_values:  # A last value need be in no info but the last.
@@ -126,6 +135,7 @@ class Tally:
         figures = {name: as_number(info[key]) for key, name in UNASKED.items() if key in info}
         self.latest[env] = {name: float(x) for name, x in figures.items() if x is not None} | self.so_far(env)
         self._running[env] = {}
+        self._lives.pop(env, None)
         if self.finished is not None and self.latest[env]:
             self.finished.append(
                 self.latest[env] | {GREEDY: self._greedy.end(env)} if self._greedy else self.latest[env]
@@ -147,6 +157,14 @@ class Tally:
         """A row of NaN that has every name, and then the episodes that have ended since the last call."""
         finished, self.finished = self.finished or [], []
         return [dict.fromkeys(self.names, math.nan), *finished]
+
+    def _count_lives(self, env: int, info: Mapping[str, Any]) -> None:
+        if (lives := as_number(info.get(LIVES))) is None:
+            raise ValueError(
+                f'episodic_life=True needs a number as info["lives"], but the info is {reprlib.repr(info)}: '
+                "pass episodic_life=False."
+            )
+        self.of_last_step[LOST_LIFE][env], self._lives[env] = lives < self._lives.get(env, lives), lives
 
     def _change(self, env: int, key: str, info: Mapping[str, Any]) -> float:
         """An episode's first value is measured from the usual first one, which no action can be blamed for."""
