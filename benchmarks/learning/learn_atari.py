@@ -54,7 +54,6 @@ def share_with_key(returns):
 CASES = [
     Case("Pong", "PPO", partial(ours, "PPO", "Pong", steps=2_000_000, score=15), seeds=3),
     Case("Pong", "Stable-Baselines3", partial(theirs, "Pong", 15), seeds=1),
-    Case("Breakout", "PPO, 1M", partial(ours, "PPO-1M", "Breakout", steps=1_000_000), seeds=2),
 ]
 for game in ("Breakout", "SpaceInvaders", "Qbert"):
     # The steps set the pace of the annealing. Each is about what fits in the hour.

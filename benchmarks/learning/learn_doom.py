@@ -9,6 +9,8 @@ import vizdoom.gymnasium_wrapper
 from harness import OUTPUT, Case, main
 
 import tfagents_lite as rl
+from tfagents_lite.envs.ids import ATARI_SPACES
+from tfagents_lite.learning.tasks.unreal import suitable_tasks
 
 EPOCH = 25_000
 
@@ -24,22 +26,24 @@ def train(task, steps, make_agent, seed):
     return {"score": curve[-1][1], "curve": curve}
 
 
-def with_rnd(seed):
-    return rl.PPO(seed=seed, intrinsic=rl.RND())
+def with_rnd(seed, **options):
+    return rl.PPO(seed=seed, intrinsic=rl.RND(**options))
 
 
 def unreal_without(left_out, seed):
-    tasks = [rl.PixelControl(), rl.RewardPrediction(0.1), rl.ValueReplay()]
+    tasks = suitable_tasks(ATARI_SPACES)  # Any screen with a choice of actions gets all three.
     return rl.UNREAL(seed=seed, auxiliary=[task for task in tasks if not isinstance(task, left_out)])
 
 
 PPOS = {"PPO": rl.PPO, "PPO + RND": with_rnd, "RANDAL": rl.RANDAL}
+BARE = {"no habituation": partial(with_rnd, habituation=False)}
 A2CS = {"A2C": rl.A2C, "UNREAL": rl.UNREAL}
 for kind in (rl.PixelControl, rl.RewardPrediction, rl.ValueReplay):
     A2CS[f"no {kind.__name__}"] = partial(unreal_without, kind)
+TASKS = [("MyWayHome", 1_000_000, PPOS | BARE), ("HealthGatheringSupreme", 400_000, A2CS | PPOS)]
 CASES = [
     Case(task, label, partial(train, task, steps, make_agent), seeds=3)
-    for task, steps, agents in [("MyWayHome", 1_000_000, PPOS), ("HealthGatheringSupreme", 400_000, A2CS | PPOS)]
+    for task, steps, agents in TASKS
     for label, make_agent in agents.items()
 ]
 

@@ -9,7 +9,8 @@ from handmade import learner_of, rollout_of
 import tfagents_lite as rl
 from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import PolicyInput, fold_batch
-from tfagents_lite.learning.rewards.rnd import Distillation, FirstVisits
+from tfagents_lite.learning.rewards.revisits import FirstVisits, Habituation
+from tfagents_lite.learning.rewards.rnd import Distillation
 from tfagents_lite.models.encoders import newest_frame
 from tfagents_lite.runners.returns import with_advantages
 
@@ -159,3 +160,34 @@ def test_first_visits_are_those_that_a_set_for_each_episode_finds():
         assert is_first == (places[step, 1, env] not in places[step - elapsed[step, env] : step + 1, 0, env])
     with pytest.raises(ValueError, match="first_visits"):
         rl.DQN(intrinsic=rl.RND(first_visits=True)).fit(probes.Counter, 8)
+
+
+def test_habituation_is_the_error_over_the_mean_of_like_errors_in_the_last_512_steps():
+    generator, habits = np.random.default_rng(0), Habituation(2, 3)
+    colours, errors = np.float32(generator.uniform(0, 0.2, (600, 2, 3))), np.float32(generator.uniform(1, 9, (600, 2)))
+    found = np.concatenate([habits.update(colours[rows], errors[rows] ** 2) for rows in np.split(np.arange(600), 3)])
+    for (step, env), bonus in np.ndenumerate(found):
+        recent = slice(max(0, step - 511), step + 1)
+        likeness = np.exp(-np.mean((colours[recent, env] - colours[step, env]) ** 2, axis=-1) / 0.04**2)
+        assert bonus == pytest.approx(errors[step, env] / np.mean(likeness * errors[recent, env]), rel=1e-4)
+
+
+@pytest.mark.parametrize("habituation", [None, False])
+def test_a_plain_new_room_outbids_a_textured_old_one_only_with_habituation(habituation):
+    screens = np.random.default_rng(0).integers(256, size=(33, 1, 36, 36, 3), dtype="u1")
+    screens[-1] = 100
+    agent = rl.PPO(seed=0, cnn="compact", intrinsic=rl.RND(warmup_steps=0, habituation=habituation))
+    learner = learner_of(agent, Box(0, 255, screens.shape[2:], np.uint8))
+    learner.streams.start(1)
+    *textured, plain = learner.streams.all[1].rewards(rollout_of(screens).trajectory).numpy()[:, 0]
+    assert plain > max(textured) if habituation is None else plain < min(textured)
+    assert learner.streams.given_weights[1] == (0.05 if habituation is None else 0.5)
+
+
+def test_habituation_is_refused_with_a_replay_or_with_no_screen():
+    with pytest.raises(ValueError, match=r"RND\(habituation=False\)"):
+        learner_of(
+            rl.DQN(cnn="compact", intrinsic=rl.RND()), Box(0, 255, (36, 36), np.uint8)
+        ).streams.check_replayable()
+    with pytest.raises(ValueError, match="habituation compares colours"):
+        started(habituation=True)

@@ -82,20 +82,18 @@ _PICKING = {
 def _for_compact_cnn(task: Task) -> dict[str, Any]:
     """With their background off, screens bear steps as large as vectors do."""
     values = {"cnn": "compact", "learning_rate": 7e-4, "update_epochs": 3, "clip_ratio": 0.2}
-    if task.settings.has_bonus or task.uses("memory"):
+    if task.settings.has_bonus:
+        return values | {"learning_rate": 3e-4}  # This rate never falls, and a higher one unsettles the policy.
+    if task.uses("memory"):
         return values
-    values |= {
+    return values | {
         # The first rate finds a rough policy soon, but is too noisy to refine it quickly.
         "learning_rate": Linear(7e-4, 3.5e-4, 500_000),
         "learning_rate_factor": OverBudget(1.0, 0.3),
         # With less at first, a policy is soon certain and stops trying other moves.
-        "entropy_weight": OverBudget(0.03, 0.003, share=0.75),
+        "entropy_weight": OverBudget(0.03, 0.005, share=0.4),
+        "episodic_life": task.spaces.is_atari,
     }
-    if not task.spaces.is_atari:
-        return values
-    # A game takes millions of steps, and its emulator is quick, so new steps are worth more than a third pass.
-    values |= {"update_epochs": 2, "rollout_size": 2048, "learning_rate": Linear(1e-3, 5e-4, 500_000)}
-    return values | {"episodic_life": True}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")

@@ -16,7 +16,7 @@ from tfagents_lite.core.distributions import join
 from tfagents_lite.system import private
 
 HIDDEN_GAIN = math.sqrt(2)
-SCREEN_CONVOLUTIONS = {"nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "compact": [(16, 8, 4), (32, 4, 2)]}
+SCREEN_CONVOLUTIONS = {"nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "compact": [(32, 8, 4), (32, 4, 2)]}
 """Filters, kernel size and stride. The compact ones are for a screen that has been shrunk."""
 SCREEN_FEATURES = {"nature": 512, "compact": 256}
 _SMALL_GRID = 1024

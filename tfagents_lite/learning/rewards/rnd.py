@@ -15,6 +15,7 @@ from tfagents_lite.core.env_spaces import EnvSpaces
 from tfagents_lite.core.trajectory import Nest, Trajectory, fold_batch, shape_of, take, unfold_batch, zeros
 from tfagents_lite.learning.minimizer import Adam, Minimizer
 from tfagents_lite.learning.rewards.env_reward import ReturnScale
+from tfagents_lite.learning.rewards.revisits import FirstVisits, Habituation
 from tfagents_lite.learning.rewards.streams import RewardStream
 from tfagents_lite.models.encoders import newest_frame
 from tfagents_lite.models.layers import HIDDEN_GAIN, SCREEN_FEATURES, convolutions, dense_stack, flatten
@@ -23,7 +24,6 @@ from tfagents_lite.models.normalization import Normalizer, WideNormalizer
 from tfagents_lite.models.preprocessing import as_floats
 
 _BATCH_SIZE = 256
-_REMEMBERED_STEPS = 512
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -31,20 +31,22 @@ class RND(RewardStream):
     """Pays the error of a predictor that learns to copy a fixed random network, so it pays for novelty.
 
     Args:
-        weight: of the bonus's advantages, where the env's have 1.
+        weight: of the bonus's advantages, where the env's have 1. None is 0.5, or 0.05 with habituation.
         gamma: the bonus's own discount.
         episodic: whether its returns stop at an episode's end. If they do, the agent avoids risks.
         learning_rate: of the predictor. None is 5e-3, or 1e-4 for screens.
         update_share: how many samples the predictor trains on for each env step.
         warmup_steps: the agent's first env steps, which only feed the observation statistics.
         first_visits: pays only for an observation that is new in its episode. For discrete worlds, such as mazes.
+        habituation: measures a screen's error against those of recent screens of a like colour. None is True
+            with the compact CNN.
     """
 
     only_explores = True
 
     def __init__(
         self,
-        weight: float = 0.5,
+        weight: float | None = None,
         gamma: float = 0.99,
         episodic: bool = False,
         *,
@@ -52,23 +54,39 @@ class RND(RewardStream):
         update_share: float = 1.0,
         warmup_steps: int = 1000,
         first_visits: bool = False,
+        habituation: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(weight, checks.number(0, 1)("gamma", gamma), episodic, **kwargs)
+        super().__init__(0.5 if weight is None else weight, checks.number(0, 1)("gamma", gamma), episodic, **kwargs)
+        if weight is None:
+            self.weight = None
         self.learning_rate = checks.optional(checks.positive)("learning_rate", learning_rate)
         self.update_share = checks.number(0, 100)("update_share", checks.positive("update_share", update_share))
         self.warmup_steps = checks.integer(0)("warmup_steps", warmup_steps)
         self.first_visits = checks.flag("first_visits", first_visits)
+        self.habituation = checks.optional(checks.flag)("habituation", habituation)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("weight", "gamma", "episodic", "learning_rate", "update_share", "warmup_steps", "first_visits")
-        return {name: getattr(self, name) for name in names}
+        names = ("weight", "gamma", "episodic", "learning_rate", "update_share", "warmup_steps")
+        return {name: getattr(self, name) for name in (*names, "first_visits", "habituation")}
 
     def setup(self, env_spaces: EnvSpaces) -> None:
+        self._habituates = env_spaces.cnn == "compact" if self.habituation is None else self.habituation
+        if self._habituates and not env_spaces.has_only_pictures:
+            raise ValueError(
+                "RND's habituation compares colours, so it needs screens from 0 to 255, 0 to 1 or -1 to 1, "
+                f"not {env_spaces.observation}: pass habituation=False."
+            )
         self.networks = Distillation(env_spaces, name="networks")
         self.return_scale = ReturnScale()
         optimizer = Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
         self._minimizer = Minimizer(optimizer, [self.networks.predictor], self.context, "optimizer")
+
+    @property
+    def weight_in_use(self) -> Any:
+        # A habituated bonus never fades, so it must be too small to outbid a rare reward.
+        default = 0.05 if self._habituates else 0.5
+        return default if self.weight is None else self.weight
 
     @property
     def optimizer(self) -> keras.Optimizer:
@@ -77,12 +95,18 @@ class RND(RewardStream):
     def start(self, num_envs: int) -> None:
         self.return_scale.start(num_envs)
         self._visits = FirstVisits(num_envs) if self.first_visits else None
+        self._habits = Habituation(num_envs, self.networks.channels) if self._habituates else None
 
     def check_replayable(self) -> None:
         if self.first_visits:
             raise ValueError(
                 "RND(first_visits=True) needs each episode from its start, which replayed steps lack: "
                 "leave it off, or use an agent with no replay, such as PPO."
+            )
+        if self._habituates:
+            raise ValueError(
+                "RND's habituation needs the steps before each one, which replayed steps lack: "
+                "pass RND(habituation=False), or use an agent with no replay, such as PPO."
             )
 
     def rewards(self, trajectory: Trajectory) -> tf.Tensor:
@@ -99,7 +123,12 @@ class RND(RewardStream):
 
         targets = networks.target.embed(whitened)
         errors = unfold_batch(networks.errors(whitened, targets), *shape_of(trajectory.reward))
-        bonus = tf.where(self._visits.update(trajectory), errors, 0.0) if self._visits else errors
+        bonus = errors
+        if self._habits:
+            colours = join([tf.reduce_mean(x, axis=[1, 2]) for x in selected if len(x.shape) == 4])
+            bonus = self._habits.update(unfold_batch(colours, *shape_of(trajectory.reward)), errors)
+        if self._visits:
+            bonus = tf.where(self._visits.update(trajectory), bonus, 0.0)
         self.return_scale.update(bonus, trajectory.ended & self.episodic, self.context.now(self.gamma, "rnd_gamma"))
         self._train_predictor(whitened, targets, warm)
         self.context.log(predictor_loss=tf.reduce_mean(errors))
@@ -161,6 +190,7 @@ class Distillation(keras.Layer):
         self.lists = ListTrunk(env_spaces, [32], normalize=True, name="lists") if env_spaces.lists else None
         example = self.select(zeros(spaces.tensor_specs(env_spaces.observation, 1)))
         self.moments = [_normalizer_of(leaf.numpy(), f"leaf_{index}") for index, leaf in enumerate(example)]
+        self.channels = sum(leaf.shape[-1] for leaf in example if len(leaf.shape) == 4)
         has_screen, width = env_spaces.has_screen, SCREEN_FEATURES[self.cnn]
         self.target = Embedding(leaves, [width] if has_screen else [64] * 3, self.cnn, name="target")
         self.predictor = Embedding(leaves, [width if has_screen else 64] * 3, self.cnn, name="predictor")
@@ -192,37 +222,3 @@ class Distillation(keras.Layer):
     def errors(self, whitened: list[tf.Tensor], targets: tf.Tensor) -> tf.Tensor:
         """The predictor's mean squared error on each observation."""
         return tf.reduce_mean(tf.square(self.predictor.embed(whitened) - targets), axis=-1)
-
-
-class FirstVisits:
-    """Finds the steps that lead to an observation which is new in its episode, by fingerprints of the latest ones.
-
-    Those are not saved, as a new `fit` starts new episodes.
-    """
-
-    def __init__(self, num_envs: int) -> None:
-        self._recent = tf.Variable(tf.zeros([_REMEMBERED_STEPS - 1, num_envs], tf.int64), trainable=False)
-
-    def update(self, trajectory: Trajectory) -> tf.Tensor:
-        """bool `[T, B]`, for a rollout that follows on from the last one."""
-        steps, envs = shape_of(trajectory.reward)
-        before, after = (
-            unfold_batch(_fingerprints(fold_batch(x)), steps, envs)
-            for x in (trajectory.observation, trajectory.next_observation)
-        )
-        history, ages = tf.concat([self._recent, before], axis=0), tf.range(_REMEMBERED_STEPS)
-        self._recent.assign(history[1 - _REMEMBERED_STEPS :], read_value=False)
-        earlier = tf.gather(history, tf.range(steps)[:, None] + _REMEMBERED_STEPS - 1 - ages)
-        in_episode = ages[:, None] <= trajectory.inputs.elapsed[:, None]
-        return ~tf.reduce_any(tf.equal(earlier, after[:, None]) & in_episode, axis=1)
-
-
-def _fingerprints(observation: Nest) -> tf.Tensor:
-    """int64 `[N]`: a weighted sum of the bits. Whole numbers, since a sum of floats can depend on the row's place."""
-    generator, total = np.random.default_rng(0), 0
-    for leaf in map(flatten, tf.nest.flatten(observation)):
-        if leaf.dtype == tf.string:
-            leaf = tf.strings.to_hash_bucket_fast(leaf, 2**31)
-        bits = flatten(tf.bitcast(leaf, tf.int16)) if leaf.dtype.is_floating else leaf
-        total += tf.reduce_sum(tf.cast(bits, tf.int64) * generator.integers(2**30, size=bits.shape[1]), axis=1)
-    return total

@@ -42,6 +42,11 @@ class RewardStream(keras.Layer):
         """Whether its weight is a price in the units of the env's reward, so that it is scaled as that is."""
         return bool(self.info_keys)
 
+    @property
+    def weight_in_use(self) -> Any:
+        """`weight`, or what stands for it once the spaces are known."""
+        return self.weight
+
     def attach(self, env_spaces: EnvSpaces, context: Context) -> None:
         self.context = context
         self.setup(env_spaces)
@@ -101,7 +106,7 @@ class Streams(keras.Layer):
         for stream in streams:
             stream.attach(env_spaces, context)
         self.episodic = np.array([stream.episodic for stream in streams])
-        self.given_weights = tuple(stream.weight for stream in streams)
+        self.given_weights = tuple(stream.weight_in_use for stream in streams)
         """Numbers, and for each constraint the variable that holds its multiplier."""
         self.warmup_steps = max(stream.warmup_steps for stream in streams)
         self.info_keys = info_keys_of(streams)
@@ -139,7 +144,7 @@ class Streams(keras.Layer):
     def mix(self, values: tf.Tensor) -> tf.Tensor:
         """The sum over the last axis, which counts the streams, by their weights."""
         main, *others = tf.unstack(values, self.count, axis=-1)
-        given = [stream.weight for stream in self.all[1:]]
+        given = [stream.weight_in_use for stream in self.all[1:]]
         weights = [x.value if isinstance(x, keras.Variable) else self.context.now(x, "stream_weight") for x in given]
         return sum((weight * x for weight, x in zip(weights, others, strict=True)), main)
 
