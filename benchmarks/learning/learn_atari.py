@@ -62,7 +62,7 @@ for game in ("Breakout", "SpaceInvaders", "Qbert"):
         Case(game, f"PPO of {EARLIER}, an hour", partial(ours, EARLIER, game, steps=2_000_000, seconds=HOUR), seeds=2),
     ]
 for label, options in {"PPO": {}, "PPO + RND": {"rnd": True}, "RANDAL": {"agent": "RANDAL"}}.items():
-    run = partial(ours, label.replace(" + ", "-"), "MontezumaRevenge", summary=share_with_key, steps=5_000_000)
+    run = partial(ours, label.replace(" + ", "-"), "MontezumaRevenge", summary=share_with_key, steps=1_000_000)
     CASES.append(Case("Montezuma's Revenge", label, partial(run, **options), passes_at=0.5, seeds=1))
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 import gymnasium as gym
+import keras
 import vizdoom
 import vizdoom.gymnasium_wrapper
 from harness import OUTPUT, Case, main
@@ -12,17 +13,31 @@ import tfagents_lite as rl
 from tfagents_lite.envs.ids import ATARI_SPACES
 from tfagents_lite.learning.tasks.unreal import suitable_tasks
 
-EPOCH = 25_000
+EPOCH, FRAME_SKIP, HOME_SHARE = 25_000, 4, 0.8
 
 
 def doom(task):
-    return gym.make(f"Vizdoom{task}-v1", frame_skip=4, screen_resolution=vizdoom.ScreenResolution.RES_160X120)
+    size = vizdoom.ScreenResolution.RES_160X120
+    return gym.make(f"Vizdoom{task}-v1", frame_skip=FRAME_SKIP, screen_resolution=size)
+
+
+def score_of(task, logs):
+    """Of the last 100 episodes of training: their mean return, or in MyWayHome the share that got home."""
+    if task == "MyWayHome":  # Home pays 1, and each frame costs 0.0001.
+        return logs["episode_return"] + 0.0001 * FRAME_SKIP * logs["episode_length"]
+    return logs["episode_return"]
 
 
 def train(task, steps, make_agent, seed):
-    """The score is the mean return of the last 100 episodes of training."""
-    logs = make_agent(seed=seed).fit(partial(doom, task), steps, epochs=steps // EPOCH, keep="last", verbose=0).history
-    curve = list(zip(logs["env_steps"], logs["episode_return"], strict=True))
+    agent, curve = make_agent(seed=seed), []
+
+    def record(epoch, logs):
+        curve.append([logs["env_steps"], score_of(task, logs)])
+        print(f"{curve[-1][0]:,} steps: {curve[-1][1]:.3g}", flush=True)
+        agent.stop_training = task == "MyWayHome" and curve[-1][1] >= HOME_SHARE
+
+    recorder = keras.callbacks.LambdaCallback(on_epoch_end=record)
+    agent.fit(partial(doom, task), steps, epochs=steps // EPOCH, callbacks=[recorder], keep="last", verbose=0)
     return {"score": curve[-1][1], "curve": curve}
 
 

@@ -184,10 +184,14 @@ def test_a_plain_new_room_outbids_a_textured_old_one_only_with_habituation(habit
     assert learner.streams.given_weights[1] == (0.05 if habituation is None else 0.5)
 
 
+def test_grey_frames_get_the_bare_error_at_its_full_weight():
+    learner = learner_of(rl.PPO(cnn="compact", intrinsic=rl.RND()), Box(0, 255, (4, 36, 36), np.uint8))
+    assert learner.streams.given_weights[1] == 0.5
+
+
 def test_habituation_is_refused_with_a_replay_or_with_no_screen():
     with pytest.raises(ValueError, match=r"RND\(habituation=False\)"):
-        learner_of(
-            rl.DQN(cnn="compact", intrinsic=rl.RND()), Box(0, 255, (36, 36), np.uint8)
-        ).streams.check_replayable()
+        agent = rl.DQN(cnn="compact", intrinsic=rl.RND())
+        learner_of(agent, Box(0, 255, (36, 36, 3), np.uint8)).streams.check_replayable()
     with pytest.raises(ValueError, match="habituation compares colours"):
         started(habituation=True)

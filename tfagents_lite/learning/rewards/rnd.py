@@ -39,7 +39,7 @@ class RND(RewardStream):
         warmup_steps: the agent's first env steps, which only feed the observation statistics.
         first_visits: pays only for an observation that is new in its episode. For discrete worlds, such as mazes.
         habituation: measures a screen's error against those of recent screens of a like colour. None is True
-            with the compact CNN.
+            for RGB screens with the compact CNN.
     """
 
     only_explores = True
@@ -71,13 +71,15 @@ class RND(RewardStream):
         return {name: getattr(self, name) for name in (*names, "first_visits", "habituation")}
 
     def setup(self, env_spaces: EnvSpaces) -> None:
-        self._habituates = env_spaces.cnn == "compact" if self.habituation is None else self.habituation
+        self.networks = Distillation(env_spaces, name="networks")
+        # Grey frames, such as Atari's, have no colour to tell one room from another.
+        suits = env_spaces.cnn == "compact" and 3 in self.networks.channels
+        self._habituates = suits if self.habituation is None else self.habituation
         if self._habituates and not env_spaces.has_only_pictures:
             raise ValueError(
                 "RND's habituation compares colours, so it needs screens from 0 to 255, 0 to 1 or -1 to 1, "
                 f"not {env_spaces.observation}: pass habituation=False."
             )
-        self.networks = Distillation(env_spaces, name="networks")
         self.return_scale = ReturnScale()
         optimizer = Adam(self.learning_rate or (1e-4 if env_spaces.has_screen else 5e-3))
         self._minimizer = Minimizer(optimizer, [self.networks.predictor], self.context, "optimizer")
@@ -95,7 +97,7 @@ class RND(RewardStream):
     def start(self, num_envs: int) -> None:
         self.return_scale.start(num_envs)
         self._visits = FirstVisits(num_envs) if self.first_visits else None
-        self._habits = Habituation(num_envs, self.networks.channels) if self._habituates else None
+        self._habits = Habituation(num_envs, sum(self.networks.channels)) if self._habituates else None
 
     def check_replayable(self) -> None:
         if self.first_visits:
@@ -190,7 +192,7 @@ class Distillation(keras.Layer):
         self.lists = ListTrunk(env_spaces, [32], normalize=True, name="lists") if env_spaces.lists else None
         example = self.select(zeros(spaces.tensor_specs(env_spaces.observation, 1)))
         self.moments = [_normalizer_of(leaf.numpy(), f"leaf_{index}") for index, leaf in enumerate(example)]
-        self.channels = sum(leaf.shape[-1] for leaf in example if len(leaf.shape) == 4)
+        self.channels = tuple(leaf.shape[-1] for leaf in example if len(leaf.shape) == 4)
         has_screen, width = env_spaces.has_screen, SCREEN_FEATURES[self.cnn]
         self.target = Embedding(leaves, [width] if has_screen else [64] * 3, self.cnn, name="target")
         self.predictor = Embedding(leaves, [width if has_screen else 64] * 3, self.cnn, name="predictor")
