@@ -33,7 +33,7 @@ def train(task, steps, make_agent, seed):
 
     def record(epoch, logs):
         curve.append([logs["env_steps"], score_of(task, logs)])
-        print(f"{curve[-1][0]:,} steps: {curve[-1][1]:.3g}", flush=True)
+        print(f"{curve[-1][0]:,.0f} steps: {curve[-1][1]:.3g}", flush=True)
         agent.stop_training = task == "MyWayHome" and curve[-1][1] >= HOME_SHARE
 
     recorder = keras.callbacks.LambdaCallback(on_epoch_end=record)

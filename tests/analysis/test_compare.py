@@ -1,6 +1,8 @@
 """Candidates over seeds."""
 
 import os
+import subprocess
+import sys
 import threading
 
 import gymnasium as gym
@@ -101,3 +103,8 @@ def test_the_commands(capsys, tmp_path):
     assert "beats random" in capsys.readouterr().out
     assert cli("compare", "dqn(n_steps=3)", "CartPole-v1") == 1 and "n_step" in capsys.readouterr().err
     assert cli("check", "CartPole-v1") == 0 and "No problems found" in capsys.readouterr().out
+
+
+def test_a_new_process_has_no_tensorflow_until_it_can_import_it_quietly():
+    code = "import sys, tfagents_lite.analysis.process_pool; sys.exit('tensorflow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

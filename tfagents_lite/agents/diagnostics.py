@@ -48,8 +48,8 @@ class Verdict(keras.callbacks.Callback):
             )
         if not self._window.logs()["episodes"]:
             return (
-                f"No episode finished in {steps:,} steps, so there is no return to judge by: add a "
-                "gymnasium.wrappers.TimeLimit, raise steps, or lower num_envs."
+                f"No episode finished in {steps:,} steps, so there is no return to judge by: raise steps, lower "
+                "num_envs, or, if the env is endless, add a gymnasium.wrappers.TimeLimit."
             )
         if self._seeks_env_reward and steps >= self._least_steps and len(self._returns) >= LEAST_EPISODES:
             from_scratch = not (self._first_count or self._first_step or trainer.learner.guide)

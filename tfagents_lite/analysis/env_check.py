@@ -230,7 +230,7 @@ def _report(play: _RandomPlay, seed: int, is_guess: bool) -> EnvReport:
         if not (unseen := [*_of_rewards(play), *_of_constants(play)]):
             break
     speed = len(play.rewards) / play.seconds
-    problems = [*unseen, *_of_bounds(play), *_of_cause_and_effect(play, seed)]
+    problems = [*unseen, *_of_bounds(play), *_of_dim_screens(play), *_of_cause_and_effect(play, seed)]
     notes = [*_notes(play, speed), *env_lists.notes(play.env_spaces, play.lengths, is_guess)]
     return EnvReport(problems, notes, speed, _suggestion(play, speed))
 
@@ -277,6 +277,16 @@ def _of_bounds(play: _RandomPlay) -> Iterator[str]:
             yield (
                 f"{part.name}{[int(x) for x in index] or ''} ranged from {lowest[index]:.4g} to "
                 f"{highest[index]:.4g}, outside its bounds of {space.low[index]:g} to {space.high[index]:g}."
+            )
+
+
+def _of_dim_screens(play: _RandomPlay) -> Iterator[str]:
+    """One frame at too small a scale looks like a dark one, so only a whole play can tell."""
+    for part, lowest, highest in zip(play.parts, play.lowest, play.highest, strict=True):
+        if spaces.has_pixels(space := part.space) and 0 < 100 * max(highest.max(), -lowest.min()) < space.high.max():
+            yield (
+                f"{part.name} only ranged from {lowest.min():.4g} to {highest.max():.4g}, but is scaled by its bounds "
+                f"of {space.low.min():g} to {space.high.max():g}, so it looks black: declare its true bounds."
             )
 
 

@@ -13,7 +13,6 @@ import loky
 
 from tfagents_lite.copies.child_process import Child
 from tfagents_lite.copies.user_modules import UserModules
-from tfagents_lite.sources import ray_cluster
 from tfagents_lite.system import limits
 from tfagents_lite.system.startup import import_tensorflow
 
@@ -45,6 +44,8 @@ def in_processes(function: bytes, jobs: Sequence[Any]) -> Generator[tuple[int, A
 
 def on_cluster(function: bytes, jobs: Sequence[Any]) -> Generator[tuple[int, Any], None, None]:
     """The same on the user's Ray, with a CPU and a new process for each job. Ray repeats a job whose host dies."""
+    from tfagents_lite.sources import ray_cluster  # Late, because it imports TensorFlow.
+
     with ray_cluster.connected(1) as ray:
         variables = ray_cluster.WORKER_VARIABLES | _VARIABLES
         task = ray.remote(num_cpus=1, max_calls=1, runtime_env={"env_vars": variables})(_call_on_host)

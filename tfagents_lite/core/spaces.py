@@ -26,6 +26,8 @@ MASK_KEY, ACHIEVED, DESIRED = "action_mask", "achieved_goal", "desired_goal"
 _SCREEN_SIDE = 36
 """The smallest side that the Nature CNN's three convolutions accept."""
 _PIXEL_RANGES = [(0, 1), (-1, 1), (0, 255)]
+_OVERSHOOT = 16
+"""Noise or standardising takes a pixel to a few times its bound. Other units take it to 255 times."""
 _HUGE = 1e12
 """Bounds beyond this, such as the float32 maximum, stand for "unbounded"."""
 
@@ -135,6 +137,18 @@ def has_pixels(space: Any) -> bool:
 def is_picture(space: Any) -> bool:
     """Whether a screen has the bounds of a brightness."""
     return is_screen(space) and (space.low.min(), space.high.max()) in _PIXEL_RANGES
+
+
+def pixel_limit(space: Any) -> float | None:
+    """The size beyond which a value in a picture of floats must be in other units. None for any other leaf."""
+    return _OVERSHOOT * float(space.high.max()) if space.dtype.kind == "f" and is_picture(space) else None
+
+
+def wrong_pixel_scale(space: Any) -> str:
+    return (
+        f"is far outside the bounds of {space.low.min():g} to {space.high.max():g}, by which this screen is scaled: "
+        "divide the frame to fit them, or declare its true bounds for a new agent"
+    )
 
 
 # JSON, for saved agents and exports

@@ -41,6 +41,8 @@ def find_spec(env_id: str) -> EnvSpec:
         return private.find_spec(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:
         hint = "" if ":" in env_id else f" If your own module registers it, write module:{env_id}."
+        if env_id.startswith("Vizdoom") and not importlib.util.find_spec("vizdoom"):
+            hint = " ViZDoom's envs need `pip install vizdoom`."
         raise ValueError(f"Gymnasium has no env {env_id!r}: {error}{hint}") from None
 
 

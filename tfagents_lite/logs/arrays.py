@@ -216,7 +216,9 @@ def fit_to(space: gym.Space, batch: Nest, name: str, clips: bool = True) -> Nest
         result, lost = (array, None) if array.dtype == space.dtype else cast(array, space.dtype)
         if lost is not None:
             _refuse(where, array, lost, problem)
-        if space.dtype.kind == "f":
+        if limit := spaces.pixel_limit(space):
+            _refuse(where, array, np.abs(result) > limit, spaces.wrong_pixel_scale(space))
+        elif space.dtype.kind == "f":
             _refuse(where, array, np.abs(result) > np.finfo(np.float32).max, problem)
         elif not isinstance(space, Box):
             low, high = spaces.value_range(space)

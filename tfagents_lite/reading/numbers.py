@@ -29,16 +29,18 @@ NUMPY = Ops(lambda array, dtype: array.astype(dtype), np.where, np.rint, np.isfi
 
 
 class Rule:
-    """What a leaf may hold once it has its space's dtype: finite floats, or its categories or bits.
+    """What a leaf may hold once it has its space's dtype: finite floats, pixels at its scale, categories or bits.
 
     Attributes:
         allows: which elements of a batch are valid. It is None for a Box of integers, whose bounds are not enforced.
     """
 
     def __init__(self, space: Any, ops: Ops = NUMPY) -> None:
-        self._space = space
+        self._space, self._pixel_limit = space, spaces.pixel_limit(space)
         self.allows: Callable[[Any], Any] | None = None
-        if space.dtype.kind == "f":
+        if self._pixel_limit:
+            self.allows = lambda values: abs(values) <= self._pixel_limit  # NaN fails this too.
+        elif space.dtype.kind == "f":
             self.allows = ops.is_finite
         elif not isinstance(space, Box):
             self._low, self._high = (bound.astype(space.dtype) for bound in spaces.value_range(space))
@@ -46,6 +48,8 @@ class Rule:
 
     def why_invalid(self, row: Any = None) -> str:
         """For what `allows` refuses. A graph does not report the value itself."""
+        if self._pixel_limit:
+            return f"{NOT_FINITE}, or {spaces.wrong_pixel_scale(self._space)}"
         if self._space.dtype.kind == "f":
             return NOT_FINITE
         return f"is outside {self._space}" if row is None else f"is {row}, outside {self._space}"
@@ -56,6 +60,8 @@ class Rule:
             return f"has a value that {self._space} cannot hold"
         if not np.isfinite(value):
             return NOT_FINITE
+        if self._pixel_limit:
+            return f"holds {value!s}, which {spaces.wrong_pixel_scale(self._space)}"
         remedy = "" if value == np.rint(value) else ": round it, or declare a Box of floats"
         return f"holds {value!s}, which {self._space} cannot hold{remedy}"
 

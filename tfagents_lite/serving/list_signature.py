@@ -153,7 +153,7 @@ class ListSignature(Signature):
             yield are_nodes | ~_is_real(edges, inputs), f"{_links(edges)} holds an edge to no node."
         real = self._without_padding(inputs)
         yield from self._finite_conditions(real)
-        yield from self._category_conditions(real)
+        yield from self._range_conditions(real)
 
     def _mask_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         if not (padded := self._padded.get("action_mask")):

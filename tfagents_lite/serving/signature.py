@@ -169,10 +169,10 @@ class Signature:
     def _conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         yield from self._shape_conditions(inputs)
         yield from self._finite_conditions(inputs)
-        yield from self._category_conditions(inputs)
+        yield from self._range_conditions(inputs)
         yield from self._mask_conditions(inputs)
 
-    def _category_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
+    def _range_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         for name, leaf in self.observations.items():
             if isinstance(space := leaf.space, Discrete | MultiDiscrete):
                 sizes, starts = spaces.categories(space)
@@ -181,6 +181,8 @@ class Signature:
             is_mask = self.policy.mask_size and leaf.path[:1] == (spaces.MASK_KEY,)
             if (is_mask or isinstance(space, MultiBinary)) and space.dtype != bool:
                 yield tf.equal(inputs[name], 0) | tf.equal(inputs[name], 1), f"{name} must hold only 0 and 1."
+            if limit := spaces.pixel_limit(space):  # NaN passes here, to get its own refusal.
+                yield ~(abs(inputs[name]) > limit), f"{name} {spaces.wrong_pixel_scale(space)}."
 
     def _shape_conditions(self, inputs: Tensors) -> Iterator[tuple[tf.Tensor, str]]:
         # Serving feeds a tensor of any shape, and one that is too narrow would be broadcast silently.
