@@ -39,7 +39,7 @@ class Rule:
         self._space, self._pixel_limit = space, spaces.pixel_limit(space)
         self.allows: Callable[[Any], Any] | None = None
         if self._pixel_limit:
-            self.allows = lambda values: abs(values) <= self._pixel_limit  # NaN fails this too.
+            self.allows = self._at_scale
         elif space.dtype.kind == "f":
             self.allows = ops.is_finite
         elif not isinstance(space, Box):
@@ -64,6 +64,9 @@ class Rule:
             return f"holds {value!s}, which {spaces.wrong_pixel_scale(self._space)}"
         remedy = "" if value == np.rint(value) else ": round it, or declare a Box of floats"
         return f"holds {value!s}, which {self._space} cannot hold{remedy}"
+
+    def _at_scale(self, values: Any) -> Any:
+        return abs(values) <= self._pixel_limit  # NaN fails this too.
 
     def _in_range(self, values: Any) -> Any:
         return (values >= self._low) & (values <= self._high)
